@@ -1,0 +1,50 @@
+"""Fixtures and markers for the whole suite."""
+
+import contextlib
+import os
+
+import pytest
+import torch
+
+import fusedops
+
+CUDA = pytest.mark.cuda
+
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs a GPU; skipped only where there is none")
+    config.addinivalue_line("markers", "sanitize: reaches every CUDA kernel at small sizes, for compute-sanitizer")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)  # The workers already fill the cores.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") is None:
+        return
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    # Skipping here would let a CPU-only build pass on a GPU machine.
+    reason = fusedops.runtime.unusable_reason("cuda")
+    if reason is not None:
+        pytest.fail(f"there is a GPU, but fusedops cannot use it: {reason}")
+
+
+@pytest.fixture(autouse=True)
+def _fixed_seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=CUDA)])
+def device(request):
+    """Each device type, with the kernels that a user gets."""
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=CUDA), pytest.param("cuda-portable", marks=CUDA)])
+def kernel_device(request):
+    """As `device`, and CUDA once more with the portable kernels forced."""
+    device_type, _, portable = request.param.partition("-")
+    with fusedops.portable_kernels() if portable else contextlib.nullcontext():
+        yield device_type
