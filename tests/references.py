@@ -1,0 +1,100 @@
+"""Every op in eager PyTorch, rounding where Hugging Face's modules round.
+
+The signatures are those of the fusedops functions. Given float64 tensors nothing is narrowed, so one function serves as
+the exact result, as the eager yardstick of the accuracy test, and as the benchmarks' eager and compiled contenders.
+"""
+
+import torch
+import torch.nn.functional as F
+
+ACTIVATIONS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
+}
+
+
+def widen(x):
+    """To fp32, unless it is wider already."""
+    return x if x is None or x.dtype == torch.float64 else x.float()
+
+
+def gated_activation(gate, up, activation):
+    activated = ACTIVATIONS[activation](gate)
+    return activated if up is None else activated * up
+
+
+def packed_gated_activation(gate_up, activation="silu"):
+    return gated_activation(*gate_up.chunk(2, dim=-1), activation)
+
+
+def swiglu(gate, up):
+    return gated_activation(gate, up, "silu")
+
+
+def rope_tables(positions, width, dtype, *, interleaved=False):
+    """cos and sin, [*positions.shape, width], for a base of 10000."""
+    exponents = torch.arange(0, width, 2, device=positions.device) / width
+    angles = positions[..., None] * 10000.0**-exponents
+    angles = angles.repeat_interleave(2, dim=-1) if interleaved else torch.cat((angles, angles), dim=-1)
+    return angles.cos().to(dtype), angles.sin().to(dtype)
+
+
+def _quarter_turn(x, interleaved):
+    if interleaved:
+        return torch.stack((-x[..., 1::2], x[..., 0::2]), dim=-1).flatten(-2)
+    half = x.shape[-1] // 2
+    return torch.cat((-x[..., half:], x[..., :half]), dim=-1)
+
+
+def rope(q, k, cos, sin, *, unsqueeze_dim=1, interleaved=False, compute_in_fp32=False):
+    head_dim = q.shape[-1]
+    rotary = min(cos.shape[-1], head_dim - head_dim % 2)
+    if cos.shape[-1] > head_dim and not interleaved:  # An odd head: column i serves both channels of pair i.
+        cos, sin = (t[..., : rotary // 2].tile(2) for t in (cos, sin))
+    cos, sin = ((t if t.ndim == 3 else t[None])[..., :rotary].unsqueeze(unsqueeze_dim) for t in (cos, sin))
+
+    def rotate(x):
+        part = x if rotary == head_dim else x[..., :rotary]
+        if compute_in_fp32:
+            part = widen(part)
+        out = part * cos + _quarter_turn(part, interleaved) * sin
+        if compute_in_fp32:
+            out = out.to(x.dtype)
+        return out if rotary == head_dim else torch.cat((out, x[..., rotary:].to(out.dtype)), dim=-1)
+
+    return rotate(q), rotate(k)
+
+
+def rms_norm(x, weight, eps=1e-6, *, offset=0.0, weight_in_fp32=False):
+    wide = widen(x)
+    normed = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)
+    if weight is None:
+        return normed.to(x.dtype)
+    if weight_in_fp32:
+        return (normed * (widen(weight) + offset)).to(x.dtype)
+    return (weight + offset if offset else weight) * normed.to(x.dtype)
+
+
+def add_rms_norm(x, residual, weight, eps=1e-6, **options):
+    summed = x + residual
+    return rms_norm(summed, weight, eps, **options), summed
+
+
+def layer_norm(x, weight, bias, eps=1e-5):
+    if weight is None and bias is not None:
+        weight = torch.ones_like(bias)  # Not every PyTorch kernel takes a bias alone.
+    uniform = all(p is None or p.dtype == x.dtype for p in (weight, bias))
+    if uniform or (x.is_cuda and torch.is_autocast_enabled("cuda")):
+        return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+    return F.layer_norm(widen(x), x.shape[-1:], widen(weight), widen(bias), eps).to(x.dtype)
+
+
+def poly_norm(x, weight, bias, eps=1e-6):
+    def normed(u):
+        return u / torch.sqrt(u.pow(2).mean(-1, keepdim=True) + eps)
+
+    return weight[0] * normed(x**3) + weight[1] * normed(x**2) + weight[2] * normed(x) + bias.reshape(())
