@@ -1,0 +1,1 @@
+"""Times fusedops beside its peers and the card's ceilings: `python -m benchmarks --help`."""

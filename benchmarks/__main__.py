@@ -1,0 +1,61 @@
+"""Time forward plus backward in bf16, beside the peers and the ceilings of this machine.
+
+Without a GPU the cases run on a few tokens, and no target is judged.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from benchmarks import report, runner, timing
+from benchmarks.cases import CASES
+from benchmarks.targets import OURS
+
+
+def _parse(argv):
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "-k",
+        dest="filters",
+        metavar="FILTER",
+        nargs="+",
+        action="extend",
+        help="only cases with one of these in the name",
+    )
+    parser.add_argument("--contenders", nargs="+", choices=runner.CONTENDERS, help="default: all that are installed")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--rounds", type=int, help="timed batches for each contender; default: set by the case")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
+    args = parser.parse_args(argv)
+
+    args.cases = [case for case in CASES if not args.filters or any(text in case.name for text in args.filters)]
+    if not args.cases:
+        parser.error(f"no case matches; there are: {', '.join(case.name for case in CASES)}")
+    if args.rounds is not None and args.rounds < 2:
+        parser.error("--rounds must be at least 2")
+    args.contenders = args.contenders or [name for name in runner.CONTENDERS if runner.is_available(name, args.device)]
+    return args
+
+
+def main(argv=None):
+    """Returns 1 if fusedops itself failed a case. A missed target or a failed peer is only reported."""
+    args = _parse(argv)
+    machine = report.describe_machine(args.device)
+    ceilings = timing.measure_ceilings(args.device)
+    print(report.header(machine, ceilings, args.contenders), flush=True)
+
+    entries = []
+    for case in args.cases:
+        result = runner.run_case(case, args.contenders, args.device, ceilings, args.rounds)
+        entries.append(report.record(case, result, judged=args.device == "cuda"))
+        print(report.row(entries[-1], args.contenders), flush=True)
+        if args.json:  # After every case, so that a run that is cut short leaves its figures.
+            args.json.write_text(json.dumps({**machine, "ceilings": ceilings, "cases": entries}, indent=2) + "\n")
+    return int(any(OURS in entry["errors"] for entry in entries))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

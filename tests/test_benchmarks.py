@@ -1,0 +1,55 @@
+"""The benchmark runner works. Nothing here asserts a speed."""
+
+import dataclasses
+import json
+
+import pytest
+
+from benchmarks import report, runner
+from benchmarks.__main__ import main
+from benchmarks.cases import CASES
+from benchmarks.targets import OfCeiling, Result, Speedup, is_met
+
+
+def test_every_case_runs_on_the_cpu(tmp_path, capsys):
+    path = tmp_path / "figures.json"
+    assert main(["--device", "cpu", "--contenders", "fusedops", "eager", "--rounds", "2", "--json", str(path)]) == 0
+    figures, table = json.loads(path.read_text()), capsys.readouterr().out
+    assert figures["versions"]["torch"] and figures["ceilings"]["copy_bytes_per_s"] > 0
+    for case, entry in zip(CASES, figures["cases"], strict=True):
+        assert case.name in table
+        assert entry["ms"].keys() == {"fusedops", "eager"}
+
+
+def test_a_failing_peer_is_reported_and_the_rest_are_timed():
+    def broken(*inputs):
+        raise RuntimeError("out of order")
+
+    case = dataclasses.replace(CASES[0], op=dataclasses.replace(CASES[0].op, eager=broken))
+    contenders = ["eager", "fusedops"]
+    result = runner.run_case(case, contenders, "cpu", {"copy_bytes_per_s": 1e9, "matmul_flops_per_s": 1e9}, rounds=2)
+    assert result.ms.keys() == {"fusedops"}
+    assert "eager: RuntimeError: out of order" in report.row(report.record(case, result, judged=True), contenders)
+
+
+def test_a_filter_that_matches_nothing_lists_the_cases(capsys):
+    with pytest.raises(SystemExit):
+        main(["-k", "no such case"])
+    assert CASES[0].name in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("target", "met"),
+    [
+        (OfCeiling(0.95), True),
+        (OfCeiling(0.97), False),
+        (Speedup(1.5, over="liger"), True),
+        (Speedup(1.5), False),
+        (Speedup(0.85), True),
+        (Speedup(1.0, over="compile"), None),
+    ],
+    ids=str,
+)
+def test_verdicts(target, met):
+    result = Result("case", limit_ms=0.96, ms={"fusedops": 1.0, "eager": 0.9, "liger": 2.0})
+    assert is_met(target, result) is met
