@@ -1,0 +1,57 @@
+"""layer_norm and the LayerNorm module. test_norms.py has what all the norms share."""
+
+import pytest
+import torch
+
+import fusedops
+from tests.support.accuracy import assert_same_results, run
+from tests.support.draws import Draw
+from tests.support.modules import check_module
+from tests.support.ops import LAYER_NORM, check, each_dtype, each_size, randn, random_grads
+
+
+@pytest.mark.parametrize("seed", range(600, 654))
+def test_any_shape_and_layout(kernel_device, seed):
+    draw = Draw(seed, kernel_device)
+    shape = draw.shape()
+    parameters = {name: draw.parameter(shape[-1:], optional=True) for name in ("weight", "bias")}
+    draw.check(LAYER_NORM, {"x": draw.tensor(shape), **parameters}, eps=draw.choice((1e-5, 0.1)))
+
+
+@each_dtype
+@each_size
+@pytest.mark.parametrize("absent", [("weight",), ("bias",), ("weight", "bias")], ids="+".join)
+def test_without_parameters(device, dtype, size, absent):
+    check(LAYER_NORM, LAYER_NORM.sample(*size, dtype, device) | dict.fromkeys(absent))
+
+
+@pytest.mark.parametrize("width", [123, 256, 4096])
+def test_a_large_mean_does_not_swamp_the_variance(kernel_device, width):
+    inputs = LAYER_NORM.sample(67, width, device=kernel_device)
+    inputs["x"].detach().add_(1000)
+    check(LAYER_NORM, inputs)
+
+
+@pytest.mark.parametrize("width", [123, 4096])
+def test_an_outlier_in_the_first_column(kernel_device, width):
+    """The trap for a variance that is taken about the row's first value."""
+    inputs = LAYER_NORM.sample(67, width, device=kernel_device)
+    inputs["x"].detach()[:, 0] = 3000
+    check(LAYER_NORM, inputs)
+
+
+def test_function_agrees_with_its_apply(device):
+    inputs = LAYER_NORM.sample(7, 41, device=device)
+    grads = random_grads(LAYER_NORM, inputs)
+    applied = run(fusedops.autograd.LayerNormFunction.apply, inputs, grads)
+    assert_same_results(applied, run(fusedops.layer_norm, inputs, grads))
+
+
+@each_dtype
+@pytest.mark.parametrize("options", [{}, {"eps": 0.1}, {"bias": False}, {"elementwise_affine": False}], ids=str)
+def test_module_stands_in_for_pytorch_s(device, dtype, options):
+    ours, theirs = fusedops.nn.LayerNorm(72, **options), torch.nn.LayerNorm(72, **options)
+    assert_same_results(ours.state_dict(), theirs.state_dict())
+    for parameter in ours.parameters():
+        torch.nn.init.normal_(parameter)
+    check_module(ours.to(device, dtype), theirs, randn((3, 5, 72), dtype, device))
