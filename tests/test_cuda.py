@@ -1,0 +1,65 @@
+"""Streams, graphs and devices."""
+
+import pytest
+import torch
+
+from tests.support.accuracy import assert_same_results, run
+from tests.support.ops import SIZES, check, each_op, each_size, random_grads
+
+pytestmark = pytest.mark.cuda
+
+
+def overwrite(targets, sources):
+    for target, source in zip(targets, sources, strict=True):
+        target.detach().copy_(source.detach())
+
+
+@each_op
+@each_size
+def test_a_captured_graph_replays_on_new_data(op, size):
+    """Capture fails on any synchronisation, and a launch on another stream would be left out of the graph."""
+    inputs, new_inputs = (op.sample(*size, torch.bfloat16, "cuda") for _ in range(2))
+    grads, new_grads = (random_grads(op, inputs) for _ in range(2))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # With no warm-up of the op.
+        replayed = run(op.fused, inputs, grads)
+
+    overwrite([*inputs.values(), *grads], [*new_inputs.values(), *new_grads])
+    graph.replay()
+    assert_same_results(replayed, check(op, new_inputs, new_grads).ours)
+
+
+@each_op
+@each_size
+def test_inputs_made_on_a_side_stream(op, size):
+    inputs, late_inputs = (op.sample(*size, torch.bfloat16, "cuda") for _ in range(2))
+    grads, late_grads = (random_grads(op, inputs) for _ in range(2))
+    expected = check(op, late_inputs, late_grads).ours
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        run(op.fused, inputs, grads)  # Fills this stream's memory pool: a fresh allocation could synchronise.
+        torch.cuda.synchronize()
+        torch.cuda._sleep(20_000_000)  # About 10 ms, in which a kernel on another stream would read the old values.
+        overwrite([*inputs.values(), *grads], [*late_inputs.values(), *late_grads])
+        ours = run(op.fused, inputs, grads)
+    side.synchronize()
+    assert_same_results(ours, expected)
+
+
+@each_op
+@each_size
+def test_tensors_on_a_device_that_is_not_current(op, size):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with torch.cuda.device(0):
+        check(op, op.sample(*size, torch.bfloat16, "cuda:1"))
+        assert torch.cuda.current_device() == 0
+
+
+@each_op
+def test_a_cpu_tensor_among_cuda_tensors_is_refused(op):
+    inputs = op.sample(*SIZES["fast"], device="cuda")
+    for name in list(inputs)[1:]:
+        with pytest.raises((ValueError, TypeError), match=rf"\b{name}\b"):
+            op.fused(*{**inputs, name: inputs[name].cpu()}.values())
+    check(op, inputs)

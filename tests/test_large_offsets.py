@@ -1,0 +1,92 @@
+"""Offsets past 2^31 elements."""
+
+import fcntl
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import fusedops
+from tests.support.accuracy import assert_results_accurate, run
+from tests.support.ops import ADD_RMS_NORM, NORMS, PACKED, ROPE, SWIGLU, check, each_of, each_op
+
+ROWS, WIDTH = 524289, 4096  # The last row starts at element 2^31.
+ENDS = [0, 1, -2, -1]
+
+both_cuda_kernels = pytest.mark.parametrize("kernel_device", ["cuda", "cuda-portable"], indirect=True)
+
+
+@pytest.fixture
+def whole_gpu(tmp_path_factory):
+    """These tests take up to 25 GB each, so pytest-xdist's workers run them one at a time."""
+    with (tmp_path_factory.getbasetemp().parent / "large-offsets.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
+
+
+def gpu_randn(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def ends_of(tensor, dim=0):
+    ends = [index % tensor.shape[dim] for index in ENDS]
+    return torch.stack([tensor.detach().select(dim, index) for index in ends], dim).requires_grad_(tensor.requires_grad)
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("whole_gpu")
+def test_rms_norm_of_ones():
+    x = torch.ones(ROWS, WIDTH, dtype=torch.bfloat16, device="cuda")
+    assert (fusedops.rms_norm(x, x[0])[-1] == 1).all()
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("whole_gpu")
+@both_cuda_kernels
+@each_of([SWIGLU, PACKED, *NORMS])
+def test_row_ops(kernel_device, op):
+    x = gpu_randn(ROWS, WIDTH).requires_grad_()
+    sample = op.sample(1, WIDTH, torch.bfloat16, kernel_device)
+    inputs = {name: tensor if name in op.parameters else x for name, tensor in sample.items()}
+    # Zero but for the rows compared, so that those rows alone make the parameters' gradients.
+    dy = x.new_zeros(ROWS, WIDTH // 2 if op is PACKED else WIDTH)
+    dy[:2].normal_()
+    dy[-2:].normal_()
+    grads = [dy, dy] if op is ADD_RMS_NORM else [dy]
+
+    def cut(tensors):
+        return {name: ends_of(t) if t.ndim == 2 else t for name, t in tensors.items()}
+
+    assert_results_accurate(op, cut(run(op.fused, inputs, grads)), cut(inputs), [ends_of(grad) for grad in grads])
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("whole_gpu")
+@both_cuda_kernels
+@pytest.mark.parametrize("heads", [(32, 1), (1, 32)], ids=["large_q", "large_k"])
+def test_rope(kernel_device, heads):
+    q, k = (gpu_randn(1, ROWS, count, 128).transpose(1, 2).requires_grad_() for count in heads)
+    inputs = {"q": q, "k": k, "cos": gpu_randn(ROWS, 128), "sin": gpu_randn(ROWS, 128)}
+    grads = [torch.randn_like(q), torch.randn_like(k)]
+
+    def cut(tensors):
+        return {name: ends_of(tensor, dim=-2) for name, tensor in tensors.items()}
+
+    ours = cut(run(fusedops.rope, inputs, grads))
+    assert_results_accurate(ROPE, ours, cut(inputs), [ends_of(grad, dim=-2) for grad in grads])
+
+
+@each_op
+def test_a_stride_past_2_to_the_31_on_the_cpu(op, tmp_path):
+    stride = 2**31 + 64
+    inputs = op.sample(2, 64, torch.bfloat16)
+    name, first = next(iter(inputs.items()))
+    # A sparse file: only the two pages that are touched take memory or disk.
+    path = tmp_path / "sparse"
+    mapped = np.memmap(path, np.int16, "w+", shape=stride + math.prod(first.shape))
+    path.unlink()
+    strides = (stride, *first.stride()[1:])
+    spread = torch.from_numpy(mapped).view(torch.bfloat16).as_strided(first.shape, strides).copy_(first.detach())
+    check(op, {**inputs, name: spread.requires_grad_()})
