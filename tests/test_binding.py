@@ -1,0 +1,175 @@
+"""The raw kernels check every argument against their tables. A new kernel is covered once its op is in OPS."""
+
+import contextlib
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+from fusedops import _C
+from tests.support.accuracy import run
+from tests.support.memory import recorded_launches
+from tests.support.ops import OPS, random_grads
+from tests.support.producers import Exporter, LegacyExporter
+from tests.support.refusals import assert_refused, reference_counts
+
+INPUTS, OUTPUTS = ("in", "optional_in"), ("out", "optional_out")
+PRODUCERS = {"numpy": lambda array: array, "torch": torch.from_numpy, "dlpack": Exporter, "legacy": LegacyExporter}
+
+each_kernel = pytest.mark.parametrize("kernel", sorted(_C.KERNELS))
+each_producer = pytest.mark.parametrize("wrap", PRODUCERS.values(), ids=PRODUCERS)
+
+
+@functools.cache
+def _valid_calls():
+    with recorded_launches() as launches:
+        for op in OPS:
+            inputs = op.sample(5, 8)
+            run(op.fused, inputs, random_grads(op, inputs))
+    return dict(launches)
+
+
+def valid_arguments(kernel):
+    """Those of a real call, as fresh NumPy arrays. Outputs hold their right answers."""
+    return [arg.detach().numpy().copy() if torch.is_tensor(arg) else arg for arg in _valid_calls()[kernel]]
+
+
+def positions(kernel, roles):
+    return [(index, row[0]) for index, row in enumerate(_C.KERNELS[kernel]) if row[1] in roles]
+
+
+def wrapped(arguments, wrap):
+    return [wrap(arg) if isinstance(arg, np.ndarray) else arg for arg in arguments]
+
+
+def assert_each_refused(kernel, wrap, roles, spoil, errors):
+    """Spoils each argument with one of `roles` in turn. No output may change, since nothing may be launched."""
+    for index, name in positions(kernel, roles):
+        arguments = valid_arguments(kernel)
+        outputs = [arguments[position] for position, _ in positions(kernel, OUTPUTS)]
+        for output in outputs:
+            output.fill(7)
+        arguments[index] = spoil(arguments[index])
+        assert_refused(getattr(_C, kernel), wrapped(arguments, wrap), name, errors)
+        assert all((output == 7).all() for output in outputs)
+
+
+@each_kernel
+@each_producer
+def test_every_producer_gets_the_same_answer_and_no_leak(kernel, wrap):
+    arguments, expected = valid_arguments(kernel), valid_arguments(kernel)
+    for index, _ in positions(kernel, OUTPUTS):
+        arguments[index].fill(np.nan)
+    given = wrapped(arguments, wrap)
+    before = reference_counts(given)
+    assert getattr(_C, kernel)(*given) is None
+    assert reference_counts(given) == before
+    for (name, *_), actual, wanted in zip(_C.KERNELS[kernel], arguments, expected, strict=True):
+        np.testing.assert_array_equal(actual, wanted, err_msg=name)
+
+
+@each_kernel
+@each_producer
+@pytest.mark.parametrize(
+    "reshape",
+    [lambda shape: (*shape[:-1], sum(shape[-1:]) + 3), lambda shape: (2, 2, *shape)],
+    ids=["wider", "more_dimensions"],
+)
+def test_wrong_shape(kernel, wrap, reshape):
+    assert_each_refused(kernel, wrap, INPUTS + OUTPUTS, lambda a: np.ones(reshape(a.shape), a.dtype), ValueError)
+
+
+@each_kernel
+@each_producer
+@pytest.mark.parametrize("dtype", ["float64", "int32", "uint8", "bool", "complex64"])
+def test_unsupported_dtype(kernel, wrap, dtype):
+    assert_each_refused(kernel, wrap, INPUTS + OUTPUTS, lambda array: np.ones(array.shape, dtype), TypeError)
+
+
+@each_kernel
+def test_dtypes_that_must_agree(kernel):
+    letters = [row[2] for row in _C.KERNELS[kernel]]
+    for index, name in positions(kernel, INPUTS + OUTPUTS):
+        if letters[index] == "f" or letters.count(letters[index]) > 1:
+            arguments = valid_arguments(kernel)
+            arguments[index] = arguments[index].astype(np.float16)
+            assert "float16" in assert_refused(getattr(_C, kernel), arguments, name, TypeError)
+
+
+@each_kernel
+@pytest.mark.parametrize("producer", ["numpy", "dlpack"])
+def test_read_only_arrays_serve_as_inputs_but_not_as_outputs(kernel, producer):
+    def read_only(array):
+        array.flags.writeable = False
+        return array
+
+    assert_each_refused(kernel, PRODUCERS[producer], OUTPUTS, read_only, ValueError)
+    arguments = valid_arguments(kernel)
+    for index, _ in positions(kernel, INPUTS):
+        read_only(arguments[index])
+    getattr(_C, kernel)(*wrapped(arguments, PRODUCERS[producer]))
+
+
+@each_kernel
+def test_outputs_that_cannot_be_written_as_they_are(kernel):
+    for index, name in positions(kernel, OUTPUTS):
+        arguments = wrapped(valid_arguments(kernel), torch.from_numpy)
+        output = arguments[index]
+        spoiled = [torch._neg_view(output)] + [torch.zeros(()).expand_as(output)] * (output.numel() > 1)
+        for arguments[index] in spoiled:
+            assert_refused(getattr(_C, kernel), arguments, name, ValueError)
+
+
+@each_kernel
+@pytest.mark.parametrize("value", [[1.0], "text", 3.0, object()], ids=lambda value: type(value).__name__)
+def test_not_an_array(kernel, value):
+    assert_each_refused(kernel, Exporter, INPUTS + OUTPUTS, lambda array: value, TypeError)
+
+
+@each_kernel
+def test_none_for_a_required_array(kernel):
+    assert_each_refused(kernel, Exporter, ("in", "out"), lambda array: None, TypeError)
+
+
+@each_kernel
+def test_leaving_out_an_optional_array_is_safe(kernel):
+    for index, _ in positions(kernel, ("optional_in", "optional_out")):
+        arguments = valid_arguments(kernel)
+        arguments[index] = None
+        with contextlib.suppress(ValueError):  # Some come only in pairs.
+            getattr(_C, kernel)(*arguments)
+
+
+@each_kernel
+def test_wrong_scalars(kernel):
+    assert_each_refused(kernel, Exporter, ("real", "integer", "choice"), lambda value: None, TypeError)
+    assert_each_refused(kernel, Exporter, ("real", "integer"), lambda value: "1", TypeError)
+    assert_each_refused(kernel, Exporter, ("real", "integer"), lambda value: 10**400, ValueError)
+    assert_each_refused(kernel, Exporter, ("choice",), lambda value: value[:-1], ValueError)
+
+
+@each_kernel
+def test_wrong_number_of_arguments(kernel):
+    arguments = valid_arguments(kernel)
+    for given in ([], arguments[:-1], [*arguments, 0]):
+        assert_refused(getattr(_C, kernel), given, kernel, TypeError)
+
+
+@each_kernel
+def test_numpy_arrays_that_c_cannot_read(kernel):
+    def misaligned(array):
+        return np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
+
+    numpy = PRODUCERS["numpy"]
+    assert_each_refused(kernel, numpy, INPUTS + OUTPUTS, misaligned, ValueError)
+    assert_each_refused(kernel, numpy, INPUTS + OUTPUTS, lambda a: a.astype(a.dtype.newbyteorder()), TypeError)
+
+
+@each_kernel
+@pytest.mark.parametrize("other", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_one_array_on_another_device(kernel, other):
+    def move(array):
+        return torch.from_numpy(array).to(other)
+
+    assert_each_refused(kernel, torch.from_numpy, INPUTS + OUTPUTS, move, (ValueError, TypeError))
