@@ -1,0 +1,164 @@
+#include "array.h"
+
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#include <numpy/arrayobject.h>
+
+// From fusedops/producers.py, which holds what is particular to each library.
+static PyObject *describe_type, *export_array;
+static PyObject *described;  // type -> describe_type(type)
+enum { EXCHANGE_CAPSULE, IS_LAZY, RESOLVE };
+
+bool fo_array_init(void) {
+  if (_import_array() < 0) return false;
+  PyObject *producers = PyImport_ImportModule("fusedops.producers");
+  if (!producers) return false;
+  describe_type = PyObject_GetAttrString(producers, "describe");
+  export_array = describe_type ? PyObject_GetAttrString(producers, "export") : NULL;
+  described = export_array ? PyDict_New() : NULL;
+  Py_DECREF(producers);
+  return described != NULL;
+}
+
+// Refuses with `format`, whose three %s are `name`, `detail` and str(text). Takes over `text`, which may be NULL.
+#define REFUSE_WITH_TEXT(refuse, error, format, name, detail, text)           \
+  do {                                                                        \
+    PyObject *string = (text) ? PyObject_Str(text) : NULL;                    \
+    const char *utf8 = string ? PyUnicode_AsUTF8AndSize(string, NULL) : NULL; \
+    if (utf8) refuse(error, format, name, detail, utf8);                      \
+    Py_XDECREF(string);                                                       \
+    Py_XDECREF(text);                                                         \
+  } while (0)
+
+bool fo_refuse_object(const char *name, PyObject *object, const char *expected, fo_error *error) {
+  PyObject *type_name = PyObject_GetAttrString((PyObject *)Py_TYPE(object), "__name__");
+  REFUSE_WITH_TEXT(fo_refuse_type, error, "%s must be %s, not %s", name, expected, type_name);
+  return false;
+}
+
+// Puts the argument's name on the exception that its producer raised.
+static bool refuse_unreadable(const char *name, fo_error *error) {
+  if (!PyErr_Occurred()) return fo_refuse(error, "%s cannot be read through DLPack", name);
+  if (!PyErr_ExceptionMatches(PyExc_Exception) || PyErr_ExceptionMatches(PyExc_MemoryError)) return false;
+  bool wrong_type = PyErr_ExceptionMatches(PyExc_TypeError);
+  PyObject *type = NULL, *value = NULL, *traceback = NULL;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  REFUSE_WITH_TEXT(fo_refuse, error, "%s %s: %s", name, "cannot be read through DLPack", value);
+  error->wrong_type = wrong_type;
+  Py_XDECREF(type);
+  Py_XDECREF(traceback);
+  return false;
+}
+
+// NumPy has no bfloat16 of its own: it comes from ml_dtypes, with a type number that varies.
+static bool is_bfloat16(PyArrayObject *array) {
+  PyObject *name = PyObject_GetAttrString((PyObject *)PyArray_DESCR(array)->typeobj, "__name__");
+  bool matches = name && PyUnicode_Check(name) && PyUnicode_CompareWithASCIIString(name, "bfloat16") == 0;
+  Py_XDECREF(name);
+  PyErr_Clear();
+  return matches && PyArray_ITEMSIZE(array) == 2;
+}
+
+static bool read_numpy(const char *name, PyArrayObject *object, fo_array *array, fo_error *error) {
+  int64_t item_size = PyArray_ITEMSIZE(object);
+  DLDataType dtype = {.bits = (uint8_t)(8 * item_size), .lanes = 1};
+  int number = PyArray_TYPE(object);
+  if (PyTypeNum_ISFLOAT(number)) {
+    dtype.code = DL_FLOAT;
+  } else if (PyTypeNum_ISSIGNED(number)) {
+    dtype.code = DL_INT;
+  } else if (is_bfloat16(object)) {
+    dtype.code = DL_BFLOAT;
+  } else {
+    PyObject *descriptor = Py_NewRef((PyObject *)PyArray_DESCR(object));
+    REFUSE_WITH_TEXT(fo_refuse_type, error, "%s %s %s", name, "has the unsupported dtype", descriptor);
+    return false;
+  }
+  if (PyArray_ISBYTESWAPPED(object)) return fo_refuse_type(error, "%s has a dtype of foreign byte order", name);
+  int rank = PyArray_NDIM(object);
+  for (int dim = 0; dim < rank && dim < FO_MAX_RANK; dim++) {
+    array->shape[dim] = PyArray_DIM(object, dim);
+    array->strides[dim] = PyArray_STRIDE(object, dim) / item_size;
+    if (array->shape[dim] > 1 && PyArray_STRIDE(object, dim) % item_size != 0) {
+      return fo_refuse(error, "%s has strides that are not aligned to the size of its elements", name);
+    }
+  }
+  array->view.tensor = (DLTensor){PyArray_DATA(object), {DL_CPU, 0}, rank, dtype, array->shape, array->strides, 0};
+  array->view.read_only = !PyArray_ISWRITEABLE(object);
+  return true;
+}
+
+// The capsule is never marked as consumed, so dropping it after the call runs the producer's deleter.
+static bool read_exported(const char *name, PyObject *object, fo_call *call, fo_view *view, fo_error *error) {
+  PyObject *stream = call->has_stream ? PyLong_FromVoidPtr(call->stream) : Py_NewRef(Py_None);
+  PyObject *exported = stream ? PyObject_CallFunctionObjArgs(export_array, object, stream, NULL) : NULL;
+  Py_XDECREF(stream);
+  if (!exported) return refuse_unreadable(name, error);
+  call->held[call->held_count++] = exported;
+  PyObject *capsule = PyTuple_GetItem(exported, 0);
+  call->stream = PyLong_AsVoidPtr(PyTuple_GetItem(exported, 1));
+  call->has_stream = true;
+  if (PyErr_Occurred()) return refuse_unreadable(name, error);
+  if (PyCapsule_IsValid(capsule, "dltensor")) {
+    view->tensor = ((DLManagedTensor *)PyCapsule_GetPointer(capsule, "dltensor"))->dl_tensor;
+    return true;
+  }
+  if (!PyCapsule_IsValid(capsule, "dltensor_versioned")) {
+    return fo_refuse_type(error, "%s gave no DLPack capsule from __dlpack__", name);
+  }
+  const DLManagedTensorVersioned *managed = PyCapsule_GetPointer(capsule, "dltensor_versioned");
+  if (managed->version.major != DL_MAJOR_VERSION) {
+    return fo_refuse(error, "%s uses DLPack version %u but only version 1 is known", name, managed->version.major);
+  }
+  view->tensor = managed->dl_tensor;
+  view->read_only = (managed->flags & (DL_READ_ONLY | DL_IS_COPIED)) != 0;  // writes to a copy would be lost
+  return true;
+}
+
+// Returns a borrowed tuple.
+static PyObject *description_of(PyObject *object) {
+  PyObject *type = (PyObject *)Py_TYPE(object);
+  PyObject *description = PyDict_GetItemWithError(described, type);
+  if (description || PyErr_Occurred()) return description;
+  description = PyObject_CallFunctionObjArgs(describe_type, type, NULL);
+  if (!description) return NULL;
+  // Another thread may have got here first, and may still be using its own tuple.
+  PyObject *kept = PyObject_CallMethod(described, "setdefault", "OO", type, description);
+  Py_DECREF(description);
+  Py_XDECREF(kept);
+  return kept;
+}
+
+static const DLPackExchangeAPI *usable_exchange(PyObject *capsule) {
+  if (!PyCapsule_IsValid(capsule, "dlpack_exchange_api")) return NULL;
+  const DLPackExchangeAPIHeader *header = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+  while (header && header->version.major != DL_MAJOR_VERSION) {
+    header = header->prev_api && header->prev_api->version.major < header->version.major ? header->prev_api : NULL;
+  }
+  const DLPackExchangeAPI *exchange = (const DLPackExchangeAPI *)header;
+  return exchange && exchange->dltensor_from_py_object_no_sync && exchange->current_work_stream ? exchange : NULL;
+}
+
+bool fo_read_array(const char *name, PyObject *object, bool written, fo_call *call, fo_array *array, fo_error *error) {
+  array->exchange = NULL;
+  array->view.read_only = false;
+  PyObject *description = description_of(object);
+  if (!description) return refuse_unreadable(name, error);
+  if (description == Py_None) return fo_refuse_object(name, object, "an array", error);
+  if (PyArray_Check(object)) return read_numpy(name, (PyArrayObject *)object, array, error);
+  array->exchange = usable_exchange(PyTuple_GetItem(description, EXCHANGE_CAPSULE));
+  if (!array->exchange) return read_exported(name, object, call, &array->view, error);
+
+  PyObject *is_lazy = PyTuple_GetItem(description, IS_LAZY);
+  PyObject *lazy = is_lazy == Py_None ? Py_NewRef(Py_False) : PyObject_CallFunctionObjArgs(is_lazy, object, NULL);
+  if (!lazy) return refuse_unreadable(name, error);
+  array->view.read_only = lazy == Py_True;
+  Py_DECREF(lazy);
+  if (array->view.read_only && !written) {
+    object = PyObject_CallFunctionObjArgs(PyTuple_GetItem(description, RESOLVE), object, NULL);
+    if (!object) return false;
+    call->held[call->held_count++] = object;
+  }
+  return array->exchange->dltensor_from_py_object_no_sync(object, &array->view.tensor) == 0 ||
+         refuse_unreadable(name, error);
+}

@@ -1,0 +1,19 @@
+// Reads one array's description from its library: by the DLPack exchange table, by NumPy's C API, or by `__dlpack__`.
+#pragma once
+
+#include "unpack.h"
+
+typedef struct {
+  fo_view view;  // valid until Python code runs again
+  const DLPackExchangeAPI *exchange;
+  int64_t shape[FO_MAX_RANK], strides[FO_MAX_RANK];  // what the view points at, for NumPy
+} fo_array;
+
+// Returns false with a Python exception set.
+bool fo_array_init(void);
+
+// Returns false with either `error` filled in or a Python exception set.
+bool fo_read_array(const char *name, PyObject *object, bool written, fo_call *call, fo_array *array, fo_error *error);
+
+// Refuses `object` as not being `expected`, by the name of its type.
+bool fo_refuse_object(const char *name, PyObject *object, const char *expected, fo_error *error);

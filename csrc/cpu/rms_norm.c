@@ -1,0 +1,5 @@
+#include "ops/rms_norm.h"
+
+#include "cpu/norm_rows.h"
+
+FO_CPU_NORM(rms_norm, rms, RMS_NORM_FORWARD, RMS_NORM_BACKWARD)

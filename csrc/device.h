@@ -1,0 +1,20 @@
+// What the binding needs from the CUDA runtime. Implemented in cuda/device.cu.
+#pragma once
+
+#include "kernel.h"
+
+typedef struct {
+  char name[256];
+  int capability, multiprocessors;
+  int64_t memory;  // bytes
+} fo_card;
+
+// Runs a kernel's launcher with `device` current, and leaves the thread's context as it was.
+// `gpu` brings the stream and the portable switch; the facts about the card are filled in here.
+FO_EXTERN bool fo_cuda_run(const fo_kernel *kernel, const void *args, int device, fo_gpu *gpu, fo_error *error);
+
+// These create no context. Versions are 1000 * major + 10 * minor; the driver's is 0 where there is none.
+FO_EXTERN bool fo_cuda_count(int *count, fo_error *error);
+FO_EXTERN bool fo_cuda_card(int device, fo_card *card, fo_error *error);
+FO_EXTERN int fo_cuda_runtime_version(void);
+FO_EXTERN int fo_cuda_driver_version(void);

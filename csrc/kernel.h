@@ -1,0 +1,110 @@
+// How a kernel is declared. One table of arguments gives its C struct, its validation and its torch.library schema:
+//
+//   #define SCALE_FORWARD(ARG)          |
+//     ARG(IN, x, "T", "... columns")    |
+//     ARG(OUT, y, "T", "... columns")   |
+//     ARG(REAL, factor, "", "")
+//   FO_DECLARE(scale_forward, SCALE_FORWARD)
+//
+// Dtypes: arguments with the same capital letter share one of fp32, bf16 and fp16; "f" is fp32; "i" is int32 or int64.
+// Dimensions: equal names have equal sizes, and a number is a fixed size. A "?" after the first lets it be missing,
+// which counts as size 1. "..." stands for any leading dimensions, equal in all its users, before one named one.
+// A CHOICE lists its strings in place of dimensions, and arrives as an index into them.
+#pragma once
+
+#include <stddef.h>
+
+#include "tensor.h"
+
+#ifdef __cplusplus
+#define FO_EXTERN extern "C"
+#else
+#define FO_EXTERN
+#endif
+
+typedef enum { FO_IN, FO_OPTIONAL_IN, FO_OUT, FO_OPTIONAL_OUT, FO_REAL, FO_INTEGER, FO_FLAG, FO_CHOICE } fo_role;
+
+typedef struct {
+  const char *name;
+  fo_role role;
+  const char *dtype, *dims;
+  size_t offset;  // of its field in the kernel's struct
+} fo_argument;
+
+// Where a CUDA kernel is to run. Its device is already current.
+typedef struct {
+  void *stream;
+  int multiprocessors;
+  int capability;  // 90 for Hopper
+  bool portable;   // use only the kernels that take any shape on any card
+} fo_gpu;
+
+typedef struct {
+  bool wrong_type;  // TypeError, not ValueError
+  char message[400];
+} fo_error;
+
+typedef struct fo_kernel {
+  const char *op;  // starts every error message
+  const char *name;
+  const fo_argument *arguments;
+  int argument_count;
+  bool (*check)(void *args, fo_error *error);  // what the table cannot say; may also put `args` into a normal form
+  void (*cpu)(const void *args);
+  void (*cuda)(const void *args, const fo_gpu *gpu);  // NULL in a build without CUDA
+  struct fo_kernel *next;
+} fo_kernel;
+
+enum { FO_MAX_ARGUMENTS = 24, FO_MAX_ARGS_BYTES = 4096 };
+
+FO_EXTERN void fo_register(fo_kernel *kernel);
+
+// Both describe a fault and return false.
+FO_EXTERN bool fo_refuse(fo_error *error, const char *format, ...) __attribute__((format(printf, 2, 3)));
+FO_EXTERN bool fo_refuse_type(fo_error *error, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+#define FO_TYPE_IN fo_tensor
+#define FO_TYPE_OPTIONAL_IN fo_tensor
+#define FO_TYPE_OUT fo_tensor
+#define FO_TYPE_OPTIONAL_OUT fo_tensor
+#define FO_TYPE_REAL float
+#define FO_TYPE_INTEGER int64_t
+#define FO_TYPE_FLAG bool
+#define FO_TYPE_CHOICE int
+#define FO_FIELD(role, name, dtype, dims) FO_TYPE_##role name;
+#define FO_ROW(role, name, dtype, dims) {#name, FO_##role, dtype, dims, offsetof(args_type, name)},
+
+// In csrc/ops/<op>.h: declares `<kernel>_args` and the CUDA launcher.
+#define FO_DECLARE(kernel, TABLE) \
+  typedef struct {                \
+    TABLE(FO_FIELD)               \
+  } kernel##_args;                \
+  FO_EXTERN void kernel##_cuda(const kernel##_args *args, const fo_gpu *gpu);
+
+#ifdef FO_WITH_CUDA
+#define FO_CUDA_ENTRY(kernel)                                          \
+  static void kernel##_cuda_any(const void *args, const fo_gpu *gpu) { \
+    kernel##_cuda(args, gpu);                                          \
+  }
+#else
+#define FO_CUDA_ENTRY(kernel) static void (*const kernel##_cuda_any)(const void *, const fo_gpu *) = NULL;
+#endif
+
+// In csrc/cpu/<op>.c, after `<kernel>_check` and `<kernel>_cpu`: makes the kernel `fusedops._C.<kernel>`.
+#define FO_REGISTER(op, kernel, TABLE)                                                                       \
+  static bool kernel##_check_any(void *args, fo_error *error) {                                              \
+    return kernel##_check(args, error);                                                                      \
+  }                                                                                                          \
+  static void kernel##_cpu_any(const void *args) {                                                           \
+    kernel##_cpu(args);                                                                                      \
+  }                                                                                                          \
+  FO_CUDA_ENTRY(kernel)                                                                                      \
+  __attribute__((constructor)) static void kernel##_register(void) {                                         \
+    typedef kernel##_args args_type;                                                                         \
+    static const fo_argument table[] = {TABLE(FO_ROW)};                                                      \
+    enum { count = sizeof table / sizeof table[0] };                                                         \
+    _Static_assert(count - FO_MAX_ARGUMENTS <= 0 && sizeof(args_type) <= FO_MAX_ARGS_BYTES, #kernel);        \
+    static fo_kernel entry = {#op, #kernel, table, count, kernel##_check_any, kernel##_cpu_any, NULL, NULL}; \
+    entry.cuda = kernel##_cuda_any;                                                                          \
+    fo_register(&entry);                                                                                     \
+  }

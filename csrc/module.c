@@ -1,0 +1,160 @@
+// fusedops._C: one Python function for each registered kernel, all through the same call path.
+#include "unpack.h"
+
+#include "device.h"
+
+static fo_kernel *kernels;
+static bool portable;
+
+void fo_register(fo_kernel *kernel) {
+  kernel->next = kernels;
+  kernels = kernel;
+}
+
+static bool run(const fo_kernel *kernel, const void *args, const fo_call *call) {
+  fo_error error = {.message = "this build has no CUDA kernels; reinstall fusedops with nvcc on the PATH"};
+  bool done = false;
+  if (call->agreed.device.device_type == DL_CUDA) {
+#ifdef FO_WITH_CUDA
+    fo_gpu gpu = {.stream = call->stream, .portable = portable};
+    PyThreadState *thread = PyEval_SaveThread();  // a launch blocks while the card's queue is full
+    done = fo_cuda_run(kernel, args, call->agreed.device.device_id, &gpu, &error);
+    PyEval_RestoreThread(thread);
+#endif
+  } else {
+    PyThreadState *thread = PyEval_SaveThread();
+    kernel->cpu(args);
+    PyEval_RestoreThread(thread);
+    done = true;
+  }
+  if (!done) PyErr_Format(PyExc_RuntimeError, "%s: %s", kernel->op, error.message);
+  return done;
+}
+
+static PyObject *call_kernel(PyObject *capsule, PyObject *const *objects, Py_ssize_t count) {
+  const fo_signature *signature = PyCapsule_GetPointer(capsule, NULL);
+  const fo_kernel *kernel = signature->kernel;
+  if (count != kernel->argument_count) {
+    return PyErr_Format(PyExc_TypeError, "%s takes %d arguments but got %zd", kernel->name, kernel->argument_count,
+                        count);
+  }
+  _Alignas(max_align_t) char args[FO_MAX_ARGS_BYTES];
+  fo_call call = {0};
+  bool done = fo_unpack(signature, objects, &call, args) && run(kernel, args, &call);
+  fo_release(&call);
+  return done ? Py_NewRef(Py_None) : NULL;
+}
+
+// ((name, role, dtype, dims), ...)
+static PyObject *table_of(const fo_kernel *kernel) {
+  static const char *const roles[] = {
+      [FO_IN] = "in",     [FO_OPTIONAL_IN] = "optional_in", [FO_OUT] = "out",   [FO_OPTIONAL_OUT] = "optional_out",
+      [FO_REAL] = "real", [FO_INTEGER] = "integer",         [FO_FLAG] = "flag", [FO_CHOICE] = "choice",
+  };
+  PyObject *table = PyTuple_New(kernel->argument_count);
+  for (int i = 0; table && i < kernel->argument_count; i++) {
+    const fo_argument *argument = &kernel->arguments[i];
+    PyObject *row = Py_BuildValue("(ssss)", argument->name, roles[argument->role], argument->dtype, argument->dims);
+    if (!row || PyTuple_SetItem(table, i, row) < 0) Py_CLEAR(table);
+  }
+  return table;
+}
+
+// Lives as long as the process, as the module does.
+typedef struct {
+  fo_signature signature;
+  PyMethodDef method;
+} binding;
+
+static bool add_kernel(PyObject *module, PyObject *tables, const fo_kernel *kernel) {
+  binding *bound = PyMem_Malloc(sizeof *bound);
+  if (!bound) return PyErr_NoMemory() != NULL;
+  fo_error error;
+  if (!fo_parse_signature(kernel, &bound->signature, &error)) {
+    PyMem_Free(bound);
+    PyErr_SetString(PyExc_ImportError, error.message);
+    return false;
+  }
+  bound->method = (PyMethodDef){kernel->name, (PyCFunction)(void (*)(void))call_kernel, METH_FASTCALL, NULL};
+  PyObject *capsule = PyCapsule_New(&bound->signature, NULL, NULL);
+  PyObject *function = capsule ? PyCFunction_NewEx(&bound->method, capsule, NULL) : NULL;
+  PyObject *table = function ? table_of(kernel) : NULL;
+  bool added = table && PyModule_AddObjectRef(module, kernel->name, function) == 0 &&
+               PyDict_SetItemString(tables, kernel->name, table) == 0;
+  Py_XDECREF(capsule);
+  Py_XDECREF(function);
+  Py_XDECREF(table);
+  return added;
+}
+
+static PyObject *set_portable(PyObject *module, PyObject *flag) {
+  (void)module;
+  int wanted = PyObject_IsTrue(flag);
+  if (wanted < 0) return NULL;
+  bool before = portable;
+  portable = wanted;
+  return PyBool_FromLong(before);
+}
+
+static PyObject *get_portable(PyObject *module, PyObject *unused) {
+  (void)module, (void)unused;
+  return PyBool_FromLong(portable);
+}
+
+static PyObject *cuda_versions(PyObject *module, PyObject *unused) {
+  (void)module, (void)unused;
+#ifdef FO_WITH_CUDA
+  return Py_BuildValue("(ii)", fo_cuda_runtime_version(), fo_cuda_driver_version());
+#else
+  return Py_NewRef(Py_None);
+#endif
+}
+
+static PyObject *cuda_cards(PyObject *module, PyObject *unused) {
+  (void)module, (void)unused;
+#ifdef FO_WITH_CUDA
+  fo_error error;
+  int count = 0;
+  if (!fo_cuda_count(&count, &error)) return PyErr_Format(PyExc_RuntimeError, "%s", error.message);
+  PyObject *cards = PyList_New(count);
+  for (int device = 0; cards && device < count; device++) {
+    fo_card card;
+    PyObject *row = fo_cuda_card(device, &card, &error) ? Py_BuildValue("(siiL)", card.name, card.capability,
+                                                                        card.multiprocessors, (long long)card.memory)
+                                                        : PyErr_Format(PyExc_RuntimeError, "%s", error.message);
+    if (!row || PyList_SetItem(cards, device, row) < 0) Py_CLEAR(cards);
+  }
+  return cards;
+#else
+  return PyList_New(0);
+#endif
+}
+
+static PyMethodDef methods[] = {
+    {"set_portable", set_portable, METH_O, "Force the portable CUDA kernels, or stop. Returns the setting before."},
+    {"get_portable", get_portable, METH_NOARGS, "Whether the portable CUDA kernels are forced."},
+    {"cuda_versions", cuda_versions, METH_NOARGS, "(runtime, driver), or None in a build without CUDA."},
+    {"cuda_cards", cuda_cards, METH_NOARGS, "(name, capability, multiprocessors, bytes) for each GPU."},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "fusedops._C",
+    .m_doc = "The raw kernels. Each takes the arguments listed in KERNELS, outputs included, by position.",
+    .m_size = -1,
+    .m_methods = methods,
+};
+
+PyMODINIT_FUNC PyInit__C(void) {
+  PyObject *module = fo_unpack_init() ? PyModule_Create(&definition) : NULL;
+  PyObject *tables = module ? PyDict_New() : NULL;
+  bool ready = tables && PyModule_AddObjectRef(module, "KERNELS", tables) == 0 &&
+               PyModule_AddStringConstant(module, "ARCHITECTURES", FO_ARCHITECTURES) == 0;
+  for (const fo_kernel *kernel = kernels; ready && kernel; kernel = kernel->next) {
+    ready = add_kernel(module, tables, kernel);
+  }
+  Py_XDECREF(tables);
+  if (!ready) Py_CLEAR(module);
+  return module;
+}

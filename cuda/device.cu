@@ -1,0 +1,101 @@
+// Devices and contexts. Our runtime is linked statically, so it shares nothing with the caller's but the driver.
+#include <cuda.h>
+#include <cuda_runtime.h>
+#include <pthread.h>
+#include <stdio.h>
+
+#include "common/driver.cuh"
+#include "device.h"
+
+enum { MAX_DEVICES = 64, OLDEST_CAPABILITY = 80 };
+
+typedef struct {
+  CUcontext context;  // the primary one, which torch and CuPy use too; written last
+  int capability, multiprocessors;
+} device_state;
+
+static device_state devices[MAX_DEVICES];
+static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
+
+static decltype(&cuCtxPushCurrent) push_context;
+static decltype(&cuCtxPopCurrent) pop_context;
+
+int fo_cuda_runtime_version(void) {
+  return CUDART_VERSION;
+}
+
+int fo_cuda_driver_version(void) {
+  int version = 0;
+  return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
+}
+
+static bool succeeded(cudaError_t status, fo_error *error) {
+  if (status == cudaSuccess) return true;
+  (void)cudaGetLastError();  // or the next launch would be blamed for it
+  if (status != cudaErrorInsufficientDriver) return fo_refuse(error, "CUDA error: %s", cudaGetErrorString(status));
+  int driver = fo_cuda_driver_version();
+  if (driver == 0) return fo_refuse(error, "no NVIDIA driver is installed");
+  return fo_refuse(error,
+                   "the NVIDIA driver is too old: it supports CUDA %d.%d but fusedops was built with CUDA %d; "
+                   "update the driver, or rebuild with an older nvcc",
+                   driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+}
+
+bool fo_cuda_count(int *count, fo_error *error) {
+  return succeeded(cudaGetDeviceCount(count), error);
+}
+
+bool fo_cuda_card(int device, fo_card *card, fo_error *error) {
+  cudaDeviceProp properties;
+  if (!succeeded(cudaGetDeviceProperties(&properties, device), error)) return false;
+  snprintf(card->name, sizeof card->name, "%s", properties.name);
+  card->capability = 10 * properties.major + properties.minor;
+  card->multiprocessors = properties.multiProcessorCount;
+  card->memory = (int64_t)properties.totalGlobalMem;
+  return true;
+}
+
+static bool open_device(int device, fo_error *error) {
+  device_state *state = &devices[device];
+  if (state->context) return true;
+  fo_card card;
+  if (!fo_cuda_card(device, &card, error)) return false;
+  if (card.capability < OLDEST_CAPABILITY) {
+    return fo_refuse(error, "%s is sm_%d but the kernels need sm_%d or later", card.name, card.capability,
+                     OLDEST_CAPABILITY);
+  }
+  if (!push_context) push_context = DRIVER_FUNCTION(cuCtxPushCurrent);
+  if (!pop_context) pop_context = DRIVER_FUNCTION(cuCtxPopCurrent);
+  auto get_device = DRIVER_FUNCTION(cuDeviceGet);
+  auto retain_context = DRIVER_FUNCTION(cuDevicePrimaryCtxRetain);
+  CUdevice handle;
+  CUcontext context;
+  if (!push_context || !pop_context || !get_device || !retain_context || get_device(&handle, device) != CUDA_SUCCESS ||
+      retain_context(&context, handle) != CUDA_SUCCESS) {
+    return fo_refuse(error, "the driver gave no context for cuda:%d", device);
+  }
+  state->capability = card.capability;
+  state->multiprocessors = card.multiprocessors;
+  __atomic_store_n(&state->context, context, __ATOMIC_RELEASE);
+  return true;
+}
+
+// cudaSetDevice would not do: on a thread with no context yet, putting "device 0" back creates one there.
+bool fo_cuda_run(const fo_kernel *kernel, const void *args, int device, fo_gpu *gpu, fo_error *error) {
+  if (device < 0 || device >= MAX_DEVICES) return fo_refuse(error, "there is no device cuda:%d", device);
+  const device_state *state = &devices[device];
+  if (!__atomic_load_n(&state->context, __ATOMIC_ACQUIRE)) {
+    pthread_mutex_lock(&opening);
+    bool opened = open_device(device, error);
+    pthread_mutex_unlock(&opening);
+    if (!opened) return false;
+  }
+  gpu->capability = state->capability;
+  gpu->multiprocessors = state->multiprocessors;
+  if (push_context(state->context) != CUDA_SUCCESS) return fo_refuse(error, "cannot make cuda:%d current", device);
+  kernel->cuda(args, gpu);
+  cudaError_t status = cudaGetLastError();
+  CUcontext popped;
+  pop_context(&popped);
+  return succeeded(status, error);
+}

@@ -1,0 +1,49 @@
+"""Fused GPU ops for training language models."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fusedops import ops
+from fusedops.functional import (
+    add_rms_norm,
+    gated_activation,
+    layer_norm,
+    packed_gated_activation,
+    poly_norm,
+    rms_norm,
+    rope,
+    swiglu,
+)
+from fusedops.ops.gated_activation import ACTIVATIONS
+from fusedops.runtime import portable_kernels
+
+if TYPE_CHECKING:
+    from fusedops import autograd as autograd
+    from fusedops import nn as nn
+    from fusedops.hf import patch as patch
+    from fusedops.hf import unpatch as unpatch
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ACTIVATIONS",
+    "add_rms_norm",
+    "gated_activation",
+    "layer_norm",
+    "ops",
+    "packed_gated_activation",
+    "poly_norm",
+    "portable_kernels",
+    "rms_norm",
+    "rope",
+    "swiglu",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The parts that need torch load on first use."""
+    if name in ("autograd", "hf", "nn"):
+        return importlib.import_module(f"fusedops.{name}")
+    if name in ("patch", "unpatch"):
+        return getattr(importlib.import_module("fusedops.hf"), name)
+    raise AttributeError(f"module 'fusedops' has no attribute {name!r}")

@@ -1,0 +1,20 @@
+"""The PyTorch adapter's autograd Functions. Each `apply` takes its op's arguments, by position."""
+
+from fusedops.autograd import backend as backend
+from fusedops.autograd.add_rms_norm import AddRMSNormFunction
+from fusedops.autograd.gated_activation import GatedActivationFunction, PackedGatedActivationFunction, SwiGLUFunction
+from fusedops.autograd.layer_norm import LayerNormFunction
+from fusedops.autograd.poly_norm import PolyNormFunction
+from fusedops.autograd.rms_norm import RMSNormFunction
+from fusedops.autograd.rope import RoPEFunction
+
+__all__ = [
+    "AddRMSNormFunction",
+    "GatedActivationFunction",
+    "LayerNormFunction",
+    "PackedGatedActivationFunction",
+    "PolyNormFunction",
+    "RMSNormFunction",
+    "RoPEFunction",
+    "SwiGLUFunction",
+]

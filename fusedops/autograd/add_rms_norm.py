@@ -1,0 +1,35 @@
+from typing import Any
+
+from torch import Tensor
+
+from fusedops.autograd.function import Function, first_order, leave_unused_gradients_none
+from fusedops.ops import add_rms_norm
+
+
+class AddRMSNormFunction(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor,
+        weight: Tensor | None,
+        eps: float = 1e-6,
+        offset: float = 0.0,
+        weight_in_fp32: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        y, summed = add_rms_norm.forward(x, residual, weight, eps, offset=offset, weight_in_fp32=weight_in_fp32)
+        ctx.save_for_backward(summed, weight)
+        ctx.eps, ctx.offset = eps, offset
+        leave_unused_gradients_none(ctx, (y, summed), (True, x.requires_grad or residual.requires_grad))
+        return y, summed
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, dsum: Tensor | None) -> Any:
+        summed, weight = ctx.saved_tensors
+        needs_x, needs_residual, needs_weight = ctx.needs_input_grad[:3]
+        dx, dweight = dsum, None
+        if dy is not None:
+            needed = (needs_x or needs_residual, needs_weight)
+            dx, dweight = add_rms_norm.backward(dy, dsum, summed, weight, ctx.eps, offset=ctx.offset, needed=needed)
+        gradients = (dx if needs_x else None, dx if needs_residual else None, dweight)
+        return first_order(ctx, gradients, (dy, dsum, summed, weight))

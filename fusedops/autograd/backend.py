@@ -1,0 +1,59 @@
+"""torch's memory, and two ways to the kernels: straight in, or through the dispatcher, where tracers can see them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
+
+from fusedops import _C
+from fusedops.arrays import Backend
+
+if not hasattr(Tensor, "__dlpack_c_exchange_api__"):
+    raise ImportError(f"fusedops needs torch 2.11 or later, but this is torch {torch.__version__}")
+
+_SCHEMA_TYPES = {
+    "in": "Tensor",
+    "optional_in": "Tensor?",
+    "out": "Tensor(a{}!)",
+    "optional_out": "Tensor(a{}!)?",
+    "real": "float",
+    "integer": "SymInt",
+    "flag": "bool",
+    "choice": "str",
+}
+
+_library = torch.library.Library("fusedops", "DEF")
+for _kernel, _table in _C.KERNELS.items():
+    _arguments = (f"{_SCHEMA_TYPES[role].format(index)} {name}" for index, (name, role, _, _) in enumerate(_table))
+    _library.define(f"{_kernel}({', '.join(_arguments)}) -> ()", tags=[torch.Tag.pt2_compliant_tag])
+    _library.impl(_kernel, getattr(_C, _kernel), "CompositeExplicitAutograd")
+    # Outputs are passed in, so there are no shapes to infer.
+    torch.library.register_fake(f"fusedops::{_kernel}", lambda *arguments: None, lib=_library)
+
+
+def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    return like.new_empty(shape, dtype=dtype)
+
+
+def _are_halves(first: Tensor, second: Any) -> bool:
+    if first.is_contiguous() or not isinstance(second, Tensor) or first.stride() != second.stride():
+        return False
+    return second.data_ptr() - first.data_ptr() == first.shape[-1] * first.stride(-1) * first.element_size()
+
+
+def _have_no_addresses(first: Tensor, second: Any) -> bool:
+    return False
+
+
+DIRECT = Backend(torch.empty_like, _empty, _are_halves, torch.float32)
+DISPATCHED = Backend(torch.empty_like, _empty, _have_no_addresses, torch.float32, torch.ops.fusedops)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def backend_of(tensor: Tensor) -> Backend:
+    if is_dynamo_compiling() or type(tensor) not in _PLAIN_TYPES or _len_torch_dispatch_stack():
+        return DISPATCHED
+    return DIRECT

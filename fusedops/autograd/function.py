@@ -1,0 +1,59 @@
+"""What the autograd Functions share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active
+from torch.compiler import is_dynamo_compiling
+
+
+class Function(torch.autograd.Function):
+    apply_in_c: ClassVar[Callable[..., Any]]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.apply_in_c = super(torch.autograd.Function, cls).apply  # type: ignore[misc]
+
+
+def call(function: type[Function], *arguments: Any) -> Any:
+    """`function.apply`, without the Python half of it, which only tracers need and which costs as much as a launch."""
+    if is_dynamo_compiling() or _are_functorch_transforms_active():
+        return function.apply(*arguments)
+    return function.apply_in_c(*arguments)
+
+
+def fp32_under_cuda_autocast(x: Tensor) -> torch.dtype | None:
+    """The result dtype of ops whose eager form CUDA's autocast runs in fp32."""
+    return torch.float32 if isinstance(x, Tensor) and x.is_cuda and torch.is_autocast_enabled("cuda") else None
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> Any:
+        raise RuntimeError("fusedops does not compute a second derivative: its ops can be differentiated only once")
+
+
+def first_order(ctx: Any, gradients: tuple[Tensor | None, ...], sources: Sequence[Tensor | None]) -> Any:
+    """A backward's result: the gradients of the leading arguments, which depend on `sources`, and None for the rest.
+
+    Under `create_graph` they raise when differentiated. torch's `once_differentiable` would not do: it lets them pass
+    for constants when the incoming gradient is one.
+    """
+    if torch.is_grad_enabled():
+        gradients = tuple(None if each is None else _NoSecondDerivative.apply(each, *sources) for each in gradients)
+    return gradients + (None,) * (len(ctx.needs_input_grad) - len(gradients))
+
+
+def leave_unused_gradients_none(ctx: Any, outputs: Sequence[Tensor], differentiable: Sequence[bool]) -> None:
+    """For several outputs: one that is frozen or unused gets None in backward, instead of zeros to work through."""
+    if is_dynamo_compiling():
+        return
+    ctx.set_materialize_grads(False)
+    if not all(differentiable):
+        ctx.mark_non_differentiable(*(output for output, flag in zip(outputs, differentiable, strict=True) if not flag))

@@ -1,0 +1,21 @@
+from typing import Any
+
+from torch import Tensor
+
+from fusedops.autograd.function import Function, first_order, fp32_under_cuda_autocast
+from fusedops.ops import layer_norm
+
+
+class LayerNormFunction(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float = 1e-5) -> Tensor:
+        y = layer_norm.forward(x, weight, bias, eps, dtype=fp32_under_cuda_autocast(x))
+        ctx.save_for_backward(x, weight, bias)
+        ctx.eps = eps
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        x, weight, bias = ctx.saved_tensors
+        gradients = layer_norm.backward(dy, x, weight, bias, ctx.eps, needed=ctx.needs_input_grad)
+        return first_order(ctx, gradients, (dy, x, weight))

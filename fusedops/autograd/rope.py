@@ -1,0 +1,54 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.autograd.function import Function, first_order, leave_unused_gradients_none
+from fusedops.ops import rope
+
+
+def detach_without_grad(cos: Any, sin: Any) -> tuple[Any, Any]:
+    """Learned tables are fine under `no_grad`, which a Function cannot see from inside."""
+    if torch.is_grad_enabled() or not (isinstance(cos, Tensor) and isinstance(sin, Tensor)):
+        return cos, sin
+    return (cos.detach(), sin.detach()) if cos.requires_grad or sin.requires_grad else (cos, sin)
+
+
+class RoPEFunction(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        unsqueeze_dim: int = 1,
+        interleaved: bool = False,
+        compute_in_fp32: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        outputs = rope.forward(
+            q, k, cos, sin, unsqueeze_dim=unsqueeze_dim, interleaved=interleaved, compute_in_fp32=compute_in_fp32
+        )
+        if cos.requires_grad or sin.requires_grad:
+            raise ValueError(f"rope: {'cos' if cos.requires_grad else 'sin'} requires grad, but tables get no gradient")
+        ctx.save_for_backward(cos, sin)
+        ctx.options = unsqueeze_dim, interleaved, compute_in_fp32, q.dtype
+        leave_unused_gradients_none(ctx, outputs, (q.requires_grad, k.requires_grad))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, dq: Tensor | None, dk: Tensor | None) -> Any:
+        cos, sin = ctx.saved_tensors
+        unsqueeze_dim, interleaved, compute_in_fp32, dtype = ctx.options
+        gradients = rope.backward(
+            dq,
+            dk,
+            cos,
+            sin,
+            unsqueeze_dim=unsqueeze_dim,
+            interleaved=interleaved,
+            compute_in_fp32=compute_in_fp32,
+            dtype=dtype,
+            needed=(dq is not None and ctx.needs_input_grad[0], dk is not None and ctx.needs_input_grad[1]),
+        )
+        return first_order(ctx, gradients, (dq, dk))

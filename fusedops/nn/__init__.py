@@ -1,0 +1,6 @@
+"""PyTorch modules, with the parameter names and shapes of those they replace, so that checkpoints load both ways."""
+
+from fusedops.nn.mlp import BlockSparseTop2MLP, PackedSwiGLUMLP, SwiGLUMLP
+from fusedops.nn.norm import LayerNorm, PolyNorm, RMSNorm
+
+__all__ = ["BlockSparseTop2MLP", "LayerNorm", "PackedSwiGLUMLP", "PolyNorm", "RMSNorm", "SwiGLUMLP"]

@@ -1,0 +1,80 @@
+"""Gated MLPs, built from a Hugging Face config or any object with its attributes."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from fusedops.functional import gated_activation, packed_gated_activation
+from fusedops.ops.gated_activation import ACTIVATIONS
+
+_HUGGING_FACE_NAMES = {
+    "swish": "silu",
+    "gelu_python": "gelu",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+def activation_of(config: Any) -> str:
+    name = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", "silu")
+    activation = _HUGGING_FACE_NAMES.get(name, name)
+    if activation not in ACTIVATIONS:
+        known = ", ".join([*ACTIVATIONS, *_HUGGING_FACE_NAMES])
+        raise ValueError(f"the config's hidden_act is {name!r} but the activation must be one of: {known}")
+    return activation
+
+
+class _GatedMLP(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.config = config
+        self.hidden_size: int = config.hidden_size
+        self.intermediate_size: int = config.intermediate_size
+        self.activation = activation_of(config)
+
+    def _linear(self, in_features: int, out_features: int) -> nn.Linear:
+        return nn.Linear(in_features, out_features, bias=getattr(self.config, "mlp_bias", False))
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation}"
+
+
+class SwiGLUMLP(_GatedMLP):
+    """As LlamaMLP."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.gate_proj = self._linear(self.hidden_size, self.intermediate_size)
+        self.up_proj = self._linear(self.hidden_size, self.intermediate_size)
+        self.down_proj = self._linear(self.intermediate_size, self.hidden_size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(gated_activation(self.gate_proj(x), self.up_proj(x), self.activation))
+
+
+class PackedSwiGLUMLP(_GatedMLP):
+    """As Phi3MLP."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.gate_up_proj = self._linear(self.hidden_size, 2 * self.intermediate_size)
+        self.down_proj = self._linear(self.intermediate_size, self.hidden_size)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.down_proj(packed_gated_activation(self.gate_up_proj(hidden_states), self.activation))
+
+
+class BlockSparseTop2MLP(_GatedMLP):
+    """As one expert of transformers 4's Mixtral: w1 is the gate, w3 up and w2 down."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.w1 = self._linear(self.hidden_size, self.intermediate_size)
+        self.w2 = self._linear(self.intermediate_size, self.hidden_size)
+        self.w3 = self._linear(self.hidden_size, self.intermediate_size)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.w2(gated_activation(self.w1(hidden_states), self.w3(hidden_states), self.activation))

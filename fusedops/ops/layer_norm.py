@@ -1,0 +1,31 @@
+"""y = (x - mean(x)) / sqrt(var(x) + eps) * weight + bias."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusedops.arrays import Array, backend_of
+from fusedops.ops.norm_gradients import allocate
+
+
+def forward(x: Array, weight: Array | None, bias: Array | None, eps: float = 1e-5, *, dtype: Any = None) -> Array:
+    """`dtype` is the result's, and x's by default."""
+    backend = backend_of(x, "layer_norm: x")
+    y = backend.empty_like(x, dtype=dtype)
+    backend.kernels.layer_norm_forward(x, weight, bias, y, eps)
+    return y
+
+
+def backward(
+    dy: Array,
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    eps: float = 1e-5,
+    *,
+    needed: Sequence[bool] = (True, True, True),
+) -> tuple[Array | None, Array | None, Array | None]:
+    """(dx, dweight, dbias)."""
+    backend = backend_of(x, "layer_norm: x")
+    dx, dweight, dbias, partials = allocate(backend, "layer_norm", x, weight, bias, needed)
+    backend.kernels.layer_norm_backward(x, weight, dy, dx, dweight, dbias, partials, eps)
+    return dx, dweight, dbias

@@ -1,0 +1,29 @@
+"""The memory that every norm's backward kernel writes."""
+
+import math
+from collections.abc import Sequence
+
+from fusedops.arrays import Array, Backend, backend_of
+
+# Enough rows of partial sums for every block that a GPU can hold at once, in at most 16 MiB.
+_MOST_BLOCKS = 4096
+_MOST_PARTIALS = 1 << 22
+
+
+def allocate(
+    backend: Backend, op: str, x: Array, weight: Array | None, bias: Array | None, needed: Sequence[bool]
+) -> tuple[Array | None, Array | None, Array | None, Array | None]:
+    """(dx, dweight, dbias, partials), with None for what is not needed."""
+    dx = backend.empty_like(x) if needed[0] else None
+    dweight = dbias = None
+    slots = 0
+    if weight is not None and needed[1]:
+        dweight = (backend if type(weight) is type(x) else backend_of(weight, f"{op}: weight")).empty_like(weight)
+        slots += math.prod(weight.shape)
+    if bias is not None and needed[2]:
+        dbias = (backend if type(bias) is type(x) else backend_of(bias, f"{op}: bias")).empty_like(bias)
+        slots += math.prod(bias.shape)
+    if not slots:
+        return dx, dweight, dbias, None
+    blocks = max(1, min(math.prod(x.shape[:-1]), _MOST_BLOCKS, _MOST_PARTIALS // slots))
+    return dx, dweight, dbias, backend.empty(x, (blocks, slots), dtype=backend.float32)

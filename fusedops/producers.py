@@ -1,0 +1,44 @@
+"""What the binding needs to know about each array library. It calls these two functions."""
+
+import sys
+from typing import Any
+
+_DLPACK_CUDA_DEVICES = (2, 13)
+_LEGACY_DEFAULT_STREAM = 1  # DLPack's name for it, and a valid handle too
+
+
+def describe(kind: type) -> tuple[Any, Any, Any] | None:
+    """A type's DLPack exchange table, its test for values that DLPack cannot express, and their cure.
+
+    Each may be None. Returns None for a type that is not an array.
+    """
+    if not hasattr(kind, "__dlpack__"):
+        return None
+    torch, masked = sys.modules.get("torch"), sys.modules.get("numpy.ma")
+    if masked is not None and issubclass(kind, masked.MaskedArray):
+        raise TypeError("a masked array would lose its mask")
+    exchange = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if torch is None or not issubclass(kind, torch.Tensor):
+        return exchange, None, None
+    if getattr(kind, "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"the values of a {kind.__name__} are not those in its memory")
+    return exchange, torch.Tensor.is_neg, torch.Tensor.resolve_neg
+
+
+def export(array: Any, stream: int | None) -> tuple[Any, int]:
+    """A DLPack capsule that is ready on `stream`, and that stream. A call's first array gets None, and chooses."""
+    options = {}
+    if array.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES:
+        options["stream"] = stream = stream or _current_stream(array) or _LEGACY_DEFAULT_STREAM
+    try:
+        capsule = array.__dlpack__(max_version=(1, 3), **options)
+    except TypeError:  # a producer from before DLPack 1.0
+        capsule = array.__dlpack__(**options)
+    return capsule, stream or 0
+
+
+def _current_stream(array: Any) -> int:
+    cupy = sys.modules.get("cupy")
+    if cupy is not None and isinstance(array, cupy.ndarray):
+        return cupy.cuda.get_current_stream(array.device.id).ptr
+    return 0

@@ -1,0 +1,126 @@
+"""Builds the extension: C with the system's compiler, CUDA with nvcc, in parallel and only where something changed.
+
+FUSEDOPS_CUDA=0 leaves CUDA out and FUSEDOPS_CUDA=1 insists on it; FUSEDOPS_WERROR=1 makes warnings errors.
+"""
+
+import ctypes
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, PlatformError
+
+OBJECTS = Path("build/objects")
+STRICT = os.environ.get("FUSEDOPS_WERROR") == "1"
+# Machine code for Ampere (which Ada runs too) and Hopper, and PTX for the driver to compile on newer cards.
+TARGETS = {"sm_80": "compute_80", "sm_90a": "compute_90a", "compute_80": "compute_80"}
+
+
+def files(folder: str, pattern: str) -> list[str]:
+    return sorted(str(path) for path in Path(folder).rglob(pattern))
+
+
+def has_nvidia_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def find_nvcc() -> Path | None:
+    wanted = os.environ.get("FUSEDOPS_CUDA")
+    if wanted == "0":
+        return None
+    if wanted not in (None, "", "1"):
+        raise PlatformError(f"FUSEDOPS_CUDA is {wanted!r} but must be 0 or 1")
+    homes = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
+    for candidate in [*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]:
+        if found := shutil.which(candidate):
+            return Path(found).resolve()
+    # pip hides a build's output, so a warning here would reach nobody.
+    if wanted == "1" or has_nvidia_driver():
+        raise PlatformError(
+            "fusedops needs nvcc to build its GPU kernels. Install the CUDA Toolkit and put nvcc on the PATH "
+            "(or set CUDA_HOME), or set FUSEDOPS_CUDA=0 to build for the CPU alone."
+        )
+    return None
+
+
+def c_command(with_cuda: bool) -> list[str]:
+    compiler = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc")
+    return [
+        *compiler,
+        *("-std=c11", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "-Wshadow", "-Wvla"),
+        # Results must not depend on the processor's FMA. Nothing reads errno or the exception flags.
+        *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
+        *("-Icsrc", "-isystem", sysconfig.get_path("include"), "-isystem", np.get_include()),
+        "-DPy_LIMITED_API=0x030A0000",
+        f'-DFO_ARCHITECTURES="{" ".join(TARGETS) if with_cuda else ""}"',
+        *(["-DFO_WITH_CUDA"] if with_cuda else []),
+        *(["-Werror"] if STRICT else []),
+        *shlex.split(os.environ.get("CFLAGS", "")),
+    ]
+
+
+def cuda_command(nvcc: Path) -> list[str]:
+    return [
+        str(nvcc),
+        *("-std=c++20", "-O3", "-Icsrc", "-Icuda", "-Xfatbin=-compress-all"),
+        "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-exceptions,-fno-threadsafe-statics,-Wall",
+        *(f"-gencode=arch={virtual},code={code}" for code, virtual in TARGETS.items()),
+        *(["-Werror=all-warnings", "-Xcompiler=-Werror"] if STRICT else []),
+    ]
+
+
+def is_current(target: Path, dependency_file: Path) -> bool:
+    if not (target.exists() and dependency_file.exists()):
+        return False
+    inputs = shlex.split(dependency_file.read_text().replace("\\\n", " ").partition(":")[2])
+    built = target.stat().st_mtime_ns
+    return all(os.path.exists(path) and os.stat(path).st_mtime_ns < built for path in inputs)
+
+
+def compile_source(command: list[str], source: str) -> str:
+    # Each set of flags has a folder of its own, so that a change of flags rebuilds.
+    target = OBJECTS / hashlib.sha256(shlex.join(command).encode()).hexdigest()[:12] / f"{source}.o"
+    dependency_file = target.with_suffix(".d")
+    if not is_current(target, dependency_file):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        print(f"compiling {source}", flush=True)
+        if subprocess.call([*command, "-MMD", "-MF", str(dependency_file), "-c", source, "-o", str(target)]) != 0:
+            raise CompileError(f"{source} did not compile")
+    return str(target)
+
+
+class BuildExtension(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        nvcc = find_nvcc()
+        jobs = [(cuda_command(nvcc), source) for source in files("cuda", "*.cu")] if nvcc else []
+        jobs += [(c_command(nvcc is not None), source) for source in extension.sources]
+        with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
+            objects = list(pool.map(lambda job: compile_source(*job), jobs))
+        self.compiler.force = True
+        self.compiler.link_shared_object(
+            objects,
+            self.get_ext_fullpath(extension.name),
+            libraries=["cudart_static", "dl", "rt", "pthread", "m"] if nvcc else ["m"],
+            library_dirs=[str(nvcc.parents[1] / folder) for folder in ("lib64", "lib")] if nvcc else [],
+            # Our copy of the CUDA runtime must not be confused with the one that torch loads.
+            extra_postargs=["-Wl,--exclude-libs,ALL"] if nvcc else [],
+        )
+
+
+setup(
+    ext_modules=[Extension("fusedops._C", files("csrc", "*.c"), py_limited_api=True)],
+    cmdclass={"build_ext": BuildExtension},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)
