@@ -1,0 +1,110 @@
+"""What `fusedops compare` ran and found, and how that is printed."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fusedops.hf import Report
+
+TOLERANCE = 0.01  # of the stock loss, at every step
+_ROWS = 10  # of the table of losses, beside its first and worst steps
+
+
+class InputError(Exception):
+    """Something that the user can put right, said in one line."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    parameters: int
+    random_weights: bool
+    text: str
+    tokenizer: str
+    text_tokens: int
+    device: str
+    device_name: str
+    dtype: str
+    steps: int
+    batch_size: int
+    seq_len: int
+    lr: float
+    seed: int
+
+    @property
+    def untimed_steps(self) -> int:
+        """The first steps also load kernels, make the optimizer's state and grow the allocator's pool."""
+        return min(2, self.steps - 1)
+
+    def __str__(self) -> str:
+        weights = "random" if self.random_weights else "pretrained"
+        return (
+            f"Model:    {self.model}, {self.parameters / 1e6:,.1f}M parameters, from {weights} weights\n"
+            f"Text:     {self.text}, {self.text_tokens:,} tokens by the {self.tokenizer} tokenizer\n"
+            f"Training: {self.steps} steps of {self.batch_size} x {self.seq_len} tokens, AdamW at {self.lr:.2g}, "
+            f"{self.dtype} on {self.device_name}"
+        )
+
+
+@dataclass(frozen=True)
+class Run:
+    losses: list[float]
+    tokens_per_second: float
+    peak_memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Comparison:
+    setup: Setup
+    report: "Report"
+    stock: Run
+    patched: Run
+
+    @property
+    def gaps(self) -> list[float]:
+        return [_gap(stock, patched) for stock, patched in zip(self.stock.losses, self.patched.losses, strict=True)]
+
+    @property
+    def agrees(self) -> bool:
+        return max(self.gaps) <= TOLERANCE
+
+    def __str__(self) -> str:
+        return "\n\n".join(["\n" + str(self.report), self._curves(), self._costs(), self._verdict()])
+
+    def _curves(self) -> str:
+        gaps, steps = self.gaps, self.setup.steps
+        shown = {0, gaps.index(max(gaps)), *range(steps - 1, 0, -math.ceil(steps / _ROWS))}
+        lines = [f"{'step':>6}{'stock loss':>14}{'patched loss':>14}{'gap':>11}"]
+        for step in sorted(shown):
+            stock, patched = self.stock.losses[step], self.patched.losses[step]
+            lines.append(f"{step + 1:>6}{stock:>14.5f}{patched:>14.5f}{gaps[step]:>11.4%}")
+        return "\n".join(lines)
+
+    def _costs(self) -> str:
+        rows = {
+            "tokens a second": (self.stock.tokens_per_second, self.patched.tokens_per_second),
+            "peak memory, MiB": (self.stock.peak_memory_bytes / 2**20, self.patched.peak_memory_bytes / 2**20),
+        }
+        lines = [f"{'':<18}{'stock':>12}{'patched':>12}{'ratio':>8}"]
+        lines += [f"{name:<18}{a:>12,.1f}{b:>12,.1f}{b / a:>7.2f}x" for name, (a, b) in rows.items()]
+        lines.append(f"Speed is timed from step {self.setup.untimed_steps + 1}. Memory is that held by tensors.")
+        return "\n".join(lines)
+
+    def _verdict(self) -> str:
+        if not all(map(math.isfinite, self.stock.losses)):
+            return "The stock loss is not finite, so the curves cannot be compared: try a smaller --lr."
+        gap = max(self.gaps)
+        verdict = (
+            f"The curves {'agree' if self.agrees else 'DISAGREE'}: the largest gap is {gap:.4%}, "
+            f"at step {self.gaps.index(gap) + 1}; the tolerance is {TOLERANCE:.0%}."
+        )
+        if not any(calls.fused for calls in self.report.calls.values()):
+            verdict += " No call ran fused, so both runs were stock."
+        return verdict
+
+
+def _gap(stock: float, patched: float) -> float:
+    if not (math.isfinite(stock) and math.isfinite(patched)):
+        return math.inf
+    return abs(patched - stock) / max(abs(stock), 1e-12)

@@ -1,0 +1,143 @@
+"""What every kind of patch shares: taking over one instance's forward, and giving it back."""
+
+import copy
+import weakref
+from collections.abc import Callable, Hashable
+from types import MethodType
+from typing import Any, ClassVar, TypeVar
+
+from torch import nn
+
+from .guards import Settings, changed_setting
+from .probe import UnrecognisedError, failures_as_unrecognised
+from .report import Tally
+
+T = TypeVar("T")
+
+_ATTRIBUTE = "_fusedops_patch"
+_REPLICATE = "_replicate_for_data_parallel"
+
+
+class Survey:
+    """One kind's share of a call of `patch`: its tally, and the findings that equal blocks can share."""
+
+    def __init__(self, tally: Tally) -> None:
+        self.tally = tally
+        self._findings: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, examine: Callable[[], T]) -> T:
+        """`examine()`, or its refusal, remembered under a key that holds everything it depends on."""
+        if key not in self._findings:
+            try:
+                with failures_as_unrecognised():
+                    self._findings[key] = examine()
+            except UnrecognisedError as refusal:
+                self._findings[key] = UnrecognisedError(str(refusal))
+        finding = self._findings[key]
+        if isinstance(finding, UnrecognisedError):
+            # A new one each time: a traceback kept here would keep the model alive.
+            raise UnrecognisedError(str(finding))
+        return finding
+
+
+class Patch:
+    """The fused forward of one module. A kind of block is a subclass, listed in `KINDS`."""
+
+    kind: ClassVar[str]
+
+    def __init__(self, module: nn.Module, tally: Tally, settings: Settings = ()) -> None:
+        # Weak, or the cycle would hold weights (and each step's DataParallel replicas) until the next collection.
+        self.owner: Callable[[], Any] = weakref.ref(module)
+        self.tally = tally
+        self.settings = settings
+        self.examined: Callable[..., Any] | None = type(module).forward
+        self.installed = False
+
+    @classmethod
+    def recognise(cls, module: nn.Module, survey: Survey) -> "Patch | None":
+        """A patch for `module`, not yet installed. Otherwise None, or UnrecognisedError with the reason."""
+        raise NotImplementedError
+
+    @classmethod
+    def resembles(cls, module: nn.Module) -> bool:
+        """Whether a user would expect `module` to be patched. Decides what is reported, never what is patched."""
+        return True
+
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Serve one call, and count it."""
+        raise NotImplementedError
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.owner()
+        if module is None:
+            raise ReferenceError("this patched forward has outlived its module: keep a reference to the module")
+        if not self.installed:  # still reachable through a wrapper that somebody put around it
+            return type(module).forward(module, *args, **kwargs)
+        if type(module).forward is not self.examined:
+            return self.fall_back("the class's forward was replaced after patching", module, args, kwargs)
+        if self.settings and (reason := changed_setting(module, self.settings)):
+            return self.fall_back(reason, module, args, kwargs)
+        return self.run(module, args, kwargs)
+
+    def fall_back(self, reason: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.tally.count_fallback(reason)
+        return type(module).forward(module, *args, **kwargs)
+
+    def require_stock_forward(self) -> None:
+        """The class's forward is what was examined, so it must be what the instance runs."""
+        module = self.owner()
+        current = vars(module).get(_forward_slot(module))
+        if current is None or current == MethodType(type(module).forward, module):
+            return
+        earlier = patch_of(module)
+        if earlier is None or current != earlier.forward:
+            raise UnrecognisedError("something else has replaced its forward")
+
+    def install(self) -> None:
+        module = self.owner()
+        vars(module).update({_forward_slot(module): self.forward, _REPLICATE: self.replicate, _ATTRIBUTE: self})
+        self.installed = True
+
+    def remove(self) -> None:
+        module = self.owner()
+        attributes = vars(module)
+        if attributes.get("forward") == self.forward:
+            del attributes["forward"]
+        if attributes.get("_old_forward") == self.forward:
+            attributes["_old_forward"] = MethodType(type(module).forward, module)
+        del attributes[_REPLICATE], attributes[_ATTRIBUTE]
+        self.installed = False
+
+    def replicate(self) -> nn.Module:
+        """DataParallel copies a module's attributes, which would leave the replica running the original's weights."""
+        module = self.owner()
+        replica = getattr(type(module), _REPLICATE)(module)
+        twin = copy.copy(self)
+        twin.owner = weakref.ref(replica)
+        for name, value in vars(module).items():
+            if value is self:
+                vars(replica)[name] = twin
+            elif isinstance(value, MethodType) and value.__self__ is self:
+                vars(replica)[name] = MethodType(value.__func__, twin)
+        return replica
+
+    def __getstate__(self) -> dict[str, Any]:
+        module = self.owner()
+        return {**vars(self), "owner": module, "examined": type(module).forward is self.examined}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        module = state["owner"]
+        vars(self).update(state)
+        self.owner = weakref.ref(module)
+        self.examined = type(module).forward if state["examined"] else None
+
+
+def patch_of(module: nn.Module) -> Patch | None:
+    # Not getattr: wrappers such as PeftModel answer with the attributes of what they wrap.
+    block = vars(module).get(_ATTRIBUTE)
+    return block if block is not None and block.owner() is module else None
+
+
+def _forward_slot(module: nn.Module) -> str:
+    """accelerate's hooks own `forward`, and call `_old_forward` once they have moved the weights into place."""
+    return "_old_forward" if "_hf_hook" in vars(module) and "_old_forward" in vars(module) else "forward"

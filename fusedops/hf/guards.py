@@ -1,0 +1,82 @@
+"""Checks made at every call of a patched block. Each returns the reason to fall back, or None.
+
+They run on the host before each kernel, so they are short, and Dynamo must be able to trace them.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn.modules import module as torch_module
+
+from fusedops import runtime
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+# The attributes that a forward read while it was examined, with their values then. `...` marks one that was missing.
+Settings = tuple[tuple[str, Any], ...]
+
+_usable_devices: set[torch.device] = set()
+
+
+def changed_setting(module: nn.Module, settings: Settings) -> str | None:
+    for name, value in settings:
+        current = getattr(module, name, ...)
+        if current is not value and _differs(current, value):
+            return f"`{name}` changed after patching"
+    return None
+
+
+def _differs(current: Any, value: Any) -> bool:
+    # Dynamo does not know one partial reached by two routes for the same object.
+    if isinstance(current, functools.partial) and isinstance(value, functools.partial):
+        return current.func is not value.func or current.args != value.args or current.keywords != value.keywords
+    return isinstance(current, Tensor) or current != value
+
+
+def is_observed(module: nn.Module) -> bool:
+    """Whether calling `module` does more than run its class's forward, so that it must not be bypassed."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def unsupported(*tensors: Any) -> str | None:
+    """Why the kernels cannot take these tensors together."""
+    device = None
+    for tensor in tensors:
+        if type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
+            return f"an input is a {type(tensor).__name__}, not a plain tensor"
+        if tensor.dtype not in DTYPES:
+            return f"an input is {tensor.dtype}"
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return "an input is sparse or nested"
+        if device is None:
+            device = tensor.device
+        elif tensor.device != device:
+            return "the inputs are on different devices"
+    assert device is not None
+    if is_dynamo_compiling():
+        return _unusable_reason(device.type)
+    if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
+        return "torch.func and torch.jit.trace cannot see into the kernels"
+    if device not in _usable_devices:
+        if reason := _unusable_reason(device.type):
+            return reason
+        _usable_devices.add(device)
+    return None
+
+
+@torch.compiler.assume_constant_result
+def _unusable_reason(device_type: str) -> str | None:
+    return runtime.unusable_reason(device_type)

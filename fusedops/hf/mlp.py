@@ -1,0 +1,90 @@
+"""Gated MLPs. The projections are called as modules, so adapters, hooks, quantisation and sharding keep working."""
+
+import functools
+import re
+from typing import Any
+
+from torch import Tensor, nn
+
+import fusedops
+
+from . import activation, probe
+from .base import Patch, Survey
+from .guards import Settings, changed_setting, is_observed, unsupported
+from .mlp_graph import read_structure
+from .probe import UnrecognisedError
+
+_NAMES = re.compile(r"(MLP|Mlp|FeedForward|FFN)$")
+_CHILDREN = ({"gate_proj", "up_proj", "down_proj"}, {"gate_up_proj", "down_proj"}, {"w1", "w2", "w3"})
+
+
+class MLPPatch(Patch):
+    kind = "mlp"
+
+    def __init__(self, module: nn.Module, survey: Survey) -> None:
+        self.input_name = probe.input_name(module)
+        structure, read = read_structure(module)
+        super().__init__(module, survey.tally, probe.settings_of(module, read))
+        self.inputs, self.gate_first, self.down, source = structure
+
+        # The activation is a child module or a function.
+        self.child: str | None = None
+        self.child_type: type | None = None
+        self.child_settings: Settings = ()
+        try:
+            if isinstance(source, str):
+                child = getattr(module, source)
+                self.activation, read = survey.once(probe.fingerprint(child), lambda: activation.name_module(child))
+                self.child, self.child_type, self.child_settings = source, type(child), probe.settings_of(child, read)
+            else:
+                self.function = functools.partial(source[0], **dict(source[1]))
+                self.activation = survey.once(source, lambda: activation.name_function(self.function))
+        except UnrecognisedError as reason:
+            raise UnrecognisedError(f"its activation has no kernel: {reason}") from None
+
+    @classmethod
+    def recognise(cls, module: nn.Module, survey: Survey) -> Patch | None:
+        return cls(module, survey) if len(module._modules) >= 2 else None
+
+    @classmethod
+    def resembles(cls, module: nn.Module) -> bool:
+        return bool(_NAMES.search(type(module).__name__)) or any(names <= module._modules.keys() for names in _CHILDREN)
+
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if len(args) + len(kwargs) != 1 or (kwargs and self.input_name not in kwargs):
+            return self.fall_back("the call has further arguments", module, args, kwargs)
+        if self.child is not None and (reason := self._child_needed(module._modules.get(self.child))):
+            return self.fall_back(reason, module, args, kwargs)
+        x = args[0] if args else kwargs[self.input_name]
+        hidden = self._packed(module, x) if len(self.inputs) == 1 else self._separate(module, x)
+        return getattr(module, self.down)(hidden)
+
+    def _child_needed(self, child: Any) -> str | None:
+        if type(child) is not self.child_type:
+            return "the activation was replaced after patching"
+        if is_observed(child):
+            return "the activation has hooks, or a forward of its own"
+        return changed_setting(child, self.child_settings)
+
+    def _separate(self, module: nn.Module, x: Any) -> Tensor:
+        # In the stock order, so that adapters with dropout draw the same random numbers.
+        return self._combine(module, getattr(module, self.inputs[0])(x), getattr(module, self.inputs[1])(x))
+
+    def _packed(self, module: nn.Module, x: Any) -> Tensor:
+        both = getattr(module, self.inputs[0])(x)
+        if self.gate_first and unsupported(both) is None and both.shape[-1] % 2 == 0:
+            self.tally.count_fused()
+            return fusedops.packed_gated_activation(both, self.activation)
+        return self._combine(module, *both.chunk(2, dim=-1))
+
+    def _combine(self, module: nn.Module, first: Tensor, second: Tensor) -> Tensor:
+        gate, up = (first, second) if self.gate_first else (second, first)
+        reason = unsupported(gate, up)
+        if reason is None and (gate.dtype != up.dtype or gate.shape != up.shape):
+            reason = "gate and up differ in dtype or shape"
+        if reason is None:
+            self.tally.count_fused()
+            return fusedops.gated_activation(gate, up, self.activation)
+        # Not the stock forward: that would run the projections, and their hooks, a second time.
+        self.tally.count_fallback(reason)
+        return (self.function if self.child is None else getattr(module, self.child))(gate) * up

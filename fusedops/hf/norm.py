@@ -1,0 +1,64 @@
+"""RMSNorm in its variants, LayerNorm and PolyNorm."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import norm_probe, probe
+from .base import Patch, Survey
+from .guards import DTYPES, unsupported
+from .probe import UnrecognisedError
+
+
+class NormPatch(Patch):
+    kind = "norm"
+
+    def __init__(self, module: nn.Module, survey: Survey) -> None:
+        self.input_name = probe.input_name(module)
+        finding = survey.once(probe.fingerprint(module), lambda: norm_probe.examine(module))
+        super().__init__(module, survey.tally, probe.settings_of(module, finding.read))
+        self.shapes = tuple(finding.shapes.items())
+        self.width = finding.width
+        self.cases = finding.cases
+        for dtype in {parameter.dtype for parameter in module.parameters()}.intersection(DTYPES):
+            if (dtype, dtype, None) not in self.cases:
+                raise UnrecognisedError(f"in {dtype} it rounds where no kernel does")
+
+    @classmethod
+    def recognise(cls, module: nn.Module, survey: Survey) -> Patch | None:
+        if "parametrizations" in module._modules:
+            raise UnrecognisedError("its weight is parametrized")
+        return None if module._modules else cls(module, survey)
+
+    @classmethod
+    def resembles(cls, module: nn.Module) -> bool:
+        return "Norm" in type(module).__name__
+
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if len(args) + len(kwargs) != 1 or (kwargs and self.input_name not in kwargs):
+            return self.fall_back("the call has further arguments", module, args, kwargs)
+        x = args[0] if args else kwargs[self.input_name]
+        # Read at every call: FSDP, offloading and DataParallel put other tensors under these names.
+        parameters = [getattr(module, name) for name, _ in self.shapes]
+        if reason := unsupported(x, *parameters) or self._misfit(x, parameters):
+            return self.fall_back(reason, module, args, kwargs)
+
+        device_type = "cuda" if x.is_cuda else "cpu"
+        autocast = device_type if torch.is_autocast_enabled(device_type) else None
+        case = self.cases.get((x.dtype, parameters[0].dtype if parameters else None, autocast))
+        if case is None:
+            return self.fall_back(f"no kernel rounds as it does on {x.dtype} with these weights", module, args, kwargs)
+        formula, dtype = case
+        self.tally.count_fused()
+        y = norm_probe.apply(formula, x, *parameters)
+        # Under CUDA's autocast our LayerNorm gives fp32, as torch's does; one written out by hand may cast back.
+        return y if y.dtype == dtype else y.to(dtype)
+
+    def _misfit(self, x: torch.Tensor, parameters: list[torch.Tensor]) -> str | None:
+        if x.ndim == 0 or (self.width is not None and x.shape[-1] != self.width):
+            return "the input's width is not the norm's"
+        for index, (name, shape) in enumerate(self.shapes):
+            if parameters[index].shape != shape or (index and parameters[index].dtype != parameters[0].dtype):
+                return f"`{name}` has an unexpected shape or dtype"
+        return None

@@ -1,0 +1,79 @@
+"""What a call of `patch` did, and what has happened to the patched blocks since."""
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from torch.compiler import is_dynamo_compiling
+
+
+class PatchError(RuntimeError):
+    """Under strict=True, a block or a call could not be fused."""
+
+
+class Left(NamedTuple):
+    """A block that stayed as it was."""
+
+    kind: str
+    name: str  # as in named_modules()
+    type_name: str
+    reason: str
+
+
+class Tally:
+    """The calls of one kind of block.
+
+    Nothing is counted while Dynamo traces: it would guard on the count, and so recompile at every call.
+    """
+
+    def __init__(self, kind: str, strict: bool) -> None:
+        self.kind = kind
+        self.strict = strict
+        self.fused = 0
+        self.reasons: Counter[str] = Counter()
+
+    @property
+    def fell_back(self) -> int:
+        return self.reasons.total()
+
+    def count_fused(self) -> None:
+        if not is_dynamo_compiling():
+            self.fused += 1
+
+    def count_fallback(self, reason: str) -> None:
+        if self.strict:
+            raise PatchError(f"{self.kind}: strict=True, but this call cannot be fused: {reason}")
+        if not is_dynamo_compiling():
+            self.reasons[reason] += 1
+
+
+class Report:
+    """`counts[kind]` blocks were patched, those in `left` were not, and `calls[kind]` keeps counting their calls."""
+
+    def __init__(self, calls: dict[str, Tally]) -> None:
+        self.counts = dict.fromkeys(calls, 0)
+        self.left: list[Left] = []
+        self.calls = calls
+
+    def left_lines(self) -> list[str]:
+        """One line for all the blocks of a class that were left for one reason."""
+        groups = defaultdict(list)
+        for block in self.left:
+            groups[block.kind, block.type_name, block.reason].append(block.name or "the block itself")
+        return [
+            f"  {kind}: {len(names)} x {type_name} ({names[0]}{', ...' if names[1:] else ''}): {reason}"
+            for (kind, type_name, reason), names in groups.items()
+        ]
+
+    def __str__(self) -> str:
+        lines = ["Patched: " + ", ".join(f"{count} {kind}" for kind, count in self.counts.items())]
+        if self.left:
+            lines += ["Left as they were:", *self.left_lines()]
+        if any(self.counts.values()):
+            lines.append("Calls so far, outside torch.compile:")
+        for kind, tally in self.calls.items():
+            if self.counts[kind]:
+                lines.append(f"  {kind}: {tally.fused} fused, {tally.fell_back} fell back")
+                lines += [f"    {count} x {reason}" for reason, count in tally.reasons.most_common()]
+        return "\n".join(lines)
+
+    __repr__ = __str__

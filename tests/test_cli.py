@@ -1,0 +1,175 @@
+"""`fusedops compare`, offline, and `fusedops info`."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import fusedops
+from fusedops.cli import main, training, workload
+
+from .hf.models import tiny, tiny_config
+
+SHORT = ["--steps", "4", "--batch-size", "2", "--seq-len", "16"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A model that is only a config.json."""
+    tiny_config("llama", vocab_size=300).save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.fixture
+def compare(tmp_path):
+    def run(*arguments):
+        path = tmp_path / "result.json"
+        status = main(["compare", *map(str, arguments), "--json", str(path)])
+        return status, json.loads(path.read_text(), parse_constant=pytest.fail)
+
+    return run
+
+
+def test_with_no_arguments(compare, capsys):
+    status, result = compare()
+    output, progress = capsys.readouterr()
+    assert status == 0
+    assert result["device"] == ("cuda" if torch.cuda.is_available() else "cpu")
+    assert result["counts"] == {"mlp": 4, "rope": 4, "norm": 9}
+    for kind, count in result["counts"].items():
+        assert result["calls"][kind] == {"fused": count * result["steps"], "fell_back": 0}
+    for name in ("stock", "patched"):
+        run = result[name]
+        assert len(run["losses"]) == result["steps"]
+        assert run["losses"][-1] < 0.9 * run["losses"][0]
+        assert f"{run['losses'][-1]:.5f}" in output
+        assert f"{run['tokens_per_second']:,.1f}" in output
+    # Weights, gradients and Adam's two moments are a floor; fused blocks save fewer activations on top of it.
+    floor = 4 * result["parameters"] * getattr(torch, result["dtype"]).itemsize
+    assert floor < result["patched"]["peak_memory_bytes"] < result["stock"]["peak_memory_bytes"]
+    assert "Patched: 4 mlp, 4 rope, 9 norm" in output
+    assert "The curves agree" in output
+    assert "100%" in progress
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_folder_with_only_a_config(dtype, folder, compare, capsys, device):
+    status, result = compare(folder, *SHORT, "--device", device, "--dtype", dtype)
+    output = capsys.readouterr().out
+    assert status == 0
+    assert "from random weights" in output
+    assert "built-in tokenizer" in output
+    assert result["calls"]["mlp"] == {"fused": 8, "fell_back": 0}
+
+
+def test_a_folder_with_weights_and_a_tokenizer(tmp_path, compare, device):
+    model = tiny(device=device)
+    model.save_pretrained(tmp_path / "model")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "to": 5, "be": 6}, unk_token="?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "model")
+    (tmp_path / "text").write_text("to be " * 8)
+    options = ["--steps", 2, "--batch-size", 1, "--seq-len", 16, "--device", device, "--dtype", "float32"]
+    status, result = compare(tmp_path / "model", "--text", tmp_path / "text", *options)
+    ids = torch.tensor([[5, 6] * 8], device=device)
+    assert (status, result["random_weights"], result["text_tokens"]) == (0, False, 16)
+    assert result["stock"]["losses"][0] == pytest.approx(model(ids, labels=ids).loss.item(), rel=1e-5)
+
+
+def test_the_seed_decides_both_runs(tmp_path, compare):
+    tiny_config("llama", attention_dropout=0.5).save_pretrained(tmp_path)
+    first, again, other = (compare(tmp_path, *SHORT, "--device", "cpu", "--seed", seed)[1] for seed in (1, 1, 2))
+    assert first["stock"]["losses"] == again["stock"]["losses"] != other["stock"]["losses"]
+    assert first["largest_gap"] < 1e-5
+
+
+@pytest.mark.parametrize("factor", [3.0, float("nan")])
+def test_a_wrong_kernel_fails(factor, folder, compare, capsys, monkeypatch):
+    patch = fusedops.hf.patch
+
+    def faulty_patch(model):
+        model.model.norm.register_forward_hook(lambda module, args, y: factor * y)
+        return patch(model)
+
+    monkeypatch.setattr(fusedops.hf, "patch", faulty_patch)
+    status, result = compare(folder, *SHORT)
+    assert (status, result["agrees"]) == (1, False)
+    assert "DISAGREE" in capsys.readouterr().out
+
+
+BAD_INPUT = {
+    "--text missing.txt": "cannot read missing.txt: No such file",
+    "--text short.txt": "too little text",
+    "--text binary.txt": "is not UTF-8",
+    "./missing": "not a folder with a config.json",
+    "not/a/model": "cannot load not/a/model",  # an impossible name, refused before any request
+    "broken": "cannot load broken",
+    "encoder": "not a causal language model",
+    "model --seq-len 65": "the model has 64 positions",
+    "--device tpu": "--device must be",
+    "--device cuda:99": "there is no device cuda:99",
+    "--json missing/out.json": "cannot write",
+}
+
+
+@pytest.mark.parametrize("arguments", BAD_INPUT)
+def test_bad_input_gets_one_line(arguments, folder, capsys, monkeypatch):
+    here = folder.parent
+    monkeypatch.chdir(here)
+    (here / "short.txt").write_text("Too short.")
+    (here / "binary.txt").write_bytes(b"\xff\xfe\x00")
+    (here / "broken").mkdir()
+    (here / "broken" / "config.json").write_text("{")
+    transformers.ViTConfig().save_pretrained(here / "encoder")
+    assert main(["compare", *arguments.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert BAD_INPUT[arguments] in line
+
+
+@pytest.mark.parametrize("arguments", ["--steps 1", "--batch-size 0", "--lr nan", "--lr fast", "--dtype int8"])
+def test_bad_options(arguments, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["compare", *arguments.split()])
+    assert stop.value.code == 2
+    assert f"argument {arguments.split()[0]}" in capsys.readouterr().err
+
+
+def test_cpu_memory_is_a_peak_not_a_total():
+    def work():
+        for _ in range(3):
+            held = [torch.empty(1 << 20, dtype=torch.uint8) for _ in range(2)]
+            del held
+
+    assert training.peak_cpu_bytes(work) == 2 << 20
+
+
+def test_the_built_in_tokenizer():
+    assert workload.word_tokens("a be be it é", 257) == [97, 256, 256, *b" it", *" é".encode()]
+    assert max(workload.word_tokens("a be be it é", 50)) < 50
+
+
+def without_torch(command):
+    code = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('fusedops', run_name='__main__')"
+    return subprocess.run([sys.executable, "-c", code, command], capture_output=True, text=True, check=False)
+
+
+def test_compare_without_torch_says_what_to_install():
+    process = without_torch("compare")
+    assert process.returncode == 2
+    assert process.stderr == "fusedops compare: this needs torch: pip install 'fusedops[compare]'\n"
+
+
+def test_info_needs_no_torch():
+    process = without_torch("info")
+    assert process.returncode == 0
+    assert fusedops.__version__ in process.stdout
+
+
+def test_info_names_the_gpu_or_says_why_not(capsys):
+    assert main(["info"]) == 0
+    expected = fusedops.runtime.unusable_reason("cuda") or torch.cuda.get_device_name()
+    assert expected in " ".join(capsys.readouterr().out.split())
