@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import MethodType
 from typing import Any, ClassVar, TypeVar
 
@@ -23,9 +23,9 @@ class Survey:
 
     def __init__(self, tally: Tally) -> None:
         self.tally = tally
-        self._findings: dict[Hashable, Any] = {}
+        self._findings: dict[object, Any] = {}
 
-    def once(self, key: Hashable, examine: Callable[[], T]) -> T:
+    def once(self, key: object, examine: Callable[[], T]) -> T:
         """`examine()`, or its refusal, remembered under a key that holds everything it depends on."""
         if key not in self._findings:
             try:

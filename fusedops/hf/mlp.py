@@ -29,7 +29,7 @@ class MLPPatch(Patch):
 
         # The activation is a child module or a function.
         self.child: str | None = None
-        self.child_type: type | None = None
+        self.child_type: type[nn.Module] | None = None
         self.child_settings: Settings = ()
         try:
             if isinstance(source, str):
@@ -59,8 +59,8 @@ class MLPPatch(Patch):
         hidden = self._packed(module, x) if len(self.inputs) == 1 else self._separate(module, x)
         return getattr(module, self.down)(hidden)
 
-    def _child_needed(self, child: Any) -> str | None:
-        if type(child) is not self.child_type:
+    def _child_needed(self, child: nn.Module | None) -> str | None:
+        if child is None or type(child) is not self.child_type:
             return "the activation was replaced after patching"
         if is_observed(child):
             return "the activation has hooks, or a forward of its own"

@@ -81,7 +81,7 @@ def _match(graph: fx.Graph) -> Structure:
             if sources is None or {*sources, x, gate, up, activated, product, down} != set(nodes[:-1]):
                 continue
             inputs = tuple(str(node.target) for node in nodes if node in sources and node.op == "call_module")
-            gate_first = nodes.index(gate) < nodes.index(up) if len(inputs) == 2 else up.args[1] == 1
+            gate_first = nodes.index(gate) < nodes.index(up) if len(inputs) == 2 else bool(up.args[1] == 1)
             return Structure(inputs, gate_first, down.target, _activation(activated))
     steps = ", ".join(getattr(node.target, "__name__", str(node.target)) for node in nodes[1:-1])
     raise UnrecognisedError(f"{_OTHER_FORM}: it runs {steps}")

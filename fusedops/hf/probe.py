@@ -9,7 +9,7 @@ import enum
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -46,10 +46,15 @@ def failures_as_unrecognised() -> Iterator[None]:
 @contextmanager
 def neutral_state() -> Iterator[None]:
     """Findings must not depend on the modes under which `patch` happens to be called."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They would be about trial inputs, not the user's.
-            yield
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")  # They would be about trial inputs, not the user's.
+        yield
 
 
 class OnlyOperations(TorchFunctionMode):
@@ -103,7 +108,7 @@ class _StandIn:
         raise UnrecognisedError(f"its forward sets `{name}`")
 
 
-def _plain_key(value: Any) -> Hashable | None:
+def _plain_key(value: Any) -> tuple[Any, ...] | None:
     """A key for a value that cannot change without being replaced; None for any other."""
     if isinstance(value, functools.partial):
         return _plain_key((value.func, value.args, tuple(value.keywords.items())))
@@ -113,7 +118,7 @@ def _plain_key(value: Any) -> Hashable | None:
     return (type(value), value) if isinstance(value, _PLAIN) else None
 
 
-def fingerprint(module: nn.Module) -> Hashable:
+def fingerprint(module: nn.Module) -> tuple[Any, ...]:
     """Equal for two childless modules only if a stand-in could not tell them apart."""
     members = {**module._parameters, **module._buffers}
     return (
@@ -133,7 +138,7 @@ def settings_of(module: nn.Module, names: Collection[str]) -> Settings:
 
 
 def input_name(module: nn.Module) -> str:
-    """The name of the forward's argument, if it has only one. An optional second, such as a gate, is there to be used."""
+    """The name of the forward's only argument. An optional second, such as a gate, is there to be used."""
     with failures_as_unrecognised():
         parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
     if not parameters or any(p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters[1:]):
