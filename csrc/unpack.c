@@ -70,6 +70,7 @@ bool fo_unpack(const fo_signature *signature, PyObject *const *objects, fo_call 
   }
   if (!valid || !kernel->check(args, &error)) {
     if (!PyErr_Occurred()) {
+      // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Branch): a failure sets `error` or a Python exception
       PyErr_Format(error.wrong_type ? PyExc_TypeError : PyExc_ValueError, "%s: %s", kernel->op, error.message);
     }
     return false;

@@ -154,6 +154,7 @@ static bool merge_leading(const char *name, const int64_t *shape, const int64_t 
       matrix->fold_strides[matrix->folds++] = run_stride;
       run = 1;
     }
+    // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): it cannot see that fo_refuse returns false
     if (run == 1) run_stride = strides[dim];
     run *= shape[dim];
   }
@@ -206,6 +207,7 @@ bool fo_validate(const fo_signature *signature, int index, const fo_view *view, 
   for (int dim = 0; dim < pattern->count; dim++) {
     int from = extra + dim, to = pattern->leading ? 1 : dim;
     tensor->shape[to] = from < 0 ? 1 : given->shape[from];
+    // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): it cannot see that fo_refuse returns false
     tensor->strides[to] = from < 0 ? 0 : strides[from];
     if (pattern->names[dim] < 0) {
       if (tensor->shape[to] != pattern->sizes[dim]) return refuse_shape(argument, given, error);

@@ -1,0 +1,10 @@
+// Lets clang-tidy 14 parse the kernels against CUDA 13. Clang's CUDA wrapper still includes this header, which the
+// toolkit has dropped, so it is also the place for what nvcc builds in and that clang does not.
+#pragma once
+
+#ifndef __noinline__
+#define __noinline__
+#endif
+
+template <class T>
+__device__ void __stwb(T *address, T value);
