@@ -2,6 +2,9 @@
 
 from torch import nn
 
+# Loaded now, or a broken install would first fail inside a trial and pass for a block that is not recognised.
+import fusedops.autograd  # noqa: F401
+
 from .base import Patch, Survey, patch_of
 from .mlp import MLPPatch
 from .norm import NormPatch
