@@ -5,7 +5,7 @@
 
 typedef struct {
   char name[256];
-  int capability, multiprocessors;
+  int capability, multiprocessors, shared_bytes;
   int64_t memory;  // bytes
 } fo_card;
 

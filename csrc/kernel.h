@@ -35,8 +35,9 @@ typedef struct {
 typedef struct {
   void *stream;
   int multiprocessors;
-  int capability;  // 90 for Hopper
-  bool portable;   // use only the kernels that take any shape on any card
+  int shared_bytes;  // the most that one block may ask for
+  bool hopper;       // the sm_90a code is what runs
+  bool portable;     // use only the kernels that take any shape on any card
 } fo_gpu;
 
 typedef struct {

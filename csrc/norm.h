@@ -25,6 +25,7 @@ enum {
 };
 
 enum { FO_NORM_MAX_SUMS = 7, FO_NORM_MAX_FACTORS = 6, FO_NORM_WEIGHT_SCALARS = 3, FO_NORM_SCALAR_COUNT = 4 };
+enum { FO_NORM_OWN_SLOTS = 8192, FO_NORM_FEW_ROWS = 8 };
 
 // Absent tensors are zeroed.
 typedef struct {
@@ -35,6 +36,7 @@ typedef struct {
 
 // `partials` is fp32 working memory, [blocks, len(dweight) + len(dbias)]. Each block of rows sums into its own row of
 // it, and those are added in a fixed order: no atomics, so the same bits on every run. More rows allow more blocks.
+// Without it one block does everything, in memory of its own: that saves a small input an allocation and a launch.
 typedef struct {
   fo_tensor x, weight, dy, dsum, dx, dweight, dbias, partials;
   float eps, offset;
@@ -68,6 +70,16 @@ FO_INLINE bool fo_norm_per_column(int traits, const fo_tensor *parameter) {
   return !(traits & FO_NORM_SCALARS) && fo_given(parameter);
 }
 
+FO_INLINE int64_t fo_norm_slots(const fo_norm_backward *norm) {
+  return norm->dweight.shape[0] + norm->dbias.shape[0];
+}
+
+// A few rows always go to one block, so that their bits do not depend on whether there are `partials`.
+FO_INLINE int64_t fo_norm_most_blocks(const fo_norm_backward *norm) {
+  if (fo_norm_slots(norm) == 0) return INT32_MAX;
+  return norm->x.shape[0] <= FO_NORM_FEW_ROWS ? 1 : fo_max(norm->partials.shape[0], 1);
+}
+
 // Where a row of `partials` keeps element `i` of dbias.
 FO_INLINE int64_t fo_norm_bias_slot(const fo_norm_backward *norm, int64_t i) {
   return norm->dweight.shape[0] + i;
@@ -95,7 +107,8 @@ static inline bool fo_norm_check_eps(float eps, fo_error *error) {
 
 static inline bool fo_norm_check_backward(const fo_norm_backward *norm, fo_error *error) {
   const fo_tensor *partials = &norm->partials;
-  int64_t slots = norm->dweight.shape[0] + norm->dbias.shape[0];
+  int64_t slots = fo_norm_slots(norm);
+  if (!fo_given(partials) && slots <= FO_NORM_OWN_SLOTS) return fo_norm_check_eps(norm->eps, error);
   bool dense = (slots <= 1 || partials->strides[1] == 1) && (partials->shape[0] <= 1 || partials->strides[0] == slots);
   if (partials->shape[1] != slots || (slots > 0 && (partials->shape[0] == 0 || !dense))) {
     return fo_refuse(error, "partials must be contiguous, with %" PRId64 " columns and at least one row", slots);

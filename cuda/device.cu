@@ -11,7 +11,8 @@ enum { MAX_DEVICES = 64, OLDEST_CAPABILITY = 80 };
 
 typedef struct {
   CUcontext context;  // the primary one, which torch and CuPy use too; written last
-  int capability, multiprocessors;
+  int multiprocessors, shared_bytes;
+  bool hopper;
 } device_state;
 
 static device_state devices[MAX_DEVICES];
@@ -51,8 +52,20 @@ bool fo_cuda_card(int device, fo_card *card, fo_error *error) {
   snprintf(card->name, sizeof card->name, "%s", properties.name);
   card->capability = 10 * properties.major + properties.minor;
   card->multiprocessors = properties.multiProcessorCount;
+  card->shared_bytes = (int)properties.sharedMemPerBlockOptin;
   card->memory = (int64_t)properties.totalGlobalMem;
   return true;
+}
+
+static __global__ void nothing() {}
+
+// The driver can be told to compile the PTX instead, which is sm_80's and lacks Hopper's instructions.
+static bool runs_own_code(CUcontext context) {
+  cudaFuncAttributes attributes = {};
+  push_context(context);
+  cudaFuncGetAttributes(&attributes, nothing);
+  pop_context(&context);
+  return attributes.ptxVersion == 90;
 }
 
 static bool open_device(int device, fo_error *error) {
@@ -74,8 +87,9 @@ static bool open_device(int device, fo_error *error) {
       retain_context(&context, handle) != CUDA_SUCCESS) {
     return fo_refuse(error, "the driver gave no context for cuda:%d", device);
   }
-  state->capability = card.capability;
+  state->hopper = card.capability == 90 && runs_own_code(context);
   state->multiprocessors = card.multiprocessors;
+  state->shared_bytes = card.shared_bytes;
   __atomic_store_n(&state->context, context, __ATOMIC_RELEASE);
   return true;
 }
@@ -90,8 +104,9 @@ bool fo_cuda_run(const fo_kernel *kernel, const void *args, int device, fo_gpu *
     pthread_mutex_unlock(&opening);
     if (!opened) return false;
   }
-  gpu->capability = state->capability;
+  gpu->hopper = state->hopper;
   gpu->multiprocessors = state->multiprocessors;
+  gpu->shared_bytes = state->shared_bytes;
   if (push_context(state->context) != CUDA_SUCCESS) return fo_refuse(error, "cannot make cuda:%d current", device);
   kernel->cuda(args, gpu);
   cudaError_t status = cudaGetLastError();

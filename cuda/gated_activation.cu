@@ -1,60 +1,97 @@
+#include "common/divider.cuh"
 #include "common/launch.cuh"
 #include "common/packet.cuh"
 #include "ops/gated_activation.h"
 
-enum { THREADS = 256 };
+enum { THREADS = 128, PACKETS = 2 };
 
-// One packet a thread, in blocks that the card schedules in address order: full occupancy keeps enough loads in flight.
+// A thread takes PACKETS packets, a block apart, and the card schedules the blocks in address order.
 typedef struct {
   uint32_t row, column;
+  bool inside;
 } place;
 
-static __device__ __forceinline__ place place_of_thread(const fo_tensor &matrix) {
-  uint32_t index = blockIdx.x * blockDim.x + threadIdx.x, row_packets = (uint32_t)(matrix.shape[1] / PACKET);
-  uint32_t row = index / row_packets;
-  return {row, (index - row * row_packets) * PACKET};
+static __device__ __forceinline__ place place_of(int p, const fo_tensor &matrix, const divider &row_packets) {
+  uint32_t row = (blockIdx.x * PACKETS + p) * THREADS + threadIdx.x, column = take_digit(&row, row_packets) * PACKET;
+  return {row, column, row < (uint32_t)matrix.shape[0]};
 }
 
+// Ones, where there is nothing to load.
 template <fo_dtype T>
 static __device__ __forceinline__ packet<T> load_at(const fo_tensor &matrix, place at) {
-  return load_packet<T>(matrix.data, fo_row_offset(&matrix, at.row) + at.column);
-}
-
-template <fo_dtype T>
-static __device__ __forceinline__ packet<T> load_up(const fo_tensor &up, place at) {
-  const float ones[PACKET] = {1, 1, 1, 1, 1, 1, 1, 1};
-  return fo_given(&up) ? load_at<T>(up, at) : pack<T>(ones);
+  packet<T> values;
+#pragma unroll
+  for (uint32_t &word : values.word) word = T == FO_F32 ? 0x3f800000u : T == FO_BF16 ? 0x3f803f80u : 0x3c003c00u;
+  if (at.inside && fo_given(&matrix)) values = load_packet<T>(matrix.data, fo_row_offset(&matrix, at.row) + at.column);
+  return values;
 }
 
 template <fo_dtype T>
 static __device__ __forceinline__ void store_at(const fo_tensor &matrix, place at, const float *values) {
-  if (fo_given(&matrix)) store_packet(matrix.data, fo_row_offset(&matrix, at.row) + at.column, pack<T>(values));
-}
-
-template <fo_dtype T, fo_activation ACTIVATION>
-static __global__ void gated_packets(const __grid_constant__ gated_activation_forward_args args) {
-  place at = place_of_thread(args.gate);
-  if (at.row >= args.gate.shape[0]) return;
-  packet<T> gate = load_at<T>(args.gate, at), up = load_up<T>(args.up, at);
-  float y[PACKET];
-#pragma unroll
-  for (int i = 0; i < PACKET; i++) y[i] = gated_value(ACTIVATION, T, element(gate, i), element(up, i));
-  store_at<T>(args.y, at, y);
-}
-
-template <fo_dtype T, fo_activation ACTIVATION>
-static __global__ void gated_packets(const __grid_constant__ gated_activation_backward_args args) {
-  place at = place_of_thread(args.gate);
-  if (at.row >= args.gate.shape[0]) return;
-  packet<T> gate = load_at<T>(args.gate, at), dy = load_at<T>(args.dy, at), up = load_up<T>(args.up, at);
-  float dgate[PACKET], dup[PACKET];
-#pragma unroll
-  for (int i = 0; i < PACKET; i++) {
-    dgate[i] = gate_gradient(ACTIVATION, T, element(gate, i), element(up, i), element(dy, i));
-    dup[i] = up_gradient(ACTIVATION, T, element(gate, i), element(dy, i));
+  if (at.inside && fo_given(&matrix)) {
+    store_packet(matrix.data, fo_row_offset(&matrix, at.row) + at.column, pack<T>(values));
   }
-  store_at<T>(args.dgate, at, dgate);
-  store_at<T>(args.dup, at, dup);
+}
+
+// Runs `compute(moderate)` with a constant, so that the usual case has no branch between its eight elements.
+template <fo_dtype T, fo_activation ACTIVATION, class Compute>
+static __device__ __forceinline__ void by_range(const packet<T> &gate, Compute compute) {
+  float largest = 0.0f;
+#pragma unroll
+  for (int i = 0; i < PACKET; i++) largest = fmaxf(largest, fabsf(element(gate, i)));
+  if (ACTIVATION == FO_SILU && largest < MODERATE_GATE) {
+    compute(true);
+  } else {
+    compute(false);
+  }
+}
+
+template <fo_dtype T, fo_activation ACTIVATION>
+static __global__ void gated_packets(const __grid_constant__ gated_activation_forward_args args, divider row_packets) {
+  await_previous_kernel();
+  place at[PACKETS];
+  packet<T> gate[PACKETS], up[PACKETS];
+#pragma unroll
+  for (int p = 0; p < PACKETS; p++) {
+    at[p] = place_of(p, args.gate, row_packets);
+    gate[p] = load_at<T>(args.gate, at[p]), up[p] = load_at<T>(args.up, at[p]);
+  }
+#pragma unroll
+  for (int p = 0; p < PACKETS; p++) {
+    float y[PACKET];
+    by_range<T, ACTIVATION>(gate[p], [&](bool moderate) {
+#pragma unroll
+      for (int i = 0; i < PACKET; i++) {
+        y[i] = gated_value(ACTIVATION, T, element(gate[p], i), element(up[p], i), moderate);
+      }
+    });
+    store_at<T>(args.y, at[p], y);
+  }
+}
+
+template <fo_dtype T, fo_activation ACTIVATION>
+static __global__ void gated_packets(const __grid_constant__ gated_activation_backward_args args, divider row_packets) {
+  await_previous_kernel();
+  place at[PACKETS];
+  packet<T> gate[PACKETS], up[PACKETS], dy[PACKETS];
+#pragma unroll
+  for (int p = 0; p < PACKETS; p++) {
+    at[p] = place_of(p, args.gate, row_packets);
+    gate[p] = load_at<T>(args.gate, at[p]), up[p] = load_at<T>(args.up, at[p]), dy[p] = load_at<T>(args.dy, at[p]);
+  }
+#pragma unroll
+  for (int p = 0; p < PACKETS; p++) {
+    float dgate[PACKET], dup[PACKET];
+    by_range<T, ACTIVATION>(gate[p], [&](bool moderate) {
+#pragma unroll
+      for (int i = 0; i < PACKET; i++) {
+        dgate[i] = gate_gradient(ACTIVATION, T, element(gate[p], i), element(up[p], i), element(dy[p], i), moderate);
+        dup[i] = up_gradient(ACTIVATION, T, element(gate[p], i), element(dy[p], i), moderate);
+      }
+    });
+    store_at<T>(args.dgate, at[p], dgate);
+    store_at<T>(args.dup, at[p], dup);
+  }
 }
 
 static __device__ __forceinline__ float load_or_one(const fo_tensor &matrix, int64_t row, int64_t column) {
@@ -65,7 +102,7 @@ static __device__ __forceinline__ void one_element(const gated_activation_forwar
                                                    int64_t column) {
   float gate = load_or_one(args.gate, row, column), up = load_or_one(args.up, row, column);
   fo_store(&args.y, fo_offset(&args.y, row, column),
-           gated_value((fo_activation)args.activation, args.gate.dtype, gate, up));
+           gated_value((fo_activation)args.activation, args.gate.dtype, gate, up, false));
 }
 
 static __device__ __forceinline__ void one_element(const gated_activation_backward_args &args, int64_t row,
@@ -75,10 +112,10 @@ static __device__ __forceinline__ void one_element(const gated_activation_backwa
   float dy = load_or_one(args.dy, row, column);
   if (fo_given(&args.dgate)) {
     fo_store(&args.dgate, fo_offset(&args.dgate, row, column),
-             gate_gradient(activation, args.gate.dtype, gate, up, dy));
+             gate_gradient(activation, args.gate.dtype, gate, up, dy, false));
   }
   if (fo_given(&args.dup)) {
-    fo_store(&args.dup, fo_offset(&args.dup, row, column), up_gradient(activation, args.gate.dtype, gate, dy));
+    fo_store(&args.dup, fo_offset(&args.dup, row, column), up_gradient(activation, args.gate.dtype, gate, dy, false));
   }
 }
 
@@ -92,18 +129,20 @@ static __global__ void gated_portable(const __grid_constant__ Args args) {
 
 template <fo_dtype T, class Args>
 static void launch_packets(const Args &args, int64_t packets, const fo_gpu *gpu) {
-  int threads = tune("FO_ACT_THREADS", THREADS);
-  unsigned blocks = (unsigned)fo_ceil_div(packets, threads);
-#define LAUNCH(ACTIVATION) \
-  if (args.activation == ACTIVATION) gated_packets<T, ACTIVATION><<<blocks, threads, 0, stream_of(gpu)>>>(args);
-  FOR_EACH_ACTIVATION(LAUNCH)
+  unsigned blocks = (unsigned)fo_ceil_div(packets, THREADS * PACKETS);
+  divider row_packets = divider_of(args.gate.shape[1] / PACKET);
+  void (*kernel)(Args, divider) = NULL;
+#define CHOOSE(ACTIVATION) \
+  if (args.activation == ACTIVATION) kernel = gated_packets<T, ACTIVATION>;
+  FOR_EACH_ACTIVATION(CHOOSE)
+  launch_early(kernel, {blocks, THREADS}, gpu, args, row_packets);
 }
 
 template <class Args>
 static void launch(const Args &args, bool others_in_packets, const fo_gpu *gpu) {
   int64_t count = args.gate.shape[0] * args.gate.shape[1];
   if (count == 0) return;
-  bool fits_32_bits = count / PACKET <= INT32_MAX && args.gate.shape[1] <= UINT32_MAX;
+  bool fits_32_bits = count / PACKET <= INT32_MAX - PACKETS * THREADS && args.gate.shape[1] <= UINT32_MAX;
   if (gpu->portable || !fits_32_bits || !others_in_packets || !in_packets(args.gate, 2) || !in_packets(args.up, 2)) {
     gated_portable<<<looping_blocks(count, THREADS), THREADS, 0, stream_of(gpu)>>>(args);
   } else if (args.gate.dtype == FO_BF16) {

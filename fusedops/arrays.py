@@ -19,6 +19,7 @@ class Backend:
     are_halves: Callable[[Array, Array], bool]  # whether two arrays are the halves of one's last dimension
     float32: Any
     kernels: Any = _C
+    traced: bool = False  # sizes may be symbolic, and arrays may have no memory
 
 
 def is_torch(array: Array) -> bool:

@@ -123,9 +123,11 @@ def test_a_second_derivative_raises(device, op, dy_requires_grad):
     inputs = op.sample(*SIZES["small"], device=device)
     grads = [grad.requires_grad_(dy_requires_grad) for grad in random_grads(op, inputs)]
     first = next(iter(inputs.values()))
-    outputs = as_tuple(op.fused(*inputs.values()))
-    with pytest.raises(RuntimeError, match=r"(?i)second|twice|double"):
-        (gradient,) = torch.autograd.grad(outputs, first, grads, create_graph=True)
+    (gradient,) = torch.autograd.grad(op.fused(*inputs.values()), first, grads, create_graph=True)
+    if op is ROPE and not dy_requires_grad:  # A linear map: its gradient is a true constant.
+        assert not gradient.requires_grad
+        return
+    with pytest.raises(RuntimeError, match="second derivative"):
         # With another path to the input, a gradient that had left the graph would pass silently for a constant.
         (gradient.square().sum() + first.sum()).backward()
 
@@ -172,7 +174,7 @@ def test_tensors_are_freed_without_the_cycle_collector(device, op):
 
 
 @each_op
-@pytest.mark.parametrize("size", [(512, 41), (4099, 64), (512, 1024)], ids=str)
+@pytest.mark.parametrize("size", [(512, 42), (4099, 64), (512, 1024)], ids=str)
 def test_twenty_runs_give_the_same_bits(kernel_device, op, size):
     rows, width = size
     inputs = op.sample(rows if kernel_device == "cuda" else rows // 16, width, device=kernel_device)

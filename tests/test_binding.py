@@ -25,7 +25,7 @@ each_producer = pytest.mark.parametrize("wrap", PRODUCERS.values(), ids=PRODUCER
 def _valid_calls():
     with recorded_launches() as launches:
         for op in OPS:
-            inputs = op.sample(5, 8)
+            inputs = op.sample(9, 8)
             run(op.fused, inputs, random_grads(op, inputs))
     return dict(launches)
 
@@ -66,7 +66,8 @@ def test_every_producer_gets_the_same_answer_and_no_leak(kernel, wrap):
     assert getattr(_C, kernel)(*given) is None
     assert reference_counts(given) == before
     for (name, *_), actual, wanted in zip(_C.KERNELS[kernel], arguments, expected, strict=True):
-        np.testing.assert_array_equal(actual, wanted, err_msg=name)
+        if name != "partials":  # Working memory, of which a kernel uses what it needs.
+            np.testing.assert_array_equal(actual, wanted, err_msg=name)
 
 
 @each_kernel

@@ -1,5 +1,6 @@
 """Every op traces under torch.compile(fullgraph=True), forward and backward."""
 
+import dataclasses
 from functools import partial
 
 import pytest
@@ -8,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import fusedops
 from tests.support.accuracy import assert_same_results, run
-from tests.support.ops import ADD_RMS_NORM, LAYER_NORM, RMS_NORM, ROPE, SWIGLU, each_op, gated, randn, random_grads
+from tests.support.ops import ADD_RMS_NORM, LAYER_NORM, PACKED, RMS_NORM, ROPE, SWIGLU, each_op, gated, randn, random_grads
 
 
 @pytest.fixture(autouse=True)
@@ -51,13 +52,25 @@ def test_autocast(device):
     assert_compiles(LAYER_NORM, inputs, context=partial(torch.autocast, device, torch.bfloat16))
 
 
-def test_one_tensor_given_twice_and_halves_of_one_tensor(device):
-    def block(x):
-        return fusedops.swiglu(*fusedops.swiglu(x, x).chunk(2, dim=-1))
-
-    inputs, grads = {"x": randn((5, 32), device=device)}, [torch.randn(5, 16, device=device)]
+@pytest.mark.parametrize(
+    "block",
+    [
+        lambda x: fusedops.swiglu(x, x),
+        lambda x: fusedops.add_rms_norm(x, x, None)[0],
+        lambda x: torch.sub(*fusedops.rope(x, x, *torch.ones(2, 5, 32, device=x.device)), alpha=2),
+    ],
+    ids=["swiglu", "add_rms_norm", "rope"],
+)
+def test_one_tensor_given_twice(device, block):
+    """Dynamo, left to itself, loses one of the two gradients or refuses to trace."""
+    inputs, grads = {"x": randn((2, 3, 5, 32), device=device)}, [torch.randn(2, 3, 5, 32, device=device)]
     compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
     assert_same_results(run(compiled, inputs, grads), run(block, inputs, grads))
+
+
+def test_halves_of_one_tensor(device):
+    halves = dataclasses.replace(PACKED, fused=lambda gate_up: fusedops.swiglu(*gate_up.chunk(2, dim=-1)))
+    assert_compiles(halves, PACKED.sample(5, 32, device=device))
 
 
 def every_op(x, residual, weight, poly_weight, poly_bias, cos, sin):
@@ -70,7 +83,9 @@ def every_op(x, residual, weight, poly_weight, poly_bias, cos, sin):
 
 def test_inductor(device):
     """Inductor plans buffers and strides itself, and trusts what the kernels' schemas say that they write."""
-    compiled = torch.compile(every_op, fullgraph=True, dynamic=True, options={"compile_threads": 1})
+    # No pool of compiler processes, and no trial builds to probe the CPU: both take longer than this graph does.
+    options = {"compile_threads": 1, "cpp.vec_isa_ok": False}
+    compiled = torch.compile(every_op, fullgraph=True, dynamic=True, options=options)
     for tokens in (5, 19):
         shapes = {"x": (2, tokens, 64), "residual": (2, tokens, 64), "weight": (64,), "w": (3,), "b": ()}
         inputs = {name: randn(shape, device=device) for name, shape in shapes.items()}

@@ -40,6 +40,13 @@ def test_an_outlier_in_the_first_column(kernel_device, width):
     check(LAYER_NORM, inputs)
 
 
+@pytest.mark.parametrize("width", [123, 4096, 12288])
+def test_constant_rows(kernel_device, width):
+    """Any error in the mean is all that is left, and is divided by sqrt(eps)."""
+    x = randn((67, 1), device=kernel_device).detach().repeat(1, width).requires_grad_()
+    check(LAYER_NORM, {"x": x, "weight": None, "bias": None})
+
+
 def test_function_agrees_with_its_apply(device):
     inputs = LAYER_NORM.sample(7, 41, device=device)
     grads = random_grads(LAYER_NORM, inputs)
@@ -54,4 +61,8 @@ def test_module_stands_in_for_pytorch_s(device, dtype, options):
     assert_same_results(ours.state_dict(), theirs.state_dict())
     for parameter in ours.parameters():
         torch.nn.init.normal_(parameter)
-    check_module(ours.to(device, dtype), theirs, randn((3, 5, 72), dtype, device))
+
+    def terms(grads, x, weight=None, bias=None):
+        return LAYER_NORM.terms(grads, x, weight, bias, theirs.eps)
+
+    check_module(ours.to(device, dtype), theirs, randn((3, 5, 72), dtype, device), terms=terms)

@@ -6,10 +6,9 @@ from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import fusedops
-from tests.support.accuracy import assert_same_results, assert_values, run
+from tests.support.accuracy import assert_results_accurate, assert_same_bits, assert_same_results, assert_values, run
 from tests.support.draws import Draw
-from tests.support.modules import check_module
-from tests.support.ops import DTYPES, RMS_NORM, check, each_dtype, each_size, randn, random_grads
+from tests.support.ops import DTYPES, RMS_NORM, check, each_dtype, each_size, flat_results, randn, random_grads
 
 STYLES = {
     "llama": {},
@@ -79,4 +78,9 @@ def test_module_stands_in_for_hugging_face_s(device, dtype, theirs, style):
     assert_same_results(ours.state_dict(), theirs.state_dict())
     torch.nn.init.normal_(theirs.weight)
     ours.load_state_dict(theirs.state_dict())
-    check_module(ours.to(device, dtype), theirs.to(device, dtype), randn((3, 5, 72), dtype, device))
+    inputs = {"x": randn((3, 5, 72), dtype, device), "weight": ours.to(device, dtype).weight}
+    grads = random_grads(RMS_NORM, inputs)
+    results = flat_results(ours(inputs["x"]), inputs, grads)
+    # Their module narrows float64 to fp32 and so cannot be the exact result: tie it to the reference instead.
+    eager, _ = assert_results_accurate(RMS_NORM, results, inputs, grads, eps=0.1, **STYLES[style])
+    assert_same_bits(theirs.to(device, dtype)(inputs["x"]), eager["out0"])

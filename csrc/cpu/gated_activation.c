@@ -6,12 +6,12 @@
 
 FO_INLINE void value_loop(fo_activation activation, fo_dtype dtype, int count, const float *gate, const float *up,
                           float *restrict y) {
-  for (int i = 0; i < count; i++) y[i] = gated_value(activation, dtype, gate[i], up[i]);
+  for (int i = 0; i < count; i++) y[i] = gated_value(activation, dtype, gate[i], up[i], false);
 }
 
 FO_INLINE void gradient_loop(fo_activation activation, fo_dtype dtype, int count, const float *gate, const float *up,
                              const float *dy, float *restrict dgate) {
-  for (int i = 0; i < count; i++) dgate[i] = gate_gradient(activation, dtype, gate[i], up[i], dy[i]);
+  for (int i = 0; i < count; i++) dgate[i] = gate_gradient(activation, dtype, gate[i], up[i], dy[i], false);
 }
 
 FO_VECTORISED static void gated_values(int activation, fo_dtype dtype, int count, const float *gate, const float *up,

@@ -163,7 +163,7 @@ static void add_up_partials(const fo_norm_backward *norm, int64_t blocks) {
   }
 }
 
-void fo_norm_backward_cpu(const fo_norm_math *math, const fo_norm_backward *norm) {
+static void backward_in_blocks(const fo_norm_math *math, const fo_norm_backward *norm) {
   enum { LEAST_BLOCK_ROWS = 16 };
   int64_t rows = norm->x.shape[1] > 0 ? norm->x.shape[0] : 0, slots = norm->partials.shape[1];
   fo_norm_row constants = fo_norm_row_of(math->traits, norm->x.shape[1], norm->eps, &norm->weight, NULL);
@@ -174,4 +174,13 @@ void fo_norm_backward_cpu(const fo_norm_math *math, const fo_norm_backward *norm
     backward_row(math, norm, constants, row, partials);
   }
   add_up_partials(norm, fo_ceil_div(rows, block_rows));
+}
+
+void fo_norm_backward_cpu(const fo_norm_math *math, const fo_norm_backward *norm) {
+  float own_partials[FO_NORM_OWN_SLOTS];
+  fo_norm_backward complete = *norm;
+  if (!fo_given(&norm->partials)) {
+    complete.partials = (fo_tensor){.data = own_partials, .dtype = FO_F32, .shape = {1, fo_norm_slots(norm)}};
+  }
+  backward_in_blocks(math, &complete);
 }

@@ -62,7 +62,7 @@ static inline gated_activation_backward_args split_backward(const packed_activat
   };
 }
 
-// libm's expf is a call, which stops a loop from vectorising. This one is within 1.1 ulp, and at least 2^-125.
+// libm's expf is a call, which stops a loop from vectorising. This one never returns less than 2^-125.
 FO_INLINE float fo_exp(float x) {
 #ifdef __CUDA_ARCH__
   return expf(x);
@@ -79,8 +79,27 @@ FO_INLINE float fo_exp(float x) {
 #endif
 }
 
+// For an x within this of zero, nothing in a sigmoid overflows or becomes subnormal.
+#define MODERATE_GATE 64.0f
+
+// numerator / (1 + exp(-x)), correctly rounded. A `moderate` x needs none of the branches in the GPU's own division.
+FO_INLINE float times_sigmoid(float numerator, float x, bool moderate) {
+  float denominator = 1.0f + fo_exp(-x);
+#ifdef __CUDA_ARCH__
+  if (moderate) {
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(denominator));
+    inverse = fmaf(inverse, fmaf(-denominator, inverse, 1.0f), inverse);
+    float quotient = __fmul_rn(numerator, inverse);
+    return fmaf(-inverse, fmaf(denominator, quotient, -numerator), quotient);
+  }
+#endif
+  (void)moderate;
+  return numerator / denominator;
+}
+
 FO_INLINE float fo_sigmoid(float x) {
-  return 1.0f / (1.0f + fo_exp(-x));
+  return times_sigmoid(1.0f, x, false);
 }
 
 #define GELU_SLOPE 0.79788456f  // sqrt(2 / pi)
@@ -97,9 +116,9 @@ FO_INLINE float quick_gelu_gate(fo_dtype dtype, float x) {
 }
 
 // act(x), before it is rounded to `dtype`. The comparisons let NaN through.
-FO_INLINE float activate(fo_activation activation, fo_dtype dtype, float x) {
+FO_INLINE float activate(fo_activation activation, fo_dtype dtype, float x, bool moderate) {
   switch (activation) {
-    case FO_SILU: return x / (1.0f + fo_exp(-x));
+    case FO_SILU: return times_sigmoid(x, x, moderate);
     case FO_GELU: return x * 0.5f * (1.0f + erff(x * SQRT_HALF));
     case FO_GELU_TANH: return 0.5f * x * (1.0f + gelu_tanh_term(x));
     case FO_QUICK_GELU: return x * quick_gelu_gate(dtype, x);
@@ -109,10 +128,10 @@ FO_INLINE float activate(fo_activation activation, fo_dtype dtype, float x) {
 }
 
 // dy * act'(x).
-FO_INLINE float activation_gradient(fo_activation activation, float x, float dy) {
+FO_INLINE float activation_gradient(fo_activation activation, float x, float dy, bool moderate) {
   switch (activation) {
     case FO_SILU: {
-      float s = fo_sigmoid(x);
+      float s = times_sigmoid(1.0f, x, moderate);
       return dy * s * (1.0f + x * (1.0f - s));
     }
     case FO_GELU: return dy * (0.5f * (1.0f + erff(x * SQRT_HALF)) + x * (fo_exp(-0.5f * x * x) * (0.5f * GELU_SLOPE)));
@@ -130,14 +149,14 @@ FO_INLINE float activation_gradient(fo_activation activation, float x, float dy)
 }
 
 // Where there is no up, these two take 1 for it.
-FO_INLINE float gated_value(fo_activation activation, fo_dtype dtype, float gate, float up) {
-  return fo_round(dtype, activate(activation, dtype, gate)) * up;
+FO_INLINE float gated_value(fo_activation activation, fo_dtype dtype, float gate, float up, bool moderate) {
+  return fo_round(dtype, activate(activation, dtype, gate, moderate)) * up;
 }
 
-FO_INLINE float gate_gradient(fo_activation activation, fo_dtype dtype, float gate, float up, float dy) {
-  return activation_gradient(activation, gate, fo_round(dtype, dy * up));
+FO_INLINE float gate_gradient(fo_activation activation, fo_dtype dtype, float gate, float up, float dy, bool moderate) {
+  return activation_gradient(activation, gate, fo_round(dtype, dy * up), moderate);
 }
 
-FO_INLINE float up_gradient(fo_activation activation, fo_dtype dtype, float gate, float dy) {
-  return gated_value(activation, dtype, gate, dy);
+FO_INLINE float up_gradient(fo_activation activation, fo_dtype dtype, float gate, float dy, bool moderate) {
+  return gated_value(activation, dtype, gate, dy, moderate);
 }

@@ -1,7 +1,7 @@
-// y = (x - mean(x)) / sqrt(var(x) + eps) * weight + bias, over the last dimension: RMSNorm of the centred row.
+// y = (x - mean(x)) / sqrt(var(x) + eps) * weight + bias, over the last dimension.
 #pragma once
 
-#include "ops/rms_norm.h"
+#include "norm.h"
 
 #define LAYER_NORM_FORWARD(ARG)            \
   ARG(IN, x, "T", "... columns")           \
@@ -39,23 +39,39 @@ static inline fo_norm_backward layer_norm_backward_problem(const layer_norm_back
                             .eps = args->eps};
 }
 
-enum { layer_forward_sums = rms_forward_sums, layer_backward_sums = 3 };
+// x arrives less its mean as fp32 summed it. Summing x again finds what that missed, which is all there is in a row
+// that is nearly constant.
+enum { layer_forward_sums = 2, layer_backward_sums = 4 };
 
-#define layer_forward_terms rms_forward_terms
-#define layer_forward_factors rms_forward_factors
-#define layer_forward_value rms_forward_value
+FO_INLINE void layer_forward_terms(float x, float *sums) {
+  sums[0] += x * x;
+  sums[1] += x;
+}
 
-// Centring x centres the gradient too: dx = r (g - mean(g) - n mean(g n)).
+FO_INLINE void layer_forward_factors(const float *sums, fo_norm_row row, float *factors) {
+  float remainder = sums[1] * row.inverse_columns, variance = sums[0] * row.inverse_columns - remainder * remainder;
+  factors[0] = fo_rsqrt((variance < 0.0f ? 0.0f : variance) + row.eps);
+  factors[1] = remainder;
+}
+
+FO_INLINE float layer_forward_value(const float *factors, float x) {
+  return (x - factors[1]) * factors[0];
+}
+
+// With r the first factor and n the normed value:  dx = r (g - mean(g) - n mean(g n)).
 FO_INLINE void layer_backward_terms(float x, float g, float *sums) {
-  rms_backward_terms(x, g, sums);
-  sums[2] += g;
+  layer_forward_terms(x, sums);
+  sums[2] += g * x;
+  sums[3] += g;
 }
 
 FO_INLINE void layer_backward_factors(const float *sums, fo_norm_row row, float *factors, const float *dscalars) {
-  rms_backward_factors(sums, row, factors, dscalars);
-  factors[2] = sums[2] * row.inverse_columns;
+  (void)dscalars;
+  layer_forward_factors(sums, row, factors);
+  factors[2] = (sums[2] - factors[1] * sums[3]) * row.inverse_columns * factors[0];
+  factors[3] = sums[3] * row.inverse_columns;
 }
 
 FO_INLINE float layer_backward_value(const float *factors, float x, float g) {
-  return rms_backward_value(factors, x, g - factors[2]);
+  return factors[0] * (g - factors[3] - layer_forward_value(factors, x) * factors[2]);
 }

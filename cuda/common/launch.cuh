@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cuda_runtime.h>
-#include <stdlib.h>
 
 #include "kernel.h"
 
@@ -14,7 +13,35 @@ static inline unsigned looping_blocks(int64_t items, int threads) {
   return (unsigned)fo_min(fo_ceil_div(items, threads), 1 << 20);
 }
 
-static inline int tune(const char *name, int fallback) {
-  const char *text = getenv(name);
-  return text ? atoi(text) : fallback;
+// The first statement of every kernel started by `launch_early`. The next kernel may start up from here on, and this
+// one waits for the results of the last.
+static __device__ __forceinline__ void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+typedef struct {
+  dim3 blocks, threads;
+  size_t shared_bytes;
+  unsigned cluster;  // blocks to a cluster, or 0
+} launch_shape;
+
+// On Hopper, lets the kernel start up while the stream's last one drains. Errors are left for cudaGetLastError.
+template <class... Parameters, class... Arguments>
+static inline void launch_early(void (*kernel)(Parameters...), launch_shape shape, const fo_gpu *gpu,
+                                const Arguments &...arguments) {
+  // Past 48 KiB a kernel needs leave on each device. It gets all there is, or two threads could undo each other's;
+  // so such a kernel has no static shared memory.
+  if (shape.shared_bytes > 40 << 10) {
+    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu->shared_bytes);
+  }
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {shape.cluster, 1, 1};
+  unsigned count = !gpu->hopper ? 0 : shape.cluster > 1 ? 2 : 1;
+  cudaLaunchConfig_t config = {shape.blocks, shape.threads, shape.shared_bytes, stream_of(gpu), attributes, count};
+  cudaLaunchKernelEx(&config, kernel, arguments...);
 }

@@ -12,30 +12,15 @@ struct packet {
   uint32_t word[words];
 };
 
-// For data that is read once, so that it leaves weights and tables in L1.
-static __device__ __forceinline__ void load_streaming(const void *address, uint32_t *word) {
-  asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-      : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
-      : "l"(address));
-}
-
-static __device__ __forceinline__ void load_cached(const void *address, uint32_t *word) {
-  uint4 loaded = __ldg((const uint4 *)address);
-  word[0] = loaded.x, word[1] = loaded.y, word[2] = loaded.z, word[3] = loaded.w;
-}
-
-// `offset` counts elements. The two halves of an fp32 packet share sectors, so they always go through L1.
+// `offset` counts elements. No cache hint: streaming loads beside plain stores lose 4% of the bandwidth.
 template <fo_dtype T>
-static __device__ __forceinline__ packet<T> load_packet(const void *data, int64_t offset, bool reused = false) {
-  const char *address = (const char *)data + offset * packet<T>::item_size;
+static __device__ __forceinline__ packet<T> load_packet(const void *data, int64_t offset) {
+  const uint4 *address = (const uint4 *)((const char *)data + offset * packet<T>::item_size);
   packet<T> loaded;
 #pragma unroll
   for (int i = 0; i < packet<T>::words; i += 4) {
-    if (T == FO_F32 || reused) {
-      load_cached(address + 4 * i, loaded.word + i);
-    } else {
-      load_streaming(address + 4 * i, loaded.word + i);
-    }
+    uint4 piece = address[i / 4];
+    memcpy(loaded.word + i, &piece, sizeof piece);
   }
   return loaded;
 }
@@ -109,11 +94,11 @@ static __device__ __forceinline__ void keep_packed(packet<T> &values) {
 // For weights and tables, whose dtype is not worth a template.
 static __device__ __forceinline__ void load_reused(const fo_tensor &tensor, int64_t offset, float *values) {
   if (tensor.dtype == FO_BF16) {
-    unpack(load_packet<FO_BF16>(tensor.data, offset, true), values);
+    unpack(load_packet<FO_BF16>(tensor.data, offset), values);
   } else if (tensor.dtype == FO_F32) {
-    unpack(load_packet<FO_F32>(tensor.data, offset, true), values);
+    unpack(load_packet<FO_F32>(tensor.data, offset), values);
   } else {
-    unpack(load_packet<FO_F16>(tensor.data, offset, true), values);
+    unpack(load_packet<FO_F16>(tensor.data, offset), values);
   }
 }
 

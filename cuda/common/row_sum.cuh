@@ -6,12 +6,13 @@
 
 #include "common/packet.cuh"
 
+enum { MOST_ROW_SUMS = 8 };
+
 // Successive sums alternate between two buffers, so that one barrier each is enough: nobody can write a buffer again
 // before passing the barrier of the sum in between, which everyone reaches only after reading it.
-template <int MOST>
-struct row_sum_buffers {
-  float by_warp[2][MOST][WARP];
-};
+typedef struct {
+  float by_warp[2][MOST_ROW_SUMS][WARP + 4];  // padded so that the sums start in different banks
+} row_sum_buffers;
 
 template <int COUNT>
 static __device__ __forceinline__ void sum_over_lanes(float *values, int lanes) {
@@ -23,21 +24,44 @@ static __device__ __forceinline__ void sum_over_lanes(float *values, int lanes) 
   }
 }
 
-// Every thread gets its row's totals. `turn` starts at 0.
-template <int COUNT, int MOST>
-static __device__ __forceinline__ void sum_over_row(float *values, row_sum_buffers<MOST> *buffers, int *turn) {
-  sum_over_lanes<COUNT>(values, blockDim.x);
-  if (blockDim.x <= WARP) return;
-  int warps = blockDim.x / WARP, first = threadIdx.y * warps, lane = threadIdx.x % WARP;
-  float(*by_warp)[WARP] = buffers->by_warp[*turn];
-  *turn ^= 1;
+// Sums COUNT values over a warp, in far fewer shuffles than one sum each: at every step a lane hands half of its values
+// to its partner. Each run of WARP / COUNT lanes ends with one of the totals.
+template <int COUNT, int DISTANCE = WARP / 2>
+static __device__ __forceinline__ float spread_sums(float *values) {
+  if constexpr (COUNT == 1) {
+    sum_over_lanes<1>(values, 2 * DISTANCE);
+    return values[0];
+  } else {
+    bool upper = threadIdx.x & DISTANCE;
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) {
-    if (lane == 0) by_warp[i][first + threadIdx.x / WARP] = values[i];
+    for (int i = 0; i < COUNT / 2; i++) {
+      float kept = upper ? values[i + COUNT / 2] : values[i], sent = upper ? values[i] : values[i + COUNT / 2];
+      values[i] = kept + __shfl_xor_sync(0xffffffffu, sent, DISTANCE);
+    }
+    return spread_sums<COUNT / 2, DISTANCE / 2>(values);
   }
-  __syncthreads();
-  int lanes = 1 << (32 - __clz(warps - 1)), warp = lane & (lanes - 1);
+}
+
+// Every thread gets its row's totals. `turn` starts at 0.
+template <int COUNT>
+static __device__ __forceinline__ void sum_over_row(float *values, row_sum_buffers *buffers, int *turn) {
+  if (blockDim.x <= WARP) return sum_over_lanes<COUNT>(values, blockDim.x);
+  constexpr int PADDED = COUNT > 4 ? 8 : COUNT > 2 ? 4 : COUNT, RUN = WARP / PADDED;
+  static_assert(COUNT <= MOST_ROW_SUMS);
+  float padded[PADDED] = {};
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) values[i] = warp < warps ? by_warp[i][first + warp] : 0.0f;
-  sum_over_lanes<COUNT>(values, lanes);
+  for (int i = 0; i < COUNT; i++) padded[i] = values[i];
+  float total = spread_sums<PADDED>(padded);
+
+  unsigned warps = blockDim.x / WARP, lane = threadIdx.x % WARP;
+  float *by_warp = buffers->by_warp[*turn][lane / RUN] + threadIdx.y * warps;
+  *turn ^= 1;
+  if (lane % RUN == 0) by_warp[threadIdx.x / WARP] = total;
+  __syncthreads();
+  total = 0.0f;
+#pragma unroll 1
+  for (unsigned warp = lane % RUN; warp < warps; warp += RUN) total += by_warp[warp];
+  sum_over_lanes<1>(&total, min(warps, RUN));
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) values[i] = __shfl_sync(0xffffffffu, total, i * RUN);
 }

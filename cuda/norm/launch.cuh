@@ -2,7 +2,8 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "norm/fast.cuh"
+#include "norm/backward.cuh"
+#include "norm/forward.cuh"
 #include "norm/portable.cuh"
 
 // With no blocks, writes zeros.
@@ -39,16 +40,27 @@ static bool parameter_in_packets(const fo_tensor &parameter) {
    launch<Math, FO_F32, FO_F32>(__VA_ARGS__) || launch<Math, FO_BF16, FO_F32>(__VA_ARGS__) ||  \
    launch<Math, FO_F16, FO_F32>(__VA_ARGS__))
 
-template <class Math, fo_dtype T, fo_dtype Y, int PACKETS = 4>
-static bool launch_fast_forward(const fo_norm_forward &norm, const fo_gpu *gpu) {
-  if constexpr (PACKETS == 4 && T == FO_BF16 && Y == FO_BF16) {
-    if (tune("FO_FWD_PACKETS", 4) == 2 && launch_fast_forward<Math, T, Y, 2>(norm, gpu)) return true;
-  }
-  if (norm.x.dtype != T || norm.y.dtype != Y || !fits_registers(norm.x, PACKETS)) return false;
-  dim3 block = block_for(norm.x.shape[1], PACKETS, tune("FO_FWD_THREADS", 128));
-  norm_forward<Math, T, Y, PACKETS>
-      <<<(unsigned)fo_ceil_div(norm.x.shape[0], block.y), block, 0, stream_of(gpu)>>>(norm);
+// Two packets a thread keep less in flight, which suits the memory. Four halve the cost of the row's sums, which
+// matters more to the norms that have several.
+template <class Math>
+constexpr bool has_few_sums = Math::forward_sums == 1;
+
+template <class Math, fo_dtype T, fo_dtype Y, int PACKETS>
+static bool launch_forward_tile(const fo_norm_forward &norm, const fo_gpu *gpu) {
+  if (!fits_registers(norm.x, PACKETS)) return false;
+  dim3 block = block_for(norm.x.shape[1], PACKETS, 128);
+  unsigned blocks = (unsigned)fo_ceil_div(norm.x.shape[0], block.y);
+  launch_early(norm_forward<Math, T, Y, PACKETS>, {blocks, block}, gpu, norm);
   return true;
+}
+
+template <class Math, fo_dtype T, fo_dtype Y>
+static bool launch_fast_forward(const fo_norm_forward &norm, const fo_gpu *gpu) {
+  if (norm.x.dtype != T || norm.y.dtype != Y) return false;
+  if constexpr (has_few_sums<Math>) {
+    if (norm.x.shape[1] <= 4096) return launch_forward_tile<Math, T, Y, 2>(norm, gpu);
+  }
+  return launch_forward_tile<Math, T, Y, 4>(norm, gpu);
 }
 
 template <class Math>
@@ -62,31 +74,32 @@ static void launch_forward(const fo_norm_forward &norm, const fo_gpu *gpu) {
       <<<looping_blocks(norm.x.shape[0], 1), portable_threads(norm.x.shape[1]), 0, stream_of(gpu)>>>(norm);
 }
 
-// Without parameter gradients nothing is carried from row to row, and every `wanted` block can run.
+// As many blocks as the card holds at once, where there is work and room in `partials` for them.
 static inline int backward_blocks(const fo_norm_backward &norm, int64_t wanted, int64_t resident) {
-  if (norm.partials.shape[1] == 0) return (int)looping_blocks(wanted, 1);
-  return (int)fo_min(fo_min(wanted, resident), norm.partials.shape[0]);
+  return (int)fo_min(fo_min(wanted, resident), fo_norm_most_blocks(&norm));
 }
 
 template <class Math, fo_dtype T, fo_dtype Y, int PACKETS>
 static bool launch_backward_tile(const fo_norm_backward &norm, const fo_gpu *gpu) {
-  enum { ONE_BLOCK_ELEMENTS = 1 << 15 };  // below this, one block takes less time than a second launch
   if (!fits_registers(norm.x, PACKETS)) return false;
-  dim3 block = block_for(norm.x.shape[1], PACKETS, tune("FO_BWD_THREADS", 256));
-  int per_sm = resident_blocks(backward_registers<Math, T, Y, PACKETS>) * NORM_MAX_THREADS / (block.x * block.y);
-  bool small = norm.x.shape[0] * norm.x.shape[1] <= ONE_BLOCK_ELEMENTS;
-  int blocks = backward_blocks(norm, fo_ceil_div(norm.x.shape[0], block.y),
-                               small ? 1 : per_sm * gpu->multiprocessors * tune("FO_BWD_QUARTERS", 4) / 4);
-  norm_backward<Math, T, Y, PACKETS><<<blocks, block, 0, stream_of(gpu)>>>(norm, tune("FO_BWD_PREFETCH", 0));
+  dim3 block = block_for(norm.x.shape[1], PACKETS, PACKETS == 2 ? NORM_MAX_THREADS / 2 : NORM_MAX_THREADS);
+  size_t bytes = backward_shared_bytes<Math, T, Y, PACKETS>(block);
+  // More threads than this put so many loads in flight that the memory slows down.
+  int64_t per_sm = fo_min(NORM_MAX_THREADS / (block.x * block.y), gpu->shared_bytes / bytes);
+  if (per_sm == 0) return false;
+  int blocks = backward_blocks(norm, fo_ceil_div(norm.x.shape[0], block.y), per_sm * gpu->multiprocessors);
+  launch_early(norm_backward<Math, T, Y, PACKETS>, {(unsigned)blocks, block, bytes}, gpu, norm);
   if (blocks > 1) launch_add_up_partials(norm, blocks, gpu);
   return true;
 }
 
 template <class Math, fo_dtype T, fo_dtype Y>
 static bool launch_fast_backward(const fo_norm_backward &norm, const fo_gpu *gpu) {
-  return norm.x.dtype == T && norm.dy.dtype == Y &&
-         ((tune("FO_BWD_PACKETS", 2) == 2 && launch_backward_tile<Math, T, Y, 2>(norm, gpu)) ||
-          launch_backward_tile<Math, T, Y, 4>(norm, gpu));
+  if (norm.x.dtype != T || norm.dy.dtype != Y) return false;
+  if constexpr (has_few_sums<Math>) {
+    if (launch_backward_tile<Math, T, Y, 2>(norm, gpu)) return true;
+  }
+  return launch_backward_tile<Math, T, Y, 4>(norm, gpu);
 }
 
 template <class Math>
@@ -97,8 +110,9 @@ static void launch_backward(const fo_norm_backward &norm, const fo_gpu *gpu) {
   if (packets && FOR_ANY_DTYPE_PAIR(launch_fast_backward, Math, norm, gpu)) return;
   unsigned threads = portable_threads(norm.x.shape[1]);
   int blocks = backward_blocks(norm, norm.x.shape[0], PORTABLE_MAX_THREADS / threads * gpu->multiprocessors);
-  norm_backward_portable<Math><<<blocks, threads, 0, stream_of(gpu)>>>(norm);
-  launch_add_up_partials(norm, blocks, gpu);
+  size_t bytes = fo_given(&norm.partials) ? 0 : fo_norm_slots(&norm) * sizeof(float);
+  norm_backward_portable<Math><<<blocks, threads, bytes, stream_of(gpu)>>>(norm);
+  if (fo_given(&norm.partials)) launch_add_up_partials(norm, blocks, gpu);
 }
 
 // Defines both of an op's launchers.

@@ -32,7 +32,7 @@ static __device__ __forceinline__ float column_scale(const fo_tensor &weight, fl
 }
 
 template <class Math>
-static __device__ __forceinline__ float mean_of(row_view x, row_sum_buffers<FO_NORM_MAX_SUMS> *buffers, int *turn) {
+static __device__ __forceinline__ float mean_of(row_view x, row_sum_buffers *buffers, int *turn) {
   if (!(Math::traits & FO_NORM_CENTERED)) return 0.0f;
   float sum = 0.0f;
   FOR_EACH_COLUMN(column, x.matrix->shape[1]) sum += get(x, column);
@@ -43,7 +43,7 @@ static __device__ __forceinline__ float mean_of(row_view x, row_sum_buffers<FO_N
 template <class Math>
 static __global__ __launch_bounds__(PORTABLE_MAX_THREADS) void norm_forward_portable(
     const __grid_constant__ fo_norm_forward norm) {
-  __shared__ row_sum_buffers<FO_NORM_MAX_SUMS> buffers;
+  __shared__ row_sum_buffers buffers;
   int turn = 0;
   int64_t columns = norm.x.shape[1];
   fo_norm_row constants = fo_norm_row_of(Math::traits, columns, norm.eps, &norm.weight, &norm.bias);
@@ -73,11 +73,13 @@ static __global__ __launch_bounds__(PORTABLE_MAX_THREADS) void norm_forward_port
 template <class Math>
 static __global__ __launch_bounds__(PORTABLE_MAX_THREADS) void norm_backward_portable(
     const __grid_constant__ fo_norm_backward norm) {
-  __shared__ row_sum_buffers<FO_NORM_MAX_SUMS> buffers;
+  __shared__ row_sum_buffers buffers;
   int turn = 0;
   int64_t columns = norm.x.shape[1];
   fo_norm_row constants = fo_norm_row_of(Math::traits, columns, norm.eps, &norm.weight, NULL);
-  float *partials = fo_norm_partials(&norm, blockIdx.x), dscalars[FO_NORM_SCALAR_COUNT] = {};
+  extern __shared__ float own_partials[];
+  float *partials = fo_given(&norm.partials) ? fo_norm_partials(&norm, blockIdx.x) : own_partials;
+  float dscalars[FO_NORM_SCALAR_COUNT] = {};
   for (int64_t row = blockIdx.x; row < norm.x.shape[0]; row += gridDim.x) {
     row_view x = view_row(norm.x, row), dy = view_row(norm.dy, row);
     row_view dsum = view_row(norm.dsum, row), dx = view_row(norm.dx, row);
@@ -107,4 +109,7 @@ static __global__ __launch_bounds__(PORTABLE_MAX_THREADS) void norm_backward_por
     int64_t slot = fo_norm_scalar_slot(&norm, i);
     if ((Math::traits & FO_NORM_SCALARS) && threadIdx.x == 0 && slot >= 0) partials[slot] = dscalars[i];
   }
+  if (fo_given(&norm.partials)) return;
+  __syncthreads();
+  FOR_EACH_COLUMN(slot, fo_norm_slots(&norm)) fo_norm_store_gradient(&norm, slot, partials[slot]);
 }

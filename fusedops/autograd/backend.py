@@ -49,7 +49,7 @@ def _have_no_addresses(first: Tensor, second: Any) -> bool:
 
 
 DIRECT = Backend(torch.empty_like, _empty, _are_halves, torch.float32)
-DISPATCHED = Backend(torch.empty_like, _empty, _have_no_addresses, torch.float32, torch.ops.fusedops)
+DISPATCHED = Backend(torch.empty_like, _empty, _have_no_addresses, torch.float32, torch.ops.fusedops, traced=True)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 

@@ -19,9 +19,20 @@ class Function(torch.autograd.Function):
 
 def call(function: type[Function], *arguments: Any) -> Any:
     """`function.apply`, without the Python half of it, which only tracers need and which costs as much as a launch."""
-    if is_dynamo_compiling() or _are_functorch_transforms_active():
+    if is_dynamo_compiling():
+        return function.apply(*_distinct(arguments))
+    if _are_functorch_transforms_active():
         return function.apply(*arguments)
     return function.apply_in_c(*arguments)
+
+
+def _distinct(arguments: Sequence[Any]) -> list[Any]:
+    """Dynamo drops one of the gradients of a tensor that a Function is given twice, so the second becomes a view."""
+    distinct: list[Any] = []
+    for argument in arguments:
+        repeated = isinstance(argument, Tensor) and any(argument is earlier for earlier in distinct)
+        distinct.append(argument.view_as(argument) if repeated else argument)
+    return distinct
 
 
 def fp32_under_cuda_autocast(x: Tensor) -> torch.dtype | None:

@@ -8,6 +8,9 @@ from fusedops.arrays import Array, Backend, backend_of
 # Enough rows of partial sums for every block that a GPU can hold at once, in at most 16 MiB.
 _MOST_BLOCKS = 4096
 _MOST_PARTIALS = 1 << 22
+# Up to these, one block with memory of its own is done sooner than a second launch would be.
+_FEW_ROWS = 8
+_OWN_SLOTS = 8192
 
 
 def allocate(
@@ -23,7 +26,9 @@ def allocate(
     if bias is not None and needed[2]:
         dbias = (backend if type(bias) is type(x) else backend_of(bias, f"{op}: bias")).empty_like(bias)
         slots += math.prod(bias.shape)
-    if not slots:
+    rows = math.prod(x.shape[:-1])
+    # A tracer would guard on the comparison, and recompile when the token count crossed it.
+    if not slots or (not backend.traced and rows <= _FEW_ROWS and slots <= _OWN_SLOTS):
         return dx, dweight, dbias, None
-    blocks = max(1, min(math.prod(x.shape[:-1]), _MOST_BLOCKS, _MOST_PARTIALS // slots))
+    blocks = max(1, min(rows, _MOST_BLOCKS, _MOST_PARTIALS // slots))
     return dx, dweight, dbias, backend.empty(x, (blocks, slots), dtype=backend.float32)
