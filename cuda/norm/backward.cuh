@@ -18,9 +18,9 @@ static __device__ __noinline__ void store_column_sums(const fo_norm_backward &no
                                                       int64_t first_slot) {
   __syncthreads();
   for (int column = threadIdx.y * blockDim.x + threadIdx.x; column < count; column += blockDim.x * blockDim.y) {
-    float total = 0.0f;
+    double total = 0;  // in fp32, a hundred like values would all round the same way
     for (int row = 0; row < blockDim.y; row++) total += staged[row * blockDim.x * PACKET + column];
-    store_partial(norm, first_slot + column, total);
+    store_partial(norm, first_slot + column, (float)total);
   }
   __syncthreads();
 }
@@ -45,9 +45,9 @@ static __device__ __forceinline__ void store_scalar_gradients(const fo_norm_back
   __syncthreads();
   int scalar = threadIdx.y * blockDim.x + threadIdx.x;
   if (scalar >= FO_NORM_SCALAR_COUNT || fo_norm_scalar_slot(&norm, scalar) < 0) return;
-  float total = 0.0f;
+  double total = 0;
   for (int row = 0; row < blockDim.y; row++) total += staged[row * FO_NORM_SCALAR_COUNT + scalar];
-  store_partial(norm, fo_norm_scalar_slot(&norm, scalar), total);
+  store_partial(norm, fo_norm_scalar_slot(&norm, scalar), (float)total);
 }
 
 // A thread's packets of its next row, on their way into shared memory while it works on this one. Nobody else touches
