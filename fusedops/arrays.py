@@ -20,6 +20,7 @@ class Backend:
     float32: Any
     kernels: Any = _C
     traced: bool = False  # sizes may be symbolic, and arrays may have no memory
+    allows_tf32: Callable[[], bool] = bool
 
 
 def is_torch(array: Array) -> bool:

@@ -1,6 +1,7 @@
 """torch's memory, and two ways to the kernels: straight in, or through the dispatcher, where tracers can see them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -48,8 +49,13 @@ def _have_no_addresses(first: Tensor, second: Any) -> bool:
     return False
 
 
-DIRECT = Backend(torch.empty_like, _empty, _are_halves, torch.float32)
-DISPATCHED = Backend(torch.empty_like, _empty, _have_no_addresses, torch.float32, torch.ops.fusedops, traced=True)
+@torch.compiler.assume_constant_result  # Dynamo guards on this setting by itself
+def _allows_tf32() -> bool:
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
+DIRECT = Backend(torch.empty_like, _empty, _are_halves, torch.float32, allows_tf32=_allows_tf32)
+DISPATCHED = replace(DIRECT, are_halves=_have_no_addresses, kernels=torch.ops.fusedops, traced=True)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 

@@ -1,0 +1,114 @@
+"""The matrix kernels that the linear, MLP and expert ops are made of. Each allocates its results."""
+
+import math
+from typing import NamedTuple
+
+from fusedops.arrays import Array, Backend
+from fusedops.kernel_config import DEFAULT, KernelConfig
+
+_DSCALE_COLUMNS = 128
+
+
+class Gate(NamedTuple):
+    """activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset), or activation(gate) if ungated."""
+
+    activation: str = "silu"
+    layout: str = "halves"  # of gate and up among a weight's outputs: "halves", "interleaved" or "ungated"
+    limit: float = math.inf
+    up_offset: float = 0.0
+
+
+def _settings(backend: Backend, config: KernelConfig) -> tuple[int, int, int, bool]:
+    return config.tile_columns, config.cluster, config.band, backend.allows_tf32()
+
+
+def _rows(matrix: Array, gather: Array | None) -> int:
+    return (matrix if gather is None else gather).shape[0]
+
+
+def grouped(
+    backend: Backend,
+    x: Array,
+    weight: Array,
+    offsets: Array | None,
+    bias: Array | None = None,
+    *,
+    gather: Array | None = None,
+    scatter: Array | None = None,
+    zero_rest: bool = False,
+    out: Array | None = None,
+    config: KernelConfig = DEFAULT,
+) -> Array:
+    """y[scatter[r]] = weight[g] @ x[gather[r]] + bias[g]."""
+    y = backend.empty(x, (_rows(x, gather), weight.shape[-2])) if out is None else out
+    backend.kernels.grouped_product(
+        x, weight, offsets, bias, gather, scatter, y, zero_rest, *_settings(backend, config)
+    )
+    return y
+
+
+def weight_gradient(
+    backend: Backend,
+    dy: Array,
+    x: Array,
+    offsets: Array | None,
+    out: Array,
+    *,
+    dy_gather: Array | None = None,
+    x_gather: Array | None = None,
+    accumulate: bool = False,
+    config: KernelConfig = DEFAULT,
+) -> Array:
+    """out[g] = dy[rows of g].T @ x[rows of g]. `out` has their dtype, or is fp32 and may then be added to."""
+    backend.kernels.grouped_weight_gradient(
+        dy, x, offsets, dy_gather, x_gather, out, accumulate, *_settings(backend, config)
+    )
+    return out
+
+
+def gate_forward(
+    backend: Backend,
+    x: Array,
+    weight: Array,
+    offsets: Array | None,
+    gate: Gate,
+    *,
+    up_weight: Array | None = None,
+    bias: Array | None = None,
+    gather: Array | None = None,
+    config: KernelConfig = DEFAULT,
+) -> tuple[Array, Array]:
+    """(pre-activations, hidden). With `up_weight`, `weight` is the gate's alone."""
+    rows, outputs = _rows(x, gather), weight.shape[-2] * (1 if up_weight is None else 2)
+    pre = backend.empty(x, (rows, outputs))
+    hidden = backend.empty(x, (rows, outputs if gate.layout == "ungated" else outputs // 2))
+    backend.kernels.grouped_gate_forward(
+        x, weight, up_weight, offsets, bias, gather, pre, hidden, *gate, *_settings(backend, config)
+    )
+    return pre, hidden
+
+
+def gate_backward(
+    backend: Backend,
+    dy: Array,
+    down: Array,
+    offsets: Array | None,
+    pre: Array,
+    gate: Gate,
+    *,
+    gather: Array | None = None,
+    scales: Array | None = None,
+    needs_hidden: bool = True,
+    needs_dscales: bool = False,
+    config: KernelConfig = DEFAULT,
+) -> tuple[Array, Array | None, Array | None]:
+    """For y = scales * (down[g] @ hidden): (dpre, scales * hidden, parts whose row sums are dscales)."""
+    rows, columns = pre.shape[0], down.shape[-1]
+    parts = (columns + _DSCALE_COLUMNS - 1) // _DSCALE_COLUMNS
+    dpre = backend.empty(pre, pre.shape)
+    hidden = backend.empty(pre, (rows, columns)) if needs_hidden else None
+    dscales = backend.empty(pre, (rows, parts), backend.float32) if needs_dscales else None
+    backend.kernels.grouped_gate_backward(
+        dy, down.mT, offsets, gather, pre, scales, dpre, hidden, dscales, *gate, *_settings(backend, config)
+    )
+    return dpre, hidden, dscales
