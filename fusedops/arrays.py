@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusedops import _C
+from fusedops.producers import DLPACK_CUDA_DEVICES
 
 Array = Any  # a torch tensor, a NumPy or CuPy array, or another mutable DLPack array
 
@@ -21,6 +22,9 @@ class Backend:
     kernels: Any = _C
     traced: bool = False  # sizes may be symbolic, and arrays may have no memory
     allows_tf32: Callable[[], bool] = bool
+    on_gpu: Callable[[Array], bool] = lambda array: array.__dlpack_device__()[0] in DLPACK_CUDA_DEVICES
+    # A matrix, or a copy of it if the fast GPU products cannot take it: its rows are strided, broadcast or unaligned.
+    dense_rows: Callable[[Array], Array] = lambda matrix: matrix
 
 
 def is_torch(array: Array) -> bool:
@@ -74,7 +78,11 @@ def _cupy_backend(cupy: Any) -> Backend:
     def are_halves(first: Array, second: Array) -> bool:
         return _are_halves(first, second, lambda array: array.data.ptr)
 
-    return Backend(empty_like, empty, are_halves, _NUMPY.float32)
+    def dense_rows(matrix: Array) -> Array:
+        with matrix.device:
+            return matrix if matrix.strides[-1] == matrix.itemsize and matrix.strides[0] else matrix.copy("C")
+
+    return Backend(empty_like, empty, are_halves, _NUMPY.float32, dense_rows=dense_rows)
 
 
 def _standard_backend(namespace: Any, name: str) -> Backend:

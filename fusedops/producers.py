@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-_DLPACK_CUDA_DEVICES = (2, 13)
+DLPACK_CUDA_DEVICES = (2, 13)
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's name for it, and a valid handle too
 
 
@@ -28,7 +28,7 @@ def describe(kind: type) -> tuple[Any, Any, Any] | None:
 def export(array: Any, stream: int | None) -> tuple[Any, int]:
     """A DLPack capsule that is ready on `stream`, and that stream. A call's first array gets None, and chooses."""
     options = {}
-    if array.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES:
+    if array.__dlpack_device__()[0] in DLPACK_CUDA_DEVICES:
         options["stream"] = stream = stream or _current_stream(array) or _LEGACY_DEFAULT_STREAM
     try:
         capsule = array.__dlpack__(max_version=(1, 3), **options)

@@ -49,13 +49,39 @@ def _have_no_addresses(first: Tensor, second: Any) -> bool:
     return False
 
 
+def _on_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def _dense_rows(matrix: Tensor) -> Tensor:
+    if matrix.is_contiguous():
+        return matrix
+    row, column = matrix.stride()
+    return matrix if column == 1 and row and (row | matrix.storage_offset()) % 8 == 0 else matrix.contiguous()
+
+
+def _contiguous(matrix: Tensor) -> Tensor:
+    """A tracer does not know the strides that a gradient will arrive with."""
+    return matrix.contiguous()
+
+
 @torch.compiler.assume_constant_result  # Dynamo guards on this setting by itself
 def _allows_tf32() -> bool:
     return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
-DIRECT = Backend(torch.empty_like, _empty, _are_halves, torch.float32, allows_tf32=_allows_tf32)
-DISPATCHED = replace(DIRECT, are_halves=_have_no_addresses, kernels=torch.ops.fusedops, traced=True)
+DIRECT = Backend(
+    torch.empty_like,
+    _empty,
+    _are_halves,
+    torch.float32,
+    allows_tf32=_allows_tf32,
+    on_gpu=_on_gpu,
+    dense_rows=_dense_rows,
+)
+DISPATCHED = replace(
+    DIRECT, are_halves=_have_no_addresses, dense_rows=_contiguous, kernels=torch.ops.fusedops, traced=True
+)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 
@@ -38,6 +38,18 @@ def _distinct(arguments: Sequence[Any]) -> list[Any]:
 def fp32_under_cuda_autocast(x: Tensor) -> torch.dtype | None:
     """The result dtype of ops whose eager form CUDA's autocast runs in fp32."""
     return torch.float32 if isinstance(x, Tensor) and x.is_cuda and torch.is_autocast_enabled("cuda") else None
+
+
+def cast_for_products(*operands: Any) -> tuple[Any, ...]:
+    """Autocast's rule for matrix products, on the first operand's device. The casts are differentiable."""
+    if not _is_any_autocast_enabled() or not torch.is_autocast_enabled(device_type := operands[0].device.type):
+        return operands
+    dtype = torch.get_autocast_dtype(device_type)
+    return tuple(each.to(dtype) if _is_cast(each) else each for each in operands)
+
+
+def _is_cast(operand: Any) -> bool:
+    return isinstance(operand, Tensor) and operand.is_floating_point() and operand.dtype != torch.float64
 
 
 class _NoSecondDerivative(torch.autograd.Function):

@@ -1,0 +1,59 @@
+"""y = x @ weight.T + bias, by cuBLASLt on the GPU. The MLPs' plain projections are made of it."""
+
+import math
+from collections.abc import Sequence
+
+from fusedops.arrays import Array, Backend, backend_of
+
+# In fp32 elements. The most, 32 MiB, is what cuBLASLt asks for on Hopper.
+_LEAST_WORKSPACE, _MOST_WORKSPACE = 2**18, 2**23
+_SPLITS = 16  # A small product is split along its inputs, and each part needs an fp32 copy of the result.
+
+
+def product(
+    backend: Backend, x: Array, weight: Array, y: Array, bias: Array | None = None, *, accumulate: bool = False
+) -> Array:
+    """Writes x @ weight.T + bias to y, or adds it. All three are matrices; y has the operands' dtype or is fp32."""
+    workspace = None
+    if backend.on_gpu(x):
+        rows, outputs = y.shape
+        room = min(_LEAST_WORKSPACE + _SPLITS * rows * outputs, _MOST_WORKSPACE)
+        workspace = backend.empty(x, (room,), backend.float32)
+    backend.kernels.dense_product(x, weight, bias, y, workspace, accumulate, backend.allows_tf32())
+    return y
+
+
+def as_matrix(array: Array) -> Array:
+    """With the leading dimensions as rows. It is a view where the array is contiguous."""
+    shape = array.shape
+    return array if len(shape) == 2 else array.reshape(math.prod(shape[:-1]), shape[-1])
+
+
+def weight_gradient(backend: Backend, dy: Array, x: Array, weight: Array) -> Array:
+    """dy.T @ x, for two matrices, laid out as `weight` is."""
+    return product(backend, dy.T, x.T, backend.empty_like(weight))
+
+
+def forward(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    backend = backend_of(x, "linear: x")
+    y = backend.empty(x, (*x.shape[:-1], weight.shape[0]))
+    product(backend, backend.dense_rows(as_matrix(x)), weight, as_matrix(y), bias)
+    return y
+
+
+def backward(
+    dy: Array, x: Array, weight: Array, *, needed: Sequence[bool] = (True, True, True)
+) -> tuple[Array | None, Array | None, Array | None]:
+    """(dx, dweight, dbias)."""
+    backend = backend_of(x, "linear: x")
+    dy = backend.dense_rows(as_matrix(dy))
+    dx = dweight = dbias = None
+    if needed[0]:
+        dx = backend.empty(x, x.shape)
+        product(backend, dy, weight.T, as_matrix(dx))
+    if needed[1]:
+        dweight = weight_gradient(backend, dy, backend.dense_rows(as_matrix(x)), weight)
+    if needed[2]:
+        dbias = backend.empty(x, (weight.shape[0],))
+        backend.kernels.grouped_bias_gradient(dy, None, None, None, dbias)
+    return dx, dweight, dbias
