@@ -1,6 +1,7 @@
 // fusedops._C: one Python function for each registered kernel, all through the same call path.
 #include "unpack.h"
 
+#include "blas.h"
 #include "device.h"
 
 static fo_kernel *kernels;
@@ -25,7 +26,7 @@ static bool run(const fo_kernel *kernel, const void *args, const fo_call *call) 
     PyThreadState *thread = PyEval_SaveThread();
     kernel->cpu(args);
     PyEval_RestoreThread(thread);
-    done = true;
+    return !PyErr_Occurred();  // see blas.h
   }
   if (!done) PyErr_Format(PyExc_RuntimeError, "%s: %s", kernel->op, error.message);
   return done;
@@ -147,7 +148,7 @@ static PyModuleDef definition = {
 };
 
 PyMODINIT_FUNC PyInit__C(void) {
-  PyObject *module = fo_unpack_init() ? PyModule_Create(&definition) : NULL;
+  PyObject *module = fo_unpack_init() && fo_blas_init() ? PyModule_Create(&definition) : NULL;
   PyObject *tables = module ? PyDict_New() : NULL;
   bool ready = tables && PyModule_AddObjectRef(module, "KERNELS", tables) == 0 &&
                PyModule_AddStringConstant(module, "ARCHITECTURES", FO_ARCHITECTURES) == 0;

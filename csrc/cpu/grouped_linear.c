@@ -1,0 +1,105 @@
+#include "cpu/matrix.h"
+#include "cpu/span.h"
+
+static bool grouped_product_check(const grouped_product_args *args, fo_error *error) {
+  return fo_check_groups("weight", &args->weight, &args->offsets, error) &&
+         fo_check_same_rows(ROWS_OF(args, y, scatter), ROWS_OF(args, x, gather), error) &&
+         CHECK_GEMM_SETTINGS(args, error);
+}
+
+bool fo_multiply_groups(const grouped_product_args *args) {
+  int64_t groups = args->weight.shape[0], rows = fo_indexed_rows(&args->x, &args->gather);
+  int64_t end = fo_grouped_rows(&args->offsets, groups, rows);
+  if (end < 0) {
+    fo_fill_rows(fo_all_rows(args->y), NAN);
+    return true;
+  }
+  if (args->zero_rest) fo_fill_rows((fo_rows){args->y, &args->scatter, end, rows - end}, 0.0f);
+  for (int64_t group = 0; group < groups; group++) {
+    fo_product product = {
+        .a = fo_group_rows(&args->x, &args->gather, &args->offsets, group),
+        .b = fo_all_rows(fo_group_part(&args->weight, group)),
+        .c = fo_group_rows(&args->y, &args->scatter, &args->offsets, group),
+        .bias = fo_group_part(&args->bias, group),
+    };
+    if (!fo_multiply(&product)) return false;
+  }
+  return true;
+}
+
+static void grouped_product_cpu(const grouped_product_args *args) {
+  (void)fo_multiply_groups(args);
+}
+
+static bool grouped_weight_gradient_check(const grouped_weight_gradient_args *args, fo_error *error) {
+  if (fo_given(&args->dy_gather) && fo_given(&args->x_gather)) {
+    return fo_refuse(error, "dy_gather and x_gather are both given, but only one may be");
+  }
+  if (args->accumulate && args->dweight.dtype != FO_F32) {
+    return fo_refuse_type(error, "dweight has dtype %s but must be float32 to accumulate",
+                          args->dweight.dtype == FO_BF16 ? "bfloat16" : "float16");
+  }
+  return fo_check_groups("dweight", &args->dweight, &args->offsets, error) &&
+         fo_check_same_rows(ROWS_OF(args, dy, dy_gather), ROWS_OF(args, x, x_gather), error) &&
+         fo_check_sum_dtype("dweight", &args->dweight, &args->x, error) && CHECK_GEMM_SETTINGS(args, error);
+}
+
+static void grouped_weight_gradient_cpu(const grouped_weight_gradient_args *given) {
+  grouped_weight_gradient_args args = fo_with_dense_rows(given);
+  int64_t groups = args.dweight.shape[0];
+  bool sound = fo_grouped_rows(&args.offsets, groups, fo_indexed_rows(&args.x, &args.x_gather)) >= 0;
+  for (int64_t group = 0; group < groups; group++) {
+    fo_rows dweight = fo_all_rows(fo_group_part(&args.dweight, group));
+    if (!sound) {
+      fo_fill_rows(dweight, NAN);
+      continue;
+    }
+    fo_product product = {
+        .a = fo_group_rows(&args.dy, &args.dy_gather, &args.offsets, group),
+        .b = fo_group_rows(&args.x, &args.x_gather, &args.offsets, group),
+        .c = dweight,
+        .over_rows = true,
+        .accumulate = args.accumulate,
+    };
+    if (!fo_multiply(&product)) return;
+  }
+}
+
+static bool grouped_bias_gradient_check(const grouped_bias_gradient_args *args, fo_error *error) {
+  return fo_check_groups("dbias", &args->dbias, &args->offsets, error) &&
+         (!fo_given(&args->scales) || fo_check_same_rows("scales", &args->scales, ROWS_OF(args, dy, gather), error));
+}
+
+FO_VECTORISED static void sum_rows(const fo_rows *dy, const fo_tensor *scales, int64_t start, int count, float *sums) {
+  double totals[FO_SPAN] = {0};
+  float values[FO_SPAN];
+  for (int64_t i = 0; i < dy->count; i++) {
+    int64_t row = fo_row_of(dy, i);
+    if (row < 0) continue;
+    double scale = fo_given(scales) ? fo_load(scales, (dy->first + i) * scales->strides[0]) : 1.0f;
+    fo_read_row(&dy->matrix, row, start, count, values);
+    for (int j = 0; j < count; j++) totals[j] += scale * values[j];
+  }
+  for (int j = 0; j < count; j++) sums[j] = (float)totals[j];
+}
+
+static void grouped_bias_gradient_cpu(const grouped_bias_gradient_args *args) {
+  int64_t groups = args->dbias.shape[0], outputs = args->dbias.shape[1];
+  if (fo_grouped_rows(&args->offsets, groups, fo_indexed_rows(&args->dy, &args->gather)) < 0) {
+    fo_fill_rows(fo_all_rows(args->dbias), NAN);
+    return;
+  }
+  float sums[FO_SPAN];
+  for (int64_t group = 0; group < groups; group++) {
+    fo_rows dy = fo_group_rows(&args->dy, &args->gather, &args->offsets, group);
+    for (int64_t start = 0; start < outputs; start += FO_SPAN) {
+      int count = fo_span_length(start, outputs);
+      sum_rows(&dy, &args->scales, start, count, sums);
+      fo_write_row(&args->dbias, group, start, count, sums);
+    }
+  }
+}
+
+FO_REGISTER(grouped_linear, grouped_product, GROUPED_PRODUCT)
+FO_REGISTER(grouped_linear, grouped_weight_gradient, GROUPED_WEIGHT_GRADIENT)
+FO_REGISTER(grouped_linear, grouped_bias_gradient, GROUPED_BIAS_GRADIENT)

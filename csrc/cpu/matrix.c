@@ -1,0 +1,133 @@
+// Operands are widened to fp32 a block at a time, so the scratch memory is at most 4 MiB whatever the sizes.
+#include "cpu/matrix.h"
+
+#include <inttypes.h>
+
+#include "blas.h"
+#include "cpu/span.h"
+
+enum { BLOCK = FO_SPAN };
+
+static fo_block transposed(fo_block block) {
+  return (fo_block){block.data, block.columns, block.rows, !block.column_major};
+}
+
+// Reads the block that starts at (row, column), in the order of the matrix's memory.
+static fo_block read_block(const fo_rows *rows, int64_t row, int64_t column, float *values) {
+  const fo_tensor *matrix = &rows->matrix;
+  int height = fo_span_length(row, rows->count), width = fo_span_length(column, matrix->shape[1]);
+  bool column_major = matrix->strides[0] == 1 && !(rows->index && fo_given(rows->index));
+  if (column_major) {
+    for (int64_t j = 0; j < width; j++) {
+      fo_read_span(matrix, fo_offset(matrix, rows->first + row, column + j), 1, height, values + j * height);
+    }
+  } else {
+    for (int64_t i = 0; i < height; i++) {
+      int64_t from = fo_row_of(rows, row + i);
+      if (from < 0) {
+        fo_fill_span(0.0f, width, values + i * width);
+      } else {
+        fo_read_row(matrix, from, column, width, values + i * width);
+      }
+    }
+  }
+  return (fo_block){values, height, width, column_major};
+}
+
+// Its rows are the result's rows or columns from `start` on, and its columns the summed dimension from `depth` on.
+static fo_block read_operand(const fo_rows *rows, bool over_rows, int64_t start, int64_t depth, float *values) {
+  return over_rows ? transposed(read_block(rows, depth, start, values)) : read_block(rows, start, depth, values);
+}
+
+FO_VECTORISED static void add_to(float *restrict sums, int64_t count, const float *values) {
+  for (int64_t i = 0; i < count; i++) sums[i] += values[i];
+}
+
+static void write_block(const fo_product *product, int64_t row, int64_t column, fo_block sums) {
+  int width = (int)sums.columns;
+  float bias[BLOCK], before[BLOCK];
+  if (fo_given(&product->bias)) fo_read_vector(&product->bias, column, width, bias);
+  for (int64_t i = 0; i < sums.rows; i++) {
+    int64_t to = fo_row_of(&product->c, row + i);
+    if (to < 0) continue;
+    float *values = sums.data + i * width;
+    if (fo_given(&product->bias)) add_to(values, width, bias);
+    if (product->accumulate) {
+      fo_read_row(&product->c.matrix, to, column, width, before);
+      add_to(values, width, before);
+    }
+    fo_write_row(&product->c.matrix, to, column, width, values);
+  }
+}
+
+bool fo_multiply(const fo_product *product) {
+  int64_t rows = product->c.count, columns = product->c.matrix.shape[1];
+  int64_t depth = product->over_rows ? product->a.count : product->a.matrix.shape[1];
+  if (rows == 0 || columns == 0) return true;
+  int64_t height = fo_min(rows, BLOCK), width = fo_min(columns, BLOCK), step = fo_min(depth, BLOCK);
+  float *scratch = fo_borrow_scratch((height + width) * step + 2 * height * width);
+  if (!scratch) return false;
+  float *left = scratch, *right = left + height * step, *total = right + width * step, *part = total + height * width;
+
+  bool done = true;
+  for (int64_t row = 0; done && row < rows; row += BLOCK) {
+    for (int64_t column = 0; done && column < columns; column += BLOCK) {
+      fo_block sums = {total, fo_span_length(row, rows), fo_span_length(column, columns), false};
+      if (depth == 0) fo_fill_span(0.0f, (int)(sums.rows * sums.columns), total);
+      for (int64_t k = 0; done && k < depth; k += BLOCK) {
+        fo_block a = read_operand(&product->a, product->over_rows, row, k, left);
+        fo_block b = read_operand(&product->b, product->over_rows, column, k, right);
+        done = fo_sgemm(a, transposed(b), (fo_block){k == 0 ? total : part, sums.rows, sums.columns, false});
+        if (done && k > 0) add_to(total, sums.rows * sums.columns, part);
+      }
+      if (done) write_block(product, row, column, sums);
+    }
+  }
+  fo_return_scratch(scratch);
+  return done;
+}
+
+void fo_fill_rows(fo_rows rows, float value) {
+  float values[FO_SPAN];
+  fo_fill_span(value, FO_SPAN, values);
+  int64_t columns = rows.matrix.shape[1];
+  for (int64_t i = 0; i < rows.count && columns > 0; i++) {
+    int64_t row = fo_row_of(&rows, i);
+    for (int64_t start = 0; row >= 0 && start < columns; start += FO_SPAN) {
+      fo_write_row(&rows.matrix, row, start, fo_span_length(start, columns), values);
+    }
+  }
+}
+
+int64_t fo_grouped_rows(const fo_tensor *offsets, int64_t groups, int64_t rows) {
+  for (int64_t group = 0; group < groups; group++) {
+    if (!fo_group_is_sound(offsets, group, rows)) return -1;
+  }
+  return fo_group_end(offsets, groups - 1, rows);
+}
+
+bool fo_check_settings(int64_t tile_columns, int64_t cluster, int64_t band, fo_error *error) {
+  if (tile_columns != 0 && tile_columns != 128 && tile_columns != 256) {
+    return fo_refuse(error, "tile_columns is %" PRId64 " but must be 0, 128 or 256", tile_columns);
+  }
+  if (cluster < 0 || cluster > 2) return fo_refuse(error, "cluster is %" PRId64 " but must be 0, 1 or 2", cluster);
+  return (band >= 0 && band <= 1024) || fo_refuse(error, "band is %" PRId64 " but must be from 0 to 1024", band);
+}
+
+bool fo_check_groups(const char *name, const fo_tensor *grouped, const fo_tensor *offsets, fo_error *error) {
+  return fo_given(offsets) || grouped->shape[0] == 1 ||
+         fo_refuse(error, "%s has %" PRId64 " groups but there are no offsets", name, grouped->shape[0]);
+}
+
+bool fo_check_same_rows(const char *name, const fo_tensor *tensor, const char *other_name, const fo_tensor *other,
+                        fo_error *error) {
+  return tensor->shape[0] == other->shape[0] || fo_refuse(error, "%s has %" PRId64 " rows but %s has %" PRId64, name,
+                                                          tensor->shape[0], other_name, other->shape[0]);
+}
+
+bool fo_check_sum_dtype(const char *name, const fo_tensor *sum, const fo_tensor *x, fo_error *error) {
+  static const char *const names[FO_DTYPE_COUNT] = {[FO_F32] = "float32", [FO_BF16] = "bfloat16", [FO_F16] = "float16"};
+  return sum->dtype == x->dtype || sum->dtype == FO_F32 ||
+         fo_refuse_type(error, "%s has dtype %s but must be float32 or have x's dtype, %s", name, names[sum->dtype],
+                        names[x->dtype]);
+}

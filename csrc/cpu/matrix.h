@@ -1,0 +1,56 @@
+// What the CPU's matrix kernels share: the product itself, and the checks.
+#pragma once
+
+#include "products.h"
+
+// `count` rows of a matrix from `first` on, or the rows that those entries of `index` name.
+typedef struct {
+  fo_tensor matrix;
+  const fo_tensor *index;  // may be NULL or absent
+  int64_t first, count;
+} fo_rows;
+
+static inline fo_rows fo_all_rows(fo_tensor matrix) {
+  return (fo_rows){matrix, NULL, 0, matrix.shape[0]};
+}
+
+static inline fo_rows fo_group_rows(const fo_tensor *matrix, const fo_tensor *index, const fo_tensor *offsets,
+                                    int64_t group) {
+  int64_t rows = fo_indexed_rows(matrix, index), first = fo_group_end(offsets, group - 1, rows);
+  return (fo_rows){*matrix, index, first, fo_group_end(offsets, group, rows) - first};
+}
+
+// The matrix's row for the i-th of `rows`, or -1.
+static inline int64_t fo_row_of(const fo_rows *rows, int64_t i) {
+  return rows->index ? fo_indexed_row(&rows->matrix, rows->index, rows->first + i) : rows->first + i;
+}
+
+// c = a b^T + bias, or with `over_rows`, a^T b + bias. With `accumulate`, that is added to c.
+typedef struct {
+  fo_rows a, b, c;
+  fo_tensor bias;
+  bool over_rows, accumulate;
+} fo_product;
+
+// These two return false where the kernel must give up, as blas.h describes.
+bool fo_multiply(const fo_product *product);
+bool fo_multiply_groups(const grouped_product_args *args);
+
+void fo_fill_rows(fo_rows rows, float value);
+
+// The end of the last group, or -1 if the offsets are not sound.
+int64_t fo_grouped_rows(const fo_tensor *offsets, int64_t groups, int64_t rows);
+
+bool fo_check_settings(int64_t tile_columns, int64_t cluster, int64_t band, fo_error *error);
+#define CHECK_GEMM_SETTINGS(args, error) fo_check_settings((args)->tile_columns, (args)->cluster, (args)->band, error)
+
+// Without offsets, `grouped` must hold one group.
+bool fo_check_groups(const char *name, const fo_tensor *grouped, const fo_tensor *offsets, fo_error *error);
+bool fo_check_same_rows(const char *name, const fo_tensor *tensor, const char *other_name, const fo_tensor *other,
+                        fo_error *error);
+// A sum has its operands' dtype or is fp32.
+bool fo_check_sum_dtype(const char *name, const fo_tensor *sum, const fo_tensor *x, fo_error *error);
+
+// A name and a tensor, for fo_check_same_rows: the index if it is given, or else its matrix.
+#define ROWS_OF(args, matrix, index) \
+  fo_given(&(args)->index) ? #index : #matrix, fo_given(&(args)->index) ? &(args)->index : &(args)->matrix
