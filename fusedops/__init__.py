@@ -7,13 +7,17 @@ from fusedops import ops
 from fusedops.functional import (
     add_rms_norm,
     gated_activation,
+    gated_mlp,
+    grouped_linear,
     layer_norm,
     packed_gated_activation,
+    packed_gated_mlp,
     poly_norm,
     rms_norm,
     rope,
     swiglu,
 )
+from fusedops.kernel_config import KernelConfig
 from fusedops.ops.gated_activation import ACTIVATIONS
 from fusedops.runtime import portable_kernels
 
@@ -27,11 +31,15 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ACTIVATIONS",
+    "KernelConfig",
     "add_rms_norm",
     "gated_activation",
+    "gated_mlp",
+    "grouped_linear",
     "layer_norm",
     "ops",
     "packed_gated_activation",
+    "packed_gated_mlp",
     "poly_norm",
     "portable_kernels",
     "rms_norm",

@@ -4,6 +4,7 @@ from typing import Any
 
 from fusedops import ops
 from fusedops.arrays import Array, is_torch
+from fusedops.kernel_config import DEFAULT, KernelConfig
 
 
 def _differentiable(name: str, *arguments: Any) -> Any:
@@ -39,6 +40,48 @@ def packed_gated_activation(gate_up: Array, activation: str = "silu") -> Array:
     if is_torch(gate_up):
         return _differentiable("PackedGatedActivationFunction", gate_up, activation)
     return ops.gated_activation.forward_packed(gate_up, activation)
+
+
+def gated_mlp(x: Array, gate_weight: Array, up_weight: Array, down_weight: Array, *, activation: str = "silu") -> Array:
+    """down(activation(gate(x)) * up(x)), with each weight [outputs, inputs], as `nn.Linear` holds it."""
+    if is_torch(x):
+        import fusedops.autograd.gated_mlp as adapter
+
+        ops.gated_mlp.require_up_weight(up_weight)
+        return adapter.apply(x, gate_weight, up_weight, down_weight, activation)
+    return ops.gated_mlp.forward(x, gate_weight, up_weight, down_weight, activation=activation)
+
+
+def packed_gated_mlp(x: Array, gate_up_weight: Array, down_weight: Array, *, activation: str = "silu") -> Array:
+    """`gated_mlp` with gate's and up's rows in one weight, gate first. That weight gets one gradient."""
+    if is_torch(x):
+        import fusedops.autograd.gated_mlp as adapter
+
+        return adapter.apply(x, gate_up_weight, None, down_weight, activation)
+    return ops.gated_mlp.forward_packed(x, gate_up_weight, down_weight, activation=activation)
+
+
+def grouped_linear(
+    x: Array,
+    weight: Array,
+    offsets: Array,
+    bias: Array | None = None,
+    *,
+    main_grad: Array | None = None,
+    config: KernelConfig = DEFAULT,
+) -> Array:
+    """x[rows of group g] @ weight[g].T + bias[g]. `offsets` holds each group's end row; later rows give zeros.
+
+    With `main_grad`, an fp32 tensor of the weight's shape, backward adds the weight's gradient to that instead.
+    """
+    if is_torch(x):
+        import fusedops.autograd as adapter
+
+        x, weight, bias = adapter.function.cast_for_products(x, weight, bias)
+        return adapter.function.call(adapter.GroupedLinearFunction, x, weight, offsets, bias, main_grad, config)
+    if main_grad is not None:
+        raise TypeError("grouped_linear: main_grad needs autograd; give it to fusedops.ops.grouped_linear.backward")
+    return ops.grouped_linear.forward(x, weight, offsets, bias, config=config)
 
 
 def rope(

@@ -35,6 +35,22 @@ def swiglu(gate, up):
     return gated_activation(gate, up, "silu")
 
 
+def gated_mlp(x, gate_weight, up_weight, down_weight, *, activation="silu"):
+    return F.linear(gated_activation(F.linear(x, gate_weight), F.linear(x, up_weight), activation), down_weight)
+
+
+def packed_gated_mlp(x, gate_up_weight, down_weight, *, activation="silu"):
+    return F.linear(packed_gated_activation(F.linear(x, gate_up_weight), activation), down_weight)
+
+
+def grouped_linear(x, weight, offsets, bias=None):
+    ends = offsets.tolist()
+    *groups, rest = x.tensor_split(ends)
+    biases = [None] * len(ends) if bias is None else bias
+    y = torch.cat([F.linear(*operands) for operands in zip(groups, weight, biases, strict=True)])
+    return F.pad(y, (0, 0, 0, len(rest))) if len(rest) else y
+
+
 def rope_tables(positions, width, dtype, *, interleaved=False):
     """cos and sin, [*positions.shape, width], for a base of 10000."""
     exponents = torch.arange(0, width, 2, device=positions.device) / width

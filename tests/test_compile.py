@@ -9,7 +9,18 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import fusedops
 from tests.support.accuracy import assert_same_results, run
-from tests.support.ops import ADD_RMS_NORM, LAYER_NORM, PACKED, RMS_NORM, ROPE, SWIGLU, each_op, gated, randn, random_grads
+from tests.support.ops import (
+    ADD_RMS_NORM,
+    LAYER_NORM,
+    PACKED,
+    RMS_NORM,
+    ROPE,
+    SWIGLU,
+    each_op,
+    gated,
+    randn,
+    random_grads,
+)
 
 
 @pytest.fixture(autouse=True)

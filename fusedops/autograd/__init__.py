@@ -3,6 +3,7 @@
 from fusedops.autograd import backend as backend
 from fusedops.autograd.add_rms_norm import AddRMSNormFunction
 from fusedops.autograd.gated_activation import GatedActivationFunction, PackedGatedActivationFunction, SwiGLUFunction
+from fusedops.autograd.grouped_linear import GroupedLinearFunction
 from fusedops.autograd.layer_norm import LayerNormFunction
 from fusedops.autograd.poly_norm import PolyNormFunction
 from fusedops.autograd.rms_norm import RMSNormFunction
@@ -11,6 +12,7 @@ from fusedops.autograd.rope import RoPEFunction
 __all__ = [
     "AddRMSNormFunction",
     "GatedActivationFunction",
+    "GroupedLinearFunction",
     "LayerNormFunction",
     "PackedGatedActivationFunction",
     "PolyNormFunction",

@@ -1,5 +1,6 @@
 """torch's memory, and two ways to the kernels: straight in, or through the dispatcher, where tracers can see them."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -65,6 +66,27 @@ def _contiguous(matrix: Tensor) -> Tensor:
     return matrix.contiguous()
 
 
+_capability = functools.cache(torch.cuda.get_device_capability)
+
+
+@torch.compiler.assume_constant_result
+def _runs_hopper_kernels(device: int) -> bool:
+    return _capability(device) == (9, 0) and not _C.get_portable()
+
+
+def _is_aligned(weight: Tensor) -> bool:
+    (rows, columns), (row, column) = weight.shape, weight.stride()
+    return min(row, column) == 1 and rows % 8 == columns % 8 == max(row, column) % 8 == 0
+
+
+def _shapes_suit_hopper(weights: Sequence[Tensor]) -> bool:
+    return _runs_hopper_kernels(weights[0].device.index) and all(_is_aligned(weight) for weight in weights)
+
+
+def _suit_hopper(weights: Sequence[Tensor]) -> bool:
+    return _shapes_suit_hopper(weights) and not any(weight.data_ptr() % 16 for weight in weights)
+
+
 @torch.compiler.assume_constant_result  # Dynamo guards on this setting by itself
 def _allows_tf32() -> bool:
     return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
@@ -78,9 +100,15 @@ DIRECT = Backend(
     allows_tf32=_allows_tf32,
     on_gpu=_on_gpu,
     dense_rows=_dense_rows,
+    suit_hopper=_suit_hopper,
 )
 DISPATCHED = replace(
-    DIRECT, are_halves=_have_no_addresses, dense_rows=_contiguous, kernels=torch.ops.fusedops, traced=True
+    DIRECT,
+    are_halves=_have_no_addresses,
+    dense_rows=_contiguous,
+    suit_hopper=_shapes_suit_hopper,
+    kernels=torch.ops.fusedops,
+    traced=True,
 )
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 

@@ -3,6 +3,26 @@
 A backward function takes `needed`, a flag for each of its results. One that is not needed is None, and costs nothing.
 """
 
-from fusedops.ops import add_rms_norm, gated_activation, layer_norm, poly_norm, rms_norm, rope, swiglu
+from fusedops.ops import (
+    add_rms_norm,
+    gated_activation,
+    gated_mlp,
+    grouped_linear,
+    layer_norm,
+    poly_norm,
+    rms_norm,
+    rope,
+    swiglu,
+)
 
-__all__ = ["add_rms_norm", "gated_activation", "layer_norm", "poly_norm", "rms_norm", "rope", "swiglu"]
+__all__ = [
+    "add_rms_norm",
+    "gated_activation",
+    "gated_mlp",
+    "grouped_linear",
+    "layer_norm",
+    "poly_norm",
+    "rms_norm",
+    "rope",
+    "swiglu",
+]

@@ -1,0 +1,78 @@
+"""The gated MLP as two nodes, so that the pre-activations are freed before gate's and up's gradients are allocated."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fusedops.autograd.backend import backend_of
+from fusedops.autograd.function import Function, call, cast_for_products, first_order, leave_unused_gradients_none
+from fusedops.ops import gated_mlp
+
+
+class _UpFunction(Function):
+    """(pre, hidden). The gradient comes back through `pre` alone."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, activation: str, epilogue: bool
+    ) -> tuple[Tensor, Tensor]:
+        outputs = gated_mlp.forward_up(backend_of(x), x, gate_weight, up_weight, activation, epilogue)
+        needed = ctx.needs_input_grad
+        ctx.save_for_backward(x if needed[1] or needed[2] else None, gate_weight, up_weight)
+        ctx.x_shape = x.shape
+        leave_unused_gradients_none(ctx, outputs, (True, False))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, dpre: Tensor, dhidden: Tensor | None) -> Any:
+        x, gate_weight, up_weight = ctx.saved_tensors
+        gradients = gated_mlp.backward_up(
+            backend_of(dpre), dpre, x, ctx.x_shape, gate_weight, up_weight, ctx.needs_input_grad
+        )
+        return first_order(ctx, gradients, (dpre, x, gate_weight, up_weight))
+
+
+class _DownFunction(Function):
+    """y, as a function of `pre`. Without `hidden`, y is only allocated and the caller fills it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        pre: Tensor,
+        down_weight: Tensor,
+        hidden: Tensor | None,
+        y_shape: Sequence[int],
+        activation: str,
+        epilogue: bool,
+    ) -> Tensor:
+        backend = backend_of(pre)
+        y = backend.empty(pre, y_shape)
+        ctx.save_for_backward(pre, down_weight)
+        ctx.activation, ctx.epilogue = activation, epilogue
+        return y if hidden is None else gated_mlp.forward_down(backend, hidden, down_weight, y)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        pre, down_weight = ctx.saved_tensors
+        gradients = gated_mlp.backward_down(
+            backend_of(pre), dy, pre, down_weight, ctx.activation, ctx.epilogue, ctx.needs_input_grad
+        )
+        return first_order(ctx, gradients, (dy, pre, down_weight))
+
+
+def apply(x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, down_weight: Tensor, activation: str) -> Tensor:
+    """With an `up_weight` of None, `gate_weight` holds both."""
+    x, gate_weight, up_weight, down_weight = cast_for_products(x, gate_weight, up_weight, down_weight)
+    backend = gated_mlp.check(x, gate_weight, up_weight, down_weight, activation)
+    epilogue = gated_mlp.uses_epilogue(backend, x, gate_weight, up_weight, down_weight)
+    pre, hidden = call(_UpFunction, x, gate_weight, up_weight, activation, epilogue)
+    y_shape = (*x.shape[:-1], down_weight.shape[0])
+    if backend.traced:
+        return call(_DownFunction, pre, down_weight, hidden.detach(), y_shape, activation, epilogue)
+    # Checkpointing stops its second forward pass once the last tensor is saved, and a Function's tensors are saved
+    # only after its forward returns. So the product comes after that, where the second pass need not reach it.
+    y = call(_DownFunction, pre, down_weight, None, y_shape, activation, epilogue)
+    del pre  # Without a graph, nothing else holds it.
+    gated_mlp.forward_down(backend, hidden, down_weight, y.detach())
+    return y

@@ -1,0 +1,37 @@
+from typing import Any
+
+from torch import Tensor
+
+from fusedops.autograd.function import Function, first_order
+from fusedops.kernel_config import DEFAULT, KernelConfig
+from fusedops.ops import grouped_linear
+
+
+class GroupedLinearFunction(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        offsets: Tensor,
+        bias: Tensor | None = None,
+        main_grad: Tensor | None = None,
+        config: KernelConfig = DEFAULT,
+    ) -> Tensor:
+        if main_grad is not None:
+            grouped_linear.check_main_grad(main_grad, weight)
+        y = grouped_linear.forward(x, weight, offsets, bias, config=config)
+        ctx.save_for_backward(x, weight, offsets)
+        # main_grad is not saved as a tensor: it may change before backward, and hooks must not swap it for a copy.
+        ctx.has_bias, ctx.main_grad, ctx.config = bias is not None, main_grad, config
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        x, weight, offsets = ctx.saved_tensors
+        asked = ctx.needs_input_grad
+        needed = asked[0], asked[1], ctx.has_bias and asked[3]
+        dx, dweight, dbias = grouped_linear.backward(
+            dy, x, weight, offsets, main_grad=ctx.main_grad, config=ctx.config, needed=needed
+        )
+        return first_order(ctx, (dx, dweight, None, dbias) if ctx.has_bias else (dx, dweight), (dy, x, weight))
