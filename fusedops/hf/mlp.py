@@ -1,4 +1,8 @@
-"""Gated MLPs. The projections are called as modules, so adapters, hooks, quantisation and sharding keep working."""
+"""Gated MLPs.
+
+Plain projections make one `gated_mlp`. Any others are called as modules, so that adapters, hooks, quantisation and
+sharding keep working, and only the activation is fused.
+"""
 
 import functools
 import re
@@ -7,10 +11,11 @@ from typing import Any
 from torch import Tensor, nn
 
 import fusedops
+from fusedops.nn.plain import is_observed, plain_weights
 
 from . import activation, probe
 from .base import Patch, Survey
-from .guards import Settings, changed_setting, is_observed, unsupported
+from .guards import Settings, changed_setting, unsupported
 from .mlp_graph import read_structure
 from .probe import UnrecognisedError
 
@@ -56,6 +61,9 @@ class MLPPatch(Patch):
         if self.child is not None and (reason := self._child_needed(module._modules.get(self.child))):
             return self.fall_back(reason, module, args, kwargs)
         x = args[0] if args else kwargs[self.input_name]
+        if (y := self._whole(module, x)) is not None:
+            self.tally.count_fused()
+            return y
         hidden = self._packed(module, x) if len(self.inputs) == 1 else self._separate(module, x)
         return getattr(module, self.down)(hidden)
 
@@ -65,6 +73,20 @@ class MLPPatch(Patch):
         if is_observed(child):
             return "the activation has hooks, or a forward of its own"
         return changed_setting(child, self.child_settings)
+
+    def _whole(self, module: nn.Module, x: Any) -> Tensor | None:
+        """The result, if the projections are plain."""
+        children = module._modules
+        weights = plain_weights(*[children.get(name) for name in (*self.inputs, self.down)])
+        if weights is None or unsupported(x, *weights) is not None:
+            return None
+        if len(weights) == 2:
+            return fusedops.packed_gated_mlp(x, *weights, activation=self.activation) if self.gate_first else None
+        first, second, down = weights
+        if first.shape != second.shape:
+            return None
+        gate, up = (first, second) if self.gate_first else (second, first)
+        return fusedops.gated_mlp(x, gate, up, down, activation=self.activation)
 
     def _separate(self, module: nn.Module, x: Any) -> Tensor:
         # In the stock order, so that adapters with dropout draw the same random numbers.

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusedops.functional import gated_activation, packed_gated_activation
+from fusedops.functional import gated_activation, gated_mlp, packed_gated_activation, packed_gated_mlp
+from fusedops.nn.plain import is_plain, plain_weights
 from fusedops.ops.gated_activation import ACTIVATIONS
 
 _HUGGING_FACE_NAMES = {
@@ -38,6 +39,11 @@ class _GatedMLP(nn.Module):
     def _linear(self, in_features: int, out_features: int) -> nn.Linear:
         return nn.Linear(in_features, out_features, bias=getattr(self.config, "mlp_bias", False))
 
+    def _separate(self, x: Tensor, gate: nn.Module, up: nn.Module, down: nn.Module) -> Tensor:
+        if is_plain(x) and (weights := plain_weights(gate, up, down)):
+            return gated_mlp(x, *weights, activation=self.activation)
+        return down(gated_activation(gate(x), up(x), self.activation))
+
     def extra_repr(self) -> str:
         return f"activation={self.activation}"
 
@@ -52,7 +58,7 @@ class SwiGLUMLP(_GatedMLP):
         self.down_proj = self._linear(self.intermediate_size, self.hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(gated_activation(self.gate_proj(x), self.up_proj(x), self.activation))
+        return self._separate(x, self.gate_proj, self.up_proj, self.down_proj)
 
 
 class PackedSwiGLUMLP(_GatedMLP):
@@ -64,6 +70,8 @@ class PackedSwiGLUMLP(_GatedMLP):
         self.down_proj = self._linear(self.intermediate_size, self.hidden_size)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
+        if is_plain(hidden_states) and (weights := plain_weights(self.gate_up_proj, self.down_proj)):
+            return packed_gated_mlp(hidden_states, *weights, activation=self.activation)
         return self.down_proj(packed_gated_activation(self.gate_up_proj(hidden_states), self.activation))
 
 
@@ -77,4 +85,4 @@ class BlockSparseTop2MLP(_GatedMLP):
         self.w3 = self._linear(self.hidden_size, self.intermediate_size)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return self.w2(gated_activation(self.w1(hidden_states), self.w3(hidden_states), self.activation))
+        return self._separate(hidden_states, self.w1, self.w3, self.w2)
