@@ -1,6 +1,10 @@
 """Time forward plus backward in bf16, beside the peers and the ceilings of this machine.
 
-Without a GPU the cases run on a few tokens, and no target is judged.
+A case's name says where it has another dtype, or is forward only ("decode"). Without a GPU the cases run at small
+sizes, and no target is judged.
+
+Liger's experts tune themselves for minutes at each new shape, so they run only if --contenders names liger.
+LIGER_FUSED_MOE_AUTOTUNE=0 in the environment pins them to one untuned configuration.
 """
 
 import argparse
@@ -12,7 +16,7 @@ import torch
 
 from benchmarks import report, runner, timing
 from benchmarks.cases import CASES
-from benchmarks.targets import OURS
+from benchmarks.targets import PEERS
 
 
 def _parse(argv):
@@ -36,6 +40,7 @@ def _parse(argv):
         parser.error(f"no case matches; there are: {', '.join(case.name for case in CASES)}")
     if args.rounds is not None and args.rounds < 2:
         parser.error("--rounds must be at least 2")
+    args.named = args.contenders is not None
     args.contenders = args.contenders or [name for name in runner.CONTENDERS if runner.is_available(name, args.device)]
     return args
 
@@ -49,12 +54,13 @@ def main(argv=None):
 
     entries = []
     for case in args.cases:
-        result = runner.run_case(case, args.contenders, args.device, ceilings, args.rounds)
+        contenders = [name for name in args.contenders if args.named or name not in case.op.only_if_named]
+        result = runner.run_case(case, contenders, args.device, ceilings, args.rounds)
         entries.append(report.record(case, result, judged=args.device == "cuda"))
         print(report.row(entries[-1], args.contenders), flush=True)
         if args.json:  # After every case, so that a run that is cut short leaves its figures.
             args.json.write_text(json.dumps({**machine, "ceilings": ceilings, "cases": entries}, indent=2) + "\n")
-    return int(any(OURS in entry["errors"] for entry in entries))
+    return int(any(name not in PEERS for entry in entries for name in entry["errors"]))
 
 
 if __name__ == "__main__":

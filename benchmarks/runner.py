@@ -1,4 +1,4 @@
-"""Runs one case: every contender on inputs of its own, alternated in rounds."""
+"""Runs one case: the contenders are alternated in rounds."""
 
 import contextlib
 import importlib.util
@@ -6,11 +6,13 @@ import importlib.util
 import torch
 
 from benchmarks import timing
-from benchmarks.targets import OURS, Result
+from benchmarks.cases.base import VARIANTS, Built
+from benchmarks.targets import OURS, PEERS, Result
 
-CONTENDERS = (OURS, "eager", "compile", "native", "liger")
+CONTENDERS = (OURS, *PEERS, *VARIANTS)
 ROUNDS = 9
 HOST_BOUND_ROUNDS = 41
+LONG_ROUNDS, LONG_MS = 5, 100  # Fewer rounds where one round of all the contenders takes this long.
 CPU_TOKENS = 32
 
 
@@ -18,12 +20,22 @@ def is_available(contender, device):
     return contender != "liger" or (device == "cuda" and importlib.util.find_spec("liger_kernel") is not None)
 
 
-def _function(op, contender):
-    """The contender's call for this op, or None if it has none."""
+def _call(case, contender):
+    """The contender's call for this case, or None if it has none."""
+    op = case.op
+    if contender in case.without:
+        return None
+    if contender in VARIANTS:
+        return op.variants[contender].call if contender in op.variants else None
+    return getattr(op, {OURS: "ours", "compile": "eager"}.get(contender, contender))
+
+
+def _function(call, contender, inputs):
+    function = call.build(*inputs) if isinstance(call, Built) else call
     if contender == "compile":
         torch.compiler.reset()  # Or cases that share a function would also pay for each other's guards.
-        return torch.compile(op.eager, dynamic=False, fullgraph=True)
-    return getattr(op, "ours" if contender == OURS else contender)
+        return torch.compile(function, dynamic=False, fullgraph=True)
+    return function
 
 
 def _training_step(function, inputs):
@@ -32,6 +44,14 @@ def _training_step(function, inputs):
     outputs = function(*inputs)
     grads = [torch.randn_like(output) for output in (outputs if isinstance(outputs, tuple) else (outputs,))]
     return lambda: torch.autograd.grad(function(*inputs), leaves, grads)
+
+
+def _inference_step(function, inputs):
+    return torch.no_grad()(lambda: function(*inputs))
+
+
+def _setting(op, contender):
+    return op.variants[contender].context() if contender in op.variants else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -49,26 +69,31 @@ def _limit_ms(op, inputs, ceilings):
 
 
 def run_case(case, contenders, device, ceilings, rounds=None):
-    tokens = case.tokens if device == "cuda" else min(case.tokens, CPU_TOKENS)
-    result = Result(case.name, _limit_ms(case.op, case.op.inputs("meta", tokens, **case.sizes), ceilings))
+    op, tokens, sizes = case.op, case.tokens, case.sizes
+    if device == "cpu":
+        tokens, sizes = min(tokens, CPU_TOKENS), sizes | op.cpu_sizes
+    result = Result(case.name, _limit_ms(op, op.inputs("meta", tokens, **sizes), ceilings))
 
-    batches = {}
+    batches, inputs = {}, None
     for contender in contenders:
-        with _reporting_failure(result, contender):
-            function = _function(case.op, contender)
-            if function is None:
-                continue
-            torch.manual_seed(0)
-            step = _training_step(function, case.op.inputs(device, tokens, **case.sizes))
+        if (call := _call(case, contender)) is None:
+            continue
+        with _reporting_failure(result, contender), _setting(op, contender):
+            if inputs is None or not op.shares_inputs:
+                torch.manual_seed(0)
+                inputs = op.inputs(device, tokens, **sizes)
+            step = (_training_step if op.trains else _inference_step)(_function(call, contender, inputs), inputs)
             batches[contender] = step, timing.calls_per_batch(step, device)
             if device == "cuda":
                 result.peak_mib[contender] = timing.peak_mib(step)
 
     samples = {contender: [] for contender in batches}
-    for _ in range(rounds or (HOST_BOUND_ROUNDS if case.host_bound else ROUNDS)):
+    for done in range(rounds or (HOST_BOUND_ROUNDS if case.host_bound else ROUNDS)):
+        if not rounds and done >= LONG_ROUNDS and sum(times[-1] for times in samples.values() if times) > LONG_MS:
+            break
         for contender, (step, calls) in batches.items():
             if contender not in result.errors:
-                with _reporting_failure(result, contender):
+                with _reporting_failure(result, contender), _setting(op, contender):
                     samples[contender].append(timing.time_batch(step, calls, device))
 
     for contender, times in samples.items():

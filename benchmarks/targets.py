@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 OURS = "fusedops"
+PEERS = ("eager", "compile", "native", "bmm", "liger")
 
 
 @dataclass
@@ -21,8 +22,11 @@ class Result:
 
     def speedup(self, peer=None):
         """How many times faster we are than `peer`, or than the best one. None if either side was not timed."""
-        times = [ms for name, ms in self.ms.items() if name != OURS and peer in (None, name)]
+        times = [ms for name, ms in self.ms.items() if name in PEERS and peer in (None, name)]
         return min(times) / self.ms[OURS] if times and OURS in self.ms else None
+
+    def lowest_peer_mib(self):
+        return min((mib for name, mib in self.peak_mib.items() if name in PEERS), default=None)
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,23 @@ class Speedup:
         return f"{self.least:g}x {self.over or 'best'}"
 
 
+@dataclass(frozen=True)
+class Memory:
+    """Peak at no more than this multiple of the lowest peer's memory."""
+
+    most: float
+
+    def value(self, result):
+        lowest = result.lowest_peer_mib()
+        return result.peak_mib[OURS] / lowest if lowest and OURS in result.peak_mib else None
+
+    def __str__(self):
+        return f"{self.most:g}x memory"
+
+
 def is_met(target, result):
     """True or False, or None where a contender that the target needs was not timed."""
     value = target.value(result)
-    return None if value is None else value >= target.least
+    if value is None:
+        return None
+    return value <= target.most if isinstance(target, Memory) else value >= target.least

@@ -27,7 +27,8 @@ def time_batch(step, calls, device):
 
 def calls_per_batch(step, device):
     """Warms `step` up, and says how many calls fill a batch."""
-    step()
+    if time_batch(step, 1, device) > BATCH_MS:
+        return 1
     return max(1, round(BATCH_MS / time_batch(step, 3, device)))
 
 

@@ -1,49 +1,14 @@
-"""The list of cases. An Op says how to call each contender; a Case gives it sizes and targets."""
+"""Activations, RoPE and the norms."""
 
-import importlib
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 
 import fusedops
+from benchmarks.cases.base import Case, Op, leaf, liger
 from benchmarks.targets import OfCeiling, Speedup
 from tests import references
-
-
-@dataclass(frozen=True)
-class Op:
-    """Every callable but `inputs` takes the op's inputs, in order."""
-
-    inputs: Callable  # (device, tokens, **sizes) -> tensors; those that require grad are differentiated
-    ours: Callable
-    eager: Callable  # Also what torch.compile is given.
-    traffic: Callable  # The fewest bytes that forward and backward can move.
-    flops: Callable = lambda *inputs: 0
-    native: Callable | None = None  # PyTorch's own fused call.
-    liger: Callable | None = None
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    op: Op
-    tokens: int
-    sizes: dict
-    targets: tuple = ()
-    host_bound: bool = False  # Host timings swing, so these get many more rounds.
-
-
-@cache
-def _liger(module, function):
-    """Imported at first use, since Liger-Kernel is optional."""
-    return getattr(importlib.import_module(f"liger_kernel.ops.{module}"), function).apply
-
-
-def _leaf(device, *shape):
-    return torch.randn(shape, dtype=torch.bfloat16, device=device, requires_grad=True)
 
 
 def _rows(activations, parameters=0):
@@ -51,14 +16,14 @@ def _rows(activations, parameters=0):
 
     def inputs(device, tokens, width):
         shapes = [(tokens, width)] * activations + [(width,)] * parameters
-        return [_leaf(device, *shape) for shape in shapes]
+        return [leaf(device, *shape) for shape in shapes]
 
     return inputs
 
 
 def _rope_inputs(device, tokens, batch, q_heads, k_heads, head_dim):
     seq = tokens // batch
-    q, k = (_leaf(device, batch, seq, heads, head_dim).detach().transpose(1, 2) for heads in (q_heads, k_heads))
+    q, k = (leaf(device, batch, seq, heads, head_dim).detach().transpose(1, 2) for heads in (q_heads, k_heads))
     tables = references.rope_tables(torch.arange(seq, device=device)[None], head_dim, torch.bfloat16)
     return [q.requires_grad_(), k.requires_grad_(), *tables]
 
@@ -73,28 +38,28 @@ SWIGLU = Op(
     ours=fusedops.swiglu,
     eager=references.swiglu,
     traffic=_passes(8),
-    liger=lambda gate, up: _liger("swiglu", "LigerSiLUMulFunction")(gate, up),
+    liger=lambda gate, up: liger("swiglu", "LigerSiLUMulFunction")(gate, up),
 )
 PACKED_SWIGLU = Op(
     inputs=_rows(1),
     ours=fusedops.packed_gated_activation,
     eager=references.packed_gated_activation,
     traffic=_passes(4),
-    liger=lambda gate_up: _liger("swiglu", "LigerSiLUMulFunction")(*gate_up.chunk(2, dim=-1)),
+    liger=lambda gate_up: liger("swiglu", "LigerSiLUMulFunction")(*gate_up.chunk(2, dim=-1)),
 )
 GEGLU = Op(
     inputs=_rows(2),
     ours=partial(fusedops.gated_activation, activation="gelu_tanh"),
     eager=lambda gate, up: references.gated_activation(gate, up, "gelu_tanh"),
     traffic=_passes(8),
-    liger=lambda gate, up: _liger("geglu", "LigerGELUMulFunction")(gate, up),
+    liger=lambda gate, up: liger("geglu", "LigerGELUMulFunction")(gate, up),
 )
 ROPE = Op(
     inputs=_rope_inputs,
     ours=fusedops.rope,
     eager=references.rope,
     traffic=lambda q, k, cos, sin: 4 * (q.nbytes + k.nbytes),
-    liger=lambda *inputs: _liger("rope", "LigerRopeFunction")(*inputs),
+    liger=lambda *inputs: liger("rope", "LigerRopeFunction")(*inputs),
 )
 RMS_NORM = Op(
     inputs=_rows(1, 1),
@@ -102,28 +67,28 @@ RMS_NORM = Op(
     eager=references.rms_norm,
     traffic=_passes(5),
     native=lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-6),
-    liger=lambda x, weight: _liger("rms_norm", "LigerRMSNormFunction")(x, weight, 1e-6),
+    liger=lambda x, weight: liger("rms_norm", "LigerRMSNormFunction")(x, weight, 1e-6),
 )
 ADD_RMS_NORM = Op(
     inputs=_rows(2, 1),
     ours=fusedops.add_rms_norm,
     eager=references.add_rms_norm,
     traffic=_passes(8),
-    liger=lambda *inputs: _liger("fused_add_rms_norm", "LigerFusedAddRMSNormFunction")(*inputs, 1e-6),
+    liger=lambda *inputs: liger("fused_add_rms_norm", "LigerFusedAddRMSNormFunction")(*inputs, 1e-6),
 )
 LAYER_NORM = Op(
     inputs=_rows(1, 2),
     ours=fusedops.layer_norm,
     eager=references.layer_norm,  # This is F.layer_norm already, so there is no native entry.
     traffic=_passes(5),
-    liger=lambda *inputs: _liger("layer_norm", "LigerLayerNormFunction")(*inputs, 1e-5),
+    liger=lambda *inputs: liger("layer_norm", "LigerLayerNormFunction")(*inputs, 1e-5),
 )
 POLY_NORM = Op(
-    inputs=lambda device, tokens, width: [_leaf(device, tokens, width), _leaf(device, 3), _leaf(device)],
+    inputs=lambda device, tokens, width: [leaf(device, tokens, width), leaf(device, 3), leaf(device)],
     ours=fusedops.poly_norm,
     eager=references.poly_norm,
     traffic=_passes(5),
-    liger=lambda *inputs: _liger("poly_norm", "LigerPolyNormFunction")(*inputs, 1e-6),
+    liger=lambda *inputs: liger("poly_norm", "LigerPolyNormFunction")(*inputs, 1e-6),
 )
 
 _LLAMA_HEADS = {"q_heads": 32, "k_heads": 8, "head_dim": 128}

@@ -1,0 +1,83 @@
+"""An Op says how to call each contender; a Case gives it sizes and targets."""
+
+import contextlib
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+
+import torch
+
+# Other ways to make our own call. They are shown beside it, and are no peers.
+VARIANTS = (
+    "portable",  # the kernels for any card and alignment
+    "no-epilogue",  # gated_mlp on cuBLASLt and the standalone activation
+    "activation-only",  # torch's Linears around our activation, as for projections that are not plain
+    "tuned",  # Llama 4 with autotuning, and its shared expert on a second stream
+)
+
+
+@dataclass(frozen=True)
+class Built:
+    """A contender that is set up outside the timing: `build` takes the inputs, and returns the function of them."""
+
+    build: Callable
+
+
+@dataclass(frozen=True)
+class Variant:
+    call: Callable | Built
+    context: Callable = contextlib.nullcontext  # Around forward and backward.
+
+
+@dataclass(frozen=True)
+class Op:
+    """Every callable but `inputs` takes the op's inputs, in order."""
+
+    inputs: Callable  # (device, tokens, **sizes) -> tensors; those that require grad are differentiated
+    ours: Callable | Built
+    eager: Callable | Built  # Also what torch.compile is given.
+    traffic: Callable  # The fewest bytes that a step can move.
+    flops: Callable = lambda *inputs: 0
+    native: Callable | Built | None = None  # PyTorch's own fused call.
+    bmm: Callable | Built | None = None
+    liger: Callable | None = None
+    variants: dict[str, Variant] = field(default_factory=dict)
+    only_if_named: tuple = ()  # Contenders that take minutes to start.
+    shares_inputs: bool = False  # Only where no contender overwrites them.
+    trains: bool = True  # Otherwise a step is forward alone.
+    cpu_sizes: dict = field(default_factory=dict)  # These replace a case's on the CPU.
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    op: Op
+    tokens: int
+    sizes: dict
+    targets: tuple = ()
+    host_bound: bool = False  # Host timings swing, so these get many more rounds.
+    without: tuple = ()  # Contenders that this case leaves out.
+
+
+@cache
+def liger(module, function):
+    """Imported at first use, since Liger-Kernel is optional."""
+    return getattr(importlib.import_module(f"liger_kernel.ops.{module}"), function).apply
+
+
+def leaf(device, *shape, dtype=torch.bfloat16):
+    return torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
+
+
+def parameter(device, *shape, dtype=torch.bfloat16):
+    """N(0, 0.02), as a model's weights start."""
+    return torch.nn.Parameter(torch.empty(shape, dtype=dtype, device=device).normal_(0, 0.02))
+
+
+def holding(parameters, module_class, config, **options):
+    """A module whose parameters are these very tensors, by name, with none of its own ever allocated."""
+    with torch.device("meta"):
+        module = module_class(config, **options)
+    module.load_state_dict(parameters, assign=True)
+    return module
