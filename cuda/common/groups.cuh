@@ -1,0 +1,51 @@
+// Reads the groups' offsets on the device. A whole warp calls these, and its lanes share out the groups.
+#pragma once
+
+#include "common/packet.cuh"
+#include "ops/grouped_linear.h"
+
+#define ALL_LANES 0xffffffffu
+
+// The end of the last group, or -1 if the offsets are not sound.
+static __device__ __forceinline__ int64_t grouped_rows(const fo_tensor &offsets, int64_t rows) {
+  if (!fo_given(&offsets)) return rows;
+  bool sound = true;
+#pragma unroll 4
+  for (int64_t group = threadIdx.x % WARP; group < offsets.shape[0]; group += WARP) {
+    sound &= fo_group_is_sound(&offsets, group, rows);
+  }
+  return __all_sync(ALL_LANES, sound) ? fo_group_end(&offsets, offsets.shape[0] - 1, rows) : -1;
+}
+
+typedef struct {
+  int64_t group, first, end;
+} group_rows;
+
+// Cuts each of the sound groups, and then the rows past them as one group more, into tiles of HEIGHT rows.
+// Returns the rows of tile number `tile`, which are none if there are fewer tiles.
+template <int HEIGHT>
+static __device__ __forceinline__ group_rows find_row_tile(const fo_tensor &offsets, int64_t rows, int tile) {
+  if (!fo_given(&offsets)) return {0, (int64_t)tile * HEIGHT, fo_min((tile + INT64_C(1)) * HEIGHT, rows)};
+  int64_t groups = offsets.shape[0], run = groups / WARP + 1;
+  auto end_of = [&](int64_t group) { return group < groups ? fo_group_end(&offsets, group, rows) : rows; };
+  auto tiles_of = [&](int64_t group) { return (int)fo_ceil_div(end_of(group) - end_of(group - 1), HEIGHT); };
+
+  int lane = threadIdx.x % WARP, own = 0;
+#pragma unroll 1
+  for (int64_t i = 0; i < run; i++) own += tiles_of(lane * run + i);
+  int through = own;
+#pragma unroll
+  for (int distance = 1; distance < WARP; distance *= 2) {
+    int below = __shfl_up_sync(ALL_LANES, through, distance);
+    if (lane >= distance) through += below;
+  }
+  int owner = __popc(__ballot_sync(ALL_LANES, through <= tile));
+  if (owner == WARP) return {groups, rows, rows};
+
+  tile -= __shfl_sync(ALL_LANES, through - own, owner);
+  int64_t group = owner * run;
+#pragma unroll 1
+  for (; tile >= tiles_of(group); group++) tile -= tiles_of(group);
+  int64_t first = end_of(group - 1) + (int64_t)tile * HEIGHT;
+  return {group, first, fo_min(first + HEIGHT, end_of(group))};
+}

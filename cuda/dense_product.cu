@@ -1,0 +1,43 @@
+#include "gemm/cublas.h"
+#include "gemm/portable.h"
+#include "products.h"
+
+// The same sums with x and weight exchanged, where that makes y's rows dense.
+static dense_product_args with_dense_rows(const dense_product_args &args) {
+  dense_product_args same = args;
+  if (args.y.strides[0] == 1 && args.y.strides[1] > 1 && !fo_given(&args.bias)) {
+    same.x = args.weight, same.weight = args.x;
+    same.y = fo_transposed(&args.y, 0);
+  }
+  return same;
+}
+
+void dense_product_cuda(const dense_product_args *given, const fo_gpu *gpu) {
+  if (given->y.shape[0] == 0 || given->y.shape[1] == 0) return;
+  dense_product_args args = with_dense_rows(*given);
+  if (!gpu->portable && launch_with_cublas(args, gpu)) return;
+
+  // As one group where it can be, which may reach the Hopper kernel.
+  bool sums_over_rows = args.x.strides[1] != 1 && args.weight.strides[1] != 1;
+  if (sums_over_rows && !fo_given(&args.bias) && (!args.accumulate || args.y.dtype == FO_F32)) {
+    grouped_weight_gradient_args gradient = {
+        .dy = fo_transposed(&args.x, 0),
+        .x = fo_transposed(&args.weight, 0),
+        .dweight = fo_as_one_group(&args.y),
+        .accumulate = args.accumulate,
+        .tf32 = args.tf32,
+    };
+    grouped_weight_gradient_cuda(&gradient, gpu);
+  } else if (!args.accumulate && args.y.dtype == args.x.dtype) {
+    grouped_product_args product = {
+        .x = args.x,
+        .weight = fo_as_one_group(&args.weight),
+        .bias = fo_given(&args.bias) ? fo_as_one_group(&args.bias) : args.bias,
+        .y = args.y,
+        .tf32 = args.tf32,
+    };
+    grouped_product_cuda(&product, gpu);
+  } else {
+    launch_portable(args, gpu);
+  }
+}

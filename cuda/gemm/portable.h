@@ -1,0 +1,9 @@
+// The portable GEMM: any sizes, strides and alignment, on sm_80 and later.
+#pragma once
+
+#include "ops/dense_product.h"
+#include "ops/grouped_linear.h"
+
+void launch_portable(const grouped_product_args &args, const fo_gpu *gpu);
+void launch_portable(const grouped_weight_gradient_args &args, const fo_gpu *gpu);
+void launch_portable(const dense_product_args &args, const fo_gpu *gpu);
