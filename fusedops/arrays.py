@@ -19,6 +19,7 @@ class Backend:
     empty: Callable[..., Array]  # (like, shape, dtype=None); contiguous, on like's device
     are_halves: Callable[[Array, Array], bool]  # whether two arrays are the halves of one's last dimension
     float32: Any
+    int32: Any
     kernels: Any = _C
     traced: bool = False  # sizes may be symbolic, and arrays may have no memory
     allows_tf32: Callable[[], bool] = bool
@@ -65,6 +66,7 @@ _NUMPY = Backend(
     empty=lambda like, shape, dtype=None: np.empty(shape, like.dtype if dtype is None else dtype),
     are_halves=lambda first, second: _are_halves(first, second, lambda array: array.ctypes.data),
     float32=np.dtype(np.float32),
+    int32=np.dtype(np.int32),
 )
 
 
@@ -84,7 +86,7 @@ def _cupy_backend(cupy: Any) -> Backend:
         with matrix.device:
             return matrix if matrix.strides[-1] == matrix.itemsize and matrix.strides[0] else matrix.copy("C")
 
-    return Backend(empty_like, empty, are_halves, _NUMPY.float32, dense_rows=dense_rows)
+    return Backend(empty_like, empty, are_halves, _NUMPY.float32, _NUMPY.int32, dense_rows=dense_rows)
 
 
 def _standard_backend(namespace: Any, name: str) -> Backend:
@@ -99,4 +101,5 @@ def _standard_backend(namespace: Any, name: str) -> Backend:
         empty=empty,
         are_halves=lambda first, second: False,
         float32=namespace.float32,
+        int32=namespace.int32,
     )

@@ -1,10 +1,12 @@
 """The public functions. On torch tensors they are differentiable; other arrays get the forward pass."""
 
+import math
 from typing import Any
 
 from fusedops import ops
 from fusedops.arrays import Array, is_torch
 from fusedops.kernel_config import DEFAULT, KernelConfig
+from fusedops.ops.products import Gate
 
 
 def _differentiable(name: str, *arguments: Any) -> Any:
@@ -150,3 +152,33 @@ def poly_norm(x: Array, weight: Array, bias: Array, eps: float = 1e-6) -> Array:
     if is_torch(x):
         return _differentiable("PolyNormFunction", x, weight, bias, eps)
     return ops.poly_norm.forward(x, weight, bias, eps)
+
+
+def moe_experts(
+    x: Array,
+    gate_up: Array,
+    down: Array,
+    top_k_index: Array,
+    top_k_weights: Array,
+    *,
+    gate_up_bias: Array | None = None,
+    down_bias: Array | None = None,
+    activation: str = "silu",
+    layout: str = "halves",
+    limit: float = math.inf,
+    up_offset: float = 0.0,
+) -> Array:
+    """For each token of x [tokens, H], the weighted sum of its k experts' gated MLPs.
+
+    gate_up is [E, 2I, H] and down [E, H, I], with any strides; top_k_index and top_k_weights are [tokens, k]. An id
+    equal to E adds nothing, and any other outside [0, E) makes its token NaN. An expert's hidden value is
+    activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset), where gate and up are the "halves" of
+    gate_up's outputs or "interleaved"; if `layout` is "ungated", gate_up is [E, I, H] and it is activation(gate).
+    """
+    arrays = (x, gate_up, down, top_k_index, top_k_weights)
+    gate = Gate(activation, layout, limit, up_offset)
+    if is_torch(x):
+        import fusedops.autograd.moe_experts as adapter
+
+        return adapter.moe_experts(*arrays, gate_up_bias, down_bias, gate)
+    return ops.moe_experts.forward(*arrays, gate_up_bias=gate_up_bias, down_bias=down_bias, **gate._asdict())

@@ -5,12 +5,15 @@ from fusedops.autograd.add_rms_norm import AddRMSNormFunction
 from fusedops.autograd.gated_activation import GatedActivationFunction, PackedGatedActivationFunction, SwiGLUFunction
 from fusedops.autograd.grouped_linear import GroupedLinearFunction
 from fusedops.autograd.layer_norm import LayerNormFunction
+from fusedops.autograd.moe_experts import ExpertsDownFunction, ExpertsUpFunction
 from fusedops.autograd.poly_norm import PolyNormFunction
 from fusedops.autograd.rms_norm import RMSNormFunction
 from fusedops.autograd.rope import RoPEFunction
 
 __all__ = [
     "AddRMSNormFunction",
+    "ExpertsDownFunction",
+    "ExpertsUpFunction",
     "GatedActivationFunction",
     "GroupedLinearFunction",
     "LayerNormFunction",

@@ -97,6 +97,7 @@ DIRECT = Backend(
     _empty,
     _are_halves,
     torch.float32,
+    torch.int32,
     allows_tf32=_allows_tf32,
     on_gpu=_on_gpu,
     dense_rows=_dense_rows,

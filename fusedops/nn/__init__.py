@@ -1,6 +1,17 @@
 """PyTorch modules, with the parameter names and shapes of those they replace, so that checkpoints load both ways."""
 
+from fusedops.nn.experts import Experts
+from fusedops.nn.llama4 import Llama4MoE
 from fusedops.nn.mlp import BlockSparseTop2MLP, PackedSwiGLUMLP, SwiGLUMLP
 from fusedops.nn.norm import LayerNorm, PolyNorm, RMSNorm
 
-__all__ = ["BlockSparseTop2MLP", "LayerNorm", "PackedSwiGLUMLP", "PolyNorm", "RMSNorm", "SwiGLUMLP"]
+__all__ = [
+    "BlockSparseTop2MLP",
+    "Experts",
+    "LayerNorm",
+    "Llama4MoE",
+    "PackedSwiGLUMLP",
+    "PolyNorm",
+    "RMSNorm",
+    "SwiGLUMLP",
+]

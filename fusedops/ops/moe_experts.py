@@ -1,0 +1,225 @@
+"""out[t] = the sum over token t's slots of weight * down[e] @ gate(gate_up[e] @ x[t]), where e is the slot's expert.
+
+Each pass has two halves, up and down, which meet at the pre-activations.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fusedops.arrays import Array, Backend, backend_of
+from fusedops.kernel_config import DEFAULT, KernelConfig
+from fusedops.ops import products
+from fusedops.ops.moe_experts_checks import check_like_x, check_routing, check_weights
+from fusedops.ops.products import Gate
+from fusedops.ops.routing import Routing, combine, gather_rows, route, weight_gradient
+
+# (outputs, rows). A product at least this large gets its rows from a pass of their own, which then costs next to
+# nothing, so that it can load them by TMA. A smaller one gathers them itself.
+SEPARATE_GATHER_FROM = (4096, 4096)
+
+Gradients = tuple[Array | None, ...]
+
+
+class Plan(NamedTuple):
+    """All that a call needs besides its arrays."""
+
+    gate: Gate
+    forward: KernelConfig
+    dx: KernelConfig
+    dw: KernelConfig
+    scales_input: bool = False  # As in Llama 4, where the routing weights scale an expert's input, not its output.
+    scales_first: bool = False  # The tokens are scaled where they lie and the product gathers them: top 1 only.
+    separate_dout: bool = False  # Backward gathers its incoming gradient in a pass of its own at any size.
+    autotune: bool = False
+
+
+def default_plan(gate: Gate) -> Plan:
+    """Dynamo cannot trace a KernelConfig that is a field's default."""
+    return Plan(gate, DEFAULT, DEFAULT, DEFAULT)
+
+
+def _gathers_separately(outputs: int, routing: Routing) -> bool:
+    return outputs >= SEPARATE_GATHER_FROM[0] and routing.token_of_row.shape[0] >= SEPARATE_GATHER_FROM[1]
+
+
+def _expert_inputs(
+    backend: Backend, x: Array, gate_up: Array, weights: Array | None, routing: Routing, plan: Plan
+) -> tuple[Array, Array | None]:
+    """A matrix, and the index by which a product still has to gather its rows."""
+    if plan.scales_first and weights is not None:
+        return gather_rows(backend, x, None, weights[:, 0], gate_up.dtype), routing.token_of_row
+    if plan.scales_input:
+        return gather_rows(backend, x, routing.token_of_row, routing.scales, gate_up.dtype), None
+    if _gathers_separately(gate_up.shape[1], routing):
+        return gather_rows(backend, x, routing.token_of_row), None
+    return x, routing.token_of_row
+
+
+def _bias_gradient(
+    backend: Backend, dy: Array, bias: Array, offsets: Array, gather: Array | None = None, scales: Array | None = None
+) -> Array:
+    dbias = backend.empty_like(bias)
+    backend.kernels.grouped_bias_gradient(dy, offsets, gather, scales, dbias)
+    return dbias
+
+
+def up_forward(
+    backend: Backend, x: Array, gate_up: Array, bias: Array | None, weights: Array | None, routing: Routing, plan: Plan
+) -> tuple[Array, Array]:
+    """(pre-activations, hidden), a row for each slot. `weights` are the routing weights, if they scale the input."""
+    inputs, gather = _expert_inputs(backend, x, gate_up, weights, routing, plan)
+    return products.gate_forward(
+        backend, inputs, gate_up, routing.offsets, plan.gate, bias=bias, gather=gather, config=plan.forward
+    )
+
+
+def down_forward(
+    backend: Backend,
+    hidden: Array,
+    down: Array,
+    bias: Array | None,
+    addend: Array | None,
+    routing: Routing,
+    plan: Plan,
+    out: Array,
+) -> Array:
+    """Fills `out`. If the routing has each row's slot, the product puts its rows back in the slots' order itself."""
+    scatter = routing.slot_of_row
+    y = products.grouped(backend, hidden, down, routing.offsets, bias, scatter=scatter, config=plan.forward)
+    scales = None if plan.scales_input else routing.scales
+    return combine(backend, y, routing.row_of_slot, scales, out, addend=addend, scattered=scatter is not None)
+
+
+def down_backward(
+    backend: Backend,
+    dout: Array,
+    activations: Array,
+    down: Array,
+    bias: Array | None,
+    weights: Array | None,
+    routing: Routing,
+    plan: Plan,
+    needed: Sequence[bool],
+) -> Gradients:
+    """(dpre, ddown, dbias, dweights). `activations` is `pre` if the first or last is needed, and else `hidden`."""
+    needs_dpre, needs_ddown, needs_dbias, needs_dweights = needed
+    offsets, scales = routing.offsets, None if plan.scales_input else routing.scales
+    dy, gather = dout, routing.token_of_row
+    dpre = ddown = dweights = None
+    dbias = _bias_gradient(backend, dout, bias, offsets, gather, scales) if needs_dbias else None
+    if needs_dpre or needs_dweights:
+        if plan.separate_dout or _gathers_separately(down.shape[2], routing):
+            dy, gather = gather_rows(backend, dout, gather), None
+        dpre, hidden, dscales = products.gate_backward(
+            backend,
+            dy,
+            down,
+            offsets,
+            activations,
+            plan.gate,
+            gather=gather,
+            scales=scales,
+            needs_hidden=needs_ddown,
+            needs_dscales=needs_dweights,
+            config=plan.dx,
+        )
+        if needs_dweights:
+            through_bias = () if bias is None else (dout, bias, offsets)
+            dweights = weight_gradient(backend, weights, routing.row_of_slot, dscales, *through_bias)
+        del dscales
+        if not needs_dpre:
+            dpre = None
+    elif needs_ddown:
+        dy, gather, hidden = gather_rows(backend, dout, gather, scales), None, activations
+    if needs_ddown:
+        ddown = backend.empty_like(down)
+        products.weight_gradient(backend, dy, hidden, offsets, ddown, dy_gather=gather, config=plan.dw)
+    return dpre, ddown, dbias, dweights
+
+
+def up_backward(
+    backend: Backend,
+    dpre: Array,
+    x: Array,
+    gate_up: Array,
+    bias: Array | None,
+    weights: Array | None,
+    routing: Routing,
+    plan: Plan,
+    needed: Sequence[bool],
+) -> Gradients:
+    """(dx, dgate_up, dbias, dweights)."""
+    needs_dx, needs_dgate_up, needs_dbias, needs_dweights = needed
+    dx = dgate_up = dweights = None
+    if needs_dx or needs_dweights:
+        dinputs = products.grouped(backend, dpre, gate_up.mT, routing.offsets, config=plan.dx)
+        if needs_dweights:
+            dweights = weight_gradient(backend, weights, routing.row_of_slot, None, x, dinputs)
+        if needs_dx:
+            scales = routing.scales if plan.scales_input else None
+            dx = combine(backend, dinputs, routing.row_of_slot, scales, backend.empty(x, x.shape))
+        del dinputs  # before the weight's gradient is allocated
+    if needs_dgate_up:
+        inputs, gather = _expert_inputs(backend, x, gate_up, weights, routing, plan)
+        dgate_up = backend.empty_like(gate_up)
+        products.weight_gradient(backend, dpre, inputs, routing.offsets, dgate_up, x_gather=gather, config=plan.dw)
+    dbias = _bias_gradient(backend, dpre, bias, routing.offsets) if needs_dbias else None
+    return dx, dgate_up, dbias, dweights
+
+
+def _routed(
+    x: Array, gate_up: Array, down: Array, index: Array, weights: Array, biases: Sequence[Array | None], gate: Gate
+) -> tuple[Backend, Routing, Plan]:
+    backend = backend_of(x, "moe_experts: x")
+    check_weights("moe_experts", x, gate_up, down, biases, gate)
+    check_routing("moe_experts", x, index, weights)
+    return backend, route(backend, index, weights, gate_up.shape[0]), default_plan(gate)
+
+
+def forward(
+    x: Array,
+    gate_up: Array,
+    down: Array,
+    top_k_index: Array,
+    top_k_weights: Array,
+    *,
+    gate_up_bias: Array | None = None,
+    down_bias: Array | None = None,
+    activation: str = "silu",
+    layout: str = "halves",
+    limit: float = math.inf,
+    up_offset: float = 0.0,
+) -> Array:
+    gate = Gate(activation, layout, limit, up_offset)
+    backend, routing, plan = _routed(x, gate_up, down, top_k_index, top_k_weights, (gate_up_bias, down_bias), gate)
+    hidden = up_forward(backend, x, gate_up, gate_up_bias, None, routing, plan)[1]
+    return down_forward(backend, hidden, down, down_bias, None, routing, plan, backend.empty(x, x.shape))
+
+
+def backward(
+    dout: Array,
+    x: Array,
+    gate_up: Array,
+    down: Array,
+    top_k_index: Array,
+    top_k_weights: Array,
+    *,
+    gate_up_bias: Array | None = None,
+    down_bias: Array | None = None,
+    needed: Sequence[bool] = (True,) * 6,
+    **gate_settings: Any,
+) -> Gradients:
+    """(dx, dgate_up, ddown, dtop_k_weights, dgate_up_bias, ddown_bias). It computes the pre-activations again."""
+    check_like_x("moe_experts", "dout", dout, x)
+    biases = (gate_up_bias, down_bias)
+    backend, routing, plan = _routed(x, gate_up, down, top_k_index, top_k_weights, biases, Gate(**gate_settings))
+    up_needed = (needed[0], needed[1], needed[4] and gate_up_bias is not None, False)
+    down_needed = (any(up_needed), needed[2], needed[5] and down_bias is not None, needed[3])
+    activations = up_forward(backend, x, gate_up, gate_up_bias, None, routing, plan)[not (any(up_needed) or needed[3])]
+    dpre, ddown, ddown_bias, dweights = down_backward(
+        backend, dout, activations, down, down_bias, top_k_weights, routing, plan, down_needed
+    )
+    del activations
+    dx, dgate_up, dbias, _ = up_backward(backend, dpre, x, gate_up, gate_up_bias, None, routing, plan, up_needed)
+    return dx, dgate_up, ddown, dweights, dbias, ddown_bias
