@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from tests.support.accuracy import as_tuple, assert_results_accurate, assert_same_results, run
 from tests.support.memory import recorded_allocations, recorded_launches
@@ -200,3 +201,21 @@ def test_forward_and_backward_from_fresh_threads(device, op):
             return flat_results(outputs, inputs, grads)
 
     assert_same_results(in_new_thread(backward_on_this_thread, in_new_thread(op.fused, *inputs.values())), expected)
+
+
+@each_op
+@pytest.mark.parametrize("saved", ["fusedops.", "aten.", ""], ids=["kernels", "allocations", "everything"])
+def test_selective_checkpointing_with_any_policy(device, op, saved):
+    """A kernel returns nothing to save, so a recomputation that skipped it would leave its outputs unwritten."""
+
+    def policy(context, function, *args, **kwargs):
+        return CheckpointPolicy.MUST_SAVE if str(function).startswith(saved) else CheckpointPolicy.PREFER_RECOMPUTE
+
+    def block(*tensors):
+        return tuple(output.square() for output in as_tuple(op.fused(*tensors)))
+
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    inputs = op.sample(*SIZES["small"], device=device)
+    grads = random_grads(op, inputs)
+    checkpointed = run(partial(checkpoint, block, use_reentrant=False, context_fn=contexts), inputs, grads)
+    assert_same_results(checkpointed, run(block, inputs, grads))

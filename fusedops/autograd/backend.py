@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
+from torch.utils.checkpoint import SAC_IGNORED_OPS
 
 from fusedops import _C
 from fusedops.arrays import Backend
@@ -34,6 +35,8 @@ for _kernel, _table in _C.KERNELS.items():
     _library.impl(_kernel, getattr(_C, _kernel), "CompositeExplicitAutograd")
     # Outputs are passed in, so there are no shapes to infer.
     torch.library.register_fake(f"fusedops::{_kernel}", lambda *arguments: None, lib=_library)
+    # Selective checkpointing replays a saved op's result instead of running it, which would leave ours unwritten.
+    SAC_IGNORED_OPS.add(getattr(torch.ops.fusedops, _kernel).default)
 
 
 def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
