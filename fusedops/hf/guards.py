@@ -67,7 +67,7 @@ def unsupported(*tensors: Any) -> str | None:
             return "the inputs are on different devices"
     assert device is not None
     if is_dynamo_compiling():
-        return _unusable_reason(device.type)
+        return "an exported graph would have no backward pass" if _is_exporting() else _unusable_reason(device.type)
     if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
         return "torch.func and torch.jit.trace cannot see into the kernels"
     if device not in _usable_devices:
@@ -80,3 +80,8 @@ def unsupported(*tensors: Any) -> str | None:
 @torch.compiler.assume_constant_result
 def _unusable_reason(device_type: str) -> str | None:
     return runtime.unusable_reason(device_type)
+
+
+@torch.compiler.assume_constant_result  # Traced, it can be true under torch.compile too.
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()

@@ -66,3 +66,12 @@ def test_unpatching_and_new_settings_reach_a_compiled_block(backend, device):
     fusedops.unpatch(norm)
     assert_same({"y": compiled(x)}, {"y": stock(x)})
     assert "fusedops" not in backend.graphs[-1]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_block_keeps_its_gradients(strict, backend, device):
+    stock, norm, _ = twins(torch.nn.Sequential(torch.nn.LayerNorm(16, device=device)))
+    x, dy = torch.randn(3, 16, device=device, requires_grad=True), torch.randn(3, 16, device=device)
+    exported = torch.export.export(norm, (x,), strict=strict).module()
+    ours, expected = ({"dx": torch.autograd.grad(x + block(x), x, dy)[0]} for block in (exported, stock))
+    assert_same(ours, expected)
