@@ -83,6 +83,12 @@ def test_extreme_gates(kernel_device, activation, dtype):
             check(gated(activation), {"gate": gate, "up": randn(gate.shape, dtype, kernel_device)})
 
 
+def test_gelu_s_slope_at_the_largest_gates(kernel_device):
+    gate = torch.tensor([-3e38, -1e37, -1e33, -20, 20, 1e33, 1e37, 3e38], device=kernel_device, requires_grad=True)
+    fusedops.gated_activation(gate, None, "gelu").backward(torch.ones_like(gate))
+    assert gate.grad.tolist() == [0] * 4 + [1] * 4
+
+
 @each_activation
 @each_dtype
 @each_size

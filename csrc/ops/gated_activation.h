@@ -62,12 +62,13 @@ static inline gated_activation_backward_args split_backward(const packed_activat
   };
 }
 
-// libm's expf is a call, which stops a loop from vectorising. This one never returns less than 2^-125.
+// libm's expf is a call, which stops a loop from vectorising. This one gives 0 for any x below -86.
 FO_INLINE float fo_exp(float x) {
 #ifdef __CUDA_ARCH__
   return expf(x);
 #else
   const float to_integer = 0x1.8p23f, ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
+  float twice = x < -86.0f ? 0.0f : 2.0f;
   x = x < -86.0f ? -86.0f : x;
   x = x > 89.0f ? 89.0f : x;
   float shifted = x * 1.44269504f + to_integer;
@@ -75,7 +76,7 @@ FO_INLINE float fo_exp(float x) {
   float r = x - power * ln2_high - power * ln2_low;
   float tail = 1 / 2.0f + r * (1 / 6.0f + r * (1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f + r * (1 / 5040.0f)))));
   float half_scale = fo_from_bits((fo_to_bits(shifted) + 126u) << 23);  // 2^(power - 1), as power may be 128
-  return (1.0f + (r + r * r * tail)) * half_scale * 2.0f;
+  return (1.0f + (r + r * r * tail)) * half_scale * twice;
 #endif
 }
 
