@@ -130,3 +130,8 @@ def test_rope_unsqueeze_dim(convert, unsqueeze_dim):
 
 def test_a_sparse_tensor():
     assert_refused(fusedops.rms_norm, [torch.eye(4).to_sparse(), None], "x")
+
+
+def test_a_meta_tensor_gets_one_line():
+    """torch's own message goes on with a C++ stack trace."""
+    assert "\n" not in assert_refused(fusedops.rms_norm, [torch.empty(2, 4, device="meta"), None], "x")
