@@ -49,7 +49,7 @@ bool fo_cuda_count(int *count, fo_error *error) {
 bool fo_cuda_card(int device, fo_card *card, fo_error *error) {
   cudaDeviceProp properties;
   if (!succeeded(cudaGetDeviceProperties(&properties, device), error)) return false;
-  snprintf(card->name, sizeof card->name, "%s", properties.name);
+  (void)snprintf(card->name, sizeof card->name, "%s", properties.name);
   card->capability = 10 * properties.major + properties.minor;
   card->multiprocessors = properties.multiProcessorCount;
   card->shared_bytes = (int)properties.sharedMemPerBlockOptin;

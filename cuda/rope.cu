@@ -131,7 +131,7 @@ static __global__ __launch_bounds__(THREADS) void rope_packets(const __grid_cons
   const fo_tensor &x = in_k ? args.k : args.q, &out = in_k ? args.k_out : args.q_out;
   int heads = (int)(x.shape[1] - first_head);
   bool rotated = slot < grid.rotated_slots, split = rotated && !INTERLEAVED;
-  uint32_t channel = slot * (split ? PACKET : SLOT), gap = split ? grid.rotated_slots * PACKET : PACKET;
+  uint32_t channel = slot * (split ? (int)PACKET : (int)SLOT), gap = split ? grid.rotated_slots * PACKET : PACKET;
   bool has_second = channel + gap < grid.channels;
 
   packet<T> loaded[HEADS][2] = {};

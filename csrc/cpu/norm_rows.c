@@ -157,6 +157,7 @@ static void add_up_partials(const fo_norm_backward *norm, int64_t blocks) {
     double totals[FO_SPAN] = {0};
     for (int64_t block = 0; block < blocks; block++) {
       const float *partials = fo_norm_partials(norm, block) + start;
+      // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): it cannot see that no rows make no blocks
       for (int i = 0; i < count; i++) totals[i] += (double)partials[i];
     }
     for (int i = 0; i < count; i++) fo_norm_store_gradient(norm, start + i, (float)totals[i]);

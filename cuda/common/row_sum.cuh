@@ -46,7 +46,7 @@ static __device__ __forceinline__ float spread_sums(float *values) {
 template <int COUNT>
 static __device__ __forceinline__ void sum_over_row(float *values, row_sum_buffers *buffers, int *turn) {
   if (blockDim.x <= WARP) return sum_over_lanes<COUNT>(values, blockDim.x);
-  constexpr int PADDED = COUNT > 4 ? 8 : COUNT > 2 ? 4 : COUNT, RUN = WARP / PADDED;
+  constexpr int PADDED = COUNT > 4 ? 8 : COUNT > 2 ? 4 : COUNT > 1 ? 2 : 1, RUN = WARP / PADDED;
   static_assert(COUNT <= MOST_ROW_SUMS);
   float padded[PADDED] = {};
 #pragma unroll
