@@ -1,0 +1,18 @@
+// The down projection's input gradient on the Hopper kernel, with the gate's derivative as its epilogue.
+#include "gemm/hopper.h"
+#include "gemm/hopper/kernel.cuh"
+
+bool launch_on_hopper(const grouped_gate_backward_args &args, const fo_gpu *gpu) {
+  if (args.scales.shape[0] > 1 && args.scales.strides[0] != 1) return false;
+  if (args.dscales.shape[1] > 1 && args.dscales.strides[1] != 1) return false;
+  gemm_problem problem = {
+      .gate = GATE_OF(&args),
+      .gate_columns = (int)args.weight.shape[1],
+      .dscales = {(char *)args.dscales.data, args.dscales.strides[0] * (int64_t)sizeof(float)},
+      .scales = (const float *)args.scales.data,
+  };
+  return set_left(args.dy, args.gather, args.offsets, &problem) && set_weights(args.weight, NULL, &problem) &&
+         view_rows(args.pre, &problem.pre) && view_rows(args.dpre, &problem.out) &&
+         view_rows(args.scaled_hidden, &problem.hidden) &&
+         launch_gemm<GATE_BACKWARD>(problem, args.dy.dtype, {COPY_GEMM_SETTINGS(&args)}, gpu);
+}

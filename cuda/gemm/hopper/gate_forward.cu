@@ -1,0 +1,18 @@
+// The up projection on the Hopper kernel, with the gated activation as its epilogue.
+#include "gemm/hopper.h"
+#include "gemm/hopper/kernel.cuh"
+
+bool launch_on_hopper(const grouped_gate_forward_args &args, const fo_gpu *gpu) {
+  int64_t columns = args.hidden.shape[1];
+  fo_tensor gate = args.weight, up = args.up_weight;
+  if (args.layout == FO_HALVES && !fo_given(&up)) {
+    gate.shape[1] = columns;
+    up = gate;
+    up.data = (char *)up.data + columns * up.strides[1] * fo_item_size(up.dtype);
+  }
+  gemm_problem problem = {.gate = GATE_OF(&args), .gate_columns = (int)columns};
+  return set_left(args.x, args.gather, args.offsets, &problem) &&
+         set_weights(gate, fo_given(&up) ? &up : NULL, &problem) && view_rows(args.bias, &problem.bias) &&
+         view_rows(args.pre, &problem.out) && view_rows(args.hidden, &problem.hidden) &&
+         launch_gemm<GATE_FORWARD>(problem, args.x.dtype, {COPY_GEMM_SETTINGS(&args)}, gpu);
+}

@@ -1,0 +1,101 @@
+// The Hopper GEMM: one persistent block an SM, with one warp that loads, eight that multiply and three that finish.
+// A fourth warpgroup would leave too few registers a thread for a 256-wide wgmma to compile.
+#pragma once
+
+#include "common/launch.cuh"
+#include "gemm/hopper/plan.h"
+
+#if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#include "gemm/hopper/finish_gate.cuh"
+#include "gemm/hopper/load.cuh"
+#include "gemm/hopper/multiply.cuh"
+
+template <fo_dtype T, int TILE, epilogue EPILOGUE>
+DEVICE void finish_tile(const gemm_problem &problem, const gemm_tile &tile, const char *result) {
+  if constexpr (EPILOGUE == GATE_FORWARD) {
+    if (is_swiglu(problem.gate)) return finish_gate_forward<T, TILE, true>(problem, tile, result);
+    finish_gate_forward<T, TILE, false>(problem, tile, result);
+  } else if constexpr (EPILOGUE == GATE_BACKWARD) {
+    if (is_swiglu(problem.gate)) return finish_gate_backward<T, TILE, true>(problem, tile, result);
+    finish_gate_backward<T, TILE, false>(problem, tile, result);
+  } else {
+    store_tile<T, TILE, EPILOGUE == STORE_ROWS>(problem, tile, result);
+  }
+}
+
+template <fo_dtype T, int TILE, epilogue EPILOGUE>
+DEVICE void finish_tiles(const gemm_problem &problem, gemm_shared<TILE> &shared) {
+  for (uint32_t parity = 0;; parity ^= 1) {
+    barrier_wait(shared_address(&shared.result_full), parity);
+    int4 place = *(const int4 *)&shared.result_tile;
+    gemm_tile tile = {uniform(place.x), place.y, place.z, place.w};
+    if (tile.rows < 0) return;
+    if (tile.rows > 0) finish_tile<T, TILE, EPILOGUE>(problem, tile, shared.result);
+    barrier_arrive_as_warp(shared_address(&shared.result_free));
+  }
+}
+
+template <int TILE>
+DEVICE void start_barriers(const gemm_problem &problem, gemm_shared<TILE> &shared) {
+  if (threadIdx.x < shared.stages) {
+    barrier_init(shared_address(&shared.stage_full[threadIdx.x]), problem.gather ? 1 + WARP : 1);
+    // Either block may load into both, so a stage is free only when it is free in both.
+    barrier_init(shared_address(&shared.stage_free[threadIdx.x]), MULTIPLYING_WARPS * problem.cluster);
+  }
+  if (threadIdx.x < shared.mailboxes) barrier_init(shared_address(&shared.mail_full[threadIdx.x]), 1);
+  if (threadIdx.x == 0) {
+    barrier_init(shared_address(&shared.result_full), MULTIPLYING_WARPS);
+    barrier_init(shared_address(&shared.result_free), FINISHING_WARPS);
+  }
+  fence_for_tensor_cores();
+  if (problem.cluster > 1) {
+    sync_cluster();
+  } else {
+    __syncthreads();
+  }
+}
+
+template <fo_dtype T, int TILE, epilogue EPILOGUE>
+DEVICE void run_block(const gemm_problem &problem) {
+  constexpr bool over_rows = EPILOGUE != STORE_WEIGHT_GRADIENT;
+  extern __shared__ __align__(1024) char memory[];  // the swizzle repeats every 1024 bytes
+  gemm_shared<TILE> &shared = *(gemm_shared<TILE> *)memory;
+  start_barriers(problem, shared);
+  await_previous_kernel();
+  int warp = uniform(threadIdx.x / WARP);
+  bool k_major = over_rows && problem.right_k_major;
+  if (warp == 0) {
+    k_major ? load_tiles<TILE, over_rows, over_rows>(problem, shared)
+            : load_tiles<TILE, over_rows, false>(problem, shared);
+  } else if (warp <= FINISHING_WARPS) {
+    finish_tiles<T, TILE, EPILOGUE>(problem, shared);
+  } else {
+    k_major ? multiply_tiles<T, TILE, over_rows, over_rows>(problem, shared)
+            : multiply_tiles<T, TILE, over_rows, false>(problem, shared);
+  }
+  if (problem.cluster > 1) sync_cluster();  // the other block may still arrive on this one's barriers
+}
+#endif
+
+template <fo_dtype T, int TILE, epilogue EPILOGUE>
+static __global__ __launch_bounds__(GEMM_THREADS, 1) void hopper_gemm(const __grid_constant__ gemm_problem problem) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  run_block<T, TILE, EPILOGUE>(problem);
+#endif
+}
+
+template <fo_dtype T, epilogue EPILOGUE>
+static void launch_tiles(const gemm_problem &problem, gemm_grid grid, const fo_gpu *gpu) {
+  bool wide = grid.tile_columns == 256;
+  size_t bytes = wide ? sizeof(gemm_shared<256>) : sizeof(gemm_shared<128>);
+  launch_early(wide ? hopper_gemm<T, 256, EPILOGUE> : hopper_gemm<T, 128, EPILOGUE>,
+               {grid.blocks, GEMM_THREADS, bytes, (unsigned)problem.cluster}, gpu, problem);
+}
+
+template <epilogue EPILOGUE>
+static bool launch_gemm(gemm_problem &problem, fo_dtype dtype, gemm_settings settings, const fo_gpu *gpu) {
+  gemm_grid grid = plan_tiles(settings, EPILOGUE != STORE_WEIGHT_GRADIENT, gpu, &problem);
+  if (grid.blocks == 0) return false;
+  (dtype == FO_BF16 ? launch_tiles<FO_BF16, EPILOGUE> : launch_tiles<FO_F16, EPILOGUE>)(problem, grid, gpu);
+  return true;
+}

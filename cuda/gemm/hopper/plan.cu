@@ -1,0 +1,152 @@
+#include "gemm/hopper/plan.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "common/driver.cuh"
+#include "common/launch.cuh"
+#include "common/packet.cuh"
+
+enum { MOST_ELEMENTS = 1 << 28 };  // along any dimension, so that a few times it fits in an int
+
+static bool is_usable(int64_t size, int64_t pitch) {
+  return size > 0 && size <= MOST_ELEMENTS && (size == 1 || (pitch > 0 && pitch % 16 == 0));
+}
+
+bool view_matrices(const fo_tensor &tensor, dense_view *view) {
+  int64_t item = fo_item_size(tensor.dtype);
+  int inner = tensor.strides[2] == 1 ? 2 : 1, outer = 3 - inner;
+  *view = {(char *)tensor.data,          tensor.dtype,        tensor.shape[0],
+           tensor.shape[outer],          tensor.shape[inner], item * tensor.strides[0],
+           item * tensor.strides[outer], inner == 1};
+  return tensor.strides[inner] == 1 && (uintptr_t)tensor.data % 16 == 0 && view->columns % PACKET == 0 &&
+         is_usable(view->columns, 16) && is_usable(view->rows, view->pitch) &&
+         is_usable(view->groups, view->group_pitch);
+}
+
+static bool view_matrix(const fo_tensor &matrix, dense_view *view) {
+  fo_tensor stack = {
+      matrix.data, matrix.dtype, 0, {1, matrix.shape[0], matrix.shape[1]}, {0, matrix.strides[0], matrix.strides[1]}};
+  return matrix.dtype != FO_F32 && view_matrices(stack, view) && !view->transposed;
+}
+
+bool view_rows(const fo_tensor &matrix, matrix_rows *rows) {
+  dense_view view = {};
+  bool usable = !fo_given(&matrix) || view_matrix(matrix, &view);
+  *rows = {view.data, view.pitch};
+  return usable;
+}
+
+bool view_indices(const fo_tensor &vector, const int32_t **indices) {
+  *indices = (const int32_t *)vector.data;
+  return !fo_given(&vector) || (vector.dtype == FO_I32 && (vector.strides[0] == 1 || vector.shape[0] == 1));
+}
+
+static bool encode_map(const dense_view &view, CUtensorMap *map) {
+  static decltype(&cuTensorMapEncodeTiled) found;
+  auto encode = __atomic_load_n(&found, __ATOMIC_RELAXED);
+  if (!encode) __atomic_store_n(&found, encode = DRIVER_FUNCTION(cuTensorMapEncodeTiled), __ATOMIC_RELAXED);
+  cuuint64_t pitch = view.rows > 1 ? view.pitch : 2 * view.columns;
+  cuuint64_t sizes[] = {(cuuint64_t)view.columns, (cuuint64_t)view.rows, (cuuint64_t)view.groups};
+  cuuint64_t pitches[] = {pitch, view.groups > 1 ? (cuuint64_t)view.group_pitch : pitch * view.rows};
+  cuuint32_t box[] = {BOX, BOX, 1}, steps[] = {1, 1, 1};
+  const char *p = getenv("FO_KNOBS");
+  return encode && encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, view.data, sizes, pitches, box, steps,
+                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                          p && (atoi(p) & 16) ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+bool set_left(const fo_tensor &matrix, const fo_tensor &gather, const fo_tensor &offsets, gemm_problem *problem) {
+  dense_view view;
+  int64_t rows = fo_indexed_rows(&matrix, &gather);
+  if (!view_matrix(matrix, &view) || !view_indices(gather, &problem->gather) || !is_usable(rows, 16)) return false;
+  problem->offsets = offsets, problem->rows = (int)rows;
+  problem->height = problem->depth = (int)view.columns;
+  problem->gathered = view.data;
+  problem->gathered_rows = (uint32_t)view.rows, problem->gathered_pitch = (uint32_t)view.pitch;
+  return problem->gather ? view.pitch <= UINT32_MAX : encode_map(view, &problem->left);
+}
+
+static bool set_right(const dense_view &view, gemm_problem *problem) {
+  bool encoded = encode_map(view, &problem->right[0]);
+  problem->right[1] = problem->right[0];
+  return encoded;
+}
+
+bool set_weights(const fo_tensor &first, const fo_tensor *up, gemm_problem *problem) {
+  dense_view view, up_view;
+  if (!view_matrices(first, &view) || first.shape[1] % PACKET || !set_right(view, problem)) return false;
+  problem->groups = (int)view.groups, problem->width = (int)first.shape[1];
+  problem->right_k_major = !view.transposed, problem->paired = up != NULL;
+  return !up || (view_matrices(*up, &up_view) && up_view.transposed == view.transposed &&
+                 encode_map(up_view, &problem->right[1]));
+}
+
+bool set_right_rows(const fo_tensor &matrix, gemm_problem *problem) {
+  dense_view view;
+  problem->width = (int)matrix.shape[1];
+  return view_matrix(matrix, &view) && set_right(view, problem);
+}
+
+// The kernels of one stream run one after another, so they can share a count of claimed tiles. A captured kernel may
+// be replayed on any stream, and gets none.
+enum { COUNTED_STREAMS = 256 };
+static __device__ uint32_t claimed_tiles[COUNTED_STREAMS];
+
+static uint32_t *count_for(cudaStream_t stream) {
+  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  static struct {
+    int device;
+    unsigned long long stream;  // its id, which is never used again
+    uint32_t *count;
+  } known[COUNTED_STREAMS];
+  static int used;
+  cudaStreamCaptureStatus capture;
+  unsigned long long id;
+  int device;
+  if (cudaStreamIsCapturing(stream, &capture) != cudaSuccess || capture != cudaStreamCaptureStatusNone ||
+      cudaStreamGetId(stream, &id) != cudaSuccess || cudaGetDevice(&device) != cudaSuccess) {
+    return NULL;
+  }
+  pthread_mutex_lock(&lock);
+  int slot = 0;
+  while (slot < used && (known[slot].stream != id || known[slot].device != device)) slot++;
+  void *counts;
+  if (slot == used && used < COUNTED_STREAMS && cudaGetSymbolAddress(&counts, claimed_tiles) == cudaSuccess) {
+    known[used++] = {device, id, (uint32_t *)counts + slot};
+  }
+  uint32_t *count = slot < used ? known[slot].count : NULL;
+  pthread_mutex_unlock(&lock);
+  return count;
+}
+
+static int64_t column_tiles_of(const gemm_problem &problem, int64_t tile_columns) {
+  return fo_ceil_div(problem.width, problem.paired ? tile_columns / 2 : tile_columns);
+}
+
+gemm_grid plan_tiles(gemm_settings wanted, bool over_rows, const fo_gpu *gpu, gemm_problem *problem) {
+  // The host does not know the groups' sizes. It expects even ones, and half a tile wasted in each.
+  int64_t groups = problem->groups, busy = fo_min(groups, problem->rows);
+  int64_t group_tiles = fo_ceil_div(over_rows ? fo_ceil_div(problem->rows, busy) : problem->height, TILE_ROWS);
+  int64_t row_tiles = over_rows ? fo_max(busy, fo_ceil_div(problem->rows, TILE_ROWS) + busy / 2) : groups * group_tiles;
+
+  int64_t tile_columns = wanted.tile_columns;
+  if (!tile_columns) {
+    int64_t wide_waves = fo_ceil_div(row_tiles * column_tiles_of(*problem, 256), gpu->multiprocessors);
+    int64_t narrow_waves = fo_ceil_div(row_tiles * column_tiles_of(*problem, 128), gpu->multiprocessors);
+    tile_columns = 6 * narrow_waves < 10 * wide_waves ? 128 : 256;  // a narrow tile takes 0.6 of a wide one's time
+  }
+  problem->column_tiles = (int)column_tiles_of(*problem, tile_columns);
+  problem->cluster = wanted.cluster ? (int)wanted.cluster : group_tiles > 1 ? 2 : 1;
+  problem->band = wanted.band ? (int)wanted.band : 16;
+  const char *p = getenv("FO_KNOBS");
+  problem->knobs = p ? atoi(p) : 0;
+
+  int64_t most_row_tiles = over_rows ? problem->rows / TILE_ROWS + busy + 1 : row_tiles;
+  int64_t most_tiles = most_row_tiles * problem->column_tiles + groups + 1;
+  if (most_tiles > INT32_MAX) return {};
+  if (most_tiles > gpu->multiprocessors && !(problem->knobs & 8)) problem->claimed_tiles = count_for(stream_of(gpu));
+  int64_t blocks = fo_min(most_tiles, gpu->multiprocessors);
+  return {(int)tile_columns, (unsigned)(blocks - blocks % problem->cluster)};
+}

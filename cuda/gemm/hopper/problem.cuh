@@ -1,0 +1,85 @@
+// What the host tells the Hopper kernel, and what its warps tell each other.
+//
+// A tile is TILE_ROWS x TILE of the result: `left` gives its rows and `right` its columns. In a product the groups
+// divide the rows and each has its own `right`; in a weight gradient they divide K, and each has its own result.
+#pragma once
+
+#include <cuda.h>
+
+#include "ops/grouped_gate.h"
+
+enum {
+  BOX = 64,  // operands move in boxes of 64 x 64, and a stage holds 64 of K
+  BOX_BYTES = BOX * BOX * 2,
+  TILE_ROWS = 2 * BOX,
+  FINISHING_WARPS = 3,
+  MULTIPLYING_WARPS = 8,
+  GEMM_THREADS = 32 * (1 + FINISHING_WARPS + MULTIPLYING_WARPS),
+};
+
+typedef enum { STORE_ROWS, STORE_WEIGHT_GRADIENT, GATE_FORWARD, GATE_BACKWARD } epilogue;
+
+typedef struct {
+  char *data;     // NULL for none
+  int64_t pitch;  // bytes
+} matrix_rows;
+
+typedef struct {
+  CUtensorMap left, right[2];  // a map for each half of a tile's columns
+  fo_tensor offsets;
+  int groups, rows;          // `rows` is what the groups divide
+  int height, width, depth;  // a weight gradient has no fixed depth, and a product no fixed height
+  int column_tiles, band, cluster;
+  uint32_t *claimed_tiles;  // zero before and after the kernel; NULL to deal tiles out in turn
+  bool right_k_major, zero_rest;
+  bool paired;  // a tile's halves are the same columns of gate and of up
+
+  const int32_t *gather;  // with it, `gathered` is read in place of `left`
+  const char *gathered;
+  uint32_t gathered_rows, gathered_pitch;
+  matrix_rows bias;  // a row for each group
+
+  matrix_rows out;  // y, dweight, pre or dpre
+  int64_t out_group_pitch;
+  const int32_t *scatter;
+  uint32_t out_rows;
+  bool out_transposed, out_in_fp32, accumulate;
+
+  fo_gate gate;
+  int gate_columns;
+  matrix_rows hidden, pre, dscales;
+  const float *scales;
+  int knobs;
+} gemm_problem;
+
+typedef struct alignas(16) {
+  int rows;  // inside the result; 0 where a block only keeps step with its cluster, and -1 when there are no more tiles
+  int first_row, first_column, group;
+  int first_k, depth;
+  int unsound;  // the offsets are, and so the result is NaN
+  int shares_right;
+} gemm_tile;
+
+// A ring of operand stages from the loader to the multipliers, then one finished tile from them to the finishers.
+template <int TILE>
+struct gemm_shared {
+  static constexpr int stages = TILE == 256 ? 3 : 5, boxes = (TILE_ROWS + TILE) / BOX;
+  // The first block of a cluster is never more tiles ahead of the second than there are stages, and one.
+  static constexpr int mailboxes = 8;
+
+  char stage[stages][boxes][BOX_BYTES];
+  char result[TILE * (2 * TILE_ROWS + 16)];  // either way round, with 16 bytes after each row against bank conflicts
+  gemm_tile stage_tile[stages];              // comes with a tile's first stage
+  gemm_tile result_tile;
+  uint64_t stage_full[stages], stage_free[stages], result_full, result_free, mail_full[mailboxes];
+  uint32_t mail[mailboxes];
+};
+
+typedef struct {
+  uint32_t stage, parity;
+} ring_place;
+
+template <int TILE>
+static __device__ __forceinline__ void advance(ring_place *at) {
+  if (++at->stage == gemm_shared<TILE>::stages) *at = {0, at->parity ^ 1};
+}
