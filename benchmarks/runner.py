@@ -20,7 +20,7 @@ def is_available(contender, device):
     return contender != "liger" or (device == "cuda" and importlib.util.find_spec("liger_kernel") is not None)
 
 
-def _call(case, contender):
+def call_of(case, contender):
     """The contender's call for this case, or None if it has none."""
     op = case.op
     if contender in case.without:
@@ -30,7 +30,7 @@ def _call(case, contender):
     return getattr(op, {OURS: "ours", "compile": "eager"}.get(contender, contender))
 
 
-def _function(call, contender, inputs):
+def function_of(call, contender, inputs):
     function = call.build(*inputs) if isinstance(call, Built) else call
     if contender == "compile":
         torch.compiler.reset()  # Or cases that share a function would also pay for each other's guards.
@@ -76,13 +76,13 @@ def run_case(case, contenders, device, ceilings, rounds=None):
 
     batches, inputs = {}, None
     for contender in contenders:
-        if (call := _call(case, contender)) is None:
+        if (call := call_of(case, contender)) is None:
             continue
         with _reporting_failure(result, contender), _setting(op, contender):
             if inputs is None or not op.shares_inputs:
                 torch.manual_seed(0)
                 inputs = op.inputs(device, tokens, **sizes)
-            step = (_training_step if op.trains else _inference_step)(_function(call, contender, inputs), inputs)
+            step = (_training_step if op.trains else _inference_step)(function_of(call, contender, inputs), inputs)
             batches[contender] = step, timing.calls_per_batch(step, device)
             if device == "cuda":
                 result.peak_mib[contender] = timing.peak_mib(step)

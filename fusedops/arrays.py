@@ -26,7 +26,7 @@ class Backend:
     on_gpu: Callable[[Array], bool] = lambda array: array.__dlpack_device__()[0] in DLPACK_CUDA_DEVICES
     # A matrix, or a copy of it if the fast GPU products cannot take it: its rows are strided, broadcast or unaligned.
     dense_rows: Callable[[Array], Array] = lambda matrix: matrix
-    # Whether the Hopper kernel would take these 16-bit weights, all on one GPU.
+    # Whether the Hopper kernel would take these 16-bit GPU matrices as the weights of one launch.
     suit_hopper: Callable[[Sequence[Array]], bool] = lambda weights: False
 
 

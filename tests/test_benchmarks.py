@@ -8,7 +8,7 @@ import pytest
 from benchmarks import report, runner
 from benchmarks.__main__ import main
 from benchmarks.cases import CASES
-from benchmarks.targets import OfCeiling, Result, Speedup, is_met
+from benchmarks.targets import Memory, OfCeiling, Result, Speedup, is_met
 
 
 def test_every_case_runs_on_the_cpu(tmp_path, capsys):
@@ -19,6 +19,17 @@ def test_every_case_runs_on_the_cpu(tmp_path, capsys):
     for case, entry in zip(CASES, figures["cases"], strict=True):
         assert case.name in table
         assert entry["ms"].keys() == {"fusedops", "eager"}
+
+
+@pytest.mark.parametrize("name", ["gated_mlp 512", "grouped_linear 65536", "experts decode 16", "llama4 1024"])
+def test_the_contenders_of_a_matrix_op_compute_the_same(name):
+    case = next(case for case in CASES if case.name.startswith(name))
+    inputs = case.op.inputs("cpu", runner.CPU_TOKENS, **case.sizes | case.op.cpu_sizes)
+    calls = {each: runner.call_of(case, each) for each in runner.CONTENDERS if each not in ("compile", "liger")}
+    results = [runner.function_of(call, each, inputs)(*inputs).float() for each, call in calls.items() if call]
+    assert len(results) >= 3
+    for result in results:
+        assert (result - results[0]).norm() <= 0.02 * results[0].norm()
 
 
 def test_a_failing_peer_is_reported_and_the_rest_are_timed():
@@ -47,9 +58,12 @@ def test_a_filter_that_matches_nothing_lists_the_cases(capsys):
         (Speedup(1.5), False),
         (Speedup(0.85), True),
         (Speedup(1.0, over="compile"), None),
+        (Memory(1.05), True),
+        (Memory(1.0), False),
     ],
     ids=str,
 )
 def test_verdicts(target, met):
-    result = Result("case", limit_ms=0.96, ms={"fusedops": 1.0, "eager": 0.9, "liger": 2.0})
+    result = Result("case", limit_ms=0.96, ms={"fusedops": 1.0, "eager": 0.9, "liger": 2.0, "tuned": 0.5})
+    result.peak_mib = {"fusedops": 104, "eager": 200, "liger": 100, "tuned": 50}
     assert is_met(target, result) is met

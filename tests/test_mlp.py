@@ -12,8 +12,9 @@ from transformers.models.mixtral import modeling_mixtral
 from transformers.models.phi3.modeling_phi3 import Phi3MLP
 
 import fusedops
+from tests.support import linear_ops, modules
 from tests.support.accuracy import assert_allclose, assert_same_results
-from tests.support.modules import check_module
+from tests.support.memory import recorded_launches
 from tests.support.ops import flat_results, randn
 
 TOLERANCES = {torch.float32: (1, 1e-5), torch.bfloat16: (1e4, 1e-2)}
@@ -44,6 +45,38 @@ FAMILIES = {
     ),
 }
 each_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+# In the order of gated_mlp's arguments.
+PROJECTIONS = {
+    "SwiGLUMLP": ("gate_proj", "up_proj", "down_proj"),
+    "PackedSwiGLUMLP": ("gate_up_proj", "down_proj"),
+    "BlockSparseTop2MLP": ("w1", "w3", "w2"),
+}
+
+
+@pytest.fixture(autouse=True)
+def _whole_at_any_size(monkeypatch):
+    monkeypatch.setattr(fusedops.nn.plain, "LEAST_GPU_WORK", 0)
+
+
+def check_module(ours, theirs, x, **options):
+    """With the terms of the products that a plain MLP sums."""
+    names = [f"{name}.weight" for name in PROJECTIONS[type(ours).__name__]]
+    op = linear_ops.GATED_MLP if len(names) == 3 else linear_ops.PACKED_MLP
+
+    def terms(grads, x, *values):
+        given = dict(zip(dict(ours.named_parameters()), values, strict=True))
+        found = op.terms(grads, x, *(given[name] for name in names), activation=ours.activation)
+        return found | {f"d{name}": found[f"d{own}"] for name, own in zip(names, op.parameters, strict=True)}
+
+    return modules.check_module(ours, theirs, x, terms=terms, **options)
+
+
+def runs_whole(module, x):
+    with recorded_launches() as launches:
+        module(x)
+    return any(name == "dense_product" for name, _ in launches)
 
 
 def build(family, hidden=64, intermediate=136, **settings):
@@ -126,6 +159,27 @@ def test_calls_its_projections_so_that_hooks_run(device, family):
         if isinstance(module, torch.nn.Linear):
             module.register_forward_hook(lambda module, args, output: 2 * output)
     check_module(ours.to(device), theirs, randn((33, 64), device=device))
+
+
+@each_family
+def test_each_call_decides_whether_the_projections_are_plain(device, family):
+    ours, x = build(family)[0].to(device), randn((5, 64), device=device)
+    for projection in ours.children():
+        assert runs_whole(ours, x)
+        with projection.register_forward_pre_hook(lambda module, args: None):
+            assert not runs_whole(ours, x)
+    torch.nn.utils.parametrizations.weight_norm(projection)
+    assert not runs_whole(ours, x)
+
+
+@pytest.mark.cuda
+@each_family
+def test_little_work_on_a_gpu_is_left_to_the_projections(monkeypatch, family):
+    monkeypatch.setattr(fusedops.nn.plain, "LEAST_GPU_WORK", 6 * 64 * 136)
+    ours, theirs = build(family)
+    assert runs_whole(ours.cuda(), randn((2, 3, 64), device="cuda"))
+    assert not runs_whole(ours, randn((5, 64), device="cuda"))
+    check_module(ours, theirs, randn((5, 64), device="cuda"))
 
 
 @each_family

@@ -83,7 +83,9 @@ def _is_aligned(weight: Tensor) -> bool:
 
 
 def _shapes_suit_hopper(weights: Sequence[Tensor]) -> bool:
-    return _runs_hopper_kernels(weights[0].device.index) and all(_is_aligned(weight) for weight in weights)
+    first = weights[0]
+    alike = all(weight.stride() == first.stride() for weight in weights[1:])
+    return alike and _runs_hopper_kernels(first.device.index) and _is_aligned(first)
 
 
 def _suit_hopper(weights: Sequence[Tensor]) -> bool:

@@ -2,6 +2,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fusedops.autograd.backend import backend_of
 from fusedops.autograd.function import Function, first_order
 from fusedops.kernel_config import DEFAULT, KernelConfig
 from fusedops.ops import grouped_linear
@@ -31,7 +32,7 @@ class GroupedLinearFunction(Function):
         x, weight, offsets = ctx.saved_tensors
         asked = ctx.needs_input_grad
         needed = asked[0], asked[1], ctx.has_bias and asked[3]
-        dx, dweight, dbias = grouped_linear.backward(
-            dy, x, weight, offsets, main_grad=ctx.main_grad, config=ctx.config, needed=needed
+        dx, dweight, dbias = grouped_linear.gradients(
+            backend_of(x), dy, x, weight, offsets, ctx.main_grad, ctx.config, needed
         )
         return first_order(ctx, (dx, dweight, None, dbias) if ctx.has_bias else (dx, dweight), (dy, x, weight))

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import fusedops
-from fusedops.nn.plain import is_observed, plain_weights
+from fusedops.nn.plain import is_observed, mlp_weights
 
 from . import activation, probe
 from .base import Patch, Survey
@@ -75,9 +75,9 @@ class MLPPatch(Patch):
         return changed_setting(child, self.child_settings)
 
     def _whole(self, module: nn.Module, x: Any) -> Tensor | None:
-        """The result, if the projections are plain."""
+        """The result, if the projections are plain and there is enough work."""
         children = module._modules
-        weights = plain_weights(*[children.get(name) for name in (*self.inputs, self.down)])
+        weights = mlp_weights(x, *map(children.get, self.inputs), children.get(self.down))
         if weights is None or unsupported(x, *weights) is not None:
             return None
         if len(weights) == 2:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fusedops.functional import gated_activation, gated_mlp, packed_gated_activation, packed_gated_mlp
-from fusedops.nn.plain import is_plain, plain_weights
+from fusedops.nn.plain import mlp_weights
 from fusedops.ops.gated_activation import ACTIVATIONS
 
 _HUGGING_FACE_NAMES = {
@@ -40,7 +40,7 @@ class _GatedMLP(nn.Module):
         return nn.Linear(in_features, out_features, bias=getattr(self.config, "mlp_bias", False))
 
     def _separate(self, x: Tensor, gate: nn.Module, up: nn.Module, down: nn.Module) -> Tensor:
-        if is_plain(x) and (weights := plain_weights(gate, up, down)):
+        if weights := mlp_weights(x, gate, up, down):
             return gated_mlp(x, *weights, activation=self.activation)
         return down(gated_activation(gate(x), up(x), self.activation))
 
@@ -70,7 +70,7 @@ class PackedSwiGLUMLP(_GatedMLP):
         self.down_proj = self._linear(self.intermediate_size, self.hidden_size)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        if is_plain(hidden_states) and (weights := plain_weights(self.gate_up_proj, self.down_proj)):
+        if weights := mlp_weights(hidden_states, self.gate_up_proj, self.down_proj):
             return packed_gated_mlp(hidden_states, *weights, activation=self.activation)
         return self.down_proj(packed_gated_activation(self.gate_up_proj(hidden_states), self.activation))
 

@@ -1,8 +1,14 @@
 """When a projection's weight may be read in place of calling it. Asked at every call, as wrappers can come any time."""
 
+from typing import TypeGuard
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+
+# Tokens x hidden x intermediate, for about 0.5 ms of a training step on Hopper. With less the GPU waits for the host,
+# where torch's Linears, whose backward runs no Python, are quicker than `gated_mlp`.
+LEAST_GPU_WORK: float = 2**34
 
 
 def is_observed(module: nn.Module) -> bool:
@@ -20,7 +26,7 @@ def is_observed(module: nn.Module) -> bool:
     )
 
 
-def is_plain(tensor: object) -> bool:
+def is_plain(tensor: object) -> TypeGuard[Tensor]:
     return (type(tensor) is nn.Parameter or type(tensor) is Tensor) and tensor.layout == torch.strided
 
 
@@ -36,3 +42,11 @@ def plain_weights(*projections: nn.Module | None) -> list[Tensor] | None:
             return None
         weights.append(weight)
     return weights
+
+
+def mlp_weights(x: object, *projections: nn.Module | None) -> list[Tensor] | None:
+    """The weights for `gated_mlp`, if that should serve this call. The last projection is down."""
+    down = projections[-1]
+    if type(down) is not nn.Linear or not is_plain(x) or (x.is_cuda and x.numel() * down.in_features < LEAST_GPU_WORK):
+        return None
+    return plain_weights(*projections)

@@ -21,9 +21,8 @@ def uses_epilogue(backend: Backend, x: Array, gate_weight: Array, up_weight: Arr
     """The one rule. Otherwise the products are cuBLASLt's, and the activation is a pass of its own."""
     if not backend.on_gpu(x) or x.dtype == backend.float32 or math.prod(x.shape[:-1]) < EPILOGUE_TOKENS:
         return False
-    if up_weight is None:
-        return backend.suit_hopper((gate_weight, down_weight))
-    return backend.suit_hopper((gate_weight, up_weight, down_weight))
+    first = (gate_weight,) if up_weight is None else (gate_weight, up_weight)
+    return backend.suit_hopper(first) and backend.suit_hopper((down_weight,))
 
 
 def check(x: Array, gate_weight: Array, up_weight: Array | None, down_weight: Array, activation: str) -> Backend:

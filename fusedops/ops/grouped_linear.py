@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fusedops.arrays import Array, backend_of
+from fusedops.arrays import Array, Backend, backend_of
 from fusedops.kernel_config import DEFAULT, KernelConfig
 from fusedops.ops import products
 from fusedops.ops.operands import require_like, require_rank
@@ -45,6 +45,22 @@ def backward(
     backend = backend_of(x, "grouped_linear: x")
     _check(x, weight, offsets, config)
     require_like("grouped_linear: dy", dy, (x.shape[0], weight.shape[1]), x.dtype, x, "x")
+    if main_grad is not None:
+        check_main_grad(main_grad, weight)
+    return gradients(backend, dy, x, weight, offsets, main_grad, config, needed)
+
+
+def gradients(
+    backend: Backend,
+    dy: Array,
+    x: Array,
+    weight: Array,
+    offsets: Array,
+    main_grad: Array | None,
+    config: KernelConfig,
+    needed: Sequence[bool],
+) -> tuple[Array | None, Array | None, Array | None]:
+    """`backward` of operands that forward has checked."""
     dy = backend.dense_rows(dy)
     dx = dweight = dbias = None
     if needed[0]:
@@ -54,7 +70,6 @@ def backward(
         if main_grad is None:
             dweight = products.weight_gradient(backend, dy, x, offsets, backend.empty_like(weight), config=config)
         else:
-            check_main_grad(main_grad, weight)
             products.weight_gradient(backend, dy, x, offsets, main_grad, accumulate=True, config=config)
     if needed[2]:
         dbias = backend.empty(x, weight.shape[:2])

@@ -8,6 +8,7 @@ from transformers.activations import ACT2FN
 from transformers.models.mixtral import modeling_mixtral
 
 import fusedops
+from tests.support.memory import recorded_launches
 
 from .models import TRANSFORMERS_4, assert_all_fused, assert_same, block_step, calls, tiny_config, twins
 
@@ -15,9 +16,10 @@ from .models import TRANSFORMERS_4, assert_all_fused, assert_same, block_step, c
 class MLP(nn.Module):
     """Has the children for every form below; `body` picks the form."""
 
-    def __init__(self, body=None, activation="silu"):
+    def __init__(self, body=None, activation="silu", bias=False):
         super().__init__()
-        self.w1, self.w3, self.both, self.w2 = nn.Linear(8, 12), nn.Linear(8, 12), nn.Linear(8, 24), nn.Linear(12, 8)
+        sizes = (8, 12), (8, 12), (8, 24), (12, 8)
+        self.w1, self.w3, self.both, self.w2 = (nn.Linear(*each, bias=bias) for each in sizes)
         self.act = ACT2FN[activation]
         self.body = body or plain
         self.limit = None
@@ -82,15 +84,24 @@ NEAR_MISSES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _whole_at_any_size(monkeypatch):
+    monkeypatch.setattr(fusedops.nn.plain, "LEAST_GPU_WORK", 0)
+
+
 def check(stock, mlp, device):
+    """Returns whether the products were ours too."""
     x = torch.randn(2, 5, 8, device=device)
-    assert_same(block_step(mlp, x), block_step(stock, x))
+    with recorded_launches() as launches:
+        assert_same(block_step(mlp, x), block_step(stock, x))
+    return any(name == "dense_product" for name, _ in launches)
 
 
 @pytest.mark.parametrize("body", [plain, packed, packed_up_first, up_first, functional, limited])
-def test_forms(body, device):
-    stock, mlp, report = twins(MLP(body).to(device), strict=True)
-    check(stock, mlp, device)
+@pytest.mark.parametrize("bias", [False, True])
+def test_forms(body, bias, device):
+    stock, mlp, report = twins(MLP(body, bias=bias).to(device), strict=True)
+    assert check(stock, mlp, device) == (not bias and body is not packed_up_first)
     assert_all_fused(report)
 
 
@@ -174,14 +185,37 @@ class Quantised(nn.Module):
         return F.linear(x, self.weight / 100)
 
 
-def test_projections_are_called_as_modules(device):
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+WRAPPINGS = {
+    "quantised": lambda m: setattr(m, "w1", Quantised(m.w1)),
+    "hook": lambda m: m.w3.register_forward_hook(lambda module, args, y: y + 1),
+    "backward hook": lambda m: m.w2.register_full_backward_hook(lambda module, dx, dy: (2 * dx[0],)),
+    "parametrised": lambda m: nn.utils.parametrizations.weight_norm(m.w2),
+    "subclass": lambda m: setattr(m.w2, "__class__", Doubled),
+    "own forward": lambda m: setattr(m.w1, "forward", lambda x: nn.Linear.forward(m.w1, 2 * x)),
+    "bias": lambda m: setattr(m.w1, "bias", nn.Parameter(m.w1.weight.new_ones(12))),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPINGS)
+def test_projections_that_stop_being_plain_are_called_as_modules(name, device):
     stock, mlp, report = twins(MLP().to(device))
+    assert check(stock, mlp, device)
     for module in (stock, mlp):
-        module.w1 = Quantised(module.w1)
-        module.w3.register_forward_hook(lambda module, args, y: y + 1)
-        nn.utils.parametrizations.weight_norm(module.w2)
+        WRAPPINGS[name](module)
+    assert not check(stock, mlp, device)
+    assert_all_fused(report, passes=2)
+
+
+def test_plain_projections_compile(device):
+    torch.compiler.reset()
+    stock, mlp, _ = twins(MLP().to(device), strict=True)
+    mlp.compile(fullgraph=True, backend="aot_eager")
     check(stock, mlp, device)
-    assert_all_fused(report)
 
 
 class Subclass(torch.Tensor):
