@@ -176,7 +176,8 @@ FAULTS = {
 @pytest.mark.parametrize("name", FAULTS)
 def test_bad_input(device, name):
     good = sample(20, 16, device=device)
-    good |= {"main_grad": torch.zeros_like(good["weight"]), "config": fusedops.KernelConfig()}
+    main_grad = torch.zeros_like(good["weight"]) if name == "main_grad" else None
+    good |= {"main_grad": main_grad, "config": fusedops.KernelConfig()}
     for fault in FAULTS[name]:
         *args, main_grad, config = (good | {name: fault(good[name])}).values()
         message = assert_refused(fusedops.grouped_linear, args, name, main_grad=main_grad, config=config)

@@ -30,11 +30,21 @@ _linear_terms = _magnitudes(F.linear, "x", "weight", "bias")
 
 
 def _packed_terms(grads, x, gate_up_weight, down_weight, *, activation="silu"):
-    """Those of each result's last product."""
+    """These are sums of sums: the first products' terms reach the last ones through the activation's derivatives."""
+    (dy,) = grads
     with torch.enable_grad():
-        pre = {"pre": F.linear(x, gate_up_weight).detach().requires_grad_()}
-        gated = run(references.packed_gated_activation, pre, [grads[0] @ down_weight], activation=activation)
-    down, up = _linear_terms(grads, gated["out0"], down_weight), _linear_terms([gated["dpre"]], x, gate_up_weight)
+        pre = F.linear(x, gate_up_weight).detach().requires_grad_()
+        hidden = references.packed_gated_activation(pre, activation)
+        (slopes,) = torch.autograd.grad(hidden.sum(), pre, create_graph=True)
+        curves = [torch.autograd.grad(half.sum(), pre, retain_graph=True)[0] for half in slopes.chunk(2, dim=-1)]
+    pre_terms = F.linear(x.abs(), gate_up_weight.abs())
+
+    def through(derivatives):
+        return sum((derivatives.abs() * pre_terms).chunk(2, dim=-1))
+
+    dpre = (dy.abs() @ down_weight.abs()).tile(2) * slopes.abs()
+    dpre += torch.cat([(dy @ down_weight).abs() * through(curve) for curve in curves], dim=-1)
+    down, up = _linear_terms(grads, through(slopes), down_weight), _linear_terms([dpre], x, gate_up_weight)
     return {"out0": down["out0"], "ddown_weight": down["dweight"], "dx": up["dx"], "dgate_up_weight": up["dweight"]}
 
 
