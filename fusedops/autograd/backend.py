@@ -61,7 +61,7 @@ def _dense_rows(matrix: Tensor) -> Tensor:
     if matrix.is_contiguous():
         return matrix
     row, column = matrix.stride()
-    return matrix if column == 1 and row and (row | matrix.storage_offset()) % 8 == 0 else matrix.contiguous()
+    return matrix if column == 1 and row and row % 8 == matrix.storage_offset() % 8 == 0 else matrix.contiguous()
 
 
 def _contiguous(matrix: Tensor) -> Tensor:
