@@ -1,6 +1,7 @@
-"""The raw kernels check every argument against their tables. A new kernel is covered once its op is in OPS."""
+"""The raw kernels check every argument against their tables. `_valid_calls` must reach each of them."""
 
 import contextlib
+import dataclasses
 import functools
 
 import numpy as np
@@ -8,10 +9,14 @@ import pytest
 import torch
 
 from fusedops import _C
+from fusedops.autograd.backend import DIRECT
+from fusedops.ops import routing
 from tests.support.accuracy import run
 from tests.support.memory import recorded_launches
 from tests.support.ops import OPS, random_grads
 from tests.support.producers import Exporter, LegacyExporter
+from tests.support.product_checks import PRODUCT_KERNELS
+from tests.support.product_draws import ProductDraw
 from tests.support.refusals import assert_refused, reference_counts
 
 INPUTS, OUTPUTS = ("in", "optional_in"), ("out", "optional_out")
@@ -21,13 +26,36 @@ each_kernel = pytest.mark.parametrize("kernel", sorted(_C.KERNELS))
 each_producer = pytest.mark.parametrize("wrap", PRODUCERS.values(), ids=PRODUCERS)
 
 
+def _route_and_combine():
+    x, weights = torch.randn(9, 8), torch.randn(9, 2)
+    with_partials = dataclasses.replace(DIRECT, traced=True)
+    routed = routing.route(with_partials, torch.randint(4, (9, 2)), weights, 4, needs_slots=True)
+    rows = routing.gather_rows(DIRECT, x, routed.token_of_row, routed.scales)
+    routing.combine(DIRECT, rows, routed.row_of_slot, routed.scales, torch.empty_like(x), addend=x)
+    # Without dscales, for which no width is wrong.
+    routing.weight_gradient(DIRECT, weights, routed.row_of_slot, None, x, x[:4], routed.offsets)
+
+
+def _product_call(kernel):
+    """Every row of every output is written."""
+    fixed = dict.fromkeys(("gathered", "biased", "scaled", "separate", "all_outputs"), True)
+    fixed |= dict.fromkeys(("scattered", "accumulate", "bad_indices", "workspace"), False)
+    sizes = {"sizes": (4, 5), "rest": 0, "inputs": 8, "outputs": 16}
+    call = getattr(ProductDraw(0, "cpu", **fixed, **sizes, dtype=torch.float32, layout="halves"), kernel)()
+    arguments = [call[name] for name, *_ in _C.KERNELS[kernel]]
+    arguments = [arg.contiguous() if torch.is_tensor(arg) else arg for arg in arguments]
+    getattr(_C, kernel)(*arguments)
+    return arguments
+
+
 @functools.cache
 def _valid_calls():
     with recorded_launches() as launches:
         for op in OPS:
             inputs = op.sample(9, 8)
             run(op.fused, inputs, random_grads(op, inputs))
-    return dict(launches)
+        _route_and_combine()
+    return dict(launches) | {kernel: _product_call(kernel) for kernel in PRODUCT_KERNELS}
 
 
 def valid_arguments(kernel):
@@ -36,7 +64,9 @@ def valid_arguments(kernel):
 
 
 def positions(kernel, roles):
-    return [(index, row[0]) for index, row in enumerate(_C.KERNELS[kernel]) if row[1] in roles]
+    """Of the arguments that the valid call gives."""
+    rows = zip(_C.KERNELS[kernel], _valid_calls()[kernel], strict=True)
+    return [(index, row[0]) for index, (row, value) in enumerate(rows) if row[1] in roles and value is not None]
 
 
 def wrapped(arguments, wrap):
@@ -60,7 +90,7 @@ def assert_each_refused(kernel, wrap, roles, spoil, errors):
 def test_every_producer_gets_the_same_answer_and_no_leak(kernel, wrap):
     arguments, expected = valid_arguments(kernel), valid_arguments(kernel)
     for index, _ in positions(kernel, OUTPUTS):
-        arguments[index].fill(np.nan)
+        arguments[index].fill(np.nan if arguments[index].dtype.kind == "f" else -7)
     given = wrapped(arguments, wrap)
     before = reference_counts(given)
     assert getattr(_C, kernel)(*given) is None
@@ -85,7 +115,11 @@ def test_wrong_shape(kernel, wrap, reshape):
 @each_producer
 @pytest.mark.parametrize("dtype", ["float64", "int32", "uint8", "bool", "complex64"])
 def test_unsupported_dtype(kernel, wrap, dtype):
-    assert_each_refused(kernel, wrap, INPUTS + OUTPUTS, lambda array: np.ones(array.shape, dtype), TypeError)
+    def spoil(array):
+        is_index = array.dtype.kind == "i"
+        return np.ones(array.shape, "float32" if is_index and dtype == "int32" else dtype)
+
+    assert_each_refused(kernel, wrap, INPUTS + OUTPUTS, spoil, TypeError)
 
 
 @each_kernel
@@ -117,7 +151,7 @@ def test_outputs_that_cannot_be_written_as_they_are(kernel):
     for index, name in positions(kernel, OUTPUTS):
         arguments = wrapped(valid_arguments(kernel), torch.from_numpy)
         output = arguments[index]
-        spoiled = [torch._neg_view(output)] + [torch.zeros(()).expand_as(output)] * (output.numel() > 1)
+        spoiled = [torch._neg_view(output)] + [output.new_zeros(()).expand_as(output)] * (output.numel() > 1)
         for arguments[index] in spoiled:
             assert_refused(getattr(_C, kernel), arguments, name, ValueError)
 

@@ -29,7 +29,8 @@ GROUPED = PRODUCT_KERNELS[:-1]
 TILED = tuple(kernel for kernel in GROUPED if kernel != "grouped_bias_gradient")
 GATES = ("grouped_gate_forward", "grouped_gate_backward")
 # Several tiles each way, the last of them ragged, and more stages than a pipeline holds.
-HOPPER = {"fast": True, "dtype": torch.bfloat16, "sizes": GROUP_SIZES, "inputs": 392, "outputs": 264}
+HOPPER = {"sizes": GROUP_SIZES, "inputs": 392, "outputs": 264}
+HOPPER |= {"fast": True, "dtype": torch.bfloat16, "index_dtype": torch.int32}
 SMALL = {"sizes": (70, 0, 5, 130), "inputs": 72, "outputs": 136}
 
 
@@ -83,7 +84,8 @@ def test_each_way_to_load_and_store_a_gate(kernel_device, kernel, layout):
 @each("activation", references.ACTIVATIONS)
 def test_each_activation(kernel_device, kernel, activation):
     for seed, fixed in combinations(layout=LAYOUTS, clamp=[(math.inf, 0.0), (1.25, 1.0)]):
-        check(kernel, kernel_device, seed, **SMALL, **fixed, fast=True, activation=activation, all_outputs=True)
+        fixed |= {"fast": True, "index_dtype": torch.int32, "all_outputs": True}
+        check(kernel, kernel_device, seed, **SMALL, **fixed, activation=activation)
 
 
 @each_dtype
@@ -189,7 +191,7 @@ def test_broadcast_operands(kernel_device, kernel):
 @each_dtype
 def test_long_sums(kernel_device, kernel, dtype):
     long = {"sizes": [20000, 4100], "inputs": 40} if "gradient" in kernel else {"sizes": [30, 10], "inputs": 20000}
-    check(kernel, kernel_device, **long, outputs=136, fast=True, dtype=dtype, wide=False, accumulate=False)
+    check(kernel, kernel_device, **HOPPER | long | {"outputs": 136, "dtype": dtype}, wide=False, accumulate=False)
 
 
 @each("kernel", ["grouped_weight_gradient", "dense_product"])

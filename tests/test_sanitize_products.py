@@ -14,7 +14,7 @@ pytestmark = [
 ]
 
 # More stages than a pipeline holds, in both the product and the weight gradient.
-SIZES = {"sizes": (3, 0, 330), "rest": 5, "inputs": 328, "outputs": 136}
+SIZES = {"sizes": (3, 0, 330), "rest": 5, "inputs": 328, "outputs": 136, "index_dtype": torch.int32}
 
 
 def tightly_allocated(kernel, device, seed, **fixed):

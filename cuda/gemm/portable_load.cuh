@@ -96,8 +96,7 @@ struct stage_loader {
     if (aligned) {
 #pragma unroll
       for (int i = 0; i < chunks; i++) {
-        int bytes = present[i] ? count * item : 0;
-        copy_async_part(to + i * line_step * layout::pitch, bytes ? data + line_offset[i] : operand.lines.data, bytes);
+        copy_async_part(to + i * line_step * layout::pitch, data + line_offset[i], present[i] ? count * item : 0);
       }
     } else {
       uint4 values[chunks];

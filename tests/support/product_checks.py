@@ -181,7 +181,7 @@ def memories_of(call):
 
 
 def assert_only_written(call, memories, written):
-    """Since `memories_of`, nothing has changed in or around any array but the rows that `written` gives for its name."""
+    """Since `memories_of`, nothing has changed in or around any array but the rows that `written` names."""
     for name, before in memories.items():
         after = _memory(call[name])
         if name in written or name == "workspace":

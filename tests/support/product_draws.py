@@ -75,7 +75,7 @@ class ProductDraw(Draw):
         return self.empty(values.shape, dtype, **layout).copy_(values)
 
     def index_dtype(self):
-        return self.pick("index_dtype", (torch.int32, torch.int64))
+        return self.pick("index_dtype", [torch.int32] * (3 if self.fast else 1) + [torch.int64])
 
     def offsets(self):
         if not self.grouped:
