@@ -58,6 +58,11 @@ def test_a_second_derivative_raises(device, op, dy_requires_grad):
     test_autograd.test_a_second_derivative_raises(device, op, dy_requires_grad)
 
 
+@pytest.mark.parametrize("saved", ["fusedops.", ""], ids=["kernels", "everything"])
+def test_selective_checkpointing(device, op, saved):
+    test_autograd.test_selective_checkpointing_with_any_policy(device, op, saved)
+
+
 @pytest.mark.parametrize("x_dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
 def test_autocast(device, op, x_dtype):
     test_autograd.test_autocast_gives_eager_s_values_and_dtypes(device, op, (150, 72), x_dtype, x_dtype)
