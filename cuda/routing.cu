@@ -10,8 +10,9 @@
 #include "common/packet.cuh"
 
 enum {
-  MOST_WARPS = 16,
+  MOST_THREADS = 512,
   BATCH = 4,                // slots that a lane loads at once
+  COUNT_BATCH = 16,         // and other blocks' counts
   SHARED_BYTES = 96 << 10,  // what every card from sm_80 on can give a block
 };
 static_assert(SHARED_BYTES >= 3 * FO_MOST_EXPERTS * sizeof(int32_t));
@@ -25,6 +26,11 @@ typedef struct {
   int64_t start, end;
 } slot_range;
 
+typedef struct {
+  uint32_t number, token, slot;
+  bool inside;
+} slot_place;
+
 static __device__ __forceinline__ slot_range run_of_warp(const route_args &args, const sort_shape &shape) {
   int64_t start = (blockIdx.x * (blockDim.x / WARP) + threadIdx.x / WARP) * shape.run;
   return {start, fo_min(start + shape.run, args.token_of_row.shape[0])};
@@ -35,14 +41,22 @@ static __device__ __forceinline__ void clear_counters(int32_t *counters, int cou
   __syncthreads();
 }
 
-// Lane l gets the experts of slots first + l, first + l + WARP and so on.
+// Lane l takes slots first + l, first + l + WARP and so on. Past the end it reads the last slot again, since loads
+// behind branches would wait for each other.
+static __device__ __forceinline__ slot_place place_in_batch(const sort_shape &shape, int64_t first, int64_t end,
+                                                            int b) {
+  int64_t i = first + b * WARP + threadIdx.x % WARP;
+  uint32_t number = (uint32_t)fo_min(i, end - 1), token = number, slot = take_digit(&token, shape.slots);
+  return {number, token, slot, i < end};
+}
+
 static __device__ __forceinline__ void load_experts(const route_args &args, const sort_shape &shape, int64_t first,
                                                     int64_t end, int32_t *experts) {
 #pragma unroll
   for (int b = 0; b < BATCH; b++) {
-    int64_t i = first + b * WARP + threadIdx.x % WARP;
-    uint32_t token = (uint32_t)i, slot = take_digit(&token, shape.slots);
-    experts[b] = i < end ? expert_of_slot(&args, token, slot) : FO_REMOTE_SLOT;
+    slot_place at = place_in_batch(shape, first, end, b);
+    int32_t expert = expert_of_slot(&args, at.token, at.slot);
+    experts[b] = at.inside ? expert : FO_REMOTE_SLOT;
   }
 }
 
@@ -76,11 +90,14 @@ static __device__ __forceinline__ void sum_other_blocks(const route_args &args, 
   for (unsigned i = threadIdx.x; i < experts * shares; i += blockDim.x) {
     unsigned expert = i % experts;
     int32_t others = 0, before = 0;
-#pragma unroll 8
-    for (unsigned block = i / experts; block < gridDim.x; block += shares) {
-      int32_t count = *int32_at(&args.partials, slot_offset(&args.partials, block, expert));
-      others += block != blockIdx.x ? count : 0;
-      before += block < blockIdx.x ? count : 0;
+    for (unsigned first = i / experts; first < gridDim.x; first += COUNT_BATCH * shares) {
+#pragma unroll
+      for (unsigned b = 0; b < COUNT_BATCH; b++) {
+        unsigned block = first + b * shares < gridDim.x ? first + b * shares : blockIdx.x;
+        int32_t count = __ldcg(int32_at(&args.partials, slot_offset(&args.partials, block, expert)));
+        others += block != blockIdx.x ? count : 0;
+        before += block < blockIdx.x ? count : 0;
+      }
     }
     atomicAdd(&totals[expert], others);
     atomicAdd(&earlier[expert], before);
@@ -113,14 +130,13 @@ static __device__ __forceinline__ void place_run(const route_args &args, const s
   unsigned lane = threadIdx.x % WARP;
   for (int64_t first = run.start; first < run.end; first += BATCH * WARP) {
     int32_t experts[BATCH];
-    uint32_t token[BATCH], slot[BATCH];
+    slot_place at[BATCH];
     float weight[BATCH];
     load_experts(args, shape, first, run.end, experts);
 #pragma unroll
     for (int b = 0; b < BATCH; b++) {
-      token[b] = (uint32_t)(first + b * WARP + lane), slot[b] = take_digit(&token[b], shape.slots);
-      const fo_tensor *weights = &args.top_k_weights;
-      weight[b] = experts[b] >= 0 ? fo_load(weights, slot_offset(weights, token[b], slot[b])) : 0.0f;
+      at[b] = place_in_batch(shape, first, run.end, b);
+      weight[b] = fo_load(&args.top_k_weights, slot_offset(&args.top_k_weights, at[b].token, at[b].slot));
     }
 #pragma unroll
     for (int b = 0; b < BATCH; b++) {
@@ -130,14 +146,13 @@ static __device__ __forceinline__ void place_run(const route_args &args, const s
       __syncwarp();  // all have read the counter before its first lane moves it on
       if (expert >= 0 && rank == 0) taken[expert] += __popc(peers);
       __syncwarp();
-      int64_t i = first + b * WARP + lane;
-      if (i < run.end) *int32_at(&args.row_of_slot, slot_offset(&args.row_of_slot, token[b], slot[b])) = row;
-      if (row >= 0 && row < args.token_of_row.shape[0]) describe_row(&args, row, token[b], i, weight[b]);
+      if (at[b].inside) *int32_at(&args.row_of_slot, slot_offset(&args.row_of_slot, at[b].token, at[b].slot)) = row;
+      if (row >= 0 && row < args.token_of_row.shape[0]) describe_row(&args, row, at[b].token, at[b].number, weight[b]);
     }
   }
 }
 
-static __global__ void __launch_bounds__(MOST_WARPS *WARP)
+static __global__ void __launch_bounds__(MOST_THREADS)
     sort_slots(const __grid_constant__ route_args args, sort_shape shape) {
   extern __shared__ int32_t counters[];
   await_previous_kernel();
@@ -175,7 +190,7 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP)
 void route_cuda(const route_args *args, const fo_gpu *gpu) {
   int64_t rows = args->token_of_row.shape[0];
   size_t counter_bytes = args->offsets.shape[0] * sizeof(int32_t);
-  int64_t warps = fo_min(MOST_WARPS, SHARED_BYTES / counter_bytes - 2);
+  int64_t warps = fo_min(MOST_THREADS / WARP, SHARED_BYTES / counter_bytes - 2);
   warps = fo_min(warps, fo_max(4, fo_ceil_div(rows, WARP)));
   int64_t blocks = fo_max(1, fo_min(args->partials.shape[0], fo_ceil_div(rows, warps * BATCH * WARP)));
   sort_shape shape = {divider_of(fo_max(1, args->top_k_index.shape[1])),

@@ -93,24 +93,29 @@ void gather_rows_cuda(const gather_rows_args *args, const fo_gpu *gpu) {
 }
 
 // Adds SLOTS slots from `first` on to each packet's sums. All their rows are on their way before any is used.
+// Indices and scales are read even where they are not wanted, from a safe place: branches would make them queue.
 template <fo_dtype T, int SLOTS, int PACKETS>
-static __device__ __forceinline__ void add_slots(const combine_rows_args &args, const result_place *at, int64_t first,
+static __device__ __forceinline__ void add_slots(const combine_rows_args &args, const result_place *at, uint32_t first,
                                                  float (*sums)[PACKET]) {
+  uint32_t slots = (uint32_t)args.row_of_slot.shape[1];
   int32_t row[PACKETS * SLOTS];
   float scale[PACKETS * SLOTS];
   packet<T> loaded[PACKETS * SLOTS] = {};
 #pragma unroll
   for (int n = 0; n < PACKETS * SLOTS; n++) {
-    int64_t slot = first + n % SLOTS;
-    bool exists = at[n / SLOTS].inside && slot < args.row_of_slot.shape[1];
-    row[n] = exists ? checked_row(&args.row_of_slot, at[n / SLOTS].row, slot, args.y.shape[0]) : FO_REMOTE_SLOT;
+    uint32_t token = at[n / SLOTS].inside ? at[n / SLOTS].row : 0, slot = first + n % SLOTS;
+    int32_t found = checked_row(&args.row_of_slot, token, min(slot, slots - 1), args.y.shape[0]);
+    row[n] = at[n / SLOTS].inside && slot < slots ? found : FO_REMOTE_SLOT;
   }
 #pragma unroll
   for (int n = 0; n < PACKETS * SLOTS; n++) {
-    int64_t from = combined_row(&args, at[n / SLOTS].row, first + n % SLOTS, row[n]);
+    uint32_t from = (uint32_t)combined_row(&args, at[n / SLOTS].row, first + n % SLOTS, row[n]);
     if (row[n] >= 0) loaded[n] = load_packet<T>(args.y.data, from * args.y.strides[0] + at[n / SLOTS].column);
-    scale[n] = row[n] >= 0 ? combined_scale(&args, row[n]) : marker_value(row[n]);
   }
+#pragma unroll
+  for (int n = 0; n < PACKETS * SLOTS; n++) scale[n] = combined_scale(&args, max(row[n], 0));
+#pragma unroll
+  for (int n = 0; n < PACKETS * SLOTS; n++) scale[n] = row[n] >= 0 ? scale[n] : marker_value(row[n]);
 #pragma unroll
   for (int n = 0; n < PACKETS * SLOTS; n++) {
 #pragma unroll
@@ -126,7 +131,7 @@ static __global__ void combine_packets(const __grid_constant__ combine_rows_args
 #pragma unroll
   for (int p = 0; p < PACKETS; p++) at[p] = result_place_of<PACKETS>(p, args.out, row_packets);
 #pragma unroll 1
-  for (int64_t first = 0; first < args.row_of_slot.shape[1]; first += SLOTS) {
+  for (uint32_t first = 0; first < (uint32_t)args.row_of_slot.shape[1]; first += SLOTS) {
     add_slots<T, SLOTS, PACKETS>(args, at, first, sums);
   }
 #pragma unroll
@@ -167,7 +172,7 @@ static void launch_combine(const combine_rows_args &args, const fo_gpu *gpu) {
 void combine_rows_cuda(const combine_rows_args *args, const fo_gpu *gpu) {
   int64_t count = args->out.shape[0] * args->out.shape[1], slots = args->row_of_slot.shape[1];
   if (count == 0) return;
-  if (!takes_packets(args->y, args->out, gpu) || !in_packets(args->addend, 2)) {
+  if (!takes_packets(args->y, args->out, gpu) || !in_packets(args->addend, 2) || args->y.shape[0] > INT32_MAX) {
     combine_portable<<<looping_blocks(count, THREADS), THREADS, 0, stream_of(gpu)>>>(*args);
     return;
   }

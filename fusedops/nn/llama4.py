@@ -57,7 +57,7 @@ def routed_experts(
     if not isinstance(x, Tensor):
         raise TypeError(f"{op}: x must be a torch tensor, not {type(x).__name__}")
     # x is left as it is: eager scales it before autocast rounds it.
-    cast = torch.is_autocast_enabled(x.device.type)
+    cast = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
     if cast:
         gate_up, down = cast_for_products(gate_up, down)
     plan = Plan(
@@ -167,7 +167,7 @@ class Llama4MoE(nn.Module):
         self.shared_expert = _SharedExpert(config)
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """(logits [tokens, experts], index [tokens, k], scores [tokens, k]), by Hugging Face's steps: ties break alike."""
+        """(logits, each token's experts, their scores), by Hugging Face's own steps, so that ties break alike."""
         logits = self.router(x)
         top, index = torch.topk(logits, self.top_k, dim=1)
         return logits, index, torch.sigmoid(top.float()).to(top.dtype)

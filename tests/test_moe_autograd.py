@@ -1,0 +1,207 @@
+"""The experts under autograd, autocast, checkpointing, compilation, graphs and streams."""
+
+import itertools
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
+
+from fusedops.autograd.backend import DIRECT
+from tests.moe_references import GPT_OSS, MOE, ROUTED, sample_moe, transposed
+from tests.support.accuracy import assert_results_accurate, assert_same_bits, assert_same_results, run
+from tests.support.memory import recorded_launches
+from tests.support.ops import check, each_of, flat_results, random_grads
+
+PRODUCTS = ("grouped_product", "grouped_gate_forward", "grouped_gate_backward", "grouped_weight_gradient")
+
+each_form = each_of([MOE, ROUTED])
+
+
+def count_products(launches):
+    return sum(name in PRODUCTS for name, _ in launches)
+
+
+def retyped(inputs, dtype, *names):
+    return inputs | {name: inputs[name].detach().to(dtype).requires_grad_() for name in names}
+
+
+@each_form
+def test_frozen_inputs_cost_no_work(device, op):
+    sample = op.sample(150, 32, torch.bfloat16, device, experts=8, **({"bias": True} if op is MOE else {}))
+    names = [name for name, tensor in sample.items() if tensor.requires_grad]
+    for mix in (set(mix) for count in range(1, len(names) + 1) for mix in itertools.combinations(names, count)):
+        with recorded_launches() as launches:
+            check(op, {name: tensor.detach().requires_grad_(name in mix) for name, tensor in sample.items()})
+        through_down = bool(mix - {"down", "down_bias", "addend"})
+        through_gate_up = bool(mix & {"x", "top_k_scores"})
+        assert count_products(launches) == 2 + through_down + through_gate_up + len(mix & {"gate_up", "down"}), mix
+
+
+@each_form
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_grad_mode(device, op, mode):
+    inputs = op.sample(67, 64, torch.bfloat16, device)
+    with mode():
+        out = op.fused(*inputs.values())
+    assert not out.requires_grad
+    assert_same_bits(out, op.fused(*inputs.values()))
+
+
+def test_fp32_routing_weights_with_bf16_experts(kernel_device):
+    check(MOE, retyped(sample_moe(150, 64, torch.bfloat16, kernel_device), torch.float32, "top_k_weights"))
+
+
+@each_form
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
+def test_autocast_gives_eager_s_values_and_dtypes(device, op, dtype):
+    inputs = retyped(op.sample(150, 64, device=device), dtype, "x")
+    if op is ROUTED:  # These two come out of products.
+        inputs = retyped(inputs, torch.bfloat16, "top_k_scores", "addend")
+    check(op, inputs, context=partial(torch.autocast, device, torch.bfloat16))
+
+
+@each_form
+def test_broadcast_gradient_from_sum(kernel_device, op):
+    inputs = op.sample(150, 64, torch.bfloat16, kernel_device)
+    check(op, inputs, [inputs["x"].new_ones(()).expand(150, 64)])
+
+
+@each_form
+def test_backward_can_be_repeated_after_the_output_is_changed_in_place(device, op):
+    inputs = op.sample(150, 64, torch.bfloat16, device)
+    grads, out = random_grads(op, inputs), op.fused(*inputs.values()).add_(0)
+    first = flat_results(out, inputs, grads)
+    assert_same_results(flat_results(out, inputs, grads), first)
+    assert_results_accurate(op, first, inputs, grads)
+
+
+@each_form
+def test_a_second_derivative_raises(device, op):
+    inputs = op.sample(7, 8, device=device)
+    for tensor in [tensor for name, tensor in inputs.items() if tensor.requires_grad and name != "addend"]:
+        (gradient,) = torch.autograd.grad(op.fused(*inputs.values()).sum(), tensor, create_graph=True)
+        with pytest.raises(RuntimeError, match="second derivative"):
+            (gradient.square().sum() + tensor.sum()).backward()
+
+
+@each_form
+def test_checkpointing_stops_before_the_down_product(device, op):
+    inputs = op.sample(67, 64, torch.bfloat16, device)
+    grads = random_grads(op, inputs)
+    expected = run(op.fused, inputs, grads)
+    with recorded_launches() as launches:
+        assert_same_results(run(partial(checkpoint, op.fused, use_reentrant=False), inputs, grads), expected)
+    assert count_products(launches) == 2 + 1 + 4
+
+    checkpoint(op.fused, *inputs.values(), use_reentrant=True).backward(*grads)
+    assert_same_bits(inputs["gate_up"].grad, expected["dgate_up"])
+
+
+@each_form
+def test_what_is_kept_for_backward_and_for_how_long(device, op):
+    tokens, hidden, width, k = 50, 64, 24, 3
+    inputs = op.sample(tokens, hidden, device=device, width=width, k=k)
+    allocate, matrices, alive_at_gradient = DIRECT.empty, [], {}
+
+    def alive():
+        return sorted(shape for shape, storage in matrices if not storage.expired())
+
+    def empty(*args):
+        tensor = allocate(*args)
+        if tensor.ndim == 2 and len(tensor) == tokens * k:
+            matrices.append((tensor.shape[1], StorageWeakRef(tensor.untyped_storage())))
+        return tensor
+
+    def empty_like(weight):
+        alive_at_gradient[weight.shape] = alive()
+        return torch.empty_like(weight)
+
+    with mock.patch.multiple(DIRECT, empty=empty, empty_like=empty_like):
+        out = op.fused(*inputs.values())
+        assert alive() == [2 * width]
+        out.backward(torch.ones_like(out))
+    assert alive_at_gradient[inputs["down"].shape] == [width, 2 * width, 2 * width]  # hidden, pre and dpre
+    assert alive_at_gradient[inputs["gate_up"].shape] == [2 * width] + [hidden] * (op is ROUTED)  # dpre, scaled inputs
+    assert alive() == []
+
+
+def compiled(function, **options):
+    torch.compiler.reset()
+    return torch.compile(lambda *args, **kwargs: function(*args, **kwargs), fullgraph=True, **options)
+
+
+@each_form
+def test_the_token_count_can_change_without_recompiling(device, op):
+    counter = CompileCounterWithBackend("aot_eager")
+    function = compiled(op.fused, backend=counter)
+    for tokens in (5, 19, 2100, 4):
+        inputs = op.sample(tokens, 32, torch.bfloat16, device)
+        grads = random_grads(op, inputs)
+        assert_same_results(run(function, inputs, grads), run(op.fused, inputs, grads))
+    assert counter.frame_count <= 2
+
+
+@pytest.mark.parametrize("trainable", [("x", "top_k_weights", "gate_up_bias", "down_bias"), ("down",)], ids=str)
+def test_compiling_with_biases_frozen_inputs_and_autocast(device, trainable):
+    inputs = transposed(sample_moe(19, 32, device=device, bias=True))
+    inputs = {name: tensor.detach().requires_grad_(name in trainable) for name, tensor in inputs.items()}
+    options = {"context": partial(torch.autocast, device, torch.bfloat16), **GPT_OSS}
+    grads, function = random_grads(MOE, inputs, **options), compiled(MOE.fused, backend="aot_eager")
+    assert_same_results(run(function, inputs, grads, **options), run(MOE.fused, inputs, grads, **options))
+
+
+def test_inductor(device):
+    """It plans buffers and strides itself, and trusts what the kernels' schemas say that they write."""
+    inputs = transposed(sample_moe(19, 32, torch.bfloat16, device))
+    function = compiled(MOE.fused, options={"compile_threads": 1, "cpp.vec_isa_ok": False})
+    grads = random_grads(MOE, inputs)
+    assert_same_results(run(function, inputs, grads), run(MOE.fused, inputs, grads))
+
+
+def overwrite(inputs, new_inputs):
+    for name, tensor in inputs.items():
+        tensor.detach().copy_(new_inputs[name].detach())
+
+
+@pytest.mark.cuda
+@each_form
+@pytest.mark.parametrize(("tokens", "hidden"), [(300, 17), (300, 256), (5000, 64)], ids=str)
+def test_a_captured_graph_replays_with_other_group_sizes(op, tokens, hidden):
+    inputs, new_inputs = (op.sample(tokens, hidden, torch.bfloat16, "cuda", experts=2, k=1) for _ in range(2))
+    new_inputs["top_k_index"].fill_(1)
+    grads = random_grads(op, inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # With no warm-up of the op.
+        replayed = run(op.fused, inputs, grads)
+    overwrite(inputs, new_inputs)
+    graph.replay()
+    assert_same_results(replayed, check(op, new_inputs, grads).ours)
+
+
+@pytest.mark.cuda
+@each_form
+def test_inputs_made_on_a_side_stream(op):
+    inputs, late_inputs = (op.sample(300, 256, torch.bfloat16, "cuda") for _ in range(2))
+    grads = random_grads(op, inputs)
+    expected = run(op.fused, late_inputs, grads)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        run(op.fused, inputs, grads)  # Fills this stream's memory pool: a fresh allocation could synchronise.
+        torch.cuda._sleep(20_000_000)  # About 10 ms, in which a kernel on another stream would read the old values.
+        overwrite(inputs, late_inputs)
+        ours = run(op.fused, inputs, grads)
+    torch.cuda.synchronize()
+    assert_same_results(ours, expected)
+
+
+@pytest.mark.cuda
+def test_tensors_on_a_device_that_is_not_current():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with torch.cuda.device(0):
+        check(MOE, sample_moe(300, 256, torch.bfloat16, "cuda:1"))
+        assert torch.cuda.current_device() == 0

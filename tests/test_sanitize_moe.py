@@ -1,0 +1,40 @@
+"""The routing kernels at small sizes, alone and inside the experts, for compute-sanitizer. See test_sanitize.py."""
+
+import pytest
+import torch
+
+from fusedops.autograd.backend import DIRECT
+from fusedops.ops.routing import route
+from tests.moe_references import GPT_OSS, MOE, ROUTED, transposed
+from tests.support.accuracy import run
+from tests.test_sanitize import check_on, pytestmark  # noqa: F401
+
+
+def test_route(kernel_device):
+    """One block, several, and so many experts that a block has fewer warps."""
+    for tokens, k, experts in ((0, 2, 3), (67, 3, 33), (1100, 4, 130), (1100, 4, 2000)):
+        index, weights = torch.randint(-1, experts + 2, (tokens, k)), torch.randn(tokens, k)
+        moved = index.to(kernel_device), weights.to(kernel_device)
+        ours, expected = (route(DIRECT, *each, experts, needs_slots=True) for each in (moved, (index, weights)))
+        assert all(torch.equal(actual.cpu(), wanted) for actual, wanted in zip(ours, expected, strict=True))
+
+
+@pytest.mark.parametrize("hidden", [41, 72])
+def test_experts(kernel_device, hidden):
+    for k in (1, 3, 8, 17):
+        inputs = MOE.sample(260 // k, hidden, torch.bfloat16, experts=17, k=k, bias=k == 3)
+        inputs["top_k_index"][::5, 0] = 17
+        check_on(kernel_device, MOE, transposed(inputs) if k == 3 else inputs, **(GPT_OSS if k == 3 else {}))
+    for permute in (False, True):
+        inputs = ROUTED.sample(260, hidden, torch.bfloat16, k=1)
+        inputs["top_k_index"][::5] = 4
+        check_on(kernel_device, ROUTED, inputs, permute_x=permute, permute_y=permute)
+
+
+@pytest.mark.parametrize("op", [MOE, ROUTED], ids=lambda op: op.name)
+def test_bad_ids(kernel_device, op):
+    inputs = op.sample(20, 72, torch.bfloat16, kernel_device)
+    inputs["top_k_index"][:3, 0] = torch.tensor([-1, 5, 2**40])
+    out = run(op.fused, inputs, [torch.ones_like(inputs["x"])])["out0"].cpu()
+    assert out[:3].isnan().all()
+    assert out[3:].isfinite().all()
