@@ -9,13 +9,12 @@
 #include "common/launch.cuh"
 #include "common/packet.cuh"
 
-enum {
-  MOST_THREADS = 512,
-  BATCH = 4,                // slots that a lane loads at once
-  COUNT_BATCH = 16,         // and other blocks' counts
-  SHARED_BYTES = 96 << 10,  // what every card from sm_80 on can give a block
-};
+constexpr int MOST_THREADS = 512;
+constexpr int BATCH = 4, COUNT_BATCH = 16;  // the slots, and the other blocks' counts, that a lane loads at once
+constexpr int SHARED_BYTES = 96 << 10;      // what every card from sm_80 on can give a block
 static_assert(SHARED_BYTES >= 3 * FO_MOST_EXPERTS * sizeof(int32_t));
+
+extern __shared__ int32_t counters[];
 
 typedef struct {
   divider slots;  // of a token
@@ -36,7 +35,7 @@ static __device__ __forceinline__ slot_range run_of_warp(const route_args &args,
   return {start, fo_min(start + shape.run, args.token_of_row.shape[0])};
 }
 
-static __device__ __forceinline__ void clear_counters(int32_t *counters, int count) {
+static __device__ __forceinline__ void clear_counters(int count) {
   for (int i = threadIdx.x; i < count; i += blockDim.x) counters[i] = 0;
   __syncthreads();
 }
@@ -73,10 +72,9 @@ static __device__ __forceinline__ void count_run(const route_args &args, const s
 }
 
 static __global__ void count_slots(const __grid_constant__ route_args args, sort_shape shape) {
-  extern __shared__ int32_t counters[];
   await_previous_kernel();
   int experts = (int)args.offsets.shape[0];
-  clear_counters(counters, experts);
+  clear_counters(experts);
   count_run(args, shape, counters);
   __syncthreads();
   for (int expert = threadIdx.x; expert < experts; expert += blockDim.x) {
@@ -93,8 +91,8 @@ static __device__ __forceinline__ void sum_other_blocks(const route_args &args, 
     for (unsigned first = i / experts; first < gridDim.x; first += COUNT_BATCH * shares) {
 #pragma unroll
       for (unsigned b = 0; b < COUNT_BATCH; b++) {
-        unsigned block = first + b * shares < gridDim.x ? first + b * shares : blockIdx.x;
-        int32_t count = __ldcg(int32_at(&args.partials, slot_offset(&args.partials, block, expert)));
+        unsigned block = first + b * shares < gridDim.x ? first + b * shares : blockIdx.x;  // its own adds nothing
+        int32_t count = *int32_at(&args.partials, slot_offset(&args.partials, block, expert));
         others += block != blockIdx.x ? count : 0;
         before += block < blockIdx.x ? count : 0;
       }
@@ -154,12 +152,11 @@ static __device__ __forceinline__ void place_run(const route_args &args, const s
 
 static __global__ void __launch_bounds__(MOST_THREADS)
     sort_slots(const __grid_constant__ route_args args, sort_shape shape) {
-  extern __shared__ int32_t counters[];
   await_previous_kernel();
   int experts = (int)args.offsets.shape[0], warps = blockDim.x / WARP;
   int32_t *totals = counters, *earlier = totals + experts, *by_warp = earlier + experts;
   int32_t *own = by_warp + threadIdx.x / WARP * experts;
-  clear_counters(counters, (warps + 2) * experts);
+  clear_counters((warps + 2) * experts);
   count_run(args, shape, own);
   if (gridDim.x > 1) sum_other_blocks(args, totals, earlier);
   __syncthreads();
