@@ -128,7 +128,7 @@ def test_dtypes_that_must_agree(kernel):
     for index, name in positions(kernel, INPUTS + OUTPUTS):
         if letters[index] == "f" or letters.count(letters[index]) > 1:
             arguments = valid_arguments(kernel)
-            arguments[index] = arguments[index].astype(np.float16)
+            arguments[index] = np.ones_like(arguments[index], np.float16)
             assert "float16" in assert_refused(getattr(_C, kernel), arguments, name, TypeError)
 
 

@@ -15,23 +15,23 @@ static fo_block transposed(fo_block block) {
 // Reads the block that starts at (row, column), in the order of the matrix's memory.
 static fo_block read_block(const fo_rows *rows, int64_t row, int64_t column, float *values) {
   const fo_tensor *matrix = &rows->matrix;
-  int height = fo_span_length(row, rows->count), width = fo_span_length(column, matrix->shape[1]);
+  int height = fo_span_length(row, rows->count), count = fo_span_length(column, matrix->shape[1]);
   bool column_major = matrix->strides[0] == 1 && !(rows->index && fo_given(rows->index));
   if (column_major) {
-    for (int64_t j = 0; j < width; j++) {
+    for (int64_t j = 0; j < count; j++) {
       fo_read_span(matrix, fo_offset(matrix, rows->first + row, column + j), 1, height, values + j * height);
     }
   } else {
     for (int64_t i = 0; i < height; i++) {
       int64_t from = fo_row_of(rows, row + i);
       if (from < 0) {
-        fo_fill_span(0.0f, width, values + i * width);
+        fo_fill_span(0.0f, count, values + i * count);
       } else {
-        fo_read_row(matrix, from, column, width, values + i * width);
+        fo_read_row(matrix, from, column, count, values + i * count);
       }
     }
   }
-  return (fo_block){values, height, width, column_major};
+  return (fo_block){values, height, count, column_major};
 }
 
 // Its rows are the result's rows or columns from `start` on, and its columns the summed dimension from `depth` on.
@@ -39,24 +39,24 @@ static fo_block read_operand(const fo_rows *rows, bool over_rows, int64_t start,
   return over_rows ? transposed(read_block(rows, depth, start, values)) : read_block(rows, start, depth, values);
 }
 
-FO_VECTORISED static void add_to(float *restrict sums, int64_t count, const float *values) {
-  for (int64_t i = 0; i < count; i++) sums[i] += values[i];
+FO_VECTORISED static void add_to(float *restrict to, int64_t count, const float *from) {
+  for (int64_t i = 0; i < count; i++) to[i] += from[i];
 }
 
 static void write_block(const fo_product *product, int64_t row, int64_t column, fo_block sums) {
-  int width = (int)sums.columns;
+  int count = (int)sums.columns;
   float bias[BLOCK], before[BLOCK];
-  if (fo_given(&product->bias)) fo_read_vector(&product->bias, column, width, bias);
+  if (fo_given(&product->bias)) fo_read_vector(&product->bias, column, count, bias);
   for (int64_t i = 0; i < sums.rows; i++) {
     int64_t to = fo_row_of(&product->c, row + i);
     if (to < 0) continue;
-    float *values = sums.data + i * width;
-    if (fo_given(&product->bias)) add_to(values, width, bias);
+    float *values = sums.data + i * count;
+    if (fo_given(&product->bias)) add_to(values, count, bias);
     if (product->accumulate) {
-      fo_read_row(&product->c.matrix, to, column, width, before);
-      add_to(values, width, before);
+      fo_read_row(&product->c.matrix, to, column, count, before);
+      add_to(values, count, before);
     }
-    fo_write_row(&product->c.matrix, to, column, width, values);
+    fo_write_row(&product->c.matrix, to, column, count, values);
   }
 }
 

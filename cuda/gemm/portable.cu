@@ -168,20 +168,20 @@ void launch_portable(const grouped_product_args &args, const fo_gpu *gpu) {
   launch(problem, fo_min(fo_ceil_div(rows, TILE) + args.offsets.shape[0], rows), 1, args.tf32, gpu);
 }
 
-void launch_portable(const grouped_weight_gradient_args &given, const fo_gpu *gpu) {
-  grouped_weight_gradient_args args = fo_with_dense_rows(&given);
+void launch_portable(const grouped_weight_gradient_args &args, const fo_gpu *gpu) {
+  grouped_weight_gradient_args same = fo_with_dense_rows(&args);
   gemm_problem problem = {
-      .a = operand_of(args.dy, args.dy_gather, true),
-      .b = operand_of(args.x, args.x_gather, true),
-      .c = {.matrix = fo_group_part(&args.dweight, 0),
-            .group_stride = args.dweight.strides[0],
-            .accumulate = args.accumulate},
-      .offsets = args.offsets,
-      .rows = args.dweight.shape[1],
-      .depth = fo_indexed_rows(&args.x, &args.x_gather),
+      .a = operand_of(same.dy, same.dy_gather, true),
+      .b = operand_of(same.x, same.x_gather, true),
+      .c = {.matrix = fo_group_part(&same.dweight, 0),
+            .group_stride = same.dweight.strides[0],
+            .accumulate = same.accumulate},
+      .offsets = same.offsets,
+      .rows = same.dweight.shape[1],
+      .depth = fo_indexed_rows(&same.x, &same.x_gather),
       .groups_divide_depth = true,
   };
-  launch(problem, fo_ceil_div(problem.rows, TILE), args.dweight.shape[0], args.tf32, gpu);
+  launch(problem, fo_ceil_div(problem.rows, TILE), same.dweight.shape[0], same.tf32, gpu);
 }
 
 void launch_portable(const dense_product_args &args, const fo_gpu *gpu) {
