@@ -88,7 +88,7 @@ static bool launch_backward_tile(const fo_norm_backward &norm, const fo_gpu *gpu
   int64_t per_sm = fo_min(NORM_MAX_THREADS / (block.x * block.y), gpu->shared_bytes / bytes);
   if (per_sm == 0) return false;
   // A kernel that starts early is dealt out to whichever SMs have room, so leave none room for more than its share.
-  if (fo_ceil_div(norm.x.shape[0], block.y) > gpu->multiprocessors && !getenv("FO_NOPAD")) {
+  if (fo_ceil_div(norm.x.shape[0], block.y) > gpu->multiprocessors) {
     bytes = (size_t)fo_max((int64_t)bytes, gpu->shared_bytes / (per_sm + 1) + 1024);
   }
   int blocks = backward_blocks(norm, fo_ceil_div(norm.x.shape[0], block.y), per_sm * gpu->multiprocessors);

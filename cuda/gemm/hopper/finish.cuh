@@ -22,18 +22,13 @@ DEVICE packet<T> result_packet(const char *result, int columns, int row, int col
   return values;
 }
 
-DEVICE char *row_of(const matrix_rows &matrix, int row) {
-  return matrix.data + row * matrix.pitch;
+DEVICE char *row_of(const matrix_rows &matrix, uint32_t row) {
+  return matrix.data + (uint64_t)row * matrix.pitch;
 }
 
-template <fo_dtype T>
-DEVICE void store_out(const gemm_problem &problem, void *data, int64_t offset, const packet<T> &v) {
-  uint4 piece = make_uint4(v.word[0], v.word[1], v.word[2], v.word[3]);
-  uint4 *to = (uint4 *)((char *)data + 2 * offset);
-  if (problem.knobs & 2)
-    __stcs(to, piece);
-  else
-    __stwb(to, piece);
+// For whole warps.
+DEVICE matrix_rows from_column(const matrix_rows &matrix, int column) {
+  return {kept_whole(matrix.data + 2 * column), matrix.pitch};
 }
 
 template <fo_dtype T, int TILE, bool OVER_ROWS>
@@ -43,23 +38,22 @@ DEVICE void store_tile(const gemm_problem &problem, const gemm_tile &tile, const
   int width = min(problem.width - tile.first_column, TILE), columns = transposed ? TILE_ROWS : TILE;
   int first_row = transposed ? tile.first_column : tile.first_row, rows = transposed ? width : tile.rows;
   finisher_place at = place_among(columns);
-  if (at.column >= (transposed ? tile.rows : width)) return;
-  matrix_rows out = problem.out;
-  out.data +=
-      tile.group * problem.out_group_pitch + 2 * (at.column + (transposed ? tile.first_row : tile.first_column));
+  matrix_rows out = from_column(problem.out, at.column + (transposed ? tile.first_row : tile.first_column));
+  out.data += tile.group * problem.out_group_pitch;
+  uint32_t stored_rows = at.column < (transposed ? tile.rows : width) ? problem.out_rows : 0;
+#pragma unroll 1
   for (; at.row < rows; at.row += batch * at.step) {
     packet<T> values[batch];
     uint32_t to[batch];
 #pragma unroll
     for (int i = 0; i < batch; i++) {
-      int row = at.row + i * at.step;
-      to[i] = row < rows ? first_row + row : ~0u;
-      if (OVER_ROWS && problem.scatter && row < rows) to[i] = problem.scatter[to[i]];
-      values[i] = result_packet<T>(result, columns, min(row, rows - 1), at.column);
+      int row = min(at.row + i * at.step, rows - 1);
+      to[i] = OVER_ROWS && problem.scatter ? problem.scatter[first_row + row] : first_row + row;
+      values[i] = result_packet<T>(result, columns, row, at.column);
     }
 #pragma unroll
     for (int i = 0; i < batch; i++) {
-      if (to[i] < problem.out_rows) store_out(problem, row_of(out, to[i]), 0, values[i]);
+      store_if(at.row + i * at.step < rows && to[i] < stored_rows, row_of(out, to[i]), values[i].word);
     }
   }
 }

@@ -1,77 +1,8 @@
-// The gated activation and its derivative, as epilogues. Eight hidden values go with two packets of `pre`.
+// The gated activation and its derivative, as epilogues.
 #pragma once
 
 #include "gemm/hopper/finish.cuh"
-
-template <fo_dtype T>
-struct packet_pair {
-  packet<T> first, second;
-};
-
-// Between (g0 u0 g1 u1 ...) and (g0 g1 ...), (u0 u1 ...).
-template <fo_dtype T>
-DEVICE packet_pair<T> separated(const packet_pair<T> &mixed) {
-  packet_pair<T> apart;
-#pragma unroll
-  for (int i = 0; i < 4; i++) {
-    const uint32_t *two = (i < 2 ? mixed.first : mixed.second).word + 2 * (i % 2);
-    apart.first.word[i] = __byte_perm(two[0], two[1], 0x5410),
-    apart.second.word[i] = __byte_perm(two[0], two[1], 0x7632);
-  }
-  return apart;
-}
-
-template <fo_dtype T>
-DEVICE packet_pair<T> interleaved(const packet_pair<T> &apart) {
-  packet_pair<T> mixed;
-#pragma unroll
-  for (int i = 0; i < 8; i++) {
-    (i < 4 ? mixed.first : mixed.second).word[i % 4] =
-        __byte_perm(apart.first.word[i / 2], apart.second.word[i / 2], i % 2 ? 0x7632 : 0x5410);
-  }
-  return mixed;
-}
-
-// Three warps have few issue slots, so plain SwiGLU gets code of its own, with a sigmoid good to two ulps of fp32.
-DEVICE bool is_swiglu(const fo_gate &gate) {
-  return gate.activation == FO_SILU && gate.layout == FO_HALVES && gate.limit == INFINITY && gate.up_offset == 0.0f;
-}
-
-DEVICE float quick_sigmoid(float x) {
-  float power, inverse;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.44269504f));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1.0f + power));
-  return inverse;
-}
-
-// Runs `compute(gate)` with the activation a constant, so that no switch stands between a packet's elements.
-template <class Compute>
-DEVICE void with_constant_activation(fo_gate gate, Compute compute) {
-#define CHOOSE(ACTIVATION) \
-  if (gate.activation == ACTIVATION) compute(fo_gate{ACTIVATION, gate.layout, gate.limit, gate.up_offset});
-  FOR_EACH_ACTIVATION(CHOOSE)
-#undef CHOOSE
-}
-
-template <fo_dtype T, bool SWIGLU>
-DEVICE packet<T> hidden_of(fo_gate gate, packet_pair<T> pre) {
-  float hidden[PACKET] = {};
-  if constexpr (SWIGLU) {
-#pragma unroll
-    for (int i = 0; i < PACKET; i++) {
-      float g = element(pre.first, i);
-      hidden[i] = fo_round(T, g * quick_sigmoid(g)) * element(pre.second, i);
-    }
-  } else {
-    if (gate.layout == FO_INTERLEAVED) pre = separated(pre);
-    with_constant_activation(gate, [&](fo_gate constant) {
-#pragma unroll
-      for (int i = 0; i < PACKET; i++)
-        hidden[i] = gate_value(constant, T, element(pre.first, i), element(pre.second, i));
-    });
-  }
-  return pack<T>(hidden);
-}
+#include "gemm/hopper/gate_math.cuh"
 
 // Where in a row of `pre` the packets of a hidden column are. An ungated layout has no second.
 typedef struct {
@@ -84,127 +15,130 @@ DEVICE pre_columns pre_columns_of(fo_gate_layout layout, int column, int half) {
   return {column, layout == FO_HALVES ? half + column : column, layout == FO_HALVES};
 }
 
+// Rows past the tile's end repeat its last, stores and all, which spares the batch any branch.
 template <fo_dtype T, int TILE, bool SWIGLU>
 DEVICE void finish_gate_forward(const gemm_problem &problem, const gemm_tile &tile, const char *result) {
-  constexpr int batch = SWIGLU ? 2 : 1;
+  constexpr int batch = 2;
   fo_gate_layout layout = SWIGLU ? FO_HALVES : problem.gate.layout;
   finisher_place at = place_among(layout == FO_UNGATED ? TILE : TILE / 2);
   int column = (layout == FO_INTERLEAVED ? tile.first_column / 2 : tile.first_column) + at.column;
-  if (column >= problem.gate_columns) return;
   pre_columns from = pre_columns_of(layout, at.column, TILE / 2),
               to = pre_columns_of(layout, column, problem.gate_columns);
+  matrix_rows first = from_column(problem.out, to.first), second = from_column(problem.out, to.second);
+  matrix_rows hidden = from_column(problem.hidden, column);
+  if (column >= problem.gate_columns) return;
   for (; at.row < tile.rows; at.row += batch * at.step) {
     packet_pair<T> pre[batch];
-    packet<T> hidden[batch];
+    int rows[batch];
 #pragma unroll
     for (int i = 0; i < batch; i++) {
       int row = min(at.row + i * at.step, tile.rows - 1);
       pre[i] = {result_packet<T>(result, TILE, row, from.first), result_packet<T>(result, TILE, row, from.second)};
-      hidden[i] = hidden_of<T, SWIGLU>(problem.gate, pre[i]);
+      rows[i] = tile.first_row + row;
     }
 #pragma unroll
     for (int i = 0; i < batch; i++) {
-      int row = tile.first_row + at.row + i * at.step;
-      if (at.row + i * at.step >= tile.rows) break;
-      store_out(problem, row_of(problem.out, row), to.first, pre[i].first);
-      if (to.gated) store_out(problem, row_of(problem.out, row), to.second, pre[i].second);
-      store_out(problem, row_of(problem.hidden, row), column, hidden[i]);
+      store_packet(row_of(first, rows[i]), 0, pre[i].first);
+      if (to.gated) store_packet(row_of(second, rows[i]), 0, pre[i].second);
+      store_packet(row_of(hidden, rows[i]), 0, hidden_of<T, SWIGLU>(problem.gate, pre[i]));
     }
   }
 }
 
-template <fo_dtype T>
-struct gate_gradient_packets {
-  packet_pair<T> dpre;
-  packet<T> scaled_hidden;
-  float dscale;
-};
-
-template <fo_dtype T, bool SWIGLU>
-DEVICE gate_gradient_packets<T> gradients_of(fo_gate gate, packet_pair<T> pre, const packet<T> &dh, float scale) {
-  float hidden[PACKET] = {}, dgate[PACKET] = {}, dup[PACKET] = {}, dscale = 0.0f;
-  if constexpr (SWIGLU) {
-#pragma unroll
-    for (int i = 0; i < PACKET; i++) {
-      float g = element(pre.first, i), u = element(pre.second, i), scaled_dh = scale * element(dh, i);
-      float sigmoid = quick_sigmoid(g), activated = g * sigmoid;
-      hidden[i] = activated * u, dup[i] = scaled_dh * activated;
-      dgate[i] = scaled_dh * u * (sigmoid + activated * (1.0f - sigmoid));
-    }
-  } else {
-    if (gate.layout == FO_INTERLEAVED) pre = separated(pre);
-    with_constant_activation(gate, [&](fo_gate constant) {
-#pragma unroll
-      for (int i = 0; i < PACKET; i++) {
-        fo_gate_gradients each =
-            gate_gradients(constant, T, element(pre.first, i), element(pre.second, i), scale * element(dh, i));
-        hidden[i] = each.hidden, dgate[i] = each.dgate, dup[i] = each.dup;
-      }
-    });
-  }
-#pragma unroll
-  for (int i = 0; i < PACKET; i++) dscale += element(dh, i) * hidden[i], hidden[i] *= scale;
-  packet_pair<T> dpre = {pack<T>(dgate), pack<T>(dup)};
-  return {!SWIGLU && gate.layout == FO_INTERLEAVED ? interleaved(dpre) : dpre, pack<T>(hidden), dscale};
-}
-
-// Lanes past the tile's edge repeat its last row or column and store nothing, so that all can join the shuffles.
+// One thread's share of a tile in backward. Past the tile's last row or column it repeats that and stores nothing, so
+// that whole warps reach the shuffles.
 template <fo_dtype T, int TILE, bool SWIGLU>
-DEVICE void finish_gate_backward(const gemm_problem &problem, const gemm_tile &tile, const char *result) {
-  constexpr int batch = SWIGLU ? 3 : 1;
+struct gate_backward_rows {
+  // Registers hold too few rows to cover the memory's latency, so they are asked into L2 this many turns sooner.
+  static constexpr int batch = SWIGLU ? 3 : 1, turns_ahead = 12;
+  typedef struct {
+    packet_pair<T> pre[batch];
+    float scale[batch];
+  } inputs;
+
+  const gemm_problem &problem;
+  const gemm_tile &tile;
+  const char *result;
   finisher_place at = place_among(TILE);
   bool inside = tile.first_column + at.column < problem.gate_columns;
   int column = min(tile.first_column + at.column, problem.gate_columns - PACKET);
   pre_columns place = pre_columns_of(SWIGLU ? FO_HALVES : problem.gate.layout, column, problem.gate_columns);
+  matrix_rows pre[2] = {from_column(problem.pre, place.first), from_column(problem.pre, place.second)};
+  matrix_rows dpre[2] = {from_column(problem.out, place.first), from_column(problem.out, place.second)};
+  matrix_rows either_pre = from_column(problem.pre, threadIdx.x % 2 ? place.second : place.first);
+  matrix_rows hidden = from_column(problem.hidden, column);
 
-  // A lane asks for the lines that it and its seven neighbours will read, in every eighth of their rows.
-  if (!(problem.knobs & 4))
-    for (int row = at.row + threadIdx.x % 8 * at.step; row < tile.rows; row += 8 * at.step) {
-      const char *pre = row_of(problem.pre, tile.first_row + row);
-      prefetch_line(pre + 2 * place.first), prefetch_line(pre + 2 * place.second);
-    }
-  packet_pair<T> next_pre[batch];
-  float next_scale[batch];
-  auto request = [&](int first) {
-#pragma unroll
-    for (int i = 0; i < batch; i++) {
-      int row = tile.first_row + min(first + i * at.step, tile.rows - 1);
-      const char *pre = row_of(problem.pre, row);
-      next_pre[i] = {load_packet<T>(pre, place.first), load_packet<T>(pre, place.second)};
-      next_scale[i] = problem.scales ? problem.scales[row] : 1.0f;
-    }
-  };
-  request(at.row);
+  __device__ uint32_t row_in_result(int turn) const {
+    return tile.first_row + min(at.row + turn * at.step, tile.rows - 1);
+  }
 
-  for (int warp_row = uniform(at.row); warp_row < tile.rows; warp_row += batch * at.step, at.row += batch * at.step) {
-    packet_pair<T> pre[batch];
-    float scale[batch];
-#pragma unroll
-    for (int i = 0; i < batch; i++) pre[i] = next_pre[i], scale[i] = next_scale[i];
-    if (warp_row + batch * at.step < tile.rows) request(at.row + batch * at.step);
-    float dscale[batch];
-#pragma unroll
-    for (int i = 0; i < batch; i++) {
-      int own = at.row + i * at.step, row = tile.first_row + own;
-      packet<T> dh = result_packet<T>(result, TILE, min(own, tile.rows - 1), at.column);
-      gate_gradient_packets<T> found = gradients_of<T, SWIGLU>(problem.gate, pre[i], dh, scale[i]);
-      dscale[i] = inside ? found.dscale : 0.0f;
-      if (!inside || own >= tile.rows) continue;
-      store_out(problem, row_of(problem.out, row), place.first, found.dpre.first);
-      if (place.gated) store_out(problem, row_of(problem.out, row), place.second, found.dpre.second);
-      if (problem.hidden.data) store_out(problem, row_of(problem.hidden, row), column, found.scaled_hidden);
-    }
-    if (!problem.dscales.data) continue;
-#pragma unroll
-    for (int distance = FO_DSCALE_COLUMNS / PACKET / 2; distance > 0; distance /= 2) {
-#pragma unroll
-      for (float &sum : dscale) sum += __shfl_xor_sync(~0u, sum, distance);
-    }
+  // Two neighbouring lanes read two sectors between them.
+  __device__ void prefetch(int turn) const {
+    prefetch_sector(row_of(either_pre, row_in_result(turn)), problem.knobs & 4);
+  }
+
+  __device__ inputs request(int turn) const {
+    inputs asked;
 #pragma unroll
     for (int i = 0; i < batch; i++) {
-      int own = at.row + i * at.step;
-      if (!inside || own >= tile.rows || at.column % FO_DSCALE_COLUMNS) continue;
-      ((float *)row_of(problem.dscales, tile.first_row + own))[column / FO_DSCALE_COLUMNS] = dscale[i];
+      uint32_t row = row_in_result(turn + i);
+      asked.pre[i] = {load_packet<T>(row_of(pre[0], row), 0), load_packet<T>(row_of(pre[1], row), 0)};
+      if (!SWIGLU && tile.unsound) asked.pre[i] = {{~0u, ~0u, ~0u, ~0u}, {~0u, ~0u, ~0u, ~0u}};  // NaN
+      asked.scale[i] = problem.scales ? problem.scales[row] : 1.0f;
     }
+#pragma unroll
+    for (int i = 0; i < batch; i++) prefetch(turn + i + turns_ahead);
+    return asked;
+  }
+
+  __device__ void finish(int turn, const inputs &given) const {
+    gate_gradient_packets<T> found[batch];
+    packet<T> dh[batch];
+#pragma unroll
+    for (int i = 0; i < batch; i++) {
+      dh[i] = result_packet<T>(result, TILE, row_in_result(turn + i) - tile.first_row, at.column);
+    }
+#pragma unroll
+    for (int i = 0; i < batch; i++) {
+      uint32_t row = row_in_result(turn + i);
+      bool wanted = inside && at.row + (turn + i) * at.step < tile.rows;
+      found[i] = gradients_of<T, SWIGLU>(problem.gate, given.pre[i], dh[i], given.scale[i]);
+      store_if(wanted, row_of(dpre[0], row), found[i].dpre.first.word);
+      store_if(wanted && place.gated, row_of(dpre[1], row), found[i].dpre.second.word);
+      store_if(wanted && problem.hidden.data, row_of(hidden, row), found[i].scaled_hidden.word);
+      if (!inside) found[i].dscale = 0.0f;
+    }
+    if (!problem.dscales.data) return;
+    constexpr int lanes_a_part = FO_DSCALE_COLUMNS / PACKET;
+#pragma unroll
+    for (int distance = lanes_a_part / 2; distance > 0; distance /= 2) {
+#pragma unroll
+      for (gate_gradient_packets<T> &each : found) each.dscale += __shfl_xor_sync(~0u, each.dscale, distance);
+    }
+    // All of a part's lanes have the sums, and each of its first stores one row's.
+    int own = threadIdx.x % lanes_a_part, part = (tile.first_column + at.column) / FO_DSCALE_COLUMNS;
+    float sum = found[0].dscale;
+#pragma unroll
+    for (int i = 1; i < batch; i++) sum = own == i ? found[i].dscale : sum;
+    if (own < batch && at.row + (turn + own) * at.step < tile.rows && part * FO_DSCALE_COLUMNS < problem.gate_columns) {
+      ((float *)row_of(problem.dscales, row_in_result(turn + own)))[part] = sum;
+    }
+  }
+};
+
+template <fo_dtype T, int TILE, bool SWIGLU>
+DEVICE void finish_gate_backward(const gemm_problem &problem, const gemm_tile &tile, const char *result) {
+  const gate_backward_rows<T, TILE, SWIGLU> rows = {problem, tile, result};
+  int turns = uniform((tile.rows - rows.at.row + rows.at.step - 1) / rows.at.step);
+  auto even = rows.request(0);
+#pragma unroll
+  for (int turn = rows.batch; turn < rows.turns_ahead; turn++) rows.prefetch(turn);
+#pragma unroll 1
+  for (int turn = 0; turn < turns; turn += 2 * rows.batch) {
+    auto odd = rows.request(turn + rows.batch);
+    rows.finish(turn, even);
+    if (turn + rows.batch >= turns) break;
+    even = rows.request(turn + 2 * rows.batch);
+    rows.finish(turn + rows.batch, odd);
   }
 }

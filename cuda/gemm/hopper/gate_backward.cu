@@ -5,10 +5,11 @@
 bool launch_on_hopper(const grouped_gate_backward_args &args, const fo_gpu *gpu) {
   if (args.scales.shape[0] > 1 && args.scales.strides[0] != 1) return false;
   if (args.dscales.shape[1] > 1 && args.dscales.strides[1] != 1) return false;
+  if ((uint64_t)args.dscales.strides[0] > UINT32_MAX / sizeof(float)) return false;
   gemm_problem problem = {
       .gate = GATE_OF(&args),
       .gate_columns = (int)args.weight.shape[1],
-      .dscales = {(char *)args.dscales.data, args.dscales.strides[0] * (int64_t)sizeof(float)},
+      .dscales = {(char *)args.dscales.data, (uint32_t)(args.dscales.strides[0] * sizeof(float))},
       .scales = (const float *)args.scales.data,
   };
   return set_left(args.dy, args.gather, args.offsets, &problem) && set_weights(args.weight, NULL, &problem) &&

@@ -16,7 +16,7 @@ DEVICE void finish_tile(const gemm_problem &problem, const gemm_tile &tile, cons
     if (is_swiglu(problem.gate)) return finish_gate_forward<T, TILE, true>(problem, tile, result);
     finish_gate_forward<T, TILE, false>(problem, tile, result);
   } else if constexpr (EPILOGUE == GATE_BACKWARD) {
-    if (is_swiglu(problem.gate)) return finish_gate_backward<T, TILE, true>(problem, tile, result);
+    if (is_swiglu(problem.gate) && !tile.unsound) return finish_gate_backward<T, TILE, true>(problem, tile, result);
     finish_gate_backward<T, TILE, false>(problem, tile, result);
   } else {
     store_tile<T, TILE, EPILOGUE == STORE_ROWS>(problem, tile, result);
@@ -25,10 +25,11 @@ DEVICE void finish_tile(const gemm_problem &problem, const gemm_tile &tile, cons
 
 template <fo_dtype T, int TILE, epilogue EPILOGUE>
 DEVICE void finish_tiles(const gemm_problem &problem, gemm_shared<TILE> &shared) {
-  for (uint32_t parity = 0;; parity ^= 1) {
-    barrier_wait(shared_address(&shared.result_full), parity);
-    int4 place = *(const int4 *)&shared.result_tile;
-    gemm_tile tile = {uniform(place.x), place.y, place.z, place.w};
+  if (problem.out_in_fp32) return;
+  for (uint32_t count = 0;; count++) {
+    barrier_wait(shared_address(&shared.result_full), count % 2);
+    gemm_tile tile = shared.tiles[count % shared.tiles_ahead];
+    tile.rows = uniform(tile.rows), tile.unsound = uniform(tile.unsound);
     if (tile.rows < 0) return;
     if (tile.rows > 0) finish_tile<T, TILE, EPILOGUE>(problem, tile, shared.result);
     barrier_arrive_as_warp(shared_address(&shared.result_free));
@@ -42,7 +43,7 @@ DEVICE void start_barriers(const gemm_problem &problem, gemm_shared<TILE> &share
     // Either block may load into both, so a stage is free only when it is free in both.
     barrier_init(shared_address(&shared.stage_free[threadIdx.x]), MULTIPLYING_WARPS * problem.cluster);
   }
-  if (threadIdx.x < shared.mailboxes) barrier_init(shared_address(&shared.mail_full[threadIdx.x]), 1);
+  if (threadIdx.x < shared.tiles_ahead) barrier_init(shared_address(&shared.mail_full[threadIdx.x]), 1);
   if (threadIdx.x == 0) {
     barrier_init(shared_address(&shared.result_full), MULTIPLYING_WARPS);
     barrier_init(shared_address(&shared.result_free), FINISHING_WARPS);

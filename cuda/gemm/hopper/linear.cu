@@ -17,7 +17,7 @@ bool launch_on_hopper(const grouped_weight_gradient_args &args, const fo_gpu *gp
   bool x_is_left = fo_given(&args.x_gather) || (!fo_given(&args.dy_gather) && out.transposed);
   gemm_problem problem = {
       .groups = (int)out.groups,
-      .out = {out.data, out.pitch},
+      .out = {out.data, (uint32_t)out.pitch},
       .out_group_pitch = out.group_pitch,
       .out_rows = (uint32_t)out.rows,
       .out_transposed = out.transposed != x_is_left,

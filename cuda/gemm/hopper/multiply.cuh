@@ -17,7 +17,7 @@ template <fo_dtype T, int TILE>
 DEVICE void add_bias(const gemm_problem &problem, const gemm_tile &tile, bool biased, float *sums) {
   int column = tile.first_column + 2 * (threadIdx.x % 4), room = problem.width - column;
   uint32_t otherwise = biased ? 0 : 0x7fff7fffu;
-  const char *bias = problem.bias.data + tile.group * problem.bias.pitch + 2 * column;
+  const char *bias = problem.bias.data + (int64_t)tile.group * problem.bias.pitch + 2 * column;
 #pragma unroll
   for (int j = 0; j < TILE / 8; j++) {
     if (j == TILE / 16 && problem.paired) bias += 2 * (problem.width - TILE / 2), room += TILE / 2;
@@ -131,13 +131,10 @@ DEVICE void sit_out_tile(const gemm_problem &problem, gemm_shared<TILE> &shared,
 
 // `write` puts this warp's rows into the result, once the finishers are done with the last.
 template <int TILE, class Write>
-DEVICE void hand_over(gemm_shared<TILE> &shared, const gemm_tile &tile, uint32_t *parity, Write write) {
+DEVICE void hand_over(gemm_shared<TILE> &shared, uint32_t *parity, Write write) {
   barrier_wait(shared_address(&shared.result_free), *parity);
   *parity ^= 1;
   write();
-  if (uniform(multiplier_thread()) == 0) {
-    *(int4 *)&shared.result_tile = {tile.rows, tile.first_row, tile.first_column, tile.group};
-  }
   barrier_arrive_as_warp(shared_address(&shared.result_full));
 }
 
@@ -147,13 +144,13 @@ DEVICE void multiply_tiles(const gemm_problem &problem, gemm_shared<TILE> &share
   bool in_fp32 = !OVER_ROWS && problem.out_in_fp32;
   ring_place at = {0, 0};
   uint32_t result_parity = 1;
-  while (true) {
+  for (uint32_t count = 0;; count++) {
     await_stage(shared, at);
-    gemm_tile tile = shared.stage_tile[at.stage];
+    gemm_tile tile = shared.tiles[count % shared.tiles_ahead];
     int rows = uniform(tile.rows), depth = uniform(tile.depth);
     if (rows <= warpgroup * BOX) {
       if (rows >= 0) sit_out_tile<TILE, OVER_ROWS>(problem, shared, depth, &at);
-      if (rows < 0 || !in_fp32) hand_over(shared, tile, &result_parity, [] {});
+      if (!in_fp32) hand_over(shared, &result_parity, [] {});
       if (rows < 0) return;
       continue;
     }
@@ -167,9 +164,9 @@ DEVICE void multiply_tiles(const gemm_problem &problem, gemm_shared<TILE> &share
     if (in_fp32) {
       write_in_fp32<TILE>(problem, tile, sums);
     } else if (!OVER_ROWS && problem.out_transposed) {
-      hand_over(shared, tile, &result_parity, [&] { round_into<T, TILE, true>(shared.result, sums); });
+      hand_over(shared, &result_parity, [&] { round_into<T, TILE, true>(shared.result, sums); });
     } else {
-      hand_over(shared, tile, &result_parity, [&] { round_into<T, TILE, false>(shared.result, sums); });
+      hand_over(shared, &result_parity, [&] { round_into<T, TILE, false>(shared.result, sums); });
     }
   }
 }

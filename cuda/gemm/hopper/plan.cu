@@ -20,7 +20,7 @@ bool view_matrices(const fo_tensor &tensor, dense_view *view) {
            tensor.shape[outer],          tensor.shape[inner], item * tensor.strides[0],
            item * tensor.strides[outer], inner == 1};
   return tensor.strides[inner] == 1 && (uintptr_t)tensor.data % 16 == 0 && view->columns % PACKET == 0 &&
-         is_usable(view->columns, 16) && is_usable(view->rows, view->pitch) &&
+         is_usable(view->columns, 16) && is_usable(view->rows, view->pitch) && view->pitch <= UINT32_MAX &&
          is_usable(view->groups, view->group_pitch);
 }
 
@@ -33,7 +33,7 @@ static bool view_matrix(const fo_tensor &matrix, dense_view *view) {
 bool view_rows(const fo_tensor &matrix, matrix_rows *rows) {
   dense_view view = {};
   bool usable = !fo_given(&matrix) || view_matrix(matrix, &view);
-  *rows = {view.data, view.pitch};
+  *rows = {view.data, (uint32_t)view.pitch};
   return usable;
 }
 
@@ -50,10 +50,8 @@ static bool encode_map(const dense_view &view, CUtensorMap *map) {
   cuuint64_t sizes[] = {(cuuint64_t)view.columns, (cuuint64_t)view.rows, (cuuint64_t)view.groups};
   cuuint64_t pitches[] = {pitch, view.groups > 1 ? (cuuint64_t)view.group_pitch : pitch * view.rows};
   cuuint32_t box[] = {BOX, BOX, 1}, steps[] = {1, 1, 1};
-  const char *p = getenv("FO_KNOBS");
   return encode && encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, view.data, sizes, pitches, box, steps,
-                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                          p && (atoi(p) & 16) ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
@@ -64,8 +62,8 @@ bool set_left(const fo_tensor &matrix, const fo_tensor &gather, const fo_tensor 
   problem->offsets = offsets, problem->rows = (int)rows;
   problem->height = problem->depth = (int)view.columns;
   problem->gathered = view.data;
-  problem->gathered_rows = (uint32_t)view.rows, problem->gathered_pitch = (uint32_t)view.pitch;
-  return problem->gather ? view.pitch <= UINT32_MAX : encode_map(view, &problem->left);
+  problem->gathered_rows = (uint32_t)view.rows, problem->gathered_pitch = (uint32_t)(view.pitch / 16);
+  return problem->gather ? view.rows * (view.pitch / 16) < UINT32_MAX : encode_map(view, &problem->left);
 }
 
 static bool set_right(const dense_view &view, gemm_problem *problem) {

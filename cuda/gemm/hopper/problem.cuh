@@ -20,8 +20,8 @@ enum {
 typedef enum { STORE_ROWS, STORE_WEIGHT_GRADIENT, GATE_FORWARD, GATE_BACKWARD } epilogue;
 
 typedef struct {
-  char *data;     // NULL for none
-  int64_t pitch;  // bytes
+  char *data;      // NULL for none
+  uint32_t pitch;  // bytes
 } matrix_rows;
 
 typedef struct {
@@ -36,8 +36,8 @@ typedef struct {
 
   const int32_t *gather;  // with it, `gathered` is read in place of `left`
   const char *gathered;
-  uint32_t gathered_rows, gathered_pitch;
-  matrix_rows bias;  // a row for each group
+  uint32_t gathered_rows, gathered_pitch;  // in packets
+  matrix_rows bias;                        // a row for each group
 
   matrix_rows out;  // y, dweight, pre or dpre
   int64_t out_group_pitch;
@@ -64,15 +64,14 @@ typedef struct alignas(16) {
 template <int TILE>
 struct gemm_shared {
   static constexpr int stages = TILE == 256 ? 3 : 5, boxes = (TILE_ROWS + TILE) / BOX;
-  // The first block of a cluster is never more tiles ahead of the second than there are stages, and one.
-  static constexpr int mailboxes = 8;
+  // No loader is more tiles ahead of a warp in its cluster than there are stages, and three.
+  static constexpr int tiles_ahead = 16;
 
   char stage[stages][boxes][BOX_BYTES];
   char result[TILE * (2 * TILE_ROWS + 16)];  // either way round, with 16 bytes after each row against bank conflicts
-  gemm_tile stage_tile[stages];              // comes with a tile's first stage
-  gemm_tile result_tile;
-  uint64_t stage_full[stages], stage_free[stages], result_full, result_free, mail_full[mailboxes];
-  uint32_t mail[mailboxes];
+  gemm_tile tiles[tiles_ahead];
+  uint64_t stage_full[stages], stage_free[stages], result_full, result_free, mail_full[tiles_ahead];
+  uint32_t mail[tiles_ahead];
 };
 
 typedef struct {

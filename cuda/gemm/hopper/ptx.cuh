@@ -12,10 +12,6 @@ DEVICE void barrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-DEVICE void barrier_arrive(uint32_t barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
 // One arrival for the warp, after all its lanes' accesses. An `if` here would cost its loop the uniform registers.
 DEVICE void barrier_arrive_as_warp(uint32_t barrier) {
   __syncwarp();
@@ -108,11 +104,9 @@ DEVICE void load_box(uint32_t to, const CUtensorMap *map, int inner, int outer, 
 #undef LOAD_BOX
 }
 
-// In one instruction; the compiler's own arithmetic takes three.
-DEVICE char *row_address(const char *first, uint32_t row, uint32_t pitch) {
-  char *address;
-  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(pitch), "l"(first));
-  return address;
+// A shuffle that moves nothing. The compiler would otherwise add up the address's terms again at every use.
+DEVICE char *kept_whole(const char *address) {
+  return (char *)__cvta_global_to_generic(__shfl_sync(~0u, (uint64_t)address, threadIdx.x));
 }
 
 // As `copy_async`, and brings the next 128 bytes of the row into L2.
@@ -122,8 +116,16 @@ DEVICE void copy_async_ahead(uint32_t to, const void *from, bool zeros) {
                : "memory");
 }
 
-DEVICE void prefetch_line(const void *address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+// Sixteen bytes, with no branch.
+DEVICE void store_if(bool wanted, void *to, const uint32_t *word) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5};}" ::"r"((uint32_t)wanted),
+      "l"(to), "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3])
+      : "memory");
+}
+
+DEVICE void prefetch_sector(const void *address, int off) {
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %1, 0; @p prefetch.global.L2 [%0];}" ::"l"(address), "r"(off));
 }
 
 // Four 8 x 8 matrices; lanes 8 i to 8 i + 7 give the addresses of matrix i's rows.

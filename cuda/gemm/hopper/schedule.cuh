@@ -117,7 +117,7 @@ DEVICE uint32_t next_turn(const gemm_problem &problem, const tile_schedule &sche
                           gemm_shared<TILE> &shared, turn_taker *taker) {
   if (!claims_turns(problem, schedule)) return taker->turn += cluster_count(problem);
   if (problem.cluster > 1) {
-    uint32_t box = taker->letters % shared.mailboxes, parity = taker->letters / shared.mailboxes % 2;
+    uint32_t box = taker->letters % shared.tiles_ahead, parity = taker->letters / shared.tiles_ahead % 2;
     uint32_t arrived = shared_address(&shared.mail_full[box]);
     taker->letters++;
     if (threadIdx.x == 0 && rank == 0) send_to_block(shared_address(&shared.mail[box]), taker->claimed, arrived, 1);
