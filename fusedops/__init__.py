@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fusedops import ops
+from fusedops import ops, registration
 from fusedops.functional import (
     add_rms_norm,
     gated_activation,
@@ -48,6 +48,8 @@ __all__ = [
     "rope",
     "swiglu",
 ]
+
+registration.register_experts()
 
 
 def __getattr__(name: str) -> Any:

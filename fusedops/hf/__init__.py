@@ -6,6 +6,9 @@ from torch import nn
 import fusedops.autograd  # noqa: F401
 
 from .base import Patch, Survey, patch_of
+from .expert_list import ExpertListPatch
+from .experts import ExpertsPatch
+from .llama4 import Llama4Patch
 from .mlp import MLPPatch
 from .norm import NormPatch
 from .probe import UnrecognisedError, neutral_state
@@ -18,18 +21,23 @@ KINDS: list[type[Patch]] = [
     MLPPatch,
     RoPEPatch,
     NormPatch,
+    ExpertsPatch,
+    Llama4Patch,
+    ExpertListPatch,
 ]
 
 
-def patch(model: nn.Module, mlp: bool = True, rope: bool = True, norm: bool = True, *, strict: bool = False) -> Report:
-    """Make the gated MLPs, rotary embeddings and norms of `model`, or of one block, run on fused kernels.
+def patch(
+    model: nn.Module, mlp: bool = True, rope: bool = True, norm: bool = True, moe: bool = True, *, strict: bool = False
+) -> Report:
+    """Make the gated MLPs, rotary embeddings, norms and experts of `model`, or of one block, run on fused kernels.
 
     Only these instances change: no class, global or parameter does. A block that is not recognised stays as it is,
     and a call that the kernels cannot serve runs the block's own code; the report lists both. With `strict`, either
     raises PatchError instead. Patching again replaces the earlier patch.
     """
     _require_module("patch", model)
-    wanted = {"mlp": mlp, "rope": rope, "norm": norm}
+    wanted = {"mlp": mlp, "rope": rope, "norm": norm, "moe": moe}
     report = Report({kind.kind: Tally(kind.kind, strict) for kind in KINDS})
     surveys = {kind: Survey(report.calls[kind.kind]) for kind in KINDS if wanted[kind.kind]}
 
@@ -63,7 +71,8 @@ def _recognise(name: str, module: nn.Module, surveys: dict[type[Patch], Survey],
                 block.require_stock_forward()
                 return block
         except UnrecognisedError as reason:
-            if kind.resembles(module):
+            # Some MoE blocks are named as MLPs are.
+            if kind.resembles(module) and (kind.kind == "moe" or "experts" not in module._modules):
                 report.left.append(Left(kind.kind, name, type(module).__name__, str(reason)))
     return None
 

@@ -95,8 +95,12 @@ class Patch:
 
     def install(self) -> None:
         module = self.owner()
-        vars(module).update({_forward_slot(module): self.forward, _REPLICATE: self.replicate, _ATTRIBUTE: self})
+        self.take_forward(module)
+        vars(module).update({_REPLICATE: self.replicate, _ATTRIBUTE: self})
         self.installed = True
+
+    def take_forward(self, module: nn.Module) -> None:
+        vars(module)[_forward_slot(module)] = self.forward
 
     def remove(self) -> None:
         module = self.owner()

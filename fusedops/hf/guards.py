@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules import module as torch_module
 
 from fusedops import runtime
 
@@ -36,21 +35,6 @@ def _differs(current: Any, value: Any) -> bool:
     return isinstance(current, Tensor) or current != value
 
 
-def is_observed(module: nn.Module) -> bool:
-    """Whether calling `module` does more than run its class's forward, so that it must not be bypassed."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-        or "forward" in module.__dict__
-    )
-
-
 def unsupported(*tensors: Any) -> str | None:
     """Why the kernels cannot take these tensors together."""
     device = None
@@ -74,6 +58,13 @@ def unsupported(*tensors: Any) -> str | None:
         if reason := _unusable_reason(device.type):
             return reason
         _usable_devices.add(device)
+    return None
+
+
+def unsupported_mix(first: Tensor, *others: Tensor) -> str | None:
+    """For the operands of products, which only autocast brings to one dtype."""
+    if any([other.dtype != first.dtype for other in others]) and not torch.is_autocast_enabled(first.device.type):
+        return "the operands differ in dtype"
     return None
 
 

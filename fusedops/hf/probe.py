@@ -78,7 +78,12 @@ def call_stand_in(
     module: nn.Module, argument: Any, members: Mapping[str, Any], read: set[str], training: bool = True
 ) -> Any:
     """Run the class's forward with `members` for parameters and children, adding the settings it reads to `read`."""
-    return type(module).forward(_StandIn(module, members, read, training), argument)
+    return type(module).forward(stand_in(module, members, read, training), argument)
+
+
+def stand_in(module: nn.Module, members: Mapping[str, Any], read: set[str], training: bool) -> Any:
+    """The `self` for any other method, as in `call_stand_in`."""
+    return _StandIn(module, members, read, training)
 
 
 class _StandIn:

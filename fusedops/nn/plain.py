@@ -13,6 +13,10 @@ LEAST_GPU_WORK: float = 2**34
 
 def is_observed(module: nn.Module) -> bool:
     """Whether calling `module` does more than run its class's forward, so that it must not be bypassed."""
+    return has_hooks(module) or "forward" in module.__dict__
+
+
+def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
@@ -22,7 +26,6 @@ def is_observed(module: nn.Module) -> bool:
         or torch_module._global_forward_pre_hooks
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
-        or "forward" in module.__dict__
     )
 
 

@@ -1,6 +1,7 @@
 """Tiny models, and the comparison of a patched one with its stock twin."""
 
 import copy
+import io
 
 import torch
 import transformers
@@ -40,6 +41,48 @@ def tiny(model_type="llama", device="cpu", dtype=torch.float32, **changes):
     return model.to(device).train()
 
 
+MOE_CONFIGS = {
+    "mixtral": {"num_local_experts": 4, "router_jitter_noise": 0.05},
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "norm_topk_prob": False},
+    "deepseek_v3": {
+        **{"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "first_k_dense_replace": 0},
+        **{"n_group": 2, "topk_group": 1, "q_lora_rank": 16, "kv_lora_rank": 16, "num_key_value_heads": 4},
+        **{"qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 16},
+    },
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "llama4_text": {"num_local_experts": 4, "num_experts_per_tok": 1, "intermediate_size_mlp": 80},
+}
+MOE_ONLY = {"mlp": False, "rope": False, "norm": False}
+
+
+def tiny_moe(model_type, device="cpu", dtype=torch.float32, **changes):
+    model = tiny(model_type, "cpu", dtype, **{**MOE_CONFIGS[model_type], **changes})
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("proj_bias"):  # They start at 0. These are large enough to reach gpt-oss's clamps.
+                parameter.normal_(0, 4 if "gate_up" in name else 0.2)
+    return model.to(device)
+
+
+def pickled(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+def fused_nodes(model, device):
+    """How many ops in the autograd graph are ours: evidence that does not rely on the report."""
+    seen, pending = set(), [model(tokens(device)).logits.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    functions = [getattr(node, "_forward_cls", type) for node in seen]
+    # Some ops have a second node, for their down projection.
+    return sum(each.__module__.startswith("fusedops") and "Down" not in each.__name__ for each in functions)
+
+
 def twins(module, **options):
     """A stock copy of `module`, `module` patched, and the report."""
     stock = copy.deepcopy(module)
@@ -50,14 +93,16 @@ def tokens(device="cpu", shape=(2, 12)):
     return torch.randint(3, VOCAB, shape, generator=torch.Generator().manual_seed(1)).to(device)
 
 
-def step(model, device="cpu"):
+def step(model, device="cpu", **options):
     """The loss, logits and gradients of one batch, by name."""
     model.zero_grad()
     torch.manual_seed(2)
     ids = tokens(device)
-    output = model(input_ids=ids, labels=ids, use_cache=False)
+    output = model(input_ids=ids, labels=ids, use_cache=False, **options)
     output.loss.backward()
-    return {"loss": output.loss.detach(), "logits": output.logits.detach(), **gradients(model)}
+    results = {name: output[name].detach() for name in ("loss", "logits", "aux_loss") if name in output}
+    routers = {f"router {layer}": logits.detach() for layer, logits in enumerate(output.get("router_logits", ()))}
+    return {**results, **routers, **gradients(model)}
 
 
 def block_step(block, x):

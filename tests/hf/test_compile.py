@@ -6,7 +6,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 import fusedops
 
-from .models import assert_same, step, tiny, twins
+from .models import MOE_CONFIGS, TRANSFORMERS_4, assert_same, step, tiny, tiny_moe, twins
 
 
 class Backend:
@@ -75,3 +75,27 @@ def test_an_exported_block_keeps_its_gradients(strict, backend, device):
     exported = torch.export.export(norm, (x,), strict=strict).module()
     ours, expected = ({"dx": torch.autograd.grad(x + block(x), x, dy)[0]} for block in (exported, stock))
     assert_same(ours, expected)
+
+
+# transformers 4's other blocks are left, and their loops do not trace.
+@pytest.mark.parametrize("model_type", ["mixtral", "llama4_text"] if TRANSFORMERS_4 else MOE_CONFIGS)
+def test_moe_layers_share_a_full_graph(model_type, backend, device):
+    stock, model, report = twins(tiny_moe(model_type, device).eval())
+    for layer in model.model.layers:
+        layer.compile(backend=backend, fullgraph=True)
+    assert_same(step(model, device), step(stock, device))
+    (graph,) = backend.graphs
+    assert "torch.ops.fusedops.grouped_gate_forward" in graph
+    assert not report.calls["moe"].fell_back
+
+
+if not TRANSFORMERS_4:
+
+    def test_a_new_limit_reaches_compiled_experts(backend, device):
+        stock, model, _ = twins(tiny_moe("gpt_oss", device, num_hidden_layers=1), strict=True)
+        model.model.layers[0].mlp.compile(backend=backend, fullgraph=True, dynamic=True)
+        for limit in (7.0, 1.5):
+            for each in (stock, model):
+                each.model.layers[0].mlp.experts.limit = limit
+            assert_same(step(model, device), step(stock, device))
+            assert "torch.ops.fusedops.grouped_gate_forward" in backend.graphs[-1]

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import io
 import subprocess
 import sys
 import weakref
@@ -16,23 +15,13 @@ from transformers.models.llama import modeling_llama
 import fusedops
 from fusedops.hf import PatchError
 
-from .models import LAYERS, assert_all_fused, assert_same, calls, step, tiny, tokens, twins
+from .models import LAYERS, assert_all_fused, assert_same, calls, fused_nodes, pickled, step, tiny, tokens, twins
 
-COUNTS = {"mlp": LAYERS, "rope": LAYERS, "norm": 2 * LAYERS + 1}
+COUNTS = {"mlp": LAYERS, "rope": LAYERS, "norm": 2 * LAYERS + 1, "moe": 0}
 
 
 def attributes(model):
     return [set(vars(module)) for module in model.modules()]
-
-
-def fused_nodes(model, device):
-    """How many nodes of the autograd graph are ours: evidence that does not rely on the report."""
-    seen, pending = set(), [model(tokens(device)).logits.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-    return sum(getattr(node, "_forward_cls", type).__module__.startswith("fusedops") for node in seen)
 
 
 def test_patch_is_local_and_reversible(device):
@@ -63,7 +52,7 @@ def test_patching_again_replaces_the_patch(device):
     assert report.counts == COUNTS
     assert_same(step(model, device), step(stock, device))
     assert_all_fused(report)
-    assert fusedops.patch(model, mlp=False, norm=False).counts == {"mlp": 0, "rope": LAYERS, "norm": 0}
+    assert fusedops.patch(model, mlp=False, norm=False).counts == {"mlp": 0, "rope": LAYERS, "norm": 0, "moe": 0}
     assert fused_nodes(model, device) == LAYERS
 
 
@@ -71,16 +60,9 @@ def test_one_block(device):
     model = tiny(device=device)
     stock = copy.deepcopy(model)
     report = fusedops.patch(model.model.layers[1])
-    assert report.counts == {"mlp": 1, "rope": 1, "norm": 2}
+    assert report.counts == {"mlp": 1, "rope": 1, "norm": 2, "moe": 0}
     assert_same(step(model, device), step(stock, device))
     assert_all_fused(report)
-
-
-def pickled(model):
-    file = io.BytesIO()
-    torch.save(model, file)
-    file.seek(0)
-    return torch.load(file, weights_only=False)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])

@@ -1,0 +1,77 @@
+"""Experts whose weights are separate parameters.
+
+The kernels need them stacked. Handing `moe_experts` a stack would keep a second copy of every layer's weights until
+backward, so this node saves the parameters themselves and stacks them again.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.autograd.backend import backend_of
+from fusedops.autograd.function import Function, call, cast_for_products, first_order
+from fusedops.ops import moe_experts as op
+from fusedops.ops.moe_experts import Plan
+from fusedops.ops.products import Gate
+from fusedops.ops.routing import Routing, route
+
+
+def _gate_up(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    halves = [weight for position, weight in enumerate(weights) if position % 3 != 2]
+    return torch.cat(halves).to(dtype).unflatten(0, (len(weights) // 3, -1))
+
+
+def _down(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.stack(list(weights[2::3])).to(dtype)
+
+
+class StackedExpertsFunction(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, scores: Tensor, index: Tensor, plan: Plan, dtype: torch.dtype, *weights: Tensor
+    ) -> Tensor:
+        backend = backend_of(x)
+        routing = route(backend, index, scores, len(weights) // 3)
+        pre, hidden = op.up_forward(backend, x, _gate_up(weights, x.dtype), None, None, routing, plan)
+        out = backend.empty(x, x.shape, dtype)
+        op.down_forward(backend, hidden, _down(weights, x.dtype), None, None, routing, plan, out)
+        ctx.save_for_backward(x, scores, pre, *routing[:4], *weights)
+        ctx.plan = plan
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> Any:
+        x, scores, pre, *rest = ctx.saved_tensors
+        routing, weights, backend = Routing(*rest[:4]), rest[4:], backend_of(x)
+        needs_dx, needs_dscores, _, _, _, *wanted = ctx.needs_input_grad
+        needs_dgate_up = any(wanted[0::3]) or any(wanted[1::3])
+        # dpre is always asked for: its product is what turns `pre` back into the hidden values.
+        needed = (True, any(wanted[2::3]), False, needs_dscores)
+        with torch.no_grad():
+            dy = backend.dense_rows(dout.to(x.dtype))
+            dpre, ddown, _, dscores = op.down_backward(
+                backend, dy, pre, _down(weights, x.dtype), None, scores, routing, ctx.plan, needed
+            )
+            needed = (needs_dx, needs_dgate_up, False, False)
+            dx, dgate_up, _, _ = op.up_backward(
+                backend, dpre, x, _gate_up(weights, x.dtype), None, None, routing, ctx.plan, needed
+            )
+            # Each gradient is a view of the stacked one, which autograd adopts without a copy.
+            dtype, width = weights[0].dtype, weights[0].shape[0]
+            dweights: list[Tensor | None] = [None] * len(weights)
+            if dgate_up is not None:
+                dgate_up = dgate_up.to(dtype)
+                dweights[0::3], dweights[1::3] = dgate_up[:, :width].unbind(), dgate_up[:, width:].unbind()
+            if ddown is not None:
+                dweights[2::3] = ddown.to(dtype).unbind()
+        dweights = [each if flag else None for each, flag in zip(dweights, wanted, strict=True)]
+        return first_order(ctx, (dx, dscores, None, None, None, *dweights), (dout, x, scores, *weights))
+
+
+def stacked_experts(x: Tensor, index: Tensor, scores: Tensor, weights: Sequence[Tensor], activation: str) -> Tensor:
+    """As `moe_experts`. `weights` holds gate, up and down of each expert in turn, as nn.Linear lays them out."""
+    (cast,) = cast_for_products(x)
+    cast = backend_of(x).dense_rows(cast)
+    return call(StackedExpertsFunction, cast, scores, index, op.default_plan(Gate(activation)), x.dtype, *weights)

@@ -1,0 +1,176 @@
+"""transformers 4's MoE block (Mixtral, Qwen3-MoE, OLMoE): a softmax router, then a loop over a list of MLPs.
+
+The weights are stacked for one pass at a time. Where that costs more than it saves, or an expert must be called as a
+module, the block's own loop runs, over experts that are patched as MLPs.
+"""
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fusedops.autograd.stacked_experts import stacked_experts
+from fusedops.nn.plain import has_hooks, is_observed, plain_weights
+
+from . import activation, moe_probe, probe, speed
+from .base import Patch, Survey
+from .experts import in_interface
+from .guards import Settings, changed_setting, unsupported, unsupported_mix
+from .llama4 import has_llama4_children
+from .mlp_graph import read_structure
+from .moe_probe import HIDDEN, TOKENS, WIDTH
+from .probe import UnrecognisedError
+
+_OTHER_FORM = "it is not a softmax router and the weighted sum of a list of experts"
+
+
+class _Routing(NamedTuple):
+    top_k: int
+    normalised: bool
+    jitter: float
+
+
+class _Expert(NamedTuple):
+    """What each expert of a block must be."""
+
+    forward: Callable[..., Any]
+    settings: Settings
+    projections: tuple[str, str, str]  # gate, up, down
+    child: str  # the activation
+    child_type: type[nn.Module]
+    child_settings: Settings
+    activation: str
+
+
+class ExpertListPatch(Patch):
+    kind = "moe"
+
+    def __init__(self, module: Any, survey: Survey) -> None:
+        if not isinstance(module.experts, nn.ModuleList) or not module.experts:
+            raise UnrecognisedError("its experts are outside transformers' experts interface")
+        if module._modules.keys() != {"gate", "experts"}:
+            raise UnrecognisedError(_OTHER_FORM)
+        self.input_name = probe.input_name(module)
+        self.routing, read = survey.once(probe.fingerprint(module), lambda: _examine_block(module))
+        super().__init__(module, survey.tally, probe.settings_of(module, read))
+        try:
+            self.expert = _examine_expert(module.experts[0], survey)
+        except UnrecognisedError as reason:
+            raise UnrecognisedError(f"its first expert has no kernel: {reason}") from None
+
+    @classmethod
+    def recognise(cls, module: nn.Module, survey: Survey) -> Patch | None:
+        """Also answers for any other block whose experts no other kind has claimed."""
+        experts = module._modules.get("experts")
+        if experts is None or has_llama4_children(module) or type(experts).__module__.startswith("fusedops."):
+            return None
+        return None if any(map(in_interface, experts.modules())) else cls(module, survey)
+
+    def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if len(args) + len(kwargs) != 1 or (kwargs and self.input_name not in kwargs):
+            return self.fall_back("the call has further arguments", module, args, kwargs)
+        x = args[0] if args else kwargs[self.input_name]
+        weights = unsupported(x) or self._weights(module.experts, x)
+        if isinstance(weights, str):
+            return self.fall_back(weights, module, args, kwargs)
+        self.tally.count_fused()
+        tokens, logits, index, scores = _route(module.gate, self.routing, module.training, x)
+        return stacked_experts(tokens, index, scores, weights, self.expert.activation).view(x.shape), logits
+
+    def _weights(self, experts: nn.ModuleList, x: Tensor) -> list[Tensor] | str:
+        """Gate, up and down of each expert in turn, or the reason to call the experts instead."""
+        weights: list[Tensor] = []
+        for expert in experts:
+            if reason := self._must_be_called(expert):
+                return reason
+            own = plain_weights(*[expert._modules.get(name) for name in self.expert.projections])
+            if own is None or own[-1].ndim != 2:
+                return "a projection has an adapter, hooks or a bias, or is quantised or sharded"
+            if not weights:  # Decided at the first expert, since checking them all takes time too.
+                rows = x.numel() // x.shape[-1] * self.routing.top_k
+                if reason := speed.slower_reason(rows, len(experts), tuple(own), stacked=True):
+                    return reason
+            elif any(
+                [
+                    (ours.shape, ours.dtype) != (first.shape, first.dtype)
+                    for ours, first in zip(own, weights[:3], strict=True)
+                ]
+            ):
+                return "the experts differ in size or dtype"
+            weights += own
+        return unsupported(x, *weights) or unsupported_mix(x, *weights) or weights
+
+    def _must_be_called(self, expert: Any) -> str | None:
+        wanted = self.expert
+        if type(expert).forward is not wanted.forward or changed_setting(expert, wanted.settings):
+            return "an expert is not like the one examined"
+        own = expert.__dict__.get("forward")
+        if has_hooks(expert) or not (own is None or (isinstance(own, MethodType) and isinstance(own.__self__, Patch))):
+            return "an expert has hooks, or a forward of its own"
+        child = expert._modules[wanted.child]
+        if type(child) is not wanted.child_type or is_observed(child) or changed_setting(child, wanted.child_settings):
+            return "an expert's activation has hooks, or is not the one examined"
+        return None
+
+
+def _route(router: Callable[..., Any], routing: _Routing, training: bool, x: Tensor) -> tuple[Tensor, ...]:
+    """The stock block's own steps, so that logits, ties and random numbers are the same."""
+    if training and routing.jitter > 0:
+        x *= torch.empty_like(x).uniform_(1.0 - routing.jitter, 1.0 + routing.jitter)
+    x = x.reshape(-1, x.shape[-1])
+    logits = router(x)
+    scores, index = torch.topk(functional.softmax(logits, dim=1, dtype=torch.float32), routing.top_k, dim=-1)
+    if routing.normalised:
+        scores = scores / scores.sum(dim=-1, keepdim=True)
+    return x, logits, index, scores.to(x.dtype)
+
+
+def _examine_expert(expert: nn.Module, survey: Survey) -> _Expert:
+    structure, read = read_structure(expert)
+    if len(structure.inputs) != 2 or not isinstance(structure.activation, str):
+        raise UnrecognisedError("it is not three projections and an activation module")
+    gate, up = structure.inputs if structure.gate_first else structure.inputs[::-1]
+    child = getattr(expert, structure.activation)
+    name, child_read = survey.once(probe.fingerprint(child), lambda: activation.name_module(child))
+    return _Expert(
+        type(expert).forward,
+        probe.settings_of(expert, read),
+        (gate, up, structure.down),
+        structure.activation,
+        type(child),
+        probe.settings_of(child, child_read),
+        name,
+    )
+
+
+def _examine_block(module: Any) -> tuple[_Routing, set[str]]:
+    top_k = getattr(module, "top_k", None)
+    if not isinstance(top_k, int):
+        raise UnrecognisedError(_OTHER_FORM)
+    count, read = top_k + 2, {"top_k", "jitter_noise"}
+
+    def expert(gate: Tensor, up: Tensor, down: Tensor, x: Tensor) -> Tensor:
+        return functional.linear(functional.silu(functional.linear(x, gate)) * functional.linear(x, up), down)
+
+    def stock(training: bool, x: Tensor, router: Tensor, *weights: Tensor) -> Any:
+        experts = [functools.partial(expert, *weights[3 * index : 3 * index + 3]) for index in range(count)]
+        members = {**moe_probe.sizes(count), "gate": lambda x: x @ router, "experts": experts}
+        with moe_probe.Trial():
+            return probe.call_stand_in(module, x, members, read, training)
+
+    def ours(routing: _Routing, training: bool, x: Tensor, router: Tensor, *weights: Tensor) -> Any:
+        with moe_probe.Trial():
+            tokens, logits, index, scores = _route(lambda x: x @ router, routing, training, x)
+        return stacked_experts(tokens, index, scores, weights, "silu").view(x.shape), logits
+
+    shapes = [(WIDTH, HIDDEN), (WIDTH, HIDDEN), (HIDDEN, WIDTH)] * count
+    tensors = moe_probe.inputs((2, TOKENS, HIDDEN), (HIDDEN, count), *shapes)
+    for normalised in (True, False):
+        routing = _Routing(top_k, normalised, getattr(module, "jitter_noise", 0.0))
+        if moe_probe.agree(functools.partial(ours, routing), stock, tensors):
+            return routing, read
+    raise UnrecognisedError(_OTHER_FORM)

@@ -1,0 +1,179 @@
+"""Modules of transformers' experts interface, reached by `patch` or by `experts_implementation="fusedops"`."""
+
+import inspect
+from collections.abc import Callable
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import fusedops
+from fusedops import registration
+from fusedops.ops.products import Gate
+
+from . import gate, moe_probe, probe, speed
+from .base import Patch, Survey, patch_of
+from .guards import unsupported, unsupported_mix
+from .moe_probe import HIDDEN, TOKENS, WIDTH
+from .probe import UnrecognisedError
+
+_FLAGS = {"has_gate", "has_bias", "is_transposed"}
+_KEYWORDS = (("hidden_states",), ("top_k_index", "router_indices"), ("top_k_weights", "routing_weights"))
+
+
+def in_interface(module: nn.Module) -> bool:
+    return vars(module).keys() >= _FLAGS
+
+
+class ExpertsPatch(Patch):
+    kind = "moe"
+
+    def __init__(self, module: nn.Module, survey: Survey) -> None:
+        found = gate.gate_of(module, bool(module.has_gate))
+        if isinstance(found, str):
+            raise UnrecognisedError(found)
+        read = survey.once((probe.fingerprint(module), found), lambda: _examine(module, found))
+        super().__init__(module, survey.tally, probe.settings_of(module, read))
+
+    @classmethod
+    def recognise(cls, module: nn.Module, survey: Survey) -> Patch | None:
+        return cls(module, survey) if in_interface(module) else None
+
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = _prepare(module, args, kwargs)
+        if isinstance(call, str):
+            return self.fall_back(call, module, args, kwargs)
+        _, index, _, weights, _ = call
+        reason = speed.slower_reason(index.numel(), weights[0].shape[0], weights[:2])
+        if reason and module.config._experts_implementation != registration.NAME:  # type: ignore[union-attr]
+            return self.fall_back(reason, module, args, kwargs)
+        self.tally.count_fused()
+        return _compute(*call)
+
+    # Tensor and expert parallelism wrap the forward in their collectives. The patch belongs inside, where the weights
+    # are this rank's plain tensors.
+
+    def require_stock_forward(self) -> None:
+        module = self.owner()
+        earlier = patch_of(module)
+        if _cell_holding(module, _own_forward(module) if earlier is None else earlier.forward) is None:
+            super().require_stock_forward()
+
+    def take_forward(self, module: nn.Module) -> None:
+        if (cell := _cell_holding(module, _own_forward(module))) is None:
+            super().take_forward(module)
+        else:
+            cell.cell_contents = self.forward
+
+    def remove(self) -> None:
+        module = self.owner()
+        if (cell := _cell_holding(module, self.forward)) is not None:
+            cell.cell_contents = _own_forward(module)
+        super().remove()
+
+
+def selected_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """Asked for by name, so it never hands the call to other code."""
+    call = _prepare(module, args, kwargs)
+    if isinstance(call, str):
+        raise ValueError(f'experts_implementation="{registration.NAME}" cannot run {type(module).__name__}: {call}')
+    return _compute(*call)
+
+
+def _own_forward(module: nn.Module) -> MethodType:
+    return MethodType(type(module).forward, module)
+
+
+def _cell_holding(module: nn.Module, forward: Callable[..., Any]) -> CellType | None:
+    """Where a wrapper that transformers made for this one instance keeps `forward`."""
+    wrapper = vars(module).get("forward")
+    if isinstance(wrapper, FunctionType) and wrapper.__module__.startswith("transformers."):
+        for cell in wrapper.__closure__ or ():
+            if isinstance(cell.cell_contents, MethodType) and cell.cell_contents == forward:
+                return cell
+    return None
+
+
+def _weight_names(module: nn.Module) -> list[str]:
+    names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+    return [*names, f"{names[0]}_bias", f"{names[1]}_bias"] if module.has_bias else names
+
+
+def _as_kernels_take(module: nn.Module, stored: list[Tensor]) -> tuple[Tensor, ...]:
+    return (stored[0].mT, stored[1].mT, *stored[2:]) if module.is_transposed else tuple(stored)
+
+
+def _prepare(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Tensor, Tensor, Tensor, tuple[Tensor, ...], Gate] | str:
+    """The arguments of `_compute`, or why it cannot serve this call."""
+    named = [kwargs[name] for names in _KEYWORDS[len(args) :] for name in names if name in kwargs]
+    if len(args) + len(named) != 3 or len(named) != len(kwargs):
+        return "the call has other arguments"
+    x, index, scores = *args, *named
+    # Read at every call, and once: sharding puts other tensors under these names, and a parametrization computes them.
+    stored = [getattr(module, name) for name in _weight_names(module)]
+    if reason := unsupported(x, scores, *stored) or unsupported_mix(*stored):
+        return reason
+    if type(index) is not Tensor or x.ndim != 2 or index.ndim != 2 or index.shape != scores.shape:
+        return "the routing is not a [tokens, top k] pair of plain tensors"
+    if stored[0].ndim != 3 or stored[1].ndim != 3:
+        return "the weights are not gathered"
+    found = gate.gate_of(module, bool(module.has_gate))
+    return found if isinstance(found, str) else (x, index, scores, _as_kernels_take(module, stored), found)
+
+
+def _compute(x: Tensor, index: Tensor, scores: Tensor, weights: tuple[Tensor, ...], found: Gate) -> Tensor:
+    gate_up, down = weights[:2]
+    gate_up_bias, down_bias = weights[2:] if len(weights) == 4 else (None, None)
+    # As transformers' default: the products have the weights' dtype, and the result has the input's.
+    as_it_is = x.dtype == gate_up.dtype or torch.is_autocast_enabled(x.device.type)
+    y = fusedops.moe_experts(
+        x if as_it_is else x.to(gate_up.dtype),
+        gate_up,
+        down,
+        index,
+        scores,
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
+        activation=found.activation,
+        layout=found.layout,
+        limit=found.limit,
+        up_offset=found.up_offset,
+    )
+    return y if y.dtype == x.dtype else y.to(x.dtype)
+
+
+def _examine(module: nn.Module, found: Gate) -> set[str]:
+    """The flags are only a promise, so the class's own loop is held to them. Returns the settings that it reads."""
+    moe_probe.argument_names(module, 3)
+    experts, columns = 4, WIDTH if found.layout == "ungated" else 2 * WIDTH
+    matrices = [(columns, HIDDEN), (HIDDEN, WIDTH)]
+    names = _weight_names(module)
+    shapes: list[tuple[int, ...]] = [(experts, *(shape[::-1] if module.is_transposed else shape)) for shape in matrices]
+    shapes += [(experts, columns), (experts, HIDDEN)]
+    tensors = moe_probe.inputs((TOKENS, HIDDEN), (TOKENS, 2), *shapes[: len(names)])
+    index = probe.noise((TOKENS, experts), 9).topk(2).indices
+    read, trial = set(_FLAGS), moe_probe.Trial()
+
+    def apply_gate(pre: Tensor) -> Tensor:
+        with torch._C.DisableTorchFunction():  # A clamp is allowed here, and nowhere else.
+            return gate.apply(found, pre)
+
+    def stock(training: bool, x: Tensor, scores: Tensor, *stored: Tensor) -> Tensor:
+        members = {**moe_probe.sizes(experts), **gate.activation_member(module), "_apply_gate": apply_gate}
+        stand_in = probe.stand_in(module, members | dict(zip(names, stored, strict=True)), read, training)
+        with trial:
+            return inspect.unwrap(type(module).forward)(stand_in, x, index, scores)
+
+    def ours(training: bool, x: Tensor, scores: Tensor, *stored: Tensor) -> Tensor:
+        return _compute(x, index, scores, _as_kernels_take(module, list(stored)), found)
+
+    if not moe_probe.agree(ours, stock, tensors):
+        raise UnrecognisedError("its forward is not the weighted sum of its experts")
+    trial.product_dtypes.clear()
+    stock(True, *(tensor.bfloat16() for tensor in tensors))
+    if torch.float32 in trial.product_dtypes and any(p.dtype != torch.float32 for p in module.parameters()):
+        raise UnrecognisedError("it multiplies 16-bit weights in fp32")
+    return read
