@@ -15,7 +15,9 @@ static dense_product_args with_dense_rows(const dense_product_args &args) {
 void dense_product_cuda(const dense_product_args *given, const fo_gpu *gpu) {
   if (given->y.shape[0] == 0 || given->y.shape[1] == 0) return;
   dense_product_args args = with_dense_rows(*given);
-  if (!gpu->portable && launch_with_cublas(args, gpu)) return;
+  // With nowhere to split it, cuBLASLt adds a long fp32 sum up in one run, and less accurately than we do.
+  bool suits_cublas = fo_given(&args.workspace) || args.y.dtype != FO_F32;
+  if (!gpu->portable && suits_cublas && launch_with_cublas(args, gpu)) return;
 
   // As one group where it can be, which may reach the Hopper kernel.
   bool sums_over_rows = args.x.strides[1] != 1 && args.weight.strides[1] != 1;

@@ -10,9 +10,9 @@ typedef struct {
   int row, step, column;
 } finisher_place;
 
-DEVICE finisher_place place_among(int columns) {
-  int thread = threadIdx.x - WARP, lanes = columns / PACKET, shift = __ffs(lanes) - 1;
-  return {thread >> shift, FINISHING_WARPS * WARP >> shift, (thread & (lanes - 1)) * PACKET};
+DEVICE finisher_place place_among(int columns, int warps) {
+  int thread = threadIdx.x - (SERVING_WARPS - warps) * WARP, lanes = columns / PACKET, shift = __ffs(lanes) - 1;
+  return {thread >> shift, warps * WARP >> shift, (thread & (lanes - 1)) * PACKET};
 }
 
 template <fo_dtype T>
@@ -32,12 +32,12 @@ DEVICE matrix_rows from_column(const matrix_rows &matrix, int column) {
 }
 
 template <fo_dtype T, int TILE, bool OVER_ROWS>
-DEVICE void store_tile(const gemm_problem &problem, const gemm_tile &tile, const char *result) {
+DEVICE void store_tile(const gemm_problem &problem, const gemm_tile &tile, const char *result, int warps) {
   constexpr int batch = 8;
   bool transposed = !OVER_ROWS && problem.out_transposed;
   int width = min(problem.width - tile.first_column, TILE), columns = transposed ? TILE_ROWS : TILE;
   int first_row = transposed ? tile.first_column : tile.first_row, rows = transposed ? width : tile.rows;
-  finisher_place at = place_among(columns);
+  finisher_place at = place_among(columns, warps);
   matrix_rows out = from_column(problem.out, at.column + (transposed ? tile.first_row : tile.first_column));
   out.data += tile.group * problem.out_group_pitch;
   uint32_t stored_rows = at.column < (transposed ? tile.rows : width) ? problem.out_rows : 0;
@@ -48,7 +48,7 @@ DEVICE void store_tile(const gemm_problem &problem, const gemm_tile &tile, const
 #pragma unroll
     for (int i = 0; i < batch; i++) {
       int row = min(at.row + i * at.step, rows - 1);
-      to[i] = OVER_ROWS && problem.scatter ? problem.scatter[first_row + row] : first_row + row;
+      to[i] = OVER_ROWS && problem.scatter && !tile.unsound ? problem.scatter[first_row + row] : first_row + row;
       values[i] = result_packet<T>(result, columns, row, at.column);
     }
 #pragma unroll

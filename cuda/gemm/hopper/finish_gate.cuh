@@ -17,10 +17,10 @@ DEVICE pre_columns pre_columns_of(fo_gate_layout layout, int column, int half) {
 
 // Rows past the tile's end repeat its last, stores and all, which spares the batch any branch.
 template <fo_dtype T, int TILE, bool SWIGLU>
-DEVICE void finish_gate_forward(const gemm_problem &problem, const gemm_tile &tile, const char *result) {
+DEVICE void finish_gate_forward(const gemm_problem &problem, const gemm_tile &tile, const char *result, int warps) {
   constexpr int batch = 2;
   fo_gate_layout layout = SWIGLU ? FO_HALVES : problem.gate.layout;
-  finisher_place at = place_among(layout == FO_UNGATED ? TILE : TILE / 2);
+  finisher_place at = place_among(layout == FO_UNGATED ? TILE : TILE / 2, warps);
   int column = (layout == FO_INTERLEAVED ? tile.first_column / 2 : tile.first_column) + at.column;
   pre_columns from = pre_columns_of(layout, at.column, TILE / 2),
               to = pre_columns_of(layout, column, problem.gate_columns);
@@ -59,7 +59,7 @@ struct gate_backward_rows {
   const gemm_problem &problem;
   const gemm_tile &tile;
   const char *result;
-  finisher_place at = place_among(TILE);
+  finisher_place at = place_among(TILE, SERVING_WARPS - gathering_warps(GATE_BACKWARD));
   bool inside = tile.first_column + at.column < problem.gate_columns;
   int column = min(tile.first_column + at.column, problem.gate_columns - PACKET);
   pre_columns place = pre_columns_of(SWIGLU ? FO_HALVES : problem.gate.layout, column, problem.gate_columns);

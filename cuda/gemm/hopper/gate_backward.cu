@@ -7,6 +7,7 @@ bool launch_on_hopper(const grouped_gate_backward_args &args, const fo_gpu *gpu)
   if (args.dscales.shape[1] > 1 && args.dscales.strides[1] != 1) return false;
   if ((uint64_t)args.dscales.strides[0] > UINT32_MAX / sizeof(float)) return false;
   gemm_problem problem = {
+      .out_rows = (uint32_t)args.dpre.shape[0],
       .gate = GATE_OF(&args),
       .gate_columns = (int)args.weight.shape[1],
       .dscales = {(char *)args.dscales.data, (uint32_t)(args.dscales.strides[0] * sizeof(float))},

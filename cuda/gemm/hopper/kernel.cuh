@@ -1,4 +1,4 @@
-// The Hopper GEMM: one persistent block an SM, with one warp that loads, eight that multiply and three that finish.
+// The Hopper GEMM: one persistent block an SM, with eight warps that multiply, and four that load or finish.
 // A fourth warpgroup would leave too few registers a thread for a 256-wide wgmma to compile.
 #pragma once
 
@@ -11,42 +11,42 @@
 #include "gemm/hopper/multiply.cuh"
 
 template <fo_dtype T, int TILE, epilogue EPILOGUE>
-DEVICE void finish_tile(const gemm_problem &problem, const gemm_tile &tile, const char *result) {
+DEVICE void finish_tile(const gemm_problem &problem, const gemm_tile &tile, const char *result, int warps) {
   if constexpr (EPILOGUE == GATE_FORWARD) {
-    if (is_swiglu(problem.gate)) return finish_gate_forward<T, TILE, true>(problem, tile, result);
-    finish_gate_forward<T, TILE, false>(problem, tile, result);
+    if (is_swiglu(problem.gate)) return finish_gate_forward<T, TILE, true>(problem, tile, result, warps);
+    finish_gate_forward<T, TILE, false>(problem, tile, result, warps);
   } else if constexpr (EPILOGUE == GATE_BACKWARD) {
     if (is_swiglu(problem.gate) && !tile.unsound) return finish_gate_backward<T, TILE, true>(problem, tile, result);
     finish_gate_backward<T, TILE, false>(problem, tile, result);
   } else {
-    store_tile<T, TILE, EPILOGUE == STORE_ROWS>(problem, tile, result);
+    store_tile<T, TILE, EPILOGUE == STORE_ROWS>(problem, tile, result, warps);
   }
 }
 
 template <fo_dtype T, int TILE, epilogue EPILOGUE>
-DEVICE void finish_tiles(const gemm_problem &problem, gemm_shared<TILE> &shared) {
+DEVICE void finish_tiles(const gemm_problem &problem, gemm_shared<TILE> &shared, int warps) {
   if (problem.out_in_fp32) return;
   for (uint32_t count = 0;; count++) {
     barrier_wait(shared_address(&shared.result_full), count % 2);
     gemm_tile tile = shared.tiles[count % shared.tiles_ahead];
     tile.rows = uniform(tile.rows), tile.unsound = uniform(tile.unsound);
     if (tile.rows < 0) return;
-    if (tile.rows > 0) finish_tile<T, TILE, EPILOGUE>(problem, tile, shared.result);
+    if (tile.rows > 0) finish_tile<T, TILE, EPILOGUE>(problem, tile, shared.result, warps);
     barrier_arrive_as_warp(shared_address(&shared.result_free));
   }
 }
 
 template <int TILE>
-DEVICE void start_barriers(const gemm_problem &problem, gemm_shared<TILE> &shared) {
+DEVICE void start_barriers(const gemm_problem &problem, gemm_shared<TILE> &shared, int loaders) {
   if (threadIdx.x < shared.stages) {
-    barrier_init(shared_address(&shared.stage_full[threadIdx.x]), problem.gather ? 1 + WARP : 1);
+    barrier_init(shared_address(&shared.stage_full[threadIdx.x]), problem.gather ? 1 + loaders * WARP : 1);
     // Either block may load into both, so a stage is free only when it is free in both.
     barrier_init(shared_address(&shared.stage_free[threadIdx.x]), MULTIPLYING_WARPS * problem.cluster);
   }
   if (threadIdx.x < shared.tiles_ahead) barrier_init(shared_address(&shared.mail_full[threadIdx.x]), 1);
   if (threadIdx.x == 0) {
     barrier_init(shared_address(&shared.result_full), MULTIPLYING_WARPS);
-    barrier_init(shared_address(&shared.result_free), FINISHING_WARPS);
+    barrier_init(shared_address(&shared.result_free), SERVING_WARPS - loaders);
   }
   fence_for_tensor_cores();
   if (problem.cluster > 1) {
@@ -61,15 +61,17 @@ DEVICE void run_block(const gemm_problem &problem) {
   constexpr bool over_rows = EPILOGUE != STORE_WEIGHT_GRADIENT;
   extern __shared__ __align__(1024) char memory[];  // the swizzle repeats every 1024 bytes
   gemm_shared<TILE> &shared = *(gemm_shared<TILE> *)memory;
-  start_barriers(problem, shared);
+  constexpr int gatherers = gathering_warps(EPILOGUE);
+  int loaders = problem.gather ? gatherers : 1;
+  start_barriers(problem, shared, loaders);
   await_previous_kernel();
   int warp = uniform(threadIdx.x / WARP);
   bool k_major = over_rows && problem.right_k_major;
-  if (warp == 0) {
-    k_major ? load_tiles<TILE, over_rows, over_rows>(problem, shared)
-            : load_tiles<TILE, over_rows, false>(problem, shared);
-  } else if (warp <= FINISHING_WARPS) {
-    finish_tiles<T, TILE, EPILOGUE>(problem, shared);
+  if (warp < loaders) {
+    k_major ? load_tiles<TILE, over_rows, over_rows, gatherers>(problem, shared, warp)
+            : load_tiles<TILE, over_rows, false, gatherers>(problem, shared, warp);
+  } else if (warp < SERVING_WARPS) {
+    finish_tiles<T, TILE, EPILOGUE>(problem, shared, SERVING_WARPS - loaders);
   } else {
     k_major ? multiply_tiles<T, TILE, over_rows, over_rows>(problem, shared)
             : multiply_tiles<T, TILE, over_rows, false>(problem, shared);

@@ -1,4 +1,4 @@
-// The loading warp: finds the block's tiles and fills the ring with their operands.
+// The loading warps find the block's tiles and fill the ring with their operands. A second one only gathers.
 #pragma once
 
 #include "gemm/hopper/gather.cuh"
@@ -38,9 +38,9 @@ DEVICE void request_boxes(const gemm_problem &problem, const gemm_tile &tile, in
 
 typedef enum { LOAD_NOTHING, LOAD_BOXES, LOAD_AND_GATHER } loading;
 
-template <int TILE, bool OVER_ROWS, bool RIGHT_K_MAJOR, loading LOADING>
+template <int TILE, bool OVER_ROWS, bool RIGHT_K_MAJOR, loading LOADING, int WARPS>
 DEVICE void fill_stages(const gemm_problem &problem, gemm_shared<TILE> &shared, const gemm_tile &tile, int step,
-                        int end, int rank, row_gatherer<OVER_ROWS> &gatherer, ring_place *at) {
+                        int end, int rank, row_gatherer<OVER_ROWS, WARPS> &gatherer, ring_place *at) {
   constexpr bool gathers = LOADING == LOAD_AND_GATHER;
 #pragma unroll 1
   for (; step < end; step++, advance<TILE>(at)) {
@@ -50,9 +50,10 @@ DEVICE void fill_stages(const gemm_problem &problem, gemm_shared<TILE> &shared, 
     }
     uint32_t stage = shared_address(shared.stage[at->stage]), full = shared_address(&shared.stage_full[at->stage]);
     barrier_wait(shared_address(&shared.stage_free[at->stage]), at->parity);
+    bool leads = LOADING == LOAD_BOXES || gatherer.warp == 0;
     if (LOADING == LOAD_NOTHING) {
-      barrier_arrive_as_warp(full);
-    } else if (elected()) {
+      if (leads) barrier_arrive_as_warp(full);
+    } else if (leads && elected()) {
       request_boxes<TILE, OVER_ROWS, RIGHT_K_MAJOR, gathers>(problem, tile, tile.first_k + step * BOX, rank, stage,
                                                              full);
     }
@@ -66,19 +67,19 @@ DEVICE void fill_stages(const gemm_problem &problem, gemm_shared<TILE> &shared, 
 }
 
 // Every tile takes at least one stage, even with nothing to load, since its first is what announces it.
-template <int TILE, bool OVER_ROWS, bool RIGHT_K_MAJOR>
-DEVICE void load_tiles(const gemm_problem &problem, gemm_shared<TILE> &shared) {
+template <int TILE, bool OVER_ROWS, bool RIGHT_K_MAJOR, int GATHERERS>
+DEVICE void load_tiles(const gemm_problem &problem, gemm_shared<TILE> &shared, int warp) {
   int rank = blockIdx.x & (problem.cluster - 1);
   tile_schedule schedule = start_schedule<OVER_ROWS>(problem);
   turn_taker taker = {blockIdx.x >> (problem.cluster - 1)};
   gemm_tile next = tile_of_turn<TILE, OVER_ROWS>(problem, taker.turn, rank, &schedule);
-  row_gatherer<OVER_ROWS> gatherer;
+  row_gatherer<OVER_ROWS, GATHERERS> gatherer = {warp};
   if (problem.gather) gatherer.fetch(problem, next, 0);
 
   ring_place at = {0, 1};
   for (uint32_t count = 0;; count++) {
     gemm_tile tile = next;
-    if (elected()) shared.tiles[count % shared.tiles_ahead] = tile;
+    if (warp == 0 && elected()) shared.tiles[count % shared.tiles_ahead] = tile;
     __syncwarp();
     if (OVER_ROWS && problem.gather) gatherer.spread(problem);
     // The next tile is found a little at a time, while this warp would be waiting for a stage anyway.
@@ -88,7 +89,7 @@ DEVICE void load_tiles(const gemm_problem &problem, gemm_shared<TILE> &shared) {
     for (int part = START, step = 0; part <= FIND; part++) {
       if (part == CLAIM && tile.rows >= 0) claim_turn(problem, schedule, rank, &taker);
       if (part == FIND && tile.rows >= 0) {
-        uint32_t turn = next_turn(problem, schedule, rank, shared, &taker);
+        uint32_t turn = next_turn(problem, schedule, rank, warp, shared, &taker);
         next = tile_of_turn<TILE, OVER_ROWS>(problem, turn, rank, &schedule);
         if (!OVER_ROWS && problem.gather) gatherer.spread(problem);
         if (problem.gather) gatherer.fetch(problem, next, 0);

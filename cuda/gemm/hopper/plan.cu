@@ -136,7 +136,9 @@ gemm_grid plan_tiles(gemm_settings wanted, bool over_rows, const fo_gpu *gpu, ge
     tile_columns = 6 * narrow_waves < 10 * wide_waves ? 128 : 256;  // a narrow tile takes 0.6 of a wide one's time
   }
   problem->column_tiles = (int)column_tiles_of(*problem, tile_columns);
-  problem->cluster = wanted.cluster ? (int)wanted.cluster : group_tiles > 1 ? 2 : 1;
+  // L2 serves neighbours' equal loads about as cheaply as a multicast, until a very long K lets them drift apart.
+  bool drifts = !over_rows && problem->rows >= 8192 * busy && group_tiles > 1;
+  problem->cluster = wanted.cluster ? (int)wanted.cluster : drifts ? 2 : 1;
   problem->band = wanted.band ? (int)wanted.band : 16;
   const char *p = getenv("FO_KNOBS");
   problem->knobs = p ? atoi(p) : 0;

@@ -12,9 +12,9 @@ enum {
   BOX = 64,  // operands move in boxes of 64 x 64, and a stage holds 64 of K
   BOX_BYTES = BOX * BOX * 2,
   TILE_ROWS = 2 * BOX,
-  FINISHING_WARPS = 3,
+  SERVING_WARPS = 4,  // they load or finish
   MULTIPLYING_WARPS = 8,
-  GEMM_THREADS = 32 * (1 + FINISHING_WARPS + MULTIPLYING_WARPS),
+  GEMM_THREADS = 32 * (SERVING_WARPS + MULTIPLYING_WARPS),
 };
 
 typedef enum { STORE_ROWS, STORE_WEIGHT_GRADIENT, GATE_FORWARD, GATE_BACKWARD } epilogue;
@@ -51,6 +51,11 @@ typedef struct {
   const float *scales;
   int knobs;
 } gemm_problem;
+
+// One warp can barely gather as fast as the tensor cores multiply. It gets a second, if the epilogue can spare one.
+static constexpr __host__ __device__ int gathering_warps(epilogue kind) {
+  return kind == GATE_BACKWARD ? 1 : 2;
+}
 
 typedef struct alignas(16) {
   int rows;  // inside the result; 0 where a block only keeps step with its cluster, and -1 when there are no more tiles

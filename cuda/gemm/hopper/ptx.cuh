@@ -8,6 +8,10 @@
 
 #define DEVICE static __device__ __forceinline__
 
+DEVICE int lane_id() {
+  return threadIdx.x % WARP;
+}
+
 DEVICE void barrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }

@@ -1,4 +1,4 @@
-// Turns a cluster's turn number into its tiles, from the offsets on the device. All of it runs in the loading warp.
+// Turns a cluster's turn number into its tiles, from the offsets on the device. Each loading warp runs all of it.
 #pragma once
 
 #include "gemm/hopper/problem.cuh"
@@ -28,12 +28,12 @@ DEVICE uint32_t turns_of(const gemm_problem &problem, int group_rows) {
 
 template <bool OVER_ROWS>
 DEVICE void slide_window(const gemm_problem &problem, int first_group, uint32_t first_turn, tile_schedule *schedule) {
-  int lane = threadIdx.x, group = first_group + lane;
+  int lane = lane_id(), group = first_group + lane;
   bool real = group < problem.groups;
   bool rest = OVER_ROWS && group == problem.groups && (problem.zero_rest || !schedule->sound);
   int begin = schedule->sound && (real || rest) ? (int)fo_group_end(&problem.offsets, group - 1, problem.rows) : 0;
   int end = schedule->sound && real ? (int)fo_group_end(&problem.offsets, group, problem.rows) : 0;
-  if (rest) end = problem.rows;
+  if (rest) end = schedule->sound ? problem.rows : problem.out_rows;
   uint32_t own = real || rest ? turns_of<OVER_ROWS>(problem, end - begin) : 0, running = own;
 #pragma unroll
   for (int distance = 1; distance < WARP; distance *= 2) {
@@ -50,7 +50,7 @@ DEVICE tile_schedule start_schedule(const gemm_problem &problem) {
   bool sound = true;
   uint32_t turns = 0;
 #pragma unroll 4
-  for (int group = threadIdx.x; group < problem.groups; group += WARP) {
+  for (int group = lane_id(); group < problem.groups; group += WARP) {
     int64_t begin = fo_group_end(&problem.offsets, group - 1, problem.rows);
     int64_t end = fo_group_end(&problem.offsets, group, problem.rows);
     sound &= begin <= end && end <= problem.rows;
@@ -60,7 +60,7 @@ DEVICE tile_schedule start_schedule(const gemm_problem &problem) {
     }
   }
   tile_schedule schedule = {(bool)__all_sync(~0u, sound), __reduce_add_sync(~0u, turns)};
-  if (OVER_ROWS && !schedule.sound) schedule.turns = turns_of<OVER_ROWS>(problem, problem.rows);
+  if (OVER_ROWS && !schedule.sound) schedule.turns = turns_of<OVER_ROWS>(problem, problem.out_rows);
   slide_window<OVER_ROWS>(problem, 0, 0, &schedule);
   return schedule;
 }
@@ -112,20 +112,23 @@ DEVICE void claim_turn(const gemm_problem &problem, const tile_schedule &schedul
   }
 }
 
+// The cluster's first warp claims the turn, and posts it to its other loading warps.
 template <int TILE>
-DEVICE uint32_t next_turn(const gemm_problem &problem, const tile_schedule &schedule, int rank,
+DEVICE uint32_t next_turn(const gemm_problem &problem, const tile_schedule &schedule, int rank, int warp,
                           gemm_shared<TILE> &shared, turn_taker *taker) {
   if (!claims_turns(problem, schedule)) return taker->turn += cluster_count(problem);
-  if (problem.cluster > 1) {
-    uint32_t box = taker->letters % shared.tiles_ahead, parity = taker->letters / shared.tiles_ahead % 2;
-    uint32_t arrived = shared_address(&shared.mail_full[box]);
-    taker->letters++;
-    if (threadIdx.x == 0 && rank == 0) send_to_block(shared_address(&shared.mail[box]), taker->claimed, arrived, 1);
-    if (rank == 1) {
-      if (elected()) barrier_arrive_expecting(arrived, sizeof(uint32_t));
-      barrier_wait(arrived, parity);
-      taker->claimed = shared.mail[box];
-    }
+  uint32_t box = taker->letters % shared.tiles_ahead, parity = taker->letters / shared.tiles_ahead % 2;
+  uint32_t arrived = shared_address(&shared.mail_full[box]);
+  taker->letters++;
+  if (rank == 0 && warp == 0) {
+    if (threadIdx.x == 0) shared.mail[box] = taker->claimed;
+    if (threadIdx.x == 0 && problem.cluster > 1)
+      send_to_block(shared_address(&shared.mail[box]), taker->claimed, arrived, 1);
+    barrier_arrive_as_warp(arrived);
+  } else {
+    if (warp == 0 && elected()) barrier_arrive_expecting(arrived, sizeof(uint32_t));
+    barrier_wait(arrived, parity);
+    taker->claimed = shared.mail[box];
   }
   return cluster_count(problem) + uniform(taker->claimed);
 }
