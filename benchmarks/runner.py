@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import random
 
 import torch
 
@@ -88,10 +89,12 @@ def run_case(case, contenders, device, ceilings, rounds=None):
                 result.peak_mib[contender] = timing.peak_mib(step)
 
     samples = {contender: [] for contender in batches}
+    order = random.Random(0)
     for done in range(rounds or (HOST_BOUND_ROUNDS if case.host_bound else ROUNDS)):
         if not rounds and done >= LONG_ROUNDS and sum(times[-1] for times in samples.values() if times) > LONG_MS:
             break
-        for contender, (step, calls) in batches.items():
+        # In a new order each time: a card at its power limit runs faster after a contender that let it rest.
+        for contender, (step, calls) in order.sample(list(batches.items()), len(batches)):
             if contender not in result.errors:
                 with _reporting_failure(result, contender), _setting(op, contender):
                     samples[contender].append(timing.time_batch(step, calls, device))

@@ -24,6 +24,6 @@ def require_like(name: str, array: Array, shape: tuple[int, ...], dtype: Any, ot
     if array.dtype != dtype:
         wanted = f"{other_name} has" if dtype == other.dtype else "must be"
         raise TypeError(f"{name} has dtype {array.dtype} but {wanted} {dtype}")
-    device, other_device = getattr(array, "device", "cpu"), getattr(other, "device", "cpu")  # NumPy 1 has none
+    device, other_device = getattr(array, "device", "cpu"), getattr(other, "device", "cpu")
     if device != other_device:
         raise ValueError(f"{name} is on device {device} but {other_name} is on {other_device}")
