@@ -18,8 +18,8 @@ class Gate(NamedTuple):
     up_offset: float = 0.0
 
 
-def _settings(backend: Backend, config: KernelConfig) -> tuple[int, int, int, bool]:
-    return config.tile_columns, config.cluster, config.band, backend.allows_tf32()
+def _settings(backend: Backend, operand: Array, config: KernelConfig) -> tuple[int, int, int, bool]:
+    return config.tile_columns, config.cluster, config.band, operand.dtype == backend.float32 and backend.allows_tf32()
 
 
 def _rows(matrix: Array, gather: Array | None) -> int:
@@ -42,7 +42,7 @@ def grouped(
     """y[scatter[r]] = weight[g] @ x[gather[r]] + bias[g]."""
     y = backend.empty(x, (_rows(x, gather), weight.shape[-2])) if out is None else out
     backend.kernels.grouped_product(
-        x, weight, offsets, bias, gather, scatter, y, zero_rest, *_settings(backend, config)
+        x, weight, offsets, bias, gather, scatter, y, zero_rest, *_settings(backend, x, config)
     )
     return y
 
@@ -61,7 +61,7 @@ def weight_gradient(
 ) -> Array:
     """out[g] = dy[rows of g].T @ x[rows of g]. `out` has their dtype, or is fp32 and may then be added to."""
     backend.kernels.grouped_weight_gradient(
-        dy, x, offsets, dy_gather, x_gather, out, accumulate, *_settings(backend, config)
+        dy, x, offsets, dy_gather, x_gather, out, accumulate, *_settings(backend, x, config)
     )
     return out
 
@@ -83,7 +83,7 @@ def gate_forward(
     pre = backend.empty(x, (rows, outputs))
     hidden = backend.empty(x, (rows, outputs if gate.layout == "ungated" else outputs // 2))
     backend.kernels.grouped_gate_forward(
-        x, weight, up_weight, offsets, bias, gather, pre, hidden, *gate, *_settings(backend, config)
+        x, weight, up_weight, offsets, bias, gather, pre, hidden, *gate, *_settings(backend, x, config)
     )
     return pre, hidden
 
@@ -109,6 +109,6 @@ def gate_backward(
     hidden = backend.empty(pre, (rows, columns)) if needs_hidden else None
     dscales = backend.empty(pre, (rows, parts), backend.float32) if needs_dscales else None
     backend.kernels.grouped_gate_backward(
-        dy, down.mT, offsets, gather, pre, scales, dpre, hidden, dscales, *gate, *_settings(backend, config)
+        dy, down.mT, offsets, gather, pre, scales, dpre, hidden, dscales, *gate, *_settings(backend, dy, config)
     )
     return dpre, hidden, dscales

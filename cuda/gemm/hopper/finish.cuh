@@ -53,7 +53,8 @@ DEVICE void store_tile(const gemm_problem &problem, const gemm_tile &tile, const
     }
 #pragma unroll
     for (int i = 0; i < batch; i++) {
-      store_if(at.row + i * at.step < rows && to[i] < stored_rows, row_of(out, to[i]), values[i].word);
+      // Nothing reads a weight gradient soon, and streaming it is a tenth faster where it is all the work.
+      store_if<!OVER_ROWS>(at.row + i * at.step < rows && to[i] < stored_rows, row_of(out, to[i]), values[i].word);
     }
   }
 }

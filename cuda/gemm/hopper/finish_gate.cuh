@@ -74,7 +74,7 @@ struct gate_backward_rows {
 
   // Two neighbouring lanes read two sectors between them.
   __device__ void prefetch(int turn) const {
-    prefetch_sector(row_of(either_pre, row_in_result(turn)), problem.knobs & 4);
+    prefetch_sector(row_of(either_pre, row_in_result(turn)));
   }
 
   __device__ inputs request(int turn) const {

@@ -1,5 +1,5 @@
 // The gate of csrc/ops/grouped_gate.h on packets. Eight hidden values go with two packets of `pre`.
-// Three warps cannot hide a branch's latency, so none stands between a packet's elements, and SWIGLU, the usual gate,
+// So few warps cannot hide a branch's latency, so none stands between a packet's elements, and SWIGLU, the usual gate,
 // drops the tests that it does not need.
 #pragma once
 

@@ -38,7 +38,7 @@ DEVICE void multiply_tile(const gemm_problem &problem, gemm_shared<TILE> &shared
 #pragma unroll 1
   for (; OVER_ROWS ? depth > 0 : depth >= BOX; depth -= BOX) {
     await_stage(shared, *at);
-    if (problem.gather && !(problem.knobs & 1)) fence_for_tensor_cores();
+    if (problem.gather) fence_for_tensor_cores();
     multiply_slices<T, TILE, OVER_ROWS, RIGHT_K_MAJOR, BOX / 16>(sums, box(warpgroup), box(2));
     free_stage(problem, shared, at);
   }

@@ -1,7 +1,6 @@
 #include "gemm/hopper/plan.h"
 
 #include <pthread.h>
-#include <stdlib.h>
 
 #include "common/driver.cuh"
 #include "common/launch.cuh"
@@ -136,17 +135,13 @@ gemm_grid plan_tiles(gemm_settings wanted, bool over_rows, const fo_gpu *gpu, ge
     tile_columns = 6 * narrow_waves < 10 * wide_waves ? 128 : 256;  // a narrow tile takes 0.6 of a wide one's time
   }
   problem->column_tiles = (int)column_tiles_of(*problem, tile_columns);
-  // L2 serves neighbours' equal loads about as cheaply as a multicast, until a very long K lets them drift apart.
-  bool drifts = !over_rows && problem->rows >= 8192 * busy && group_tiles > 1;
-  problem->cluster = wanted.cluster ? (int)wanted.cluster : drifts ? 2 : 1;
+  problem->cluster = wanted.cluster ? (int)wanted.cluster : group_tiles > 1 ? 2 : 1;
   problem->band = wanted.band ? (int)wanted.band : 16;
-  const char *p = getenv("FO_KNOBS");
-  problem->knobs = p ? atoi(p) : 0;
 
   int64_t most_row_tiles = over_rows ? problem->rows / TILE_ROWS + busy + 1 : row_tiles;
   int64_t most_tiles = most_row_tiles * problem->column_tiles + groups + 1;
   if (most_tiles > INT32_MAX) return {};
-  if (most_tiles > gpu->multiprocessors && !(problem->knobs & 8)) problem->claimed_tiles = count_for(stream_of(gpu));
+  if (most_tiles > gpu->multiprocessors) problem->claimed_tiles = count_for(stream_of(gpu));
   int64_t blocks = fo_min(most_tiles, gpu->multiprocessors);
   return {(int)tile_columns, (unsigned)(blocks - blocks % problem->cluster)};
 }

@@ -49,7 +49,6 @@ typedef struct {
   int gate_columns;
   matrix_rows hidden, pre, dscales;
   const float *scales;
-  int knobs;
 } gemm_problem;
 
 // One warp can barely gather as fast as the tensor cores multiply. It gets a second, if the epilogue can spare one.

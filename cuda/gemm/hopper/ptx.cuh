@@ -120,16 +120,24 @@ DEVICE void copy_async_ahead(uint32_t to, const void *from, bool zeros) {
                : "memory");
 }
 
-// Sixteen bytes, with no branch.
+// Sixteen bytes, with no branch. STREAMED ones are the first that L2 gives up.
+template <bool STREAMED = false>
 DEVICE void store_if(bool wanted, void *to, const uint32_t *word) {
-  asm volatile(
-      "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5};}" ::"r"((uint32_t)wanted),
-      "l"(to), "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3])
-      : "memory");
+#define STORE_IF(hint)                                                         \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global" hint        \
+               ".v4.u32 [%1], {%2, %3, %4, %5};}" ::"r"((uint32_t)wanted),     \
+               "l"(to), "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3]) \
+               : "memory")
+  if constexpr (STREAMED) {
+    STORE_IF(".cs");
+  } else {
+    STORE_IF("");
+  }
+#undef STORE_IF
 }
 
-DEVICE void prefetch_sector(const void *address, int off) {
-  asm volatile("{.reg .pred p; setp.eq.u32 p, %1, 0; @p prefetch.global.L2 [%0];}" ::"l"(address), "r"(off));
+DEVICE void prefetch_sector(const void *address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // Four 8 x 8 matrices; lanes 8 i to 8 i + 7 give the addresses of matrix i's rows.
