@@ -172,6 +172,14 @@ def test_each_call_decides_whether_the_projections_are_plain(device, family):
     assert not runs_whole(ours, x)
 
 
+@each_family
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
+def test_jit_trace_records_the_projections(device, family):
+    ours, x = build(family)[0].to(device), randn((5, 64), device=device)
+    traced = torch.jit.trace(ours, torch.zeros_like(x), check_trace=False)
+    torch.testing.assert_close(traced(x), ours(x))
+
+
 @pytest.mark.cuda
 @each_family
 def test_little_work_on_a_gpu_is_left_to_the_projections(monkeypatch, family):

@@ -52,4 +52,6 @@ def mlp_weights(x: object, *projections: nn.Module | None) -> list[Tensor] | Non
     down = projections[-1]
     if type(down) is not nn.Linear or not is_plain(x) or (x.is_cuda and x.numel() * down.in_features < LEAST_GPU_WORK):
         return None
+    if torch.jit.is_tracing():  # It would miss the down product, which is launched outside its autograd node.
+        return None
     return plain_weights(*projections)
