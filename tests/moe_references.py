@@ -17,7 +17,8 @@ def _hidden(pre, activation="silu", layout="halves", limit=math.inf, up_offset=0
     if layout == "ungated":
         return references.gated_activation(pre, None, activation)
     gate, up = pre.chunk(2, dim=-1) if layout == "halves" else (pre[..., ::2], pre[..., 1::2])
-    return references.gated_activation(gate.clamp(max=limit), up.clamp(-limit, limit) + up_offset, activation)
+    gate, up = references.clamp(gate, None, limit), references.clamp(up, -limit, limit)
+    return references.gated_activation(gate, up + up_offset, activation)
 
 
 def _each(stacked, count):

@@ -22,6 +22,12 @@ def widen(x):
     return x if x is None or x.dtype == torch.float64 else x.float()
 
 
+def clamp(x, low, high):
+    """A value on a bound keeps its gradient, as in torch 2.11. In torch 2.16 it loses it."""
+    kept = x.detach().clamp(low, high)
+    return torch.where(kept == x, x, kept)
+
+
 def gated_activation(gate, up, activation):
     activated = ACTIVATIONS[activation](gate)
     return activated if up is None else activated * up

@@ -122,7 +122,8 @@ def _gate(pre, activation, layout, limit, up_offset, **settings):
         return references.gated_activation(pre, None, activation)
     half = pre.shape[1] // 2
     gate, up = (pre[:, :half], pre[:, half:]) if layout == "halves" else (pre[:, 0::2], pre[:, 1::2])
-    return references.gated_activation(gate.clamp(max=limit), up.clamp(-limit, limit) + up_offset, activation)
+    gate, up = references.clamp(gate, None, limit), references.clamp(up, -limit, limit)
+    return references.gated_activation(gate, up + up_offset, activation)
 
 
 def grouped_gate_forward(precision, x, weight, up_weight, offsets, bias, gather, pre, hidden, **gate):
