@@ -35,7 +35,8 @@ def backend():
 
 @pytest.mark.parametrize(("model_type", "activation"), [("llama", "gated_activation"), ("phi3", "packed_activation")])
 def test_fullgraph(model_type, activation, backend, device):
-    stock, model, _ = twins(tiny(model_type, device, num_hidden_layers=1), strict=True)
+    # With biases, Llama's MLP calls its projections on every device.
+    stock, model, _ = twins(tiny(model_type, device, num_hidden_layers=1, mlp_bias=True), strict=True)
     expected = step(stock, device)
     model.compile(backend=backend, fullgraph=True)
     for _ in range(2):
