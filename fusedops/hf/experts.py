@@ -20,16 +20,23 @@ from .probe import UnrecognisedError
 
 _FLAGS = {"has_gate", "has_bias", "is_transposed"}
 _KEYWORDS = (("hidden_states",), ("top_k_index", "router_indices"), ("top_k_weights", "routing_weights"))
+_NORMED = "each expert is followed by a norm"
 
 
 def in_interface(module: nn.Module) -> bool:
     return vars(module).keys() >= _FLAGS
 
 
+def _has_norm(module: nn.Module) -> bool:
+    return bool(getattr(module, "has_post_expert_norm", False))  # Older releases have no such flag.
+
+
 class ExpertsPatch(Patch):
     kind = "moe"
 
     def __init__(self, module: nn.Module, survey: Survey) -> None:
+        if _has_norm(module):
+            raise UnrecognisedError(_NORMED)
         found = gate.gate_of(module, bool(module.has_gate))
         if isinstance(found, str):
             raise UnrecognisedError(found)
@@ -111,6 +118,8 @@ def _prepare(
     named = [kwargs[name] for names in _KEYWORDS[len(args) :] for name in names if name in kwargs]
     if len(args) + len(named) != 3 or len(named) != len(kwargs):
         return "the call has other arguments"
+    if _has_norm(module):
+        return _NORMED
     x, index, scores = *args, *named
     # Read at every call, and once: sharding puts other tensors under these names, and a parametrization computes them.
     stored = [getattr(module, name) for name in _weight_names(module)]

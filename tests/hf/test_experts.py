@@ -133,7 +133,9 @@ def test_anything_else_is_left(name):
 def test_experts_that_multiply_in_fp32_are_left_in_16_bits():
     from transformers.models.openai_privacy_filter.modeling_openai_privacy_filter import OpenAIPrivacyFilterExperts
 
-    config = SimpleNamespace(num_local_experts=2, hidden_size=8, intermediate_size=8)
+    config = SimpleNamespace(
+        num_local_experts=2, hidden_size=8, intermediate_size=8, swiglu_alpha=1.702, swiglu_limit=7.0
+    )
     module = OpenAIPrivacyFilterExperts(config)
     assert fusedops.patch(module).counts["moe"] == 1
     assert "16-bit weights in fp32" in str(fusedops.patch(module.bfloat16()))
@@ -249,6 +251,14 @@ def test_selected_by_name(model_type, device, tmp_path):
     model.gradient_checkpointing_enable({"use_reentrant": False})
     assert_same(step(model, device), step(stock, device))
     assert fused_nodes(model, device)
+
+
+def test_a_norm_after_each_expert_is_not_dropped():
+    module = experts(implementation="fusedops")
+    module.has_post_expert_norm = True
+    with pytest.raises(ValueError, match="followed by a norm"):
+        experts_step(module)
+    assert "followed by a norm" in fusedops.patch(module).left[0].reason
 
 
 def test_selection_raises_for_what_it_cannot_run():
