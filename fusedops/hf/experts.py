@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from types import CellType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -64,19 +64,20 @@ class ExpertsPatch(Patch):
     def require_stock_forward(self) -> None:
         module = self.owner()
         earlier = patch_of(module)
-        if _cell_holding(module, _own_forward(module) if earlier is None else earlier.forward) is None:
+        if not _holders(module, _own_forward(module) if earlier is None else earlier.forward):
             super().require_stock_forward()
 
     def take_forward(self, module: nn.Module) -> None:
-        if (cell := _cell_holding(module, _own_forward(module))) is None:
+        holders = _holders(module, _own_forward(module))
+        for holder, name in holders:
+            setattr(holder, name, self.forward)
+        if not holders:
             super().take_forward(module)
-        else:
-            cell.cell_contents = self.forward
 
     def remove(self) -> None:
         module = self.owner()
-        if (cell := _cell_holding(module, self.forward)) is not None:
-            cell.cell_contents = _own_forward(module)
+        for holder, name in _holders(module, self.forward):
+            setattr(holder, name, _own_forward(module))
         super().remove()
 
 
@@ -92,14 +93,19 @@ def _own_forward(module: nn.Module) -> MethodType:
     return MethodType(type(module).forward, module)
 
 
-def _cell_holding(module: nn.Module, forward: Callable[..., Any]) -> CellType | None:
-    """Where a wrapper that transformers made for this one instance keeps `forward`."""
+def _holders(module: nn.Module, forward: Callable[..., Any]) -> list[tuple[Any, str]]:
+    """Each (object, attribute) where a wrapper that transformers made for this one instance keeps `forward`."""
     wrapper = vars(module).get("forward")
-    if isinstance(wrapper, FunctionType) and wrapper.__module__.startswith("transformers."):
-        for cell in wrapper.__closure__ or ():
-            if isinstance(cell.cell_contents, MethodType) and cell.cell_contents == forward:
-                return cell
-    return None
+    if not isinstance(wrapper, FunctionType) or not wrapper.__module__.startswith("transformers."):
+        return []
+    places: list[tuple[Any, str]] = [(cell, "cell_contents") for cell in wrapper.__closure__ or ()]
+    # Expert parallelism keeps it in an object that exchanges the tokens, and that one may choose among others.
+    exchanges = [cell.cell_contents for cell, _ in places]
+    for exchange in exchanges:
+        if "experts_forward" in getattr(exchange, "__dict__", ()):
+            places.append((exchange, "experts_forward"))
+            exchanges += [part for part in vars(exchange).values() if all(part is not seen for seen in exchanges)]
+    return [place for place in places if isinstance(held := getattr(*place), MethodType) and held == forward]
 
 
 def _weight_names(module: nn.Module) -> list[str]:

@@ -1,5 +1,6 @@
 """transformers 5's experts interface: its flags, custom gates, parallelism, and selection by name."""
 
+import functools
 import itertools
 import subprocess
 import sys
@@ -61,13 +62,14 @@ def experts(*args, implementation="eager", **flags):
     return experts_class(*args, **flags)(SimpleNamespace(_experts_implementation=implementation))
 
 
-def experts_step(module, device="cpu"):
-    """Some slots are remote, and both of the first token's are."""
+def experts_step(module, device="cpu", remote=True):
+    """With `remote`, some slots are remote, and both of the first token's are."""
     module.zero_grad()
     generator = torch.Generator().manual_seed(1)
     x, scores = (torch.randn(10, size, generator=generator).to(device).requires_grad_() for size in (HIDDEN, 2))
-    index = torch.rand(10, EXPERTS + 1, generator=generator).topk(2).indices
-    index[0] = EXPERTS
+    index = torch.rand(10, EXPERTS + remote, generator=generator).topk(2).indices
+    if remote:
+        index[0] = EXPERTS
     y = module(x, index.to(device), top_k_weights=scores)
     y.square().sum().backward()
     return {"y": y.detach(), "dx": x.grad, "dscores": scores.grad, **gradients(module)}
@@ -202,24 +204,33 @@ def mesh():
     torch.distributed.destroy_process_group()
 
 
-@pytest.mark.parametrize("patch_first", [False, True])
-def test_inside_the_wrapper_of_expert_parallelism(patch_first, mesh):
-    from transformers.distributed.tensor_parallel import MoeExpertsParallel
+def parallelise(module, mesh, style):
+    from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES, MoeExpertsParallel
 
-    module = experts()
-    expected = experts_step(module)
+    if style == "tensor":
+        return MoeExpertsParallel().install_forward(module, mesh)
+    if "ep_dispatch_experts" not in ALL_PARALLEL_STYLES:  # Older releases have one wrapper for both.
+        return MoeExpertsParallel().install_forward(module, mesh, is_expert_parallel=True)
+    return ALL_PARALLEL_STYLES["ep_dispatch_experts"].install_forward(module, mesh, tp_mesh=mesh)
+
+
+@pytest.mark.parametrize("style", ["tensor", "expert"])
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_inside_the_wrappers_of_parallelism(patch_first, style, mesh):
+    module, step_locally = experts(), functools.partial(experts_step, remote=False)
+    expected = step_locally(module)
     report = fusedops.patch(module) if patch_first else None
     for name, parameter in list(module.named_parameters()):
         setattr(module, name, nn.Parameter(distribute_tensor(parameter.detach(), mesh, [Replicate()])))
-    wrapper = MoeExpertsParallel().install_forward(module, mesh, is_expert_parallel=True).forward
+    wrapper = parallelise(module, mesh, style).forward
     for _ in range(2):
         report = report or fusedops.patch(module, strict=True)
-        ours = experts_step(module)
+        ours = step_locally(module)
         assert_same({name: ours[name].to_local() if "proj" in name else ours[name] for name in ours}, expected)
         assert calls(report) == {"moe": (1, 0)}
         earlier, report = report, None
     fusedops.unpatch(module)
-    experts_step(module)
+    step_locally(module)
     assert module.forward is wrapper
     assert calls(earlier) == {"moe": (1, 0)}
 
