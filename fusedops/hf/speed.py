@@ -6,7 +6,6 @@ from torch.compiler import is_dynamo_compiling
 
 # Where the portable kernel still wins, because launches and passes over memory set the stock time, not the products.
 SMALL_WORK = 2**28  # rows x the elements of one expert
-FEW_ROWS = 16
 MANY_EXPERTS = 32
 SMALL_EXPERT = 2**21  # elements
 PORTABLE_SLOWDOWN = 6  # of its products, against cuBLAS
@@ -32,7 +31,7 @@ def slower_reason(
             return "stacking the experts' weights would take longer than calling them one by one"
     if not down.is_cuda or _suits_hopper(weights, stacked):
         return None
-    if rows <= FEW_ROWS or rows * elements <= SMALL_WORK or stock_rows >= PORTABLE_SLOWDOWN * rows:
+    if rows * elements <= SMALL_WORK or stock_rows >= PORTABLE_SLOWDOWN * rows:
         return None
     if experts >= MANY_EXPERTS and elements <= SMALL_EXPERT:
         return None
