@@ -49,7 +49,7 @@ bool fo_parse_signature(const fo_kernel *kernel, fo_signature *signature, fo_err
     const fo_argument *argument = &kernel->arguments[i];
     if (argument->role > FO_OPTIONAL_OUT) continue;
     char letter = argument->dtype[0];
-    bool known_dtype = letter == 'f' || letter == 'i' || (letter >= 'A' && letter <= 'Z');
+    bool known_dtype = letter == 'b' || letter == 'f' || letter == 'i' || (letter >= 'A' && letter <= 'Z');
     if (!known_dtype || !parse_pattern(signature, argument->dims, &signature->patterns[i])) {
       return fo_refuse(error, "the table of %s is malformed at %s", kernel->name, argument->name);
     }

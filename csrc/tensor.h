@@ -3,7 +3,7 @@
 
 #include "dtype.h"
 
-enum { FO_MAX_DIMS = 4, FO_MAX_FOLDS = 7 };
+enum { FO_MAX_DIMS = 4, FO_MAX_FOLDS = 7, FO_MAX_LISTED_GROUPS = 256 };
 
 // An argument declared "... columns" arrives as a matrix, [rows, columns], with its leading dimensions merged.
 // Those that strides keep from merging are the `folds`, innermost first; strides[0] is the outermost's.
@@ -15,6 +15,9 @@ typedef struct {
   int64_t strides[FO_MAX_DIMS];  // in elements; may be zero or negative; zero where the size is 1
   uint32_t fold_sizes[FO_MAX_FOLDS];
   int64_t fold_strides[FO_MAX_FOLDS];
+  // For a list of arrays that stands for one: where each entry of the first dimension starts, in elements from `data`.
+  // It then replaces strides[0]. It is host memory that lasts for the call, and NULL for an ordinary array.
+  const int64_t *listed;
 } fo_tensor;
 
 FO_INLINE bool fo_given(const fo_tensor *tensor) {
