@@ -24,6 +24,7 @@ from fusedops.runtime import portable_kernels
 
 if TYPE_CHECKING:
     from fusedops import autograd as autograd
+    from fusedops import fp8 as fp8
     from fusedops import nn as nn
     from fusedops.hf import patch as patch
     from fusedops.hf import unpatch as unpatch
@@ -54,7 +55,7 @@ registration.register_experts()
 
 def __getattr__(name: str) -> Any:
     """The parts that need torch load on first use."""
-    if name in ("autograd", "hf", "nn"):
+    if name in ("autograd", "fp8", "hf", "nn"):
         return importlib.import_module(f"fusedops.{name}")
     if name in ("patch", "unpatch"):
         return getattr(importlib.import_module("fusedops.hf"), name)

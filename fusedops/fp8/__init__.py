@@ -1,0 +1,21 @@
+"""FP8 training, with Transformer Engine's names."""
+
+from fusedops.fp8.context import fp8_autocast, fp8_model_init, is_fp8_available, is_mxfp8_available, reset
+from fusedops.fp8.linear import fp8_linear
+from fusedops.fp8.recipe import DelayedScaling, Float8CurrentScaling, Format, MXFP8BlockScaling, Recipe
+from fusedops.fp8.scaling import Scaling
+
+__all__ = [
+    "DelayedScaling",
+    "Float8CurrentScaling",
+    "Format",
+    "MXFP8BlockScaling",
+    "Recipe",
+    "Scaling",
+    "fp8_autocast",
+    "fp8_linear",
+    "fp8_model_init",
+    "is_fp8_available",
+    "is_mxfp8_available",
+    "reset",
+]

@@ -1,0 +1,61 @@
+"""Whether FP8 is on. Like torch's autocast, the contexts nest and hold for one thread."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fusedops.fp8.recipe import Recipe, recipe_or_default
+
+
+class _Settings(threading.local):
+    def __init__(self) -> None:
+        self.recipe: Recipe | None = None
+        self.parameter_recipe: Recipe | None = None
+
+
+_settings = _Settings()
+
+
+@contextmanager
+def fp8_autocast(enabled: bool = True, fp8_recipe: Recipe | None = None) -> Iterator[None]:
+    """Runs the products of fusedops' linear layers in FP8. Their backward follows, wherever it is called."""
+    recipe = recipe_or_default("fp8_autocast: fp8_recipe", fp8_recipe)
+    before, _settings.recipe = _settings.recipe, recipe if enabled else None
+    try:
+        yield
+    finally:
+        _settings.recipe = before
+
+
+@contextmanager
+def fp8_model_init(enabled: bool = True, recipe: Recipe | None = None) -> Iterator[None]:
+    """Linear layers built inside hold their weights in FP8."""
+    recipe = recipe_or_default("fp8_model_init: recipe", recipe)
+    before, _settings.parameter_recipe = _settings.parameter_recipe, recipe if enabled else None
+    try:
+        yield
+    finally:
+        _settings.parameter_recipe = before
+
+
+def autocast_recipe() -> Recipe | None:
+    return _settings.recipe
+
+
+def model_init_recipe() -> Recipe | None:
+    return _settings.parameter_recipe
+
+
+def reset() -> None:
+    """Turns both contexts off on this thread. Scales belong to the layers, and stay."""
+    _settings.recipe = _settings.parameter_recipe = None
+
+
+def is_fp8_available() -> tuple[bool, str]:
+    """(True, ""): every device that fusedops runs on computes FP8's values, though only Hopper gains speed."""
+    return True, ""
+
+
+def is_mxfp8_available() -> tuple[bool, str]:
+    """(True, ""): every device that fusedops runs on computes MXFP8's values, though none gains speed."""
+    return True, ""
