@@ -20,6 +20,7 @@ class Backend:
     are_halves: Callable[[Array, Array], bool]  # whether two arrays are the halves of one's last dimension
     float32: Any
     int32: Any
+    uint8: Any
     kernels: Any = _C
     traced: bool = False  # sizes may be symbolic, and arrays may have no memory
     allows_tf32: Callable[[], bool] = bool
@@ -67,6 +68,7 @@ _NUMPY = Backend(
     are_halves=lambda first, second: _are_halves(first, second, lambda array: array.ctypes.data),
     float32=np.dtype(np.float32),
     int32=np.dtype(np.int32),
+    uint8=np.dtype(np.uint8),
 )
 
 
@@ -86,7 +88,7 @@ def _cupy_backend(cupy: Any) -> Backend:
         with matrix.device:
             return matrix if matrix.strides[-1] == matrix.itemsize and matrix.strides[0] else matrix.copy("C")
 
-    return Backend(empty_like, empty, are_halves, _NUMPY.float32, _NUMPY.int32, dense_rows=dense_rows)
+    return Backend(empty_like, empty, are_halves, _NUMPY.float32, _NUMPY.int32, _NUMPY.uint8, dense_rows=dense_rows)
 
 
 def _standard_backend(namespace: Any, name: str) -> Backend:
@@ -102,4 +104,5 @@ def _standard_backend(namespace: Any, name: str) -> Backend:
         are_halves=lambda first, second: False,
         float32=namespace.float32,
         int32=namespace.int32,
+        uint8=namespace.uint8,
     )

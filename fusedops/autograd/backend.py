@@ -103,6 +103,7 @@ DIRECT = Backend(
     _are_halves,
     torch.float32,
     torch.int32,
+    torch.uint8,
     allows_tf32=_allows_tf32,
     on_gpu=_on_gpu,
     dense_rows=_dense_rows,

@@ -1,0 +1,216 @@
+"""FP8 casts, scales and products, as csrc/ops/fp8_*.h describe them. Each is one call, and allocates its results.
+
+Codes are uint8, and a format is "e4m3" or "e5m2". A weight is [outputs, inputs], [groups, outputs, inputs] or a list of
+either, with any strides. `scales` and `amax` are fp32 vectors with an entry for each group, or one for all.
+
+Delayed scaling passes `scales`, and an `amax` that the cast raises and `update_scales` clears; None records nothing.
+Current scaling passes `scales=None`. An `amax` is then overwritten, and need be given only to see it or to share it.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fusedops.arrays import Array, Backend
+from fusedops.kernel_config import DEFAULT, KernelConfig
+
+_RUN = 128
+_ALIGNMENT = 16
+
+Weight = Array | Sequence[Array]
+
+
+class Cast(NamedTuple):
+    """Codes with their last dimension padded by zeros to a multiple of 16, and the scales that they were made with."""
+
+    codes: Array | None  # [rows, padded columns], or a weight's [groups, outputs, padded inputs]
+    transposed: Array | None  # [columns, places], or a weight's [groups, inputs, padded outputs]
+    inverse_scales: Array  # [groups]
+
+
+def padded(size: int) -> int:
+    return (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+
+
+def _sizes(weight: Weight) -> tuple[Array, int, int, int]:
+    """(an array to allocate like, groups, outputs, inputs)."""
+    first, count = (weight[0], len(weight)) if isinstance(weight, (list, tuple)) else (weight, 1)
+    return first, count * (first.shape[0] if first.ndim == 3 else 1), first.shape[-2], first.shape[-1]
+
+
+def _amax_for(backend: Backend, result: Cast, scales: Array | None, amax: Array | None) -> Array | None:
+    return backend.empty_like(result.inverse_scales) if scales is None and amax is None else amax
+
+
+def _empty_weight(backend: Backend, weight: Weight, codes: bool, transposed: bool) -> Cast:
+    like, groups, outputs, inputs = _sizes(weight)
+    return Cast(
+        backend.empty(like, (groups, outputs, padded(inputs)), backend.uint8) if codes else None,
+        backend.empty(like, (groups, inputs, padded(outputs)), backend.uint8) if transposed else None,
+        backend.empty(like, (groups,), backend.float32),
+    )
+
+
+def cast(
+    backend: Backend,
+    x: Array,
+    offsets: Array | None,
+    scales: Array | None,
+    amax: Array | None = None,
+    format: str = "e4m3",
+    *,
+    gather: Array | None = None,
+    codes: bool = True,
+    transposed: bool = False,
+) -> Cast:
+    """Of the matrix x[gather]. Products take `codes`, and weight gradients `transposed`; neither leaves only the amax."""
+    rows, columns = (x if gather is None else gather).shape[0], x.shape[-1]
+    groups = 1 if offsets is None else offsets.shape[0]
+    result = Cast(
+        backend.empty(x, (rows, padded(columns)), backend.uint8) if codes else None,
+        backend.empty(x, (columns, (rows // _RUN + groups) * _RUN), backend.uint8) if transposed else None,
+        backend.empty(x, (groups,), backend.float32),
+    )
+    backend.kernels.fp8_cast(x, offsets, gather, scales, _amax_for(backend, result, scales, amax), *result, format)
+    return result
+
+
+def cast_weight(
+    backend: Backend,
+    weight: Weight,
+    scales: Array | None,
+    amax: Array | None = None,
+    format: str = "e4m3",
+    *,
+    codes: bool = True,
+    transposed: bool = False,
+    seed: Array | None = None,
+    salt: int = 0,
+    out: Cast | None = None,
+) -> Cast:
+    """The forward product takes `codes`, and the input gradient's `transposed`. Those of `out` need not be padded.
+
+    With `seed`, one integer on the weight's device, rounding is stochastic. Each `salt` draws other bits from a seed.
+    """
+    result = _empty_weight(backend, weight, codes, transposed) if out is None else out
+    amax = _amax_for(backend, result, scales, amax)
+    backend.kernels.fp8_cast_weight(weight, scales, seed, amax, *result, format, salt)
+    return result
+
+
+def arrange_codes(
+    backend: Backend, weight: Weight, inverse_scales: Weight, *, codes: bool = True, transposed: bool = False
+) -> Cast:
+    """As `cast_weight`, for a weight that is codes already: stacks, pads and transposes them, and copies the scales."""
+    result = _empty_weight(backend, weight, codes, transposed)
+    backend.kernels.fp8_arrange_codes(weight, inverse_scales, *result)
+    return result
+
+
+def dequantize(
+    backend: Backend, codes: Array, inverse_scales: Array, dtype: Any, format: str = "e4m3", *, out: Array | None = None
+) -> Array:
+    """codes[g] * inverse_scales[g], for codes [groups, outputs, inputs] or [outputs, inputs]."""
+    values = backend.empty(codes, codes.shape, dtype) if out is None else out
+    backend.kernels.fp8_dequantize(codes, inverse_scales, values, format)
+    return values
+
+
+def update_scales(
+    backend: Backend,
+    amax: Array,
+    history: Array,
+    scales: Array,
+    format: str = "e4m3",
+    rule: str = "max",
+    margin: float = 0.0,
+) -> None:
+    """Moves each amax to the end of its history, clears it, and sets its scale by `rule`, "max" or "most_recent".
+
+    `amax` and `scales` are [tensors, groups] or [groups], and `history` has its length as one dimension more.
+    """
+    backend.kernels.fp8_update_scales(amax, history, scales, format, rule, margin)
+
+
+def round_blocks(
+    backend: Backend,
+    x: Array,
+    offsets: Array | None,
+    dtype: Any,
+    format: str = "e4m3",
+    *,
+    gather: Array | None = None,
+    along_rows: bool = True,
+    along_columns: bool = False,
+) -> tuple[Array | None, Array | None]:
+    """x[gather] rounded to MXFP8's values, in blocks (along each row, for products; down each column of a group).
+
+    They are exact in bf16 and fp32, but may leave fp16's range.
+    """
+    shape = (x if gather is None else gather).shape[0], x.shape[-1]
+    by_rows = backend.empty(x, shape, dtype) if along_rows else None
+    by_columns = backend.empty(x, shape, dtype) if along_columns else None
+    backend.kernels.fp8_round_blocks(x, offsets, gather, by_rows, by_columns, format)
+    return by_rows, by_columns
+
+
+def round_weight_blocks(
+    backend: Backend,
+    weight: Weight,
+    dtype: Any,
+    format: str = "e4m3",
+    *,
+    along_rows: bool = True,
+    along_columns: bool = False,
+) -> tuple[Array | None, Array | None]:
+    """Both [groups, outputs, inputs], in blocks (of inputs, for the forward product; of outputs, for dx)."""
+    like, groups, outputs, inputs = _sizes(weight)
+    by_rows = backend.empty(like, (groups, outputs, inputs), dtype) if along_rows else None
+    by_columns = backend.empty(like, (groups, outputs, inputs), dtype) if along_columns else None
+    backend.kernels.fp8_round_weight_blocks(weight, by_rows, by_columns, format)
+    return by_rows, by_columns
+
+
+def product(
+    backend: Backend,
+    x: Array,
+    x_inverse_scales: Array,
+    weight: Array,
+    weight_inverse_scales: Array,
+    offsets: Array | None,
+    dtype: Any,
+    bias: Weight | None = None,
+    *,
+    x_format: str = "e4m3",
+    zero_rest: bool = False,
+    out: Array | None = None,
+    config: KernelConfig = DEFAULT,
+) -> Array:
+    """y[r] = weight[g] @ x[r] + bias[g], from the `codes` of x, or of dy with the weight's `transposed`."""
+    y = backend.empty(x, (x.shape[0], weight.shape[-2]), dtype) if out is None else out
+    operands = x, x_inverse_scales, weight, weight_inverse_scales
+    backend.kernels.fp8_product(*operands, offsets, bias, y, x_format, zero_rest, *_settings(config))
+    return y
+
+
+def weight_gradient(
+    backend: Backend,
+    dy: Array,
+    dy_inverse_scales: Array,
+    x: Array,
+    x_inverse_scales: Array,
+    offsets: Array | None,
+    rows: int,
+    out: Weight,
+    *,
+    dy_format: str = "e5m2",
+    accumulate: bool = False,
+    config: KernelConfig = DEFAULT,
+) -> Weight:
+    """out[g] = dy[rows of g].T @ x[rows of g], from both `transposed`. An fp32 `out` may be added to."""
+    operands = dy, dy_inverse_scales, x, x_inverse_scales
+    backend.kernels.fp8_weight_gradient(*operands, offsets, out, rows, dy_format, accumulate, *_settings(config))
+    return out
+
+
+def _settings(config: KernelConfig) -> tuple[int, int, int, bool]:
+    return config.tile_columns, config.cluster, config.band, False
