@@ -39,7 +39,7 @@ DEVICE void store_tile(const gemm_problem &problem, const gemm_tile &tile, const
   int first_row = transposed ? tile.first_column : tile.first_row, rows = transposed ? width : tile.rows;
   finisher_place at = place_among(columns, warps);
   matrix_rows out = from_column(problem.out, at.column + (transposed ? tile.first_row : tile.first_column));
-  out.data += tile.group * problem.out_group_pitch;
+  if (!OVER_ROWS) out.data += number_of(problem.weight_numbers, tile.group) * problem.out_group_pitch;
   uint32_t stored_rows = at.column < (transposed ? tile.rows : width) ? problem.out_rows : 0;
 #pragma unroll 1
   for (; at.row < rows; at.row += batch * at.step) {

@@ -13,7 +13,7 @@ bool launch_on_hopper(const grouped_gate_forward_args &args, const fo_gpu *gpu) 
   gemm_problem problem = {
       .out_rows = (uint32_t)args.pre.shape[0], .gate = GATE_OF(&args), .gate_columns = (int)columns};
   return set_left(args.x, args.gather, args.offsets, &problem) &&
-         set_weights(gate, fo_given(&up) ? &up : NULL, &problem) && view_rows(args.bias, &problem.bias) &&
+         set_weights(gate, fo_given(&up) ? &up : NULL, &problem) && view_bias(args.bias, &problem) &&
          view_rows(args.pre, &problem.out) && view_rows(args.hidden, &problem.hidden) &&
          launch_gemm<GATE_FORWARD>(problem, args.x.dtype, {COPY_GEMM_SETTINGS(&args)}, gpu);
 }

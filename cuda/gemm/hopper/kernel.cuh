@@ -25,7 +25,7 @@ DEVICE void finish_tile(const gemm_problem &problem, const gemm_tile &tile, cons
 
 template <fo_dtype T, int TILE, epilogue EPILOGUE>
 DEVICE void finish_tiles(const gemm_problem &problem, gemm_shared<TILE> &shared, int warps) {
-  if (problem.out_in_fp32) return;
+  if (problem.out_dtype == FO_F32) return;
   for (uint32_t count = 0;; count++) {
     barrier_wait(shared_address(&shared.result_full), count % 2);
     gemm_tile tile = shared.tiles[count % shared.tiles_ahead];
@@ -37,7 +37,9 @@ DEVICE void finish_tiles(const gemm_problem &problem, gemm_shared<TILE> &shared,
 }
 
 template <int TILE>
-DEVICE void start_barriers(const gemm_problem &problem, gemm_shared<TILE> &shared, int loaders) {
+DEVICE gemm_shared<TILE> &start_block(const gemm_problem &problem, int loaders) {
+  extern __shared__ __align__(1024) char memory[];  // the swizzle repeats every 1024 bytes
+  gemm_shared<TILE> &shared = *(gemm_shared<TILE> *)memory;
   if (threadIdx.x < shared.stages) {
     barrier_init(shared_address(&shared.stage_full[threadIdx.x]), problem.gather ? 1 + loaders * WARP : 1);
     // Either block may load into both, so a stage is free only when it is free in both.
@@ -54,17 +56,16 @@ DEVICE void start_barriers(const gemm_problem &problem, gemm_shared<TILE> &share
   } else {
     __syncthreads();
   }
+  await_previous_kernel();
+  return shared;
 }
 
 template <fo_dtype T, int TILE, epilogue EPILOGUE>
 DEVICE void run_block(const gemm_problem &problem) {
   constexpr bool over_rows = EPILOGUE != STORE_WEIGHT_GRADIENT;
-  extern __shared__ __align__(1024) char memory[];  // the swizzle repeats every 1024 bytes
-  gemm_shared<TILE> &shared = *(gemm_shared<TILE> *)memory;
   constexpr int gatherers = gathering_warps(EPILOGUE);
   int loaders = problem.gather ? gatherers : 1;
-  start_barriers(problem, shared, loaders);
-  await_previous_kernel();
+  gemm_shared<TILE> &shared = start_block<TILE>(problem, loaders);
   int warp = uniform(threadIdx.x / WARP);
   bool k_major = over_rows && problem.right_k_major;
   if (warp < loaders) {
@@ -76,7 +77,6 @@ DEVICE void run_block(const gemm_problem &problem) {
     k_major ? multiply_tiles<T, TILE, over_rows, over_rows>(problem, shared)
             : multiply_tiles<T, TILE, over_rows, false>(problem, shared);
   }
-  if (problem.cluster > 1) sync_cluster();  // the other block may still arrive on this one's barriers
 }
 #endif
 
@@ -87,18 +87,22 @@ static __global__ __launch_bounds__(GEMM_THREADS, 1) void hopper_gemm(const __gr
 #endif
 }
 
-template <fo_dtype T, epilogue EPILOGUE>
-static void launch_tiles(const gemm_problem &problem, gemm_grid grid, const fo_gpu *gpu) {
+typedef void (*gemm_kernel)(gemm_problem);
+
+static inline bool launch_tiles(gemm_kernel for_256, gemm_kernel for_128, bool over_rows, gemm_problem &problem,
+                                gemm_settings settings, const fo_gpu *gpu) {
+  gemm_grid grid = plan_tiles(settings, over_rows, gpu, &problem);
+  if (grid.blocks == 0) return false;
   bool wide = grid.tile_columns == 256;
   size_t bytes = wide ? sizeof(gemm_shared<256>) : sizeof(gemm_shared<128>);
-  launch_early(wide ? hopper_gemm<T, 256, EPILOGUE> : hopper_gemm<T, 128, EPILOGUE>,
-               {grid.blocks, GEMM_THREADS, bytes, (unsigned)problem.cluster}, gpu, problem);
+  launch_early(wide ? for_256 : for_128, {grid.blocks, GEMM_THREADS, bytes, (unsigned)problem.cluster}, gpu, problem);
+  return true;
 }
 
 template <epilogue EPILOGUE>
 static bool launch_gemm(gemm_problem &problem, fo_dtype dtype, gemm_settings settings, const fo_gpu *gpu) {
-  gemm_grid grid = plan_tiles(settings, EPILOGUE != STORE_WEIGHT_GRADIENT, gpu, &problem);
-  if (grid.blocks == 0) return false;
-  (dtype == FO_BF16 ? launch_tiles<FO_BF16, EPILOGUE> : launch_tiles<FO_F16, EPILOGUE>)(problem, grid, gpu);
-  return true;
+  bool bf16 = dtype == FO_BF16;
+  return launch_tiles(bf16 ? hopper_gemm<FO_BF16, 256, EPILOGUE> : hopper_gemm<FO_F16, 256, EPILOGUE>,
+                      bf16 ? hopper_gemm<FO_BF16, 128, EPILOGUE> : hopper_gemm<FO_F16, 128, EPILOGUE>,
+                      EPILOGUE != STORE_WEIGHT_GRADIENT, problem, settings, gpu);
 }

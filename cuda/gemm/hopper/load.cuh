@@ -32,7 +32,8 @@ DEVICE void request_boxes(const gemm_problem &problem, const gemm_tile &tile, in
 #pragma unroll
   for (int box = 0; box < 2; box++) {
     if (box >= left_boxes) break;
-    load_boxes<OVER_ROWS, false>(1, stage + box * BOX_BYTES, &problem.left, tile.first_row + box * BOX, k, 0, full);
+    load_boxes<OVER_ROWS || RIGHT_K_MAJOR, false>(1, stage + box * BOX_BYTES, &problem.left, tile.first_row + box * BOX,
+                                                  k, 0, full);
   }
 }
 
@@ -73,15 +74,17 @@ DEVICE void load_tiles(const gemm_problem &problem, gemm_shared<TILE> &shared, i
   tile_schedule schedule = start_schedule<OVER_ROWS>(problem);
   turn_taker taker = {blockIdx.x >> (problem.cluster - 1)};
   gemm_tile next = tile_of_turn<TILE, OVER_ROWS>(problem, taker.turn, rank, &schedule);
-  row_gatherer<OVER_ROWS, GATHERERS> gatherer = {warp};
-  if (problem.gather) gatherer.fetch(problem, next, 0);
+  bool gathers = GATHERERS > 0 && problem.gather;
+  row_gatherer<OVER_ROWS, GATHERERS ? GATHERERS : 1> gatherer = {warp};
+  if (gathers) gatherer.fetch(problem, next, 0);
 
   ring_place at = {0, 1};
   for (uint32_t count = 0;; count++) {
     gemm_tile tile = next;
     if (warp == 0 && elected()) shared.tiles[count % shared.tiles_ahead] = tile;
     __syncwarp();
-    if (OVER_ROWS && problem.gather) gatherer.spread(problem);
+    if (OVER_ROWS && tile.depth > 0) tile.group = (int)number_of(problem.weight_numbers, tile.group);
+    if (OVER_ROWS && gathers) gatherer.spread(problem);
     // The next tile is found a little at a time, while this warp would be waiting for a stage anyway.
     enum { START, CLAIM, FIND };
     int last = max(tile.depth - 1, 0) / BOX;
@@ -91,18 +94,20 @@ DEVICE void load_tiles(const gemm_problem &problem, gemm_shared<TILE> &shared, i
       if (part == FIND && tile.rows >= 0) {
         uint32_t turn = next_turn(problem, schedule, rank, warp, shared, &taker);
         next = tile_of_turn<TILE, OVER_ROWS>(problem, turn, rank, &schedule);
-        if (!OVER_ROWS && problem.gather) gatherer.spread(problem);
-        if (problem.gather) gatherer.fetch(problem, next, 0);
+        if (!OVER_ROWS && gathers) gatherer.spread(problem);
+        if (gathers) gatherer.fetch(problem, next, 0);
       }
       int end = part == START ? max(last - 2, 0) : part == CLAIM ? last : last + 1;
 #define FILL(how) \
   fill_stages<TILE, OVER_ROWS, RIGHT_K_MAJOR, how>(problem, shared, tile, step, end, rank, gatherer, &at)
-      tile.rows <= 0 || tile.depth == 0 ? FILL(LOAD_NOTHING)
-      : problem.gather                  ? FILL(LOAD_AND_GATHER)
-                                        : FILL(LOAD_BOXES);
+      tile.rows <= 0 || tile.depth == 0 ? FILL(LOAD_NOTHING) : gathers ? FILL(LOAD_AND_GATHER) : FILL(LOAD_BOXES);
 #undef FILL
       step = end;
     }
-    if (tile.rows < 0) return;
+    if (tile.rows < 0) break;
+  }
+  // A block must outlive the other's arrivals on its barriers. Nobody frees the stage that announced the end.
+  for (int i = 1; i < shared.stages && warp == 0 && problem.cluster > 1; i++, advance<TILE>(&at)) {
+    barrier_wait(shared_address(&shared.stage_free[at.stage]), at.parity);
   }
 }

@@ -74,41 +74,55 @@ DEVICE void hand_over(gemm_shared<TILE> &shared, uint32_t *parity, Write write) 
   barrier_arrive_as_warp(shared_address(&shared.result_full));
 }
 
-template <fo_dtype T, int TILE, bool OVER_ROWS, bool RIGHT_K_MAJOR>
-DEVICE void multiply_tiles(const gemm_problem &problem, gemm_shared<TILE> &shared) {
+template <fo_dtype T, int TILE, bool OVER_ROWS>
+DEVICE void deliver(const gemm_problem &problem, gemm_shared<TILE> &shared, const gemm_tile &tile, bool in_fp32,
+                    uint32_t *parity, float *sums) {
+  bool biased = OVER_ROWS && problem.bias.data && tile.depth > 0;
+  if (biased || tile.unsound) add_bias<T, TILE>(problem, tile, biased, sums);
+  if (T == FO_F32 || in_fp32) {
+    write_in_fp32<TILE, OVER_ROWS>(problem, tile, sums);
+  } else if (!OVER_ROWS && problem.out_transposed) {
+    hand_over(shared, parity, [&] { round_into<T, TILE, true>(shared.result, sums); });
+  } else {
+    hand_over(shared, parity, [&] { round_into<T, TILE, false>(shared.result, sums); });
+  }
+}
+
+// `make(tile, warpgroup, at, parity, sums)` takes a tile's stages, adds them to the zeroed sums and delivers those.
+template <int TILE, bool OVER_ROWS, class Make>
+DEVICE void for_each_tile(const gemm_problem &problem, gemm_shared<TILE> &shared, bool in_fp32, Make make) {
   int warpgroup = uniform(multiplier_thread() / 128);
-  bool in_fp32 = !OVER_ROWS && problem.out_in_fp32;
   ring_place at = {0, 0};
   uint32_t result_parity = 1;
   for (uint32_t count = 0;; count++) {
     await_stage(shared, at);
     gemm_tile tile = shared.tiles[count % shared.tiles_ahead];
-    int rows = uniform(tile.rows), depth = uniform(tile.depth);
-    if (rows <= warpgroup * BOX) {
-      if (rows >= 0) sit_out_tile<TILE, OVER_ROWS>(problem, shared, depth, &at);
+    tile.rows = uniform(tile.rows), tile.depth = uniform(tile.depth), tile.unsound = uniform(tile.unsound);
+    if (tile.rows <= warpgroup * BOX) {
+      if (tile.rows >= 0) sit_out_tile<TILE, OVER_ROWS>(problem, shared, tile.depth, &at);
       if (!in_fp32) hand_over(shared, &result_parity, [] {});
-      if (rows < 0) return;
+      if (tile.rows < 0) return;
       continue;
     }
-
     float sums[TILE / 2];
 #pragma unroll
     for (float &sum : sums) sum = 0.0f;
-    int segment = in_fp32 ? SEGMENT : depth, left = depth;
+    make(tile, warpgroup, &at, &result_parity, sums);
+  }
+}
+
+template <fo_dtype T, int TILE, bool OVER_ROWS, bool RIGHT_K_MAJOR>
+DEVICE void multiply_tiles(const gemm_problem &problem, gemm_shared<TILE> &shared) {
+  bool in_fp32 = !OVER_ROWS && problem.out_dtype == FO_F32;
+  auto make = [&](const gemm_tile &tile, int warpgroup, ring_place *at, uint32_t *parity, float *sums) {
+    int segment = in_fp32 ? SEGMENT : tile.depth, left = tile.depth;
 #pragma unroll 1
     do {
-      multiply_tile<T, TILE, OVER_ROWS, RIGHT_K_MAJOR>(problem, shared, warpgroup, min(left, segment), &at, sums);
-      if (in_fp32 && depth > SEGMENT) set_aside<TILE>(shared.result, sums, left == depth, left <= SEGMENT);
+      multiply_tile<T, TILE, OVER_ROWS, RIGHT_K_MAJOR>(problem, shared, warpgroup, min(left, segment), at, sums);
+      if (in_fp32 && tile.depth > SEGMENT) set_aside<TILE>(shared.result, sums, left == tile.depth, left <= SEGMENT);
       left -= segment;
     } while (!OVER_ROWS && left > 0);
-    bool biased = OVER_ROWS && problem.bias.data && depth > 0;
-    if (biased || uniform(tile.unsound)) add_bias<T, TILE>(problem, tile, biased, sums);
-    if (in_fp32) {
-      write_in_fp32<TILE>(problem, tile, sums);
-    } else if (!OVER_ROWS && problem.out_transposed) {
-      hand_over(shared, &result_parity, [&] { round_into<T, TILE, true>(shared.result, sums); });
-    } else {
-      hand_over(shared, &result_parity, [&] { round_into<T, TILE, false>(shared.result, sums); });
-    }
-  }
+    deliver<T, TILE, OVER_ROWS>(problem, shared, tile, in_fp32, parity, sums);
+  };
+  for_each_tile<TILE, OVER_ROWS>(problem, shared, in_fp32, make);
 }

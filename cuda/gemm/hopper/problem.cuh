@@ -2,10 +2,12 @@
 //
 // A tile is TILE_ROWS x TILE of the result: `left` gives its rows and `right` its columns. In a product the groups
 // divide the rows and each has its own `right`; in a weight gradient they divide K, and each has its own result.
+// FP8 is loaded as if each two codes were one 16-bit element, and every K here counts such pairs.
 #pragma once
 
 #include <cuda.h>
 
+#include "ops/fp8_product.h"
 #include "ops/grouped_gate.h"
 
 enum {
@@ -24,6 +26,21 @@ typedef struct {
   uint32_t pitch;  // bytes
 } matrix_rows;
 
+// Separate arrays are taken for some of the groups of one vast array, whose groups overlap. These are their numbers.
+typedef struct {
+  bool listed;
+  int number[FO_MAX_LISTED_GROUPS];
+} group_numbers;
+
+static __device__ __forceinline__ int64_t number_of(const group_numbers &numbers, int group) {
+  return numbers.listed ? numbers.number[group] : group;
+}
+
+typedef struct {
+  const float *data;
+  int64_t stride;
+} group_scales;
+
 typedef struct {
   CUtensorMap left, right[2];  // a map for each half of a tile's columns
   fo_tensor offsets;
@@ -39,16 +56,22 @@ typedef struct {
   uint32_t gathered_rows, gathered_pitch;  // in packets
   matrix_rows bias;                        // a row for each group
 
-  matrix_rows out;  // y, dweight, pre or dpre
+  matrix_rows out;     // y, dweight, pre or dpre
+  fo_dtype out_dtype;  // may be left unset where it is the operands'
   int64_t out_group_pitch;
   const int32_t *scatter;
   uint32_t out_rows;
-  bool out_transposed, out_in_fp32, accumulate;
+  bool out_transposed, accumulate;
 
   fo_gate gate;
   int gate_columns;
   matrix_rows hidden, pre, dscales;
   const float *scales;
+
+  bool in_fp8;
+  group_scales inverse_scales[2];
+
+  group_numbers weight_numbers, bias_numbers;  // the first are dweight's in a weight gradient
 } gemm_problem;
 
 // One warp can barely gather as fast as the tensor cores multiply. It gets a second, if the epilogue can spare one.

@@ -185,6 +185,12 @@ DEVICE void pin(float *sums) {
   for (int i = 0; i < TILE / 2; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
+template <int TILE>
+DEVICE void await_products(float *sums) {
+  asm volatile("wgmma.commit_group.sync.aligned;\n wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  pin<TILE>(sums);
+}
+
 // Adds SLICES times 16 of K to a warpgroup's 64 x TILE sums.
 template <fo_dtype T, int TILE, bool LEFT_K_MAJOR, bool RIGHT_K_MAJOR, int SLICES>
 DEVICE void multiply_slices(float *sums, uint64_t left, uint64_t right) {
@@ -198,6 +204,5 @@ DEVICE void multiply_slices(float *sums, uint64_t left, uint64_t right) {
     if constexpr (TILE == 128 && T == FO_F16) WGMMA_128("f16");
     left += (LEFT_K_MAJOR ? 32 : 2048) / 16, right += (RIGHT_K_MAJOR ? 32 : 2048) / 16;
   }
-  asm volatile("wgmma.commit_group.sync.aligned;\n wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  pin<TILE>(sums);
+  await_products<TILE>(sums);
 }

@@ -82,6 +82,10 @@ DEVICE gemm_tile tile_of_turn(const gemm_problem &problem, uint32_t turn, int ra
   gemm_tile tile = {.group = group, .unsound = !schedule->sound};
   tile.first_k = OVER_ROWS ? 0 : begin;
   tile.depth = !OVER_ROWS ? end - begin : group < problem.groups ? problem.depth : 0;
+  if (!OVER_ROWS && problem.in_fp8) {
+    tile.first_k = (int)(fo_fp8_first_place(group, begin) / 2);
+    tile.depth = (tile.depth + FO_FP8_RUN - 1) / FO_FP8_RUN * BOX;
+  }
   if (index >= row_tiles * problem.column_tiles) return tile;
   fo_tile_place place = fo_place_tile(index, row_tiles, problem.column_tiles, problem.band);
   tile.first_row = (OVER_ROWS ? begin : 0) + place.row * TILE_ROWS;

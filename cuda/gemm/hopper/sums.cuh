@@ -13,15 +13,20 @@ DEVICE int multiplier_thread() {
 template <fo_dtype T, int TILE>
 DEVICE void add_bias(const gemm_problem &problem, const gemm_tile &tile, bool biased, float *sums) {
   int column = tile.first_column + 2 * (threadIdx.x % 4), room = problem.width - column;
-  uint32_t otherwise = biased ? 0 : 0x7fff7fffu;
-  const char *bias = problem.bias.data + (int64_t)tile.group * problem.bias.pitch + 2 * column;
+  constexpr int item = packet<T>::item_size;
+  const char *bias = problem.bias.data + item * column;
+  if (biased) bias += number_of(problem.bias_numbers, tile.group) * problem.bias.pitch;
 #pragma unroll
   for (int j = 0; j < TILE / 8; j++) {
-    if (j == TILE / 16 && problem.paired) bias += 2 * (problem.width - TILE / 2), room += TILE / 2;
+    if (j == TILE / 16 && problem.paired) bias += item * (problem.width - TILE / 2), room += TILE / 2;
     if (j % 8 == 0) __syncwarp();  // or all the loads come first, and spill
-    uint32_t pair = biased && 8 * j < room ? *(const uint32_t *)(bias + 16 * j) : otherwise;
-    sums[4 * j] += low_half<T>(pair), sums[4 * j + 1] += high_half<T>(pair);
-    sums[4 * j + 2] += low_half<T>(pair), sums[4 * j + 3] += high_half<T>(pair);
+    packet<T> pair = {{biased ? 0 : ~0u, biased ? 0 : ~0u}};
+    if (biased && 8 * j < room) {
+#pragma unroll
+      for (int word = 0; word < item / 2; word++) pair.word[word] = ((const uint32_t *)(bias + 8 * item * j))[word];
+    }
+    sums[4 * j] += element(pair, 0), sums[4 * j + 1] += element(pair, 1);
+    sums[4 * j + 2] += element(pair, 0), sums[4 * j + 3] += element(pair, 1);
   }
 }
 
@@ -62,15 +67,16 @@ DEVICE void set_aside(char *result, float *sums, bool first, bool last) {
   }
 }
 
-// An fp32 gradient is too large to hand over, so it goes straight from the registers. Each element is added to once,
+// An fp32 result is too large to hand over, so it goes straight from the registers. Each element is added to once,
 // which keeps the atomic addition deterministic.
-template <int TILE>
+template <int TILE, bool OVER_ROWS>
 DEVICE void write_in_fp32(const gemm_problem &problem, const gemm_tile &tile, const float *sums) {
   int row = multiplier_thread() / WARP * 16 + threadIdx.x % WARP / 4,
       column = tile.first_column + 2 * (threadIdx.x % 4);
   int64_t down = problem.out_transposed ? 4 : problem.out.pitch,
           across = problem.out_transposed ? problem.out.pitch : 4;
-  char *to = problem.out.data + tile.group * problem.out_group_pitch + (tile.first_row + row) * down + column * across;
+  char *to = problem.out.data + (tile.first_row + row) * down + column * across;
+  if (!OVER_ROWS) to += number_of(problem.weight_numbers, tile.group) * problem.out_group_pitch;
 #pragma unroll
   for (int j = 0; j < TILE / 8; j++, to += 8 * across) {
 #pragma unroll
