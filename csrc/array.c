@@ -97,7 +97,7 @@ static bool read_exported(const char *name, PyObject *object, fo_call *call, fo_
   PyObject *exported = stream ? PyObject_CallFunctionObjArgs(export_array, object, stream, NULL) : NULL;
   Py_XDECREF(stream);
   if (!exported) return refuse_unreadable(name, error);
-  call->held[call->held_count++] = exported;
+  if (!fo_hold(call, exported)) return false;
   PyObject *capsule = PyTuple_GetItem(exported, 0);
   call->stream = PyLong_AsVoidPtr(PyTuple_GetItem(exported, 1));
   call->has_stream = true;
@@ -159,8 +159,7 @@ bool fo_read_array(const char *name, PyObject *object, bool written, fo_call *ca
   Py_DECREF(lazy);
   if (array->view.read_only && !written) {
     object = PyObject_CallFunctionObjArgs(PyTuple_GetItem(description, RESOLVE), object, NULL);
-    if (!object) return false;
-    call->held[call->held_count++] = object;
+    if (!fo_hold(call, object)) return false;
   }
   return array->exchange->dltensor_from_py_object_no_sync(object, &array->view.tensor) == 0 ||
          refuse_unreadable(name, error);

@@ -10,7 +10,9 @@
 // "b" is uint8.
 // Dimensions: equal names have equal sizes, and a number is a fixed size. A "?" after the first lets it be missing,
 // which counts as size 1. "..." stands for any leading dimensions, equal in all its users, before one named one.
-// A CHOICE lists its strings in place of dimensions, and arrives as an index into them.
+// A LIST role takes one array, or a list of arrays of one dtype, shape and strides as if they were joined along the
+// first dimension, which they may lack; see `listed` in tensor.h. For an OPTIONAL_LIST_IN, an empty list is as None. A
+// CHOICE lists its strings in place of dimensions, and arrives as an index into them.
 #pragma once
 
 #include <stddef.h>
@@ -23,7 +25,19 @@
 #define FO_EXTERN
 #endif
 
-typedef enum { FO_IN, FO_OPTIONAL_IN, FO_OUT, FO_OPTIONAL_OUT, FO_REAL, FO_INTEGER, FO_FLAG, FO_CHOICE } fo_role;
+typedef enum {
+  FO_IN,
+  FO_OPTIONAL_IN,
+  FO_OUT,
+  FO_OPTIONAL_OUT,
+  FO_LIST_IN,
+  FO_OPTIONAL_LIST_IN,
+  FO_LIST_OUT,
+  FO_REAL,  // the first that is no array
+  FO_INTEGER,
+  FO_FLAG,
+  FO_CHOICE,
+} fo_role;
 
 typedef struct {
   const char *name;
@@ -57,7 +71,7 @@ typedef struct fo_kernel {
   struct fo_kernel *next;
 } fo_kernel;
 
-enum { FO_MAX_ARGUMENTS = 24, FO_MAX_ARGS_BYTES = 4096 };
+enum { FO_MAX_ARGUMENTS = 24, FO_MAX_LISTS = 4, FO_MAX_ARGS_BYTES = 4096 };
 
 FO_EXTERN void fo_register(fo_kernel *kernel);
 
@@ -69,6 +83,9 @@ FO_EXTERN bool fo_refuse_type(fo_error *error, const char *format, ...) __attrib
 #define FO_TYPE_OPTIONAL_IN fo_tensor
 #define FO_TYPE_OUT fo_tensor
 #define FO_TYPE_OPTIONAL_OUT fo_tensor
+#define FO_TYPE_LIST_IN fo_tensor
+#define FO_TYPE_OPTIONAL_LIST_IN fo_tensor
+#define FO_TYPE_LIST_OUT fo_tensor
 #define FO_TYPE_REAL float
 #define FO_TYPE_INTEGER int64_t
 #define FO_TYPE_FLAG bool

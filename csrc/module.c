@@ -40,7 +40,8 @@ static PyObject *call_kernel(PyObject *capsule, PyObject *const *objects, Py_ssi
                         count);
   }
   _Alignas(max_align_t) char args[FO_MAX_ARGS_BYTES];
-  fo_call call = {0};
+  int64_t starts[FO_MAX_LISTS * FO_MAX_LISTED_GROUPS];
+  fo_call call = {.free_starts = starts};
   bool done = fo_unpack(signature, objects, &call, args) && run(kernel, args, &call);
   fo_release(&call);
   return done ? Py_NewRef(Py_None) : NULL;
@@ -49,8 +50,17 @@ static PyObject *call_kernel(PyObject *capsule, PyObject *const *objects, Py_ssi
 // ((name, role, dtype, dims), ...)
 static PyObject *table_of(const fo_kernel *kernel) {
   static const char *const roles[] = {
-      [FO_IN] = "in",     [FO_OPTIONAL_IN] = "optional_in", [FO_OUT] = "out",   [FO_OPTIONAL_OUT] = "optional_out",
-      [FO_REAL] = "real", [FO_INTEGER] = "integer",         [FO_FLAG] = "flag", [FO_CHOICE] = "choice",
+      [FO_IN] = "in",
+      [FO_OPTIONAL_IN] = "optional_in",
+      [FO_OUT] = "out",
+      [FO_OPTIONAL_OUT] = "optional_out",
+      [FO_LIST_IN] = "list_in",
+      [FO_OPTIONAL_LIST_IN] = "optional_list_in",
+      [FO_LIST_OUT] = "list_out",
+      [FO_REAL] = "real",
+      [FO_INTEGER] = "integer",
+      [FO_FLAG] = "flag",
+      [FO_CHOICE] = "choice",
   };
   PyObject *table = PyTuple_New(kernel->argument_count);
   for (int i = 0; table && i < kernel->argument_count; i++) {
@@ -150,7 +160,8 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__C(void) {
   PyObject *module = fo_unpack_init() && fo_blas_init() ? PyModule_Create(&definition) : NULL;
   PyObject *tables = module ? PyDict_New() : NULL;
-  bool ready = tables && PyModule_AddObjectRef(module, "KERNELS", tables) == 0 &&
+  bool ready = tables && PyModule_AddIntConstant(module, "MAX_LISTED_GROUPS", FO_MAX_LISTED_GROUPS) == 0 &&
+               PyModule_AddObjectRef(module, "KERNELS", tables) == 0 &&
                PyModule_AddStringConstant(module, "ARCHITECTURES", FO_ARCHITECTURES) == 0;
   for (const fo_kernel *kernel = kernels; ready && kernel; kernel = kernel->next) {
     ready = add_kernel(module, tables, kernel);

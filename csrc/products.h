@@ -4,10 +4,16 @@
 #include "ops/dense_product.h"
 #include "ops/grouped_gate.h"
 
+// In elements from `data`. On a GPU the tensor must not be listed.
+FO_INLINE int64_t fo_group_start(const fo_tensor *tensor, int64_t group) {
+  return tensor->listed ? tensor->listed[group] : group * tensor->strides[0];
+}
+
 // One group's part of a tensor whose first dimension is the groups.
 FO_INLINE fo_tensor fo_group_part(const fo_tensor *tensor, int64_t group) {
   fo_tensor part = *tensor;
-  if (part.data) part.data = (char *)part.data + group * part.strides[0] * fo_item_size(part.dtype);
+  if (part.data) part.data = (char *)part.data + fo_group_start(tensor, group) * fo_item_size(part.dtype);
+  part.listed = NULL;
   for (int dim = 1; dim < FO_MAX_DIMS; dim++) {
     part.shape[dim - 1] = tensor->shape[dim];
     part.strides[dim - 1] = tensor->strides[dim];

@@ -6,19 +6,79 @@ bool fo_unpack_init(void) {
   return fo_array_init();
 }
 
+bool fo_hold(fo_call *call, PyObject *object) {
+  if (object && !call->held) call->held = PyList_New(0);
+  bool held = object && call->held && PyList_Append(call->held, object) == 0;
+  Py_XDECREF(object);
+  return held;
+}
+
+static bool read_array(const fo_argument *argument, PyObject *object, fo_call *call, fo_array *array, fo_error *error) {
+  if (!fo_read_array(argument->name, object, fo_is_written(argument->role), call, array, error)) return false;
+  // A mix would lose the ordering of streams, and torch's gradients.
+  if (call->agreed.device_by && array->exchange != call->exchange) {
+    return fo_refuse_type(error, "%s and %s are arrays of different libraries", argument->name, call->agreed.device_by);
+  }
+  call->exchange = array->exchange;
+  return true;
+}
+
+// Makes `tensor` of all the groups. Evenly spaced ones need no list, if a tensor map can take their stride.
+static void join_groups(fo_tensor *tensor, int64_t groups, fo_call *call) {
+  const int64_t *starts = call->free_starts;
+  tensor->shape[0] = groups;
+  if (groups < 2) return;
+  bool even = starts[1] > 0 && starts[1] < INT64_C(1) << 36;
+  for (int64_t group = 2; even && group < groups; group++) even = starts[group] == group * starts[1];
+  tensor->strides[0] = even ? starts[1] : 0;
+  if (even) return;
+  tensor->listed = starts;
+  call->free_starts += groups;
+}
+
+static bool unpack_list(const fo_signature *signature, int index, PyObject *list, fo_call *call, fo_tensor *tensor,
+                        fo_error *error) {
+  const fo_argument *argument = &signature->kernel->arguments[index];
+  PyObject *parts = PySequence_Tuple(list);  // which no other thread can change
+  if (!fo_hold(call, parts)) return false;
+  Py_ssize_t count = PyTuple_Size(parts);
+  if (count == 0) return fo_is_optional(argument->role) || fo_refuse(error, "%s is an empty list", argument->name);
+  fo_array array;
+  if (count > FO_MAX_LISTED_GROUPS) {
+    return fo_refuse(error, "%s lists %zd arrays but may list at most %d", argument->name, count, FO_MAX_LISTED_GROUPS);
+  }
+  if (!read_array(argument, PyTuple_GetItem(parts, 0), call, &array, error) ||
+      !fo_validate(signature, index, &array.view, count, &call->agreed, tensor, error)) {
+    return false;
+  }
+  if (count == 1) return true;
+  int64_t batch = tensor->shape[0];
+  if (batch > FO_MAX_LISTED_GROUPS / count) {
+    return fo_refuse(error, "%s lists %zd arrays of %lld groups but may list at most %d groups", argument->name, count,
+                     (long long)batch, FO_MAX_LISTED_GROUPS);
+  }
+  for (Py_ssize_t part = 0; part < count; part++) {
+    int64_t start = 0;
+    if (part > 0 && !(read_array(argument, PyTuple_GetItem(parts, part), call, &array, error) &&
+                      fo_validate_part(signature, index, &array.view, part, tensor, &call->agreed, &start, error))) {
+      return false;
+    }
+    for (int64_t i = 0; i < batch; i++) call->free_starts[part * batch + i] = start + i * tensor->strides[0];
+  }
+  join_groups(tensor, count * batch, call);
+  return true;
+}
+
 static bool unpack_array(const fo_signature *signature, int index, PyObject *object, fo_call *call, fo_tensor *tensor,
                          fo_error *error) {
   const fo_argument *argument = &signature->kernel->arguments[index];
-  if (object == Py_None && (argument->role == FO_OPTIONAL_IN || argument->role == FO_OPTIONAL_OUT)) return true;
-  fo_array array;
-  bool written = argument->role == FO_OUT || argument->role == FO_OPTIONAL_OUT;
-  if (!fo_read_array(argument->name, object, written, call, &array, error)) return false;
-  // A mix would lose the ordering of streams, and torch's gradients.
-  if (call->agreed.device_by && array.exchange != call->exchange) {
-    return fo_refuse_type(error, "%s and %s are arrays of different libraries", argument->name, call->agreed.device_by);
+  if (object == Py_None && fo_is_optional(argument->role)) return true;
+  if (fo_is_list(argument->role) && (PyList_Check(object) || PyTuple_Check(object))) {
+    return unpack_list(signature, index, object, call, tensor, error);
   }
-  call->exchange = array.exchange;
-  return fo_validate(signature, index, &array.view, &call->agreed, tensor, error);
+  fo_array array;
+  return read_array(argument, object, call, &array, error) &&
+         fo_validate(signature, index, &array.view, 1, &call->agreed, tensor, error);
 }
 
 static bool unpack_choice(const fo_argument *argument, PyObject *object, int *choice, fo_error *error) {
@@ -81,10 +141,10 @@ bool fo_unpack(const fo_signature *signature, PyObject *const *objects, fo_call 
 }
 
 void fo_release(fo_call *call) {
-  if (call->held_count == 0) return;
+  if (!call->held) return;
   // A producer's deleter may run Python code, which must not see a pending exception.
   PyObject *type = NULL, *value = NULL, *traceback = NULL;
   PyErr_Fetch(&type, &value, &traceback);
-  while (call->held_count > 0) Py_DECREF(call->held[--call->held_count]);
+  Py_CLEAR(call->held);
   PyErr_Restore(type, value, traceback);
 }

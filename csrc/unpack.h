@@ -5,18 +5,19 @@
 
 #include "validate.h"
 
-// One call's state. Starts zeroed, and ends with fo_release.
+// One call's state. Starts zeroed but for `free_starts`, and ends with fo_release.
 typedef struct {
   fo_agreed agreed;
   const DLPackExchangeAPI *exchange;  // shared by all its arrays, or by none
   void *stream;
   bool has_stream;
-  PyObject *held[FO_MAX_ARGUMENTS];  // owned: what keeps the memory of exported or resolved arrays alive
-  int held_count;
+  PyObject *held;        // an owned list, or NULL: what keeps the memory of listed, exported or resolved arrays alive
+  int64_t *free_starts;  // room for the `listed` of every list still to come
 } fo_call;
 
 // These return false with a Python exception set.
 bool fo_unpack_init(void);
 bool fo_unpack(const fo_signature *signature, PyObject *const *objects, fo_call *call, void *args);
+bool fo_hold(fo_call *call, PyObject *object);  // takes over `object`, which may be NULL
 
 void fo_release(fo_call *call);

@@ -183,13 +183,13 @@ static bool refuse_shape(const fo_argument *argument, const DLTensor *given, fo_
                    shape_label(given->shape, given->ndim).text, argument->dims);
 }
 
-bool fo_validate(const fo_signature *signature, int index, const fo_view *view, fo_agreed *agreed, fo_tensor *tensor,
-                 fo_error *error) {
+bool fo_validate(const fo_signature *signature, int index, const fo_view *view, int64_t parts, fo_agreed *agreed,
+                 fo_tensor *tensor, fo_error *error) {
   const fo_argument *argument = &signature->kernel->arguments[index];
   const fo_pattern *pattern = &signature->patterns[index];
   const DLTensor *given = &view->tensor;
   const char *name = argument->name;
-  bool written = argument->role == FO_OUT || argument->role == FO_OPTIONAL_OUT;
+  bool written = fo_is_written(argument->role);
   int64_t strides[FO_MAX_RANK];
   if (!check_dtype(argument, given->dtype, agreed, error) || !check_device(name, given->device, agreed, error) ||
       !check_layout(name, given, written, strides, error)) {
@@ -198,7 +198,7 @@ bool fo_validate(const fo_signature *signature, int index, const fo_view *view, 
   if (written && view->read_only) return fo_refuse(error, "%s is an output but is read-only", name);
 
   int extra = given->ndim - pattern->count;  // -1 when the optional dimension is missing
-  if (extra < (pattern->first_optional ? -1 : 0) || (extra > 0 && !pattern->leading)) {
+  if (extra < (pattern->first_optional || fo_is_list(argument->role) ? -1 : 0) || (extra > 0 && !pattern->leading)) {
     return refuse_shape(argument, given, error);
   }
   if (pattern->leading) {
@@ -215,11 +215,47 @@ bool fo_validate(const fo_signature *signature, int index, const fo_view *view, 
     tensor->strides[to] = from < 0 ? 0 : strides[from];
     if (pattern->names[dim] < 0) {
       if (tensor->shape[to] != pattern->sizes[dim]) return refuse_shape(argument, given, error);
-    } else if (!check_size(signature, name, pattern->names[dim], tensor->shape[to], agreed, error)) {
+    } else if (!check_size(signature, name, pattern->names[dim], tensor->shape[to] * (dim == 0 ? parts : 1), agreed,
+                           error)) {
       return false;
     }
   }
   tensor->dtype = find_dtype(given->dtype);
   tensor->data = given->data ? (char *)given->data + given->byte_offset : NULL;
+  return true;
+}
+
+bool fo_validate_part(const fo_signature *signature, int index, const fo_view *view, int64_t part,
+                      const fo_tensor *first, fo_agreed *agreed, int64_t *start, fo_error *error) {
+  const fo_argument *argument = &signature->kernel->arguments[index];
+  const char *name = argument->name;
+  const DLTensor *given = &view->tensor;
+  bool written = fo_is_written(argument->role);
+  int64_t strides[FO_MAX_RANK] = {0};
+  if (find_dtype(given->dtype) != first->dtype) {
+    return fo_refuse_type(error, "%s[%" PRId64 "] has dtype %s but %s[0] has %s", name, part,
+                          dtype_label(given->dtype).text, name, dtype_label(dtypes[first->dtype]).text);
+  }
+  if (!check_device(name, given->device, agreed, error) || !check_layout(name, given, written, strides, error))
+    return false;
+  if (written && view->read_only) return fo_refuse(error, "%s[%" PRId64 "] is an output but is read-only", name, part);
+
+  int rank = signature->patterns[index].count, skipped = given->ndim < rank && first->shape[0] == 1;
+  size_t bytes = (size_t)(rank - skipped) * sizeof(int64_t);
+  if (given->ndim != rank - skipped || (bytes > 0 && memcmp(given->shape, first->shape + skipped, bytes) != 0)) {
+    return fo_refuse(error, "%s[%" PRId64 "] has shape %s but must be %s, as %s[0] is", name, part,
+                     shape_label(given->shape, given->ndim).text,
+                     shape_label(first->shape + skipped, rank - skipped).text, name);
+  }
+  *start = 0;
+  for (int dim = 0; dim < rank; dim++) {
+    if (first->shape[dim] == 0) return true;
+  }
+  if (memcmp(strides, first->strides + skipped, bytes) != 0) {
+    return fo_refuse(error, "%s[%" PRId64 "] has strides %s but %s[0] has %s", name, part,
+                     shape_label(strides, given->ndim).text, name,
+                     shape_label(first->strides + skipped, given->ndim).text);
+  }
+  *start = (int64_t)((uintptr_t)given->data + given->byte_offset - (uintptr_t)first->data) / fo_item_size(first->dtype);
   return true;
 }

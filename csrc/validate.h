@@ -48,11 +48,28 @@ typedef struct {
   int64_t leading[FO_MAX_RANK];
 } fo_agreed;
 
+static inline bool fo_is_list(fo_role role) {
+  return role == FO_LIST_IN || role == FO_OPTIONAL_LIST_IN || role == FO_LIST_OUT;
+}
+
+static inline bool fo_is_optional(fo_role role) {
+  return role == FO_OPTIONAL_IN || role == FO_OPTIONAL_OUT || role == FO_OPTIONAL_LIST_IN;
+}
+
+static inline bool fo_is_written(fo_role role) {
+  return role == FO_OUT || role == FO_OPTIONAL_OUT || role == FO_LIST_OUT;
+}
+
 // Takes the next space-separated word off `text`. Its length is 0 at the end.
 fo_word fo_next_word(const char **text);
 
 bool fo_parse_signature(const fo_kernel *kernel, fo_signature *signature, fo_error *error);
 
-// Checks the array given for argument `index`, and fills the zeroed `tensor`.
-bool fo_validate(const fo_signature *signature, int index, const fo_view *view, fo_agreed *agreed, fo_tensor *tensor,
-                 fo_error *error);
+// Checks the array given for argument `index`, and fills the zeroed `tensor`. It is the first of `parts` in a list, or
+// the only one. The tensor describes that part alone.
+bool fo_validate(const fo_signature *signature, int index, const fo_view *view, int64_t parts, fo_agreed *agreed,
+                 fo_tensor *tensor, fo_error *error);
+
+// Checks a later part of a list against the first, and finds where it starts, in elements from the first.
+bool fo_validate_part(const fo_signature *signature, int index, const fo_view *view, int64_t part,
+                      const fo_tensor *first, fo_agreed *agreed, int64_t *start, fo_error *error);

@@ -19,7 +19,7 @@ from tests.support.product_checks import PRODUCT_KERNELS
 from tests.support.product_draws import ProductDraw
 from tests.support.refusals import assert_refused, reference_counts
 
-INPUTS, OUTPUTS = ("in", "optional_in"), ("out", "optional_out")
+INPUTS, OUTPUTS = ("in", "optional_in", "list_in", "optional_list_in"), ("out", "optional_out", "list_out")
 PRODUCERS = {"numpy": lambda array: array, "torch": torch.from_numpy, "dlpack": Exporter, "legacy": LegacyExporter}
 
 each_kernel = pytest.mark.parametrize("kernel", sorted(_C.KERNELS))
@@ -164,12 +164,12 @@ def test_not_an_array(kernel, value):
 
 @each_kernel
 def test_none_for_a_required_array(kernel):
-    assert_each_refused(kernel, Exporter, ("in", "out"), lambda array: None, TypeError)
+    assert_each_refused(kernel, Exporter, ("in", "out", "list_in", "list_out"), lambda array: None, TypeError)
 
 
 @each_kernel
 def test_leaving_out_an_optional_array_is_safe(kernel):
-    for index, _ in positions(kernel, ("optional_in", "optional_out")):
+    for index, _ in positions(kernel, ("optional_in", "optional_out", "optional_list_in")):
         arguments = valid_arguments(kernel)
         arguments[index] = None
         with contextlib.suppress(ValueError):  # Some come only in pairs.

@@ -19,28 +19,28 @@
 
 // y[scatter[r]] = weight[g] x[gather[r]] + bias[g], for each row r of group g.
 // Rows past the last group become zeros with `zero_rest`, and are otherwise left as they are.
-#define GROUPED_PRODUCT(ARG)                     \
-  ARG(IN, x, "T", "x_rows inputs")               \
-  ARG(IN, weight, "T", "groups? outputs inputs") \
-  ARG(OPTIONAL_IN, offsets, "i", "groups")       \
-  ARG(OPTIONAL_IN, bias, "T", "groups? outputs") \
-  ARG(OPTIONAL_IN, gather, "i", "rows")          \
-  ARG(OPTIONAL_IN, scatter, "i", "rows")         \
-  ARG(OUT, y, "T", "y_rows outputs")             \
-  ARG(FLAG, zero_rest, "", "")                   \
+#define GROUPED_PRODUCT(ARG)                          \
+  ARG(IN, x, "T", "x_rows inputs")                    \
+  ARG(LIST_IN, weight, "T", "groups? outputs inputs") \
+  ARG(OPTIONAL_IN, offsets, "i", "groups")            \
+  ARG(OPTIONAL_LIST_IN, bias, "T", "groups? outputs") \
+  ARG(OPTIONAL_IN, gather, "i", "rows")               \
+  ARG(OPTIONAL_IN, scatter, "i", "rows")              \
+  ARG(OUT, y, "T", "y_rows outputs")                  \
+  ARG(FLAG, zero_rest, "", "")                        \
   GEMM_SETTINGS(ARG)
 FO_DECLARE(grouped_product, GROUPED_PRODUCT)
 
 // dweight[g] = the sum over group g's rows of the outer product of dy[dy_gather[r]] and x[x_gather[r]].
 // dweight has the operands' dtype or is fp32; `accumulate`, which needs fp32, adds to it. At most one side gathers.
-#define GROUPED_WEIGHT_GRADIENT(ARG)               \
-  ARG(IN, dy, "T", "dy_rows outputs")              \
-  ARG(IN, x, "T", "x_rows inputs")                 \
-  ARG(OPTIONAL_IN, offsets, "i", "groups")         \
-  ARG(OPTIONAL_IN, dy_gather, "i", "rows")         \
-  ARG(OPTIONAL_IN, x_gather, "i", "rows")          \
-  ARG(OUT, dweight, "W", "groups? outputs inputs") \
-  ARG(FLAG, accumulate, "", "")                    \
+#define GROUPED_WEIGHT_GRADIENT(ARG)                    \
+  ARG(IN, dy, "T", "dy_rows outputs")                   \
+  ARG(IN, x, "T", "x_rows inputs")                      \
+  ARG(OPTIONAL_IN, offsets, "i", "groups")              \
+  ARG(OPTIONAL_IN, dy_gather, "i", "rows")              \
+  ARG(OPTIONAL_IN, x_gather, "i", "rows")               \
+  ARG(LIST_OUT, dweight, "W", "groups? outputs inputs") \
+  ARG(FLAG, accumulate, "", "")                         \
   GEMM_SETTINGS(ARG)
 FO_DECLARE(grouped_weight_gradient, GROUPED_WEIGHT_GRADIENT)
 

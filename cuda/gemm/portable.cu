@@ -3,6 +3,7 @@
 
 #include "common/groups.cuh"
 #include "common/launch.cuh"
+#include "common/listed.cuh"
 #include "gemm/portable_store.cuh"
 #include "products.h"
 
@@ -22,6 +23,7 @@ typedef struct {
   int64_t rows, depth;
   unsigned row_tiles, column_tiles;  // where the groups divide the rows, row_tiles is an upper bound
   bool groups_divide_depth, zero_rest;
+  group_starts weights, biases;  // the weights are b, or where the groups divide the depth, c
 } gemm_problem;
 
 static __device__ __noinline__ void fill_with_nan(const fo_tensor &matrix) {
@@ -35,6 +37,7 @@ static __device__ __noinline__ void fill_with_nan(const fo_tensor &matrix) {
 typedef struct {
   result_tile tile;  // has no rows where the block has nothing to do
   index_range depth;
+  int64_t b_start;
   float initial;
 } gemm_work;
 
@@ -49,7 +52,8 @@ static __device__ __noinline__ gemm_work find_work(const gemm_problem &problem) 
   work.tile.accumulate = problem.c.accumulate;
   bool sound = grouped_rows(problem.offsets, problem.groups_divide_depth ? problem.depth : problem.rows) >= 0;
   if (problem.groups_divide_depth) {
-    int64_t group = work.tile.group = blockIdx.x / tiles;
+    int64_t group = blockIdx.x / tiles;
+    work.tile.start = problem.weights[group];
     work.tile.rows = {row_tile * TILE, fo_min((row_tile + 1) * TILE, problem.rows)};
     work.initial = sound ? 0.0f : NAN;
     if (sound) {
@@ -61,7 +65,8 @@ static __device__ __noinline__ gemm_work find_work(const gemm_problem &problem) 
     bool is_rest = fo_given(&problem.offsets) && found.group == problem.offsets.shape[0];
     if (!is_rest || problem.zero_rest) work.tile.rows = {found.first, found.end};
     if (!is_rest) {
-      work.tile.group = found.group;
+      work.b_start = problem.weights[found.group];
+      work.tile.bias_start = problem.biases[found.group];
       work.tile.biased = fo_given(&problem.c.bias);
       work.depth.end = problem.depth;
     }
@@ -80,8 +85,8 @@ static __global__ void __launch_bounds__(TILE_THREADS, 2) portable_gemm(const __
   result_tile &tile = work.tile;
   if (tile.rows.first >= tile.rows.end) return;
 
-  stage_loader<T, A_DEPTH_MAJOR> a(problem.a, tile.group, tile.rows, work.depth);
-  stage_loader<T, B_DEPTH_MAJOR> b(problem.b, tile.group, tile.columns, work.depth);
+  stage_loader<T, A_DEPTH_MAJOR> a(problem.a, 0, tile.rows, work.depth);
+  stage_loader<T, B_DEPTH_MAJOR> b(problem.b, work.b_start, tile.columns, work.depth);
   bool warp_has_work = quarter_row() < tile.rows.end - tile.rows.first;
   int steps_left = (int)fo_ceil_div(work.depth.end - work.depth.first, stage_layout<T, true>::depth);
   do {
@@ -128,10 +133,9 @@ static auto kernel_for(const gemm_problem &problem) {
 }
 
 // `row_tiles` are those of each of `copies` results.
-static void launch(gemm_problem problem, int64_t row_tiles, int64_t copies, bool tf32, const fo_gpu *gpu) {
+static void launch(gemm_problem &problem, int64_t row_tiles, int64_t copies, bool tf32, const fo_gpu *gpu) {
   const fo_tensor &c = problem.c.matrix;
   if (c.shape[0] == 0 || c.shape[1] == 0 || copies == 0) return;
-  problem.c.in_packets = in_packets(c, 2) && problem.c.group_stride * fo_item_size(c.dtype) % CHUNK_BYTES == 0;
   problem.row_tiles = (unsigned)fo_max(row_tiles, 1);
   problem.column_tiles = (unsigned)fo_ceil_div(c.shape[1], TILE);
   fo_dtype dtype = problem.a.lines.dtype;
@@ -145,24 +149,26 @@ static void launch(gemm_problem problem, int64_t row_tiles, int64_t copies, bool
 
 // `index` picks the matrix's rows, which are then its lines whatever the strides.
 static gemm_operand operand_of(const fo_tensor &matrix, const fo_tensor &index, bool rows_are_depth,
-                               int64_t group_stride = 0) {
+                               bool groups_aligned = true) {
   bool by_columns = !fo_given(&index) && matrix.strides[0] == 1 && matrix.strides[1] != 1;
   fo_tensor lines = by_columns ? fo_transposed(&matrix, 0) : matrix;
   bool aligned = lines.strides[1] == 1 && (uintptr_t)lines.data % CHUNK_BYTES == 0 &&
-                 (lines.strides[0] | group_stride) * fo_item_size(lines.dtype) % CHUNK_BYTES == 0;
-  return {lines, index, group_stride, by_columns == rows_are_depth, aligned};
+                 lines.strides[0] * fo_item_size(lines.dtype) % CHUNK_BYTES == 0 && groups_aligned;
+  return {lines, index, by_columns == rows_are_depth, aligned};
 }
 
 void launch_portable(const grouped_product_args &args, const fo_gpu *gpu) {
   int64_t rows = fo_indexed_rows(&args.x, &args.gather);
   gemm_problem problem = {
       .a = operand_of(args.x, args.gather, false),
-      .b = operand_of(fo_group_part(&args.weight, 0), {}, false, args.weight.strides[0]),
-      .c = {.matrix = args.y, .index = args.scatter, .bias = args.bias},
+      .b = operand_of(fo_group_part(&args.weight, 0), {}, false, groups_are_aligned(args.weight, CHUNK_BYTES)),
+      .c = {.matrix = args.y, .index = args.scatter, .bias = args.bias, .in_packets = in_packets(args.y, 2)},
       .offsets = args.offsets,
       .rows = rows,
       .depth = args.x.shape[1],
       .zero_rest = args.zero_rest,
+      .weights = starts_of(args.weight),
+      .biases = starts_of(args.bias),
   };
   // Each group's end splits at most one tile in two.
   launch(problem, fo_min(fo_ceil_div(rows, TILE) + args.offsets.shape[0], rows), 1, args.tf32, gpu);
@@ -170,16 +176,18 @@ void launch_portable(const grouped_product_args &args, const fo_gpu *gpu) {
 
 void launch_portable(const grouped_weight_gradient_args &args, const fo_gpu *gpu) {
   grouped_weight_gradient_args same = fo_with_dense_rows(&args);
+  fo_tensor first = fo_group_part(&same.dweight, 0);
   gemm_problem problem = {
       .a = operand_of(same.dy, same.dy_gather, true),
       .b = operand_of(same.x, same.x_gather, true),
-      .c = {.matrix = fo_group_part(&same.dweight, 0),
-            .group_stride = same.dweight.strides[0],
-            .accumulate = same.accumulate},
+      .c = {.matrix = first,
+            .accumulate = same.accumulate,
+            .in_packets = in_packets(first, 2) && groups_are_aligned(same.dweight, CHUNK_BYTES)},
       .offsets = same.offsets,
       .rows = same.dweight.shape[1],
       .depth = fo_indexed_rows(&same.x, &same.x_gather),
       .groups_divide_depth = true,
+      .weights = starts_of(same.dweight),
   };
   launch(problem, fo_ceil_div(problem.rows, TILE), same.dweight.shape[0], same.tf32, gpu);
 }
@@ -188,7 +196,10 @@ void launch_portable(const dense_product_args &args, const fo_gpu *gpu) {
   gemm_problem problem = {
       .a = operand_of(args.x, {}, false),
       .b = operand_of(args.weight, {}, false),
-      .c = {.matrix = args.y, .bias = fo_as_one_group(&args.bias), .accumulate = args.accumulate},
+      .c = {.matrix = args.y,
+            .bias = fo_as_one_group(&args.bias),
+            .accumulate = args.accumulate,
+            .in_packets = in_packets(args.y, 2)},
       .rows = args.x.shape[0],
       .depth = args.x.shape[1],
   };

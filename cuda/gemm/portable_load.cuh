@@ -13,7 +13,6 @@ enum { OPERAND_BYTES = TILE * (DEPTH_BYTES + CHUNK_BYTES) };
 typedef struct {
   fo_tensor lines;  // [lines, elements]
   fo_tensor index;  // picks lines
-  int64_t group_stride;
   bool depth_major;
   bool aligned;  // every line is dense and starts on 16 bytes
 } gemm_operand;
@@ -47,12 +46,11 @@ struct stage_loader {
   int64_t line_offset[chunks];  // in bytes
   bool present[chunks], aligned;
 
-  __device__ __forceinline__ stage_loader(const gemm_operand &operand, int64_t group, index_range across,
+  __device__ __forceinline__ stage_loader(const gemm_operand &operand, int64_t start, index_range across,
                                           index_range depth) {
     index_range lines = DEPTH_MAJOR ? across : depth, elements = DEPTH_MAJOR ? depth : across;
     int64_t element = elements.first + threadIdx.x % line_chunks * chunk;
-    data =
-        (const char *)operand.lines.data + (group * operand.group_stride + element * operand.lines.strides[1]) * item;
+    data = (const char *)operand.lines.data + (start + element * operand.lines.strides[1]) * item;
     line = lines.first + threadIdx.x / line_chunks;
     lines_left = lines.end - line;
     elements_left = elements.end - element;

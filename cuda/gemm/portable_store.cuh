@@ -9,12 +9,11 @@ typedef struct {
   fo_tensor matrix;  // [rows, columns]
   fo_tensor index;   // picks rows
   fo_tensor bias;    // [groups, columns]
-  int64_t group_stride;
   bool accumulate, in_packets;
 } gemm_result;
 
 typedef struct {
-  int64_t group;
+  int64_t start, bias_start;  // of its group, in elements
   index_range rows, columns;
   bool biased, accumulate;
 } result_tile;
@@ -39,13 +38,13 @@ static __device__ __forceinline__ void store_columns(const gemm_result &result, 
   constexpr int ACROSS = TILE / WIDTH, DOWN = TILE_THREADS / ACROSS, BATCH = 4;
   const fo_tensor &matrix = result.matrix;
   int place = threadIdx.x % ACROSS * WIDTH, height = (int)(tile.rows.end - tile.rows.first);
-  int64_t column = tile.columns.first + place, start = tile.group * result.group_stride + column * matrix.strides[1];
+  int64_t column = tile.columns.first + place, start = tile.start + column * matrix.strides[1];
   if (column >= tile.columns.end) return;
   float bias[WIDTH] = {};
   if (tile.biased) {
 #pragma unroll
     for (int i = 0; i < WIDTH; i++) {
-      bias[i] = fo_load(&result.bias, tile.group * result.bias.strides[0] + (column + i) * result.bias.strides[1]);
+      bias[i] = fo_load(&result.bias, tile.bias_start + (column + i) * result.bias.strides[1]);
     }
   }
   // The compiler cannot move a load above a store, so a batch of rows is read first.

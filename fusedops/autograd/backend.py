@@ -1,8 +1,9 @@
 """torch's memory, and two ways to the kernels: straight in, or through the dispatcher, where tracers can see them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,6 +23,9 @@ _SCHEMA_TYPES = {
     "optional_in": "Tensor?",
     "out": "Tensor(a{}!)",
     "optional_out": "Tensor(a{}!)?",
+    "list_in": "Tensor[]",
+    "optional_list_in": "Tensor[]",
+    "list_out": "Tensor(a{}!)[]",
     "real": "float",
     "integer": "SymInt",
     "flag": "bool",
@@ -37,6 +41,21 @@ for _kernel, _table in _C.KERNELS.items():
     torch.library.register_fake(f"fusedops::{_kernel}", lambda *arguments: None, lib=_library)
     # Selective checkpointing replays a saved op's result instead of running it, which would leave ours unwritten.
     SAC_IGNORED_OPS.add(getattr(torch.ops.fusedops, _kernel).default)
+
+
+def _as_list(arrays: Any) -> list[Tensor]:
+    return [] if arrays is None else list(arrays) if isinstance(arrays, (list, tuple)) else [arrays]
+
+
+def _dispatched(kernel: str) -> Callable[..., None]:
+    """The binding takes a lone array or None for a list, but a schema does not."""
+    op = getattr(torch.ops.fusedops, kernel)
+    are_lists = tuple("list" in role for _, role, _, _ in _C.KERNELS[kernel])
+
+    def with_lists(*arguments: Any) -> None:
+        op(*[_as_list(each) if is_list else each for each, is_list in zip(arguments, are_lists, strict=True)])
+
+    return with_lists if any(are_lists) else op
 
 
 def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
@@ -114,7 +133,7 @@ DISPATCHED = replace(
     are_halves=_have_no_addresses,
     dense_rows=_contiguous,
     suit_hopper=_shapes_suit_hopper,
-    kernels=torch.ops.fusedops,
+    kernels=SimpleNamespace(**{kernel: _dispatched(kernel) for kernel in _C.KERNELS}),
     traced=True,
 )
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)

@@ -39,8 +39,10 @@ def grouped(
     out: Array | None = None,
     config: KernelConfig = DEFAULT,
 ) -> Array:
-    """y[scatter[r]] = weight[g] @ x[gather[r]] + bias[g]."""
-    y = backend.empty(x, (_rows(x, gather), weight.shape[-2])) if out is None else out
+    """y[scatter[r]] = weight[g] @ x[gather[r]] + bias[g]. The weight and the bias may be lists of their parts."""
+    y = out
+    if y is None:
+        y = backend.empty(x, (_rows(x, gather), (weight[0] if isinstance(weight, (list, tuple)) else weight).shape[-2]))
     backend.kernels.grouped_product(
         x, weight, offsets, bias, gather, scatter, y, zero_rest, *_settings(backend, x, config)
     )
