@@ -1,24 +1,29 @@
 """One forward call and its backward: the casts and products that FP8 layers are composed of.
 
-    forward:   x8 = call.cast_input(x, offsets, for_weight_gradient=...)
-               w8 = call.cast_weights(weights, for_input_gradient=...)
-               y = call.product(x8, w8, offsets, bias, x.dtype)
-               ctx.save_for_backward(*x8.kept, *w8.kept); ctx.call = call
-    backward:  dy8 = call.cast_gradient(dy, offsets, for_input_gradient=..., for_weight_gradient=...)
-               dx = call.input_gradient(dy8, w_kept, offsets, inputs, dy.dtype)
-               call.weight_gradient(dy8, x_kept, offsets, out)
+forward:   x8 = call.cast_input(x, offsets, for_weight_gradient=...)
+           w8 = call.cast_weights(weights, for_input_gradient=...)
+           y = call.product(x8, w8, offsets, bias, call.dtype)
+           ctx.save_for_backward(*x8.kept, *w8.kept); ctx.call = call
+backward:  dy8 = call.cast_gradient(dy, offsets, for_input_gradient=..., for_weight_gradient=...)
+           dx = call.input_gradient(dy8, w_kept, offsets, inputs, dy.dtype)
+           call.weight_gradient(dy8, x_kept, offsets, out)
 """
 
+import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fusedops.fp8.delayed import GRADIENT, INPUT, WEIGHT
+from fusedops.fp8.parameter import Fp8Tensor
 from fusedops.fp8.recipe import Recipe
 
 Weights = Tensor | Sequence[Tensor]  # [groups?, outputs, inputs] with any strides, or a list of [batch?, ...] ones
-Kept = Sequence[Tensor | None]  # `Operand.kept`, as it comes back from `saved_tensors`
+Kept = Sequence[Any]  # `Operand.kept`, as it comes back from `saved_tensors`
 
 
 class Operand(NamedTuple):
@@ -35,21 +40,48 @@ class Operand(NamedTuple):
         return self.transposed, self.inverse_scales
 
 
-class Call:
-    """Made by `Scaling.begin`. Each cast is for one use a call, inside an autograd Function. Offsets may be None."""
+@dataclass
+class _CachedWeights:
+    key: tuple[Any, ...]
+    operand: Operand
+    scales: tuple[Tensor, Tensor] | None
+    captured: bool
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
+
+class WeightCache:
+    """The weights that the first microbatch quantised."""
+
+    entry: _CachedWeights | None = None
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def by_gemm(tensor: Tensor, batch: int) -> Tensor:
+    """A view of [batch * outputs, inputs] as [batch, outputs, inputs]."""
+    return tensor.unflatten(0, (batch, -1)) if tensor.ndim == 2 and batch > 1 else tensor
+
+
+class Call(ABC):
+    """Made by `Scaling.begin`. Each cast is for one use a call, inside an autograd Function. Offsets may be None.
+
+    A checkpoint's recomputation gets the same object again, and its casts then repeat the first ones.
+    """
+
+    def __init__(self, recipe: Recipe, gemms: int, dtype: torch.dtype, cache: WeightCache) -> None:
+        self.recipe, self.gemms = recipe, gemms
+        self.dtype = dtype  # of the result: autocast's, or else the input's
+        self._cache = cache
+        self._used: dict[int, tuple[Tensor, Tensor]] = {}  # by role: the delayed scales used, and their inverses
+        self._has_cast_weights = False
+        # Weak, since a graph that has run keeps its calls for as long as its loss is held.
+        self._cached: weakref.ref[_CachedWeights] | None = None
 
     def cast_input(
         self, x: Tensor, offsets: Tensor | None, *, gather: Tensor | None = None, for_weight_gradient: bool
     ) -> Operand:
-        raise NotImplementedError
-
-    def cast_weights(
-        self, weights: Weights, *, is_first_microbatch: bool | None = None, for_input_gradient: bool
-    ) -> Operand:
-        raise NotImplementedError
+        return self._cast_rows(INPUT, x, offsets, gather, True, for_weight_gradient)
 
     def cast_gradient(
         self,
@@ -60,22 +92,72 @@ class Call:
         for_input_gradient: bool,
         for_weight_gradient: bool,
     ) -> Operand:
-        raise NotImplementedError
+        return self._cast_rows(GRADIENT, dy, offsets, gather, for_input_gradient, for_weight_gradient)
 
+    def cast_weights(
+        self, weights: Weights, *, is_first_microbatch: bool | None = None, for_input_gradient: bool
+    ) -> Operand:
+        """Only `is_first_microbatch=False` reuses the cast of an earlier call, which must have said True or False."""
+        weights = [weights] if isinstance(weights, Tensor) else weights
+        if self._has_cast_weights:
+            entry = None if self._cached is None else self._cached()
+        else:
+            entry = self._cached_weights(weights, is_first_microbatch, for_input_gradient)
+            self._has_cast_weights, self._cached = True, None if entry is None else weakref.ref(entry)
+        if entry is None:
+            return self._cast_weights(weights, True, for_input_gradient, False)
+        if not for_input_gradient:
+            return entry.operand._replace(transposed=None)
+        if entry.operand.transposed is None:
+            late = self._cast_weights(weights, False, True, False)
+            entry.operand = entry.operand._replace(transposed=late.transposed)
+        return entry.operand
+
+    def _cached_weights(self, weights: Sequence[Tensor], first: bool | None, transposed: bool) -> _CachedWeights | None:
+        cache, weight = self._cache, weights[0]
+        if first is None:
+            cache.entry = None
+            return None
+        key = self.recipe, self.dtype, weight.device, weight.shape, torch.is_inference_mode_enabled()
+        if first or cache.entry is None or cache.entry.key != key:
+            cache.entry = None  # frees its memory for the next
+            operand = self._cast_weights(weights, True, transposed, True)
+            cache.entry = _CachedWeights(key, operand, self._used.get(WEIGHT), is_capturing(weight))
+        elif is_capturing(weight) and not cache.entry.captured:
+            raise RuntimeError(
+                "fp8: a CUDA graph with is_first_microbatch=False would reuse one cast of the weights for ever: "
+                "capture the call with is_first_microbatch=True first"
+            )
+        elif cache.entry.scales is not None:
+            self._used[WEIGHT] = cache.entry.scales
+        return cache.entry
+
+    def _values_of(self, weights: Sequence[Tensor]) -> list[Tensor]:
+        batch = self.gemms // len(weights)
+        return [by_gemm(each.dequantize() if isinstance(each, Fp8Tensor) else each, batch) for each in weights]
+
+    @abstractmethod
+    def _cast_rows(
+        self, role: int, matrix: Tensor, offsets: Tensor | None, gather: Tensor | None, plain: bool, transposed: bool
+    ) -> Operand: ...
+
+    @abstractmethod
+    def _cast_weights(self, weights: Sequence[Tensor], plain: bool, transposed: bool, cached: bool) -> Operand: ...
+
+    @abstractmethod
     def product(
         self, x: Operand, weight: Operand, offsets: Tensor | None, bias: Weights | None, dtype: torch.dtype
     ) -> Tensor:
         """[rows, outputs]. Rows past the last group are zeros."""
-        raise NotImplementedError
 
+    @abstractmethod
     def input_gradient(
         self, dy: Operand, weight: Kept, offsets: Tensor | None, inputs: int, dtype: torch.dtype
     ) -> Tensor:
         """[rows, inputs]. Rows past the last group are zeros."""
-        raise NotImplementedError
 
+    @abstractmethod
     def weight_gradient(
         self, dy: Operand, x: Kept, offsets: Tensor | None, out: Weights, *, accumulate: bool = False
     ) -> None:
-        """Into `out`, shaped as the weights and dense in either of the last two dimensions; fp32 to `accumulate`."""
-        raise NotImplementedError
+        """Into `out`, shaped as the weights, of `self.dtype` or fp32; fp32 to `accumulate`."""

@@ -1,13 +1,21 @@
 """What a layer remembers between FP8 calls."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from fusedops.fp8.call import Call
+from fusedops.fp8 import delayed
+from fusedops.fp8.block_call import BlockCall
+from fusedops.fp8.call import Call, WeightCache, is_capturing
 from fusedops.fp8.context import autocast_recipe
-from fusedops.fp8.recipe import Recipe
+from fusedops.fp8.recipe import DelayedScaling, Recipe
+from fusedops.fp8.recomputation import Position, position_of
+from fusedops.fp8.tensor_call import TensorCall
+
+EAGER_ONLY = "fusedops runs FP8 layers outside the compiled graph, so fullgraph=True cannot be used with FP8"
 
 
 class Scaling:
@@ -18,6 +26,14 @@ class Scaling:
 
     def __init__(self, gemms: int = 1) -> None:
         self.gemms = gemms
+        self._has_run = self._has_run_in_checkpoint = False
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets the scales, their recipe and the quantised weights."""
+        self._delayed: delayed.DelayedState | None = None
+        self._just_loaded = False
+        self._cache = WeightCache()
 
     def begin(self, x: Tensor, recipe: Recipe | None = None) -> Call | None:
         """Starts a forward call on x's device; None if FP8 is off. Ask once in every forward, with FP8 on or off.
@@ -26,14 +42,93 @@ class Scaling:
         original call's answer and scales from here. A given `recipe` holds whatever the context says.
         """
         recipe = recipe or autocast_recipe()
-        return None if recipe is None else Call(recipe)
+        if not is_dynamo_compiling():
+            return self._begin(x, recipe)
+        if recipe is None and not self._has_run_in_checkpoint:
+            return None
+        return _begin_eagerly(self, x, recipe)
+
+    def _begin(self, x: Tensor, recipe: Recipe | None) -> Call | None:
+        position = position_of(self)
+        if position.repeating is not None:
+            call = self._original(position, recipe)
+        elif recipe is None:
+            call = None
+        else:
+            call = self._new_call(x, recipe, repeatable=bool(position.recording))
+        for record in position.recording:
+            record.calls.append(call)
+        return call
+
+    def _original(self, position: Position, recipe: Recipe | None) -> Call | None:
+        record = position.repeating
+        assert record is not None
+        if (index := record.next(position.recomputation)) < len(record.calls):
+            return record.calls[index]
+        if recipe is None and not self._has_run:
+            return None
+        raise RuntimeError(
+            "an FP8 layer was called during backward, but the forward call that this repeats is not known, and so nor "
+            "are its scales: use torch.utils.checkpoint.checkpoint, on a function that makes the same calls each time"
+        )
+
+    def _new_call(self, x: Tensor, recipe: Recipe, repeatable: bool) -> Call:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"fp8: the input must be a tensor, not {type(x).__name__}")
+        state = self._state_for(x, recipe)
+        self._has_run = True
+        self._has_run_in_checkpoint |= repeatable
+        kind = x.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+        if recipe.mxfp8():
+            return BlockCall(recipe, self.gemms, dtype, self._cache)
+        return TensorCall(recipe, self.gemms, dtype, self._cache, state, repeatable)
+
+    def _state_for(self, x: Tensor, recipe: Recipe) -> delayed.DelayedState | None:
+        state = self._delayed
+        if state is not None and state.recipe != recipe and (recipe.delayed() or self._just_loaded):
+            raise ValueError(
+                f"fp8: this layer's scales were made by {state.recipe}, but it is called with {recipe}; "
+                "use that recipe, or call the layer's scaling.reset() to start afresh"
+            )
+        self._just_loaded = False
+        if not isinstance(recipe, DelayedScaling):
+            return None
+        if state is None or state.scales.device != x.device:
+            if is_capturing(x):
+                raise RuntimeError(
+                    "fp8: run the layer once before capturing a CUDA graph, or every replay would restart its scales"
+                )
+            state = delayed.DelayedState(recipe, self.gemms, x.device) if state is None else state.to(x.device)
+            self._delayed = state
+        return state
 
     def state_dict(self) -> dict[str, Tensor]:
         """Flat, and all tensors. Empty until DelayedScaling has run, since the other recipes remember nothing."""
-        return {}
+        return {} if self._delayed is None else self._delayed.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """An empty state starts the scales afresh."""
+        """An empty state starts the scales afresh. One that cannot be read raises ValueError, and changes nothing."""
+        if not state:
+            self.reset()
+            return
+        recipe = delayed.saved_recipe(state, self.gemms)
+        if self._delayed is None or self._delayed.recipe != recipe:
+            self._delayed = delayed.DelayedState(recipe, self.gemms, state["scales"].device)
+        self._delayed.load(state["scales"], state["amax_history"])
+        self._just_loaded = True
+        self._cache = WeightCache()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"gemms": self.gemms, "state": self.state_dict(), "just_loaded": self._just_loaded}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        Scaling.__init__(self, saved["gemms"])
+        self.load_state_dict(saved["state"])
+        self._just_loaded = saved["just_loaded"]
+
+
+_begin_eagerly = torch.compiler.disable(Scaling._begin, reason=EAGER_ONLY)
 
 
 class ScaledModule(torch.nn.Module):
@@ -44,3 +139,19 @@ class ScaledModule(torch.nn.Module):
     def __init__(self, gemms: int = 1) -> None:
         super().__init__()
         self.scaling = Scaling(gemms)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({f"{prefix}fp8.{key}": value for key, value in self.scaling.state_dict().items()})
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        start = f"{prefix}fp8."
+        own = {key.removeprefix(start): value for key, value in state_dict.items() if key.startswith(start)}
+        # New weights outdate the scales, but a partial load that passes this layer by does not.
+        if own or any(prefix + name in state_dict for name in self._parameters):
+            try:
+                self.scaling.load_state_dict(own)
+            except ValueError as error:
+                rest[-1].append(f"{start}*: {error}")  # among the messages that load_state_dict raises
+        others = {key: value for key, value in state_dict.items() if not key.startswith(start)}
+        super()._load_from_state_dict(others, prefix, *rest)

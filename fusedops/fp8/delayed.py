@@ -1,0 +1,85 @@
+"""DelayedScaling's scales and amax histories, and the format that they are saved in."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from fusedops.arrays import Backend
+from fusedops.fp8.recipe import DelayedScaling, Format
+from fusedops.ops import fp8
+
+INPUT, WEIGHT, GRADIENT = ROLES = range(3)
+
+VERSION = 1
+KEYS = ("version", "recipe", "scales", "amax_history")
+# Saved by index, so these may only be appended to.
+_FORMATS = (Format.E4M3, Format.HYBRID)
+_RULES = ("max", "most_recent")
+
+
+def format_of(fp8_format: Format, role: int) -> str:
+    return fp8_format.value[role == GRADIENT]
+
+
+class DelayedState:
+    """Only kernels and `load` write to it, and in place, so a captured CUDA graph stays valid."""
+
+    def __init__(self, recipe: DelayedScaling, gemms: int, device: torch.device) -> None:
+        self.recipe = recipe
+        with torch.inference_mode(False):  # The state outlives an evaluation that makes it.
+            self.scales = torch.ones(len(ROLES), gemms, dtype=torch.float32, device=device)
+            self.history = self.scales.new_zeros(len(ROLES), gemms, recipe.amax_history_len)
+            self.scales_of, self._history_of = self.scales.unbind(), self.history.unbind()
+            self.amax_of = torch.zeros_like(self.scales).unbind()
+
+    def advance(self, backend: Backend, role: int) -> None:
+        """Takes in the amax that a cast has left."""
+        recipe = self.recipe
+        tensors = self.amax_of[role], self._history_of[role], self.scales_of[role]
+        fp8.update_scales(
+            backend, *tensors, format_of(recipe.fp8_format, role), recipe.amax_compute_algo, recipe.margin
+        )
+
+    def load(self, scales: Tensor, history: Tensor) -> "DelayedState":
+        self.scales.copy_(scales.detach())
+        self.history.copy_(history.detach())
+        return self
+
+    def to(self, device: torch.device) -> "DelayedState":
+        return DelayedState(self.recipe, self.scales.shape[1], device).load(self.scales, self.history)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        recipe = self.recipe
+        options = recipe.margin, _FORMATS.index(recipe.fp8_format), _RULES.index(recipe.amax_compute_algo)
+        tensors = torch.tensor(VERSION, device="cpu"), torch.tensor(options, device="cpu")
+        return dict(zip(KEYS, (*tensors, self.scales.clone(), self.history.clone()), strict=True))
+
+
+def saved_recipe(state: Mapping[str, Tensor], gemms: int) -> DelayedScaling:
+    """The recipe that made `state`, which is checked on the way."""
+    version = state.get("version")
+    if not isinstance(version, Tensor) or version.tolist() != VERSION:
+        found = version.tolist() if isinstance(version, Tensor) else version
+        raise ValueError(f"the FP8 state has format version {found!r}, but this fusedops reads only version {VERSION}")
+    if set(state) != set(KEYS) or not all(isinstance(value, Tensor) for value in state.values()):
+        raise ValueError(f"the FP8 state must hold the tensors {sorted(KEYS)}, but it holds {sorted(state)}")
+
+    scales, history = state["scales"], state["amax_history"]
+    if scales.shape != (len(ROLES), gemms) or history.shape[:-1] != scales.shape:
+        raise ValueError(
+            f"the FP8 state has scales of shape {list(scales.shape)} and an amax_history of {list(history.shape)}, "
+            f"but this layer needs [3, {gemms}] and [3, {gemms}, length]"
+        )
+    if scales.dtype != torch.float32 or history.dtype != torch.float32:
+        raise ValueError(f"the FP8 state must be torch.float32, but it has {scales.dtype} and {history.dtype}")
+    match state["recipe"].tolist():
+        case [int(margin), int(fp8_format), int(rule)] if 0 <= fp8_format < len(_FORMATS) and 0 <= rule < len(_RULES):
+            return DelayedScaling(
+                margin=margin,
+                fp8_format=_FORMATS[fp8_format],
+                amax_history_len=history.shape[-1],
+                amax_compute_algo=_RULES[rule],
+            )
+        case unknown:
+            raise ValueError(f"the FP8 state has the recipe {unknown}, which this fusedops does not know")

@@ -1,0 +1,82 @@
+"""Pairs each call that activation checkpointing repeats with the original.
+
+torch tells a function neither that it runs in a checkpoint nor which one is being recomputed, so both are read from
+the Python stack. Each checkpoint gets a record of the calls made in it, which is freed with its autograd graph.
+A reentrant checkpoint, torch's or another library's, is any autograd Function whose backward repeats its forward.
+"""
+
+import sys
+from collections.abc import Hashable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch.utils.checkpoint
+from torch._C import _current_graph_task_id
+from torch._C._autograd import _top_saved_tensors_default_hooks  # type: ignore[attr-defined]
+from torch.autograd.function import BackwardCFunction
+
+_CHECKPOINT = vars(torch.utils.checkpoint)
+_FUNCTION = vars(torch.autograd.function)
+_VARARGS = 4  # among a code object's flags
+
+
+class Record:
+    """One layer's calls within one checkpoint, in order."""
+
+    def __init__(self) -> None:
+        self.calls: list[Any] = []
+        self._recomputation: Hashable = None
+        self._repeated = 0
+
+    def next(self, recomputation: Hashable) -> int:
+        """The index of the call to repeat. A retained graph is recomputed by each backward pass."""
+        if recomputation != self._recomputation:
+            self._recomputation, self._repeated = recomputation, 0
+        self._repeated += 1
+        return self._repeated - 1
+
+
+class Position(NamedTuple):
+    recording: tuple[Record, ...] = ()  # of the checkpoints whose first run this is
+    repeating: Record | None = None  # of the checkpoint around those that is being recomputed; empty if unknown
+    recomputation: Hashable = None
+
+
+_OUTSIDE = Position()
+
+
+def position_of(layer: Hashable) -> Position:
+    task = _current_graph_task_id()
+    if task == -1 and torch.is_grad_enabled() and _top_saved_tensors_default_hooks(True) is None:
+        return _OUTSIDE
+    recording = []
+    callee = sys._getframe(1)
+    while (frame := callee.f_back) is not None:
+        if frame.f_globals is _CHECKPOINT:
+            name = frame.f_code.co_name
+            if name == "checkpoint" and (steps := frame.f_locals.get("gen")) is not None:
+                recording.append(_record(steps.gi_frame.f_locals["new_frame"], layer))
+            elif name == "unpack_hook":
+                variables = frame.f_locals
+                return Position(tuple(recording), _record(variables["frame"], layer), variables["gid"])
+        elif frame.f_globals is _FUNCTION and frame.f_code.co_name.startswith("apply"):
+            if isinstance(ctx := _first_argument(frame), BackwardCFunction):
+                return Position(tuple(recording), _record(ctx, layer), task)
+            if isinstance(ctx := _first_argument(callee), BackwardCFunction):
+                recording.append(_record(ctx, layer))
+        callee = frame
+    return Position(tuple(recording), None if task == -1 else Record(), task)
+
+
+def _record(checkpoint: Any, layer: Hashable) -> Record:
+    return vars(checkpoint).setdefault("fusedops_fp8_records", {}).setdefault(layer, Record())
+
+
+def _first_argument(frame: FrameType) -> Any:
+    code = frame.f_code
+    if code.co_argcount:
+        return frame.f_locals.get(code.co_varnames[0])
+    if code.co_flags & _VARARGS:  # a decorator, such as `custom_fwd`
+        return next(iter(frame.f_locals.get(code.co_varnames[code.co_kwonlyargcount], ())), None)
+    return None

@@ -1,0 +1,100 @@
+"""The two recipes with one scale for each GEMM's operand, whose products take FP8 codes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.arrays import Backend
+from fusedops.autograd.backend import backend_of
+from fusedops.fp8.call import Call, Kept, Operand, WeightCache, Weights, by_gemm
+from fusedops.fp8.delayed import GRADIENT, WEIGHT, DelayedState, format_of
+from fusedops.fp8.parameter import Fp8Tensor
+from fusedops.fp8.recipe import Recipe
+from fusedops.ops import fp8
+
+_Caster = Callable[[Tensor | None, Tensor | None], fp8.Cast]  # of (scales, amax)
+
+
+class TensorCall(Call):
+    def __init__(
+        self,
+        recipe: Recipe,
+        gemms: int,
+        dtype: torch.dtype,
+        cache: WeightCache,
+        state: DelayedState | None,  # None for current scaling
+        repeatable: bool,
+    ) -> None:
+        super().__init__(recipe, gemms, dtype, cache)
+        self._state, self._repeatable = state, repeatable
+
+    def _scaled(self, backend: Backend, role: int, like: Tensor, cast: _Caster, remember: bool) -> fp8.Cast:
+        if role in self._used:
+            scales, inverse_scales = self._used[role]
+            return cast(scales, None)._replace(inverse_scales=inverse_scales)
+        state = self._state
+        amax = backend.empty(like, (self.gemms,), torch.float32) if state is None else state.amax_of[role]
+        result = cast(None if state is None else state.scales_of[role], amax)
+        # Codes saturate, so an infinity is passed on as a scale of NaN, for a loss scaler to see: 0 * inf is NaN.
+        result.inverse_scales.add_(amax, alpha=0)
+        if state is not None:
+            if remember:
+                self._used[role] = state.scales_of[role].clone(), result.inverse_scales
+            state.advance(backend, role)
+        return result
+
+    def _cast_rows(
+        self, role: int, matrix: Tensor, offsets: Tensor | None, gather: Tensor | None, plain: bool, transposed: bool
+    ) -> Operand:
+        backend, format = backend_of(matrix), format_of(self.recipe.fp8_format, role)
+        matrix = backend.dense_rows(matrix)
+
+        def cast(scales: Tensor | None, amax: Tensor | None) -> fp8.Cast:
+            return fp8.cast(
+                backend, matrix, offsets, scales, amax, format, gather=gather, codes=plain, transposed=transposed
+            )
+
+        result = self._scaled(backend, role, matrix, cast, self._repeatable and role != GRADIENT)
+        return Operand(*result, (matrix if gather is None else gather).shape[0])
+
+    def _cast_weights(self, weights: Sequence[Tensor], plain: bool, transposed: bool, cached: bool) -> Operand:
+        batch = self.gemms // len(weights)
+        coded = [each for each in weights if isinstance(each, Fp8Tensor) and each.inverse_scales.shape == (batch,)]
+        if len(coded) == len(weights):
+            codes, scales = [by_gemm(each.codes, batch) for each in coded], [each.inverse_scales for each in coded]
+            result = fp8.arrange_codes(backend_of(codes[0]), codes, scales, codes=plain, transposed=transposed)
+            return Operand(*result, codes[0].shape[-2])
+
+        values = self._values_of(weights)
+        backend = backend_of(values[0])
+
+        def cast(scales: Tensor | None, amax: Tensor | None) -> fp8.Cast:
+            return fp8.cast_weight(backend, values, scales, amax, codes=plain, transposed=transposed)
+
+        return Operand(*self._scaled(backend, WEIGHT, values[0], cast, cached or self._repeatable), values[0].shape[-2])
+
+    def product(
+        self, x: Operand, weight: Operand, offsets: Tensor | None, bias: Weights | None, dtype: torch.dtype
+    ) -> Tensor:
+        return _multiply(x, weight.plain, weight.inverse_scales, offsets, dtype, bias, "e4m3")
+
+    def input_gradient(
+        self, dy: Operand, weight: Kept, offsets: Tensor | None, inputs: int, dtype: torch.dtype
+    ) -> Tensor:
+        return _multiply(dy, weight[0], weight[1], offsets, dtype, None, format_of(self.recipe.fp8_format, GRADIENT))
+
+    def weight_gradient(
+        self, dy: Operand, x: Kept, offsets: Tensor | None, out: Weights, *, accumulate: bool = False
+    ) -> None:
+        operands = dy.transposed, dy.inverse_scales, x[0], x[1]
+        format = format_of(self.recipe.fp8_format, GRADIENT)
+        fp8.weight_gradient(backend_of(x[0]), *operands, offsets, dy.rows, out, dy_format=format, accumulate=accumulate)
+
+
+def _multiply(
+    x: Operand, weight: Any, scales: Any, offsets: Tensor | None, dtype: torch.dtype, bias: Weights | None, format: str
+) -> Tensor:
+    operands = x.plain, x.inverse_scales, weight, scales
+    return fp8.product(backend_of(weight), *operands, offsets, dtype, bias, x_format=format, zero_rest=True)
