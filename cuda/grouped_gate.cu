@@ -1,4 +1,4 @@
-// Where the Hopper kernel does not apply: a plain product, and then a pass over its result.
+// Where the Hopper kernel does not apply: a plain product, and then a pass over its result. Also that pass alone.
 #include "common/groups.cuh"
 #include "common/launch.cuh"
 #include "common/row_sum.cuh"
@@ -57,7 +57,7 @@ static __device__ __forceinline__ void by_activation(fo_gate gate, Compute compu
 }
 
 template <fo_dtype T>
-static __device__ __forceinline__ void one_run(const grouped_gate_forward_args &args, column_run run, bool sound) {
+static __device__ __forceinline__ void one_run(const gate_pass_forward_args &args, column_run run, bool sound) {
   float gate[PACKET], up[PACKET], hidden[PACKET] = {};
   load_pairs<T>(args.pre, args.layout, run, gate, up);
   by_activation(GATE_OF(&args), [&](fo_gate settings) {
@@ -65,6 +65,21 @@ static __device__ __forceinline__ void one_run(const grouped_gate_forward_args &
     for (int i = 0; i < PACKET; i++) hidden[i] = sound ? gate_value(settings, T, gate[i], up[i]) : NAN;
   });
   store_run<T>(args.hidden, run, hidden);
+}
+
+template <fo_dtype T>
+static __device__ __forceinline__ void one_run(const gate_pass_backward_args &args, column_run run, bool sound) {
+  float gate[PACKET], up[PACKET], dh[PACKET], dgate[PACKET] = {}, dup[PACKET] = {};
+  load_pairs<T>(args.pre, args.layout, run, gate, up);
+  load_run<T>(args.dh, run, dh);
+  by_activation(GATE_OF(&args), [&](fo_gate settings) {
+#pragma unroll
+    for (int i = 0; i < PACKET; i++) {
+      fo_gate_gradients result = gate_gradients(settings, T, gate[i], up[i], dh[i]);
+      dgate[i] = sound ? result.dgate : NAN, dup[i] = sound ? result.dup : NAN;
+    }
+  });
+  store_pairs<T>(args.dpre, args.layout, run, dgate, dup);
 }
 
 template <fo_dtype T>
@@ -121,6 +136,16 @@ static void launch_pass(const Args &args, int64_t columns, bool others_in_packet
   launch_early(kernel, {blocks, THREADS}, gpu, args, columns, packets);
 }
 
+void gate_pass_forward_cuda(const gate_pass_forward_args *args, const fo_gpu *gpu) {
+  if (args->pre.shape[0] == 0 || args->pre.shape[1] == 0) return;
+  launch_pass(*args, args->hidden.shape[1], in_packets(args->hidden, 2), gpu);
+}
+
+void gate_pass_backward_cuda(const gate_pass_backward_args *args, const fo_gpu *gpu) {
+  if (args->pre.shape[0] == 0 || args->pre.shape[1] == 0) return;
+  launch_pass(*args, args->dh.shape[1], in_packets(args->dh, 2) && in_packets(args->dpre, 2), gpu);
+}
+
 void grouped_gate_forward_cuda(const grouped_gate_forward_args *args, const fo_gpu *gpu) {
   if (args->pre.shape[0] == 0 || args->pre.shape[1] == 0) return;
   if (!gpu->portable && gpu->hopper && launch_on_hopper(*args, gpu)) return;
@@ -128,7 +153,8 @@ void grouped_gate_forward_cuda(const grouped_gate_forward_args *args, const fo_g
     grouped_product_args product = fo_pre_product(args, up);
     grouped_product_cuda(&product, gpu);
   }
-  launch_pass(*args, args->hidden.shape[1], in_packets(args->hidden, 2), gpu);
+  gate_pass_forward_args pass = gate_pass_of(args);
+  gate_pass_forward_cuda(&pass, gpu);
 }
 
 void grouped_gate_backward_cuda(const grouped_gate_backward_args *args, const fo_gpu *gpu) {

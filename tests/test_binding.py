@@ -10,7 +10,8 @@ import torch
 
 from fusedops import _C
 from fusedops.autograd.backend import DIRECT
-from fusedops.ops import routing
+from fusedops.ops import gate_pass, routing
+from fusedops.ops.products import Gate
 from tests.support.accuracy import run
 from tests.support.memory import recorded_launches
 from tests.support.ops import OPS, random_grads
@@ -36,6 +37,11 @@ def _route_and_combine():
     routing.weight_gradient(DIRECT, weights, routed.row_of_slot, None, x, x[:4], routed.offsets)
 
 
+def _pass_through_a_gate():
+    pre, gate = torch.randn(9, 16), Gate(layout="interleaved")
+    gate_pass.backward(DIRECT, gate_pass.forward(DIRECT, pre, None, gate), pre, None, gate)
+
+
 def _product_call(kernel):
     """Every row of every output is written."""
     fixed = dict.fromkeys(("gathered", "biased", "scaled", "separate", "all_outputs"), True)
@@ -55,6 +61,7 @@ def _valid_calls():
             inputs = op.sample(9, 8)
             run(op.fused, inputs, random_grads(op, inputs))
         _route_and_combine()
+        _pass_through_a_gate()
     return dict(launches) | {kernel: _product_call(kernel) for kernel in PRODUCT_KERNELS}
 
 

@@ -73,12 +73,16 @@ static bool grouped_gate_forward_check(const grouped_gate_forward_args *args, fo
          fo_check_same_rows("pre", &args->pre, ROWS_OF(args, x, gather), error) && CHECK_GEMM_SETTINGS(args, error);
 }
 
-static void grouped_gate_forward_cpu(const grouped_gate_forward_args *args) {
-  for (int up = 0; up <= fo_given(&args->up_weight); up++) {
-    grouped_product_args product = fo_pre_product(args, up);
-    if (!fo_multiply_groups(&product)) return;
-  }
-  int64_t rows = fo_grouped_rows(&args->offsets, args->weight.shape[0], args->pre.shape[0]);
+static int64_t passed_rows(const fo_tensor *offsets, const fo_tensor *pre) {
+  return fo_grouped_rows(offsets, fo_given(offsets) ? offsets->shape[0] : 1, pre->shape[0]);
+}
+
+static bool gate_pass_forward_check(const gate_pass_forward_args *args, fo_error *error) {
+  return check_gate((fo_gate)GATE_OF(args), &args->pre, "hidden", args->hidden.shape[1], error);
+}
+
+static void gate_pass_forward_cpu(const gate_pass_forward_args *args) {
+  int64_t rows = passed_rows(&args->offsets, &args->pre);
   if (rows < 0) fo_fill_rows(fo_all_rows(args->hidden), NAN);
   gate_span span;
   for (int64_t row = 0; row < rows; row++) {
@@ -87,6 +91,38 @@ static void grouped_gate_forward_cpu(const grouped_gate_forward_args *args) {
       span_values((fo_gate)GATE_OF(args), args->pre.dtype, &span);
       fo_write_row(&args->hidden, row, start, span.count, span.hidden);
     }
+  }
+}
+
+static void grouped_gate_forward_cpu(const grouped_gate_forward_args *args) {
+  for (int up = 0; up <= fo_given(&args->up_weight); up++) {
+    grouped_product_args product = fo_pre_product(args, up);
+    if (!fo_multiply_groups(&product)) return;
+  }
+  gate_pass_forward_args pass = gate_pass_of(args);
+  gate_pass_forward_cpu(&pass);
+}
+
+static bool gate_pass_backward_check(const gate_pass_backward_args *args, fo_error *error) {
+  return check_gate((fo_gate)GATE_OF(args), &args->pre, "dh", args->dh.shape[1], error);
+}
+
+// Leaves the span's dh and hidden for the caller.
+static void write_dpre(const gate_pass_backward_args *args, int64_t row, int64_t start, float scale, gate_span *span) {
+  fo_tensor dgate = fo_gate_part(&args->dpre, args->layout, false), dup = fo_gate_part(&args->dpre, args->layout, true);
+  read_pre(&args->pre, args->layout, row, start, span);
+  fo_read_row(&args->dh, row, start, span->count, span->dh);
+  span_gradients((fo_gate)GATE_OF(args), args->pre.dtype, scale, span);
+  fo_write_row(&dgate, row, start, span->count, span->dgate);
+  if (fo_given(&dup)) fo_write_row(&dup, row, start, span->count, span->dup);
+}
+
+static void gate_pass_backward_cpu(const gate_pass_backward_args *args) {
+  int64_t rows = passed_rows(&args->offsets, &args->pre);
+  if (rows < 0) fo_fill_rows(fo_all_rows(args->dpre), NAN);
+  gate_span span;
+  for (int64_t row = 0; row < rows; row++) {
+    for (int64_t start = 0; start < args->dh.shape[1]; start += FO_SPAN) write_dpre(args, row, start, 1.0f, &span);
   }
 }
 
@@ -120,16 +156,12 @@ static void grouped_gate_backward_cpu(const grouped_gate_backward_args *args) {
   }
   grouped_product_args product = fo_dh_product(args);
   if (!fo_multiply_groups(&product)) return;
-  fo_tensor dgate = product.y, dup = fo_gate_part(&args->dpre, args->layout, true);
+  gate_pass_backward_args pass = {.dh = product.y, .pre = args->pre, .dpre = args->dpre, COPY_GATE_SETTINGS(args)};
   gate_span span;
   for (int64_t row = 0; row < rows; row++) {
     float scale = fo_given(&args->scales) ? fo_load(&args->scales, row * args->scales.strides[0]) : 1.0f;
-    for (int64_t start = 0; start < dgate.shape[1]; start += FO_SPAN) {
-      read_pre(&args->pre, args->layout, row, start, &span);
-      fo_read_row(&dgate, row, start, span.count, span.dh);
-      span_gradients((fo_gate)GATE_OF(args), args->pre.dtype, scale, &span);
-      fo_write_row(&dgate, row, start, span.count, span.dgate);
-      if (fo_given(&dup)) fo_write_row(&dup, row, start, span.count, span.dup);
+    for (int64_t start = 0; start < pass.dh.shape[1]; start += FO_SPAN) {
+      write_dpre(&pass, row, start, scale, &span);
       if (fo_given(&args->dscales)) write_dscales(&args->dscales, row, start, &span);
       if (fo_given(&args->scaled_hidden)) {
         for (int i = 0; i < span.count; i++) span.hidden[i] *= scale;
@@ -141,3 +173,5 @@ static void grouped_gate_backward_cpu(const grouped_gate_backward_args *args) {
 
 FO_REGISTER(grouped_gate, grouped_gate_forward, GROUPED_GATE_FORWARD)
 FO_REGISTER(grouped_gate, grouped_gate_backward, GROUPED_GATE_BACKWARD)
+FO_REGISTER(grouped_gate, gate_pass_forward, GATE_PASS_FORWARD)
+FO_REGISTER(grouped_gate, gate_pass_backward, GATE_PASS_BACKWARD)

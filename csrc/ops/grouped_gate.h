@@ -52,6 +52,22 @@ enum { FO_DSCALE_COLUMNS = 128 };
   GEMM_SETTINGS(ARG)
 FO_DECLARE(grouped_gate_backward, GROUPED_GATE_BACKWARD)
 
+// The gate alone and its derivative, for products that have no such epilogue.
+#define GATE_PASS_FORWARD(ARG)             \
+  ARG(IN, pre, "T", "rows pre_columns")    \
+  ARG(OPTIONAL_IN, offsets, "i", "groups") \
+  ARG(OUT, hidden, "T", "rows columns")    \
+  GATE_SETTINGS(ARG)
+FO_DECLARE(gate_pass_forward, GATE_PASS_FORWARD)
+
+#define GATE_PASS_BACKWARD(ARG)            \
+  ARG(IN, dh, "T", "rows columns")         \
+  ARG(IN, pre, "T", "rows pre_columns")    \
+  ARG(OPTIONAL_IN, offsets, "i", "groups") \
+  ARG(OUT, dpre, "T", "rows pre_columns")  \
+  GATE_SETTINGS(ARG)
+FO_DECLARE(gate_pass_backward, GATE_PASS_BACKWARD)
+
 typedef struct {
   fo_activation activation;
   fo_gate_layout layout;
@@ -60,6 +76,14 @@ typedef struct {
 
 #define GATE_OF(args) \
   { (fo_activation)(args)->activation, (fo_gate_layout)(args)->layout, (args)->limit, (args)->up_offset }
+
+#define COPY_GATE_SETTINGS(from) \
+  .activation = (from)->activation, .layout = (from)->layout, .limit = (from)->limit, .up_offset = (from)->up_offset
+
+static inline gate_pass_forward_args gate_pass_of(const grouped_gate_forward_args *args) {
+  return (gate_pass_forward_args){
+      .pre = args->pre, .offsets = args->offsets, .hidden = args->hidden, COPY_GATE_SETTINGS(args)};
+}
 
 // The comparisons let NaN through.
 FO_INLINE float limited_gate(fo_gate gate, fo_dtype dtype, float value) {
