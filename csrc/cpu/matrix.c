@@ -4,7 +4,7 @@
 #include <inttypes.h>
 
 #include "blas.h"
-#include "cpu/span.h"
+#include "cpu/fp8_span.h"
 
 enum { BLOCK = FO_SPAN };
 
@@ -12,14 +12,22 @@ static fo_block transposed(fo_block block) {
   return (fo_block){block.data, block.columns, block.rows, !block.column_major};
 }
 
+static void read_span(const fo_tensor *matrix, int format, int64_t offset, int64_t stride, int count, float *values) {
+  if (matrix->dtype == FO_BYTE) {
+    fo_read_codes(matrix, format, offset, stride, count, values);
+  } else {
+    fo_read_span(matrix, offset, stride, count, values);
+  }
+}
+
 // Reads the block that starts at (row, column), in the order of the matrix's memory.
-static fo_block read_block(const fo_rows *rows, int64_t row, int64_t column, float *values) {
+static fo_block read_block(const fo_rows *rows, int format, int64_t row, int64_t column, float *values) {
   const fo_tensor *matrix = &rows->matrix;
   int height = fo_span_length(row, rows->count), count = fo_span_length(column, matrix->shape[1]);
   bool column_major = matrix->strides[0] == 1 && !(rows->index && fo_given(rows->index));
   if (column_major) {
     for (int64_t j = 0; j < count; j++) {
-      fo_read_span(matrix, fo_offset(matrix, rows->first + row, column + j), 1, height, values + j * height);
+      read_span(matrix, format, fo_offset(matrix, rows->first + row, column + j), 1, height, values + j * height);
     }
   } else {
     for (int64_t i = 0; i < height; i++) {
@@ -27,7 +35,7 @@ static fo_block read_block(const fo_rows *rows, int64_t row, int64_t column, flo
       if (from < 0) {
         fo_fill_span(0.0f, count, values + i * count);
       } else {
-        fo_read_row(matrix, from, column, count, values + i * count);
+        read_span(matrix, format, fo_offset(matrix, from, column), matrix->strides[1], count, values + i * count);
       }
     }
   }
@@ -35,8 +43,10 @@ static fo_block read_block(const fo_rows *rows, int64_t row, int64_t column, flo
 }
 
 // Its rows are the result's rows or columns from `start` on, and its columns the summed dimension from `depth` on.
-static fo_block read_operand(const fo_rows *rows, bool over_rows, int64_t start, int64_t depth, float *values) {
-  return over_rows ? transposed(read_block(rows, depth, start, values)) : read_block(rows, start, depth, values);
+static fo_block read_operand(const fo_rows *rows, int format, bool over_rows, int64_t start, int64_t depth,
+                             float *values) {
+  return over_rows ? transposed(read_block(rows, format, depth, start, values))
+                   : read_block(rows, format, start, depth, values);
 }
 
 FO_VECTORISED static void add_to(float *restrict to, int64_t count, const float *from) {
@@ -51,6 +61,7 @@ static void write_block(const fo_product *product, int64_t row, int64_t column, 
     int64_t to = fo_row_of(&product->c, row + i);
     if (to < 0) continue;
     float *values = sums.data + i * count;
+    if (product->a.matrix.dtype == FO_BYTE) fo_scale_span(product->descale, count, values);
     if (fo_given(&product->bias)) add_to(values, count, bias);
     if (product->accumulate) {
       fo_read_row(&product->c.matrix, to, column, count, before);
@@ -75,8 +86,8 @@ bool fo_multiply(const fo_product *product) {
       fo_block sums = {total, fo_span_length(row, rows), fo_span_length(column, columns), false};
       if (depth == 0) fo_fill_span(0.0f, (int)(sums.rows * sums.columns), total);
       for (int64_t k = 0; done && k < depth; k += BLOCK) {
-        fo_block a = read_operand(&product->a, product->over_rows, row, k, left);
-        fo_block b = read_operand(&product->b, product->over_rows, column, k, right);
+        fo_block a = read_operand(&product->a, product->a_format, product->over_rows, row, k, left);
+        fo_block b = read_operand(&product->b, FO_E4M3, product->over_rows, column, k, right);
         done = fo_sgemm(a, transposed(b), (fo_block){k == 0 ? total : part, sums.rows, sums.columns, false});
         if (done && k > 0) add_to(total, sums.rows * sums.columns, part);
       }

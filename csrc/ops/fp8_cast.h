@@ -3,28 +3,29 @@
 // `scales` and `amax` have an entry for each group, or one for all. With `scales`, each amax is raised to its group's
 // largest magnitude, and is not cleared first: fp8_update_scales does that. Without them the scaling is current: a
 // first pass overwrites `amax`, which decides the scales. A NaN makes its amax NaN. `inverse_scales` always receives
-// the inverses of the scales used. Outputs wider than their values are padded with zero codes.
+// the inverses of the scales used. An output may be padded to a multiple of 16, and is then filled with zero codes.
 #pragma once
 
 #include "ops/fp8_cast_math.h"
+#include "ops/fp8_cast_rows.h"
 
 // Casts x[gather[r]] for each row r of a group; the rest are neither read nor written. `transposed` is laid out as
 // fp8_product.h says. Unsound offsets make the inverse scales NaN, and no codes are written.
-#define FP8_CAST(ARG)                                   \
-  ARG(IN, x, "T", "x_rows columns")                     \
-  ARG(OPTIONAL_IN, offsets, "i", "groups")              \
-  ARG(OPTIONAL_IN, gather, "i", "rows")                 \
-  ARG(OPTIONAL_IN, scales, "f", "scale_count")          \
-  ARG(OPTIONAL_OUT, amax, "f", "amax_count")            \
-  ARG(OPTIONAL_OUT, codes, "b", "code_rows width")      \
-  ARG(OPTIONAL_OUT, transposed, "b", "columns places")  \
-  ARG(OUT, inverse_scales, "f", "groups")               \
+#define FP8_CAST(ARG)                                  \
+  ARG(IN, x, "T", "x_rows columns")                    \
+  ARG(OPTIONAL_IN, offsets, "i", "groups")             \
+  ARG(OPTIONAL_IN, gather, "i", "rows")                \
+  ARG(OPTIONAL_IN, scales, "f", "scale_count")         \
+  ARG(OPTIONAL_OUT, amax, "f", "amax_count")           \
+  ARG(OPTIONAL_OUT, codes, "b", "code_rows width")     \
+  ARG(OPTIONAL_OUT, transposed, "b", "columns places") \
+  ARG(OUT, inverse_scales, "f", "groups")              \
   ARG(CHOICE, format, "", FP8_FORMAT_NAMES)
 FO_DECLARE(fp8_cast, FP8_CAST)
 
 // With a `seed`, rounding is stochastic, by bits that depend only on it, `salt` and the value's indices.
 #define FP8_CAST_WEIGHT(ARG)                                  \
-  ARG(IN, weight, "T", "groups? outputs inputs")              \
+  ARG(LIST_IN, weight, "T", "groups? outputs inputs")         \
   ARG(OPTIONAL_IN, scales, "f", "scale_count")                \
   ARG(OPTIONAL_IN, seed, "i", "1")                            \
   ARG(OPTIONAL_OUT, amax, "f", "amax_count")                  \
@@ -37,8 +38,8 @@ FO_DECLARE(fp8_cast_weight, FP8_CAST_WEIGHT)
 
 // The same outputs from a weight that is codes already.
 #define FP8_ARRANGE_CODES(ARG)                                \
-  ARG(IN, weight, "b", "groups? outputs inputs")              \
-  ARG(IN, weight_inverse_scales, "f", "groups")               \
+  ARG(LIST_IN, weight, "b", "groups? outputs inputs")         \
+  ARG(LIST_IN, weight_inverse_scales, "f", "groups?")         \
   ARG(OPTIONAL_OUT, codes, "b", "groups? outputs width")      \
   ARG(OPTIONAL_OUT, transposed, "b", "groups? inputs height") \
   ARG(OUT, inverse_scales, "f", "groups")
@@ -65,3 +66,78 @@ typedef enum { FO_AMAX_MAX, FO_AMAX_MOST_RECENT } fo_amax_rule;
   ARG(CHOICE, rule, "", FP8_AMAX_RULE_NAMES)       \
   ARG(REAL, margin, "", "")
 FO_DECLARE(fp8_update_scales, FP8_UPDATE_SCALES)
+
+// What the first three kernels have in common. All arrays of values or codes have three dimensions.
+typedef struct {
+  fo_cast_rows from;
+  fo_tensor scales, seed, amax, codes, transposed, inverse_scales;
+  int format;
+  int64_t salt, row_step, column_step;  // the steps number a weight's values, for the noise
+} fo_cast;
+
+static inline fo_cast fo_cast_of_rows(const fp8_cast_args *args) {
+  fo_cast cast = {.from = fo_rows_to_cast(&args->x, &args->offsets, &args->gather),
+                  .scales = args->scales,
+                  .amax = args->amax,
+                  .codes = fo_as_one_group(&args->codes),
+                  .transposed = fo_as_one_group(&args->transposed),
+                  .inverse_scales = args->inverse_scales,
+                  .format = args->format};
+  return cast;
+}
+
+// A weight whose columns are dense is read as its transpose, with the outputs exchanged.
+static inline fo_cast fo_cast_of_weight(const fp8_cast_weight_args *args) {
+  bool flip = args->weight.strides[1] == 1 && args->weight.strides[2] != 1;
+  fo_tensor weight = flip ? fo_transposed(&args->weight, 1) : args->weight;
+  fo_cast cast = {.from = fo_weight_to_cast(&weight),
+                  .scales = args->scales,
+                  .seed = args->seed,
+                  .amax = args->amax,
+                  .codes = flip ? args->transposed : args->codes,
+                  .transposed = flip ? args->codes : args->transposed,
+                  .inverse_scales = args->inverse_scales,
+                  .format = args->format,
+                  .salt = args->salt,
+                  .row_step = flip ? 1 : args->weight.shape[2],
+                  .column_step = flip ? args->weight.shape[2] : 1};
+  return cast;
+}
+
+static inline fo_cast fo_cast_of_codes(const fp8_arrange_codes_args *args) {
+  fp8_cast_weight_args same = {.weight = args->weight, .codes = args->codes, .transposed = args->transposed};
+  return fo_cast_of_weight(&same);
+}
+
+// Current scaling's first pass.
+static inline fo_cast fo_amax_pass(const fo_cast *cast) {
+  fo_cast pass = {.from = cast->from, .amax = cast->amax};
+  return pass;
+}
+
+// A vector of one entry has a stride of 0, and so serves every group.
+FO_INLINE float *fo_entry(const fo_tensor *vector, int64_t group) {
+  return (float *)vector->data + group * vector->strides[0];
+}
+
+FO_INLINE float fo_cast_scale(const fo_cast *cast, int64_t group) {
+  if (fo_given(&cast->scales)) return *fo_entry(&cast->scales, group);
+  return fo_fp8_scale(cast->format, *fo_entry(&cast->amax, group), 1.0f, 1.0f);
+}
+
+FO_INLINE int64_t fo_noise_index(const fo_cast *cast, int64_t group, int64_t row, int64_t column) {
+  return group * cast->from.rows * cast->from.values.shape[2] + row * cast->row_step + column * cast->column_step;
+}
+
+// What an amax adds to its history, as bits.
+FO_INLINE uint32_t fo_recorded_bits(float amax) {
+  return fo_magnitude_bits(amax) < FO_INFINITY_BITS ? fo_magnitude_bits(amax) : 0;
+}
+
+// `greatest` is that of the history, which holds `amax` already.
+FO_INLINE float fo_next_scale(const fp8_update_scales_args *args, float headroom, float amax, uint32_t greatest,
+                              float scale) {
+  if (fo_magnitude_bits(amax) >= FO_INFINITY_BITS) return scale;
+  uint32_t chosen = args->rule == FO_AMAX_MAX ? greatest : fo_magnitude_bits(amax);
+  return fo_fp8_scale(args->format, fo_from_bits(chosen), headroom, scale);
+}

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ops/fp8_cast_math.h"
+#include "ops/fp8_cast_rows.h"
 
 enum { FO_MX_BLOCK = 32 };
 
@@ -18,11 +19,55 @@ enum { FO_MX_BLOCK = 32 };
 FO_DECLARE(fp8_round_blocks, FP8_ROUND_BLOCKS)
 
 #define FP8_ROUND_WEIGHT_BLOCKS(ARG)                              \
-  ARG(IN, weight, "T", "groups? outputs inputs")                  \
+  ARG(LIST_IN, weight, "T", "groups? outputs inputs")             \
   ARG(OPTIONAL_OUT, along_rows, "W", "groups? outputs inputs")    \
   ARG(OPTIONAL_OUT, along_columns, "W", "groups? outputs inputs") \
   ARG(CHOICE, format, "", FP8_FORMAT_NAMES)
 FO_DECLARE(fp8_round_weight_blocks, FP8_ROUND_WEIGHT_BLOCKS)
+
+// For parameters: codes, and for each block along a row its unit's biased exponent, 255 standing for NaN.
+// With a `seed`, rounding is stochastic, as in fp8_cast_weight.
+#define FP8_QUANTIZE_BLOCKS(ARG)            \
+  ARG(IN, values, "T", "rows columns")      \
+  ARG(OPTIONAL_IN, seed, "i", "1")          \
+  ARG(OUT, codes, "b", "rows columns")      \
+  ARG(OUT, exponents, "b", "rows blocks")   \
+  ARG(CHOICE, format, "", FP8_FORMAT_NAMES) \
+  ARG(INTEGER, salt, "", "")
+FO_DECLARE(fp8_quantize_blocks, FP8_QUANTIZE_BLOCKS)
+
+#define FP8_DEQUANTIZE_BLOCKS(ARG)       \
+  ARG(IN, codes, "b", "rows columns")    \
+  ARG(IN, exponents, "b", "rows blocks") \
+  ARG(OUT, values, "T", "rows columns")  \
+  ARG(CHOICE, format, "", FP8_FORMAT_NAMES)
+FO_DECLARE(fp8_dequantize_blocks, FP8_DEQUANTIZE_BLOCKS)
+
+// What the first two kernels have in common. The outputs have three dimensions.
+typedef struct {
+  fo_cast_rows from;
+  fo_tensor along_rows, along_columns;
+  int format;
+} fo_rounding;
+
+static inline fo_rounding fo_rounding_of_rows(const fp8_round_blocks_args *args) {
+  fo_rounding rounding = {fo_rows_to_cast(&args->x, &args->offsets, &args->gather), fo_as_one_group(&args->along_rows),
+                          fo_as_one_group(&args->along_columns), args->format};
+  return rounding;
+}
+
+static inline fo_rounding fo_rounding_of_weight(const fp8_round_weight_blocks_args *args) {
+  fo_rounding rounding = {fo_weight_to_cast(&args->weight), args->along_rows, args->along_columns, args->format};
+  return rounding;
+}
+
+FO_INLINE uint8_t fo_mx_exponent(float unit) {
+  return (uint8_t)(fo_to_bits(unit) >> 23);
+}
+
+FO_INLINE float fo_from_mx_exponent(uint8_t exponent) {
+  return exponent == 0 ? 0x1p-127f : exponent == 255 ? NAN : fo_from_bits((uint32_t)exponent << 23);
+}
 
 // The least power of two that, as a divisor, brings `amax` within the format. NaN unless `amax` is finite.
 FO_INLINE float fo_mx_unit(int format, float amax) {

@@ -22,30 +22,30 @@ FO_INLINE int64_t fo_fp8_places(int64_t groups, int64_t rows) {
 }
 
 // y[r] = weight[g] x[r] + bias[g], for each row r of group g.
-#define FP8_PRODUCT(ARG)                         \
-  ARG(IN, x, "b", "rows inputs")                 \
-  ARG(IN, x_inverse_scales, "f", "groups")       \
-  ARG(IN, weight, "b", "groups outputs inputs")  \
-  ARG(IN, weight_inverse_scales, "f", "groups")  \
-  ARG(OPTIONAL_IN, offsets, "i", "groups")       \
-  ARG(OPTIONAL_IN, bias, "T", "groups? outputs") \
-  ARG(OUT, y, "T", "rows outputs")               \
-  ARG(CHOICE, x_format, "", FP8_FORMAT_NAMES)    \
-  ARG(FLAG, zero_rest, "", "")                   \
+#define FP8_PRODUCT(ARG)                              \
+  ARG(IN, x, "b", "rows inputs")                      \
+  ARG(IN, x_inverse_scales, "f", "groups")            \
+  ARG(IN, weight, "b", "groups outputs inputs")       \
+  ARG(IN, weight_inverse_scales, "f", "groups")       \
+  ARG(OPTIONAL_IN, offsets, "i", "groups")            \
+  ARG(OPTIONAL_LIST_IN, bias, "T", "groups? outputs") \
+  ARG(OUT, y, "T", "rows outputs")                    \
+  ARG(CHOICE, x_format, "", FP8_FORMAT_NAMES)         \
+  ARG(FLAG, zero_rest, "", "")                        \
   GEMM_SETTINGS(ARG)
 FO_DECLARE(fp8_product, FP8_PRODUCT)
 
 // dweight[g] = the sum over group g's places of the outer product of dy and x. `rows` is what the offsets divide.
 // `accumulate` needs an fp32 dweight.
-#define FP8_WEIGHT_GRADIENT(ARG)                   \
-  ARG(IN, dy, "b", "outputs places")               \
-  ARG(IN, dy_inverse_scales, "f", "groups")        \
-  ARG(IN, x, "b", "inputs places")                 \
-  ARG(IN, x_inverse_scales, "f", "groups")         \
-  ARG(OPTIONAL_IN, offsets, "i", "groups")         \
-  ARG(OUT, dweight, "W", "groups? outputs inputs") \
-  ARG(INTEGER, rows, "", "")                       \
-  ARG(CHOICE, dy_format, "", FP8_FORMAT_NAMES)     \
-  ARG(FLAG, accumulate, "", "")                    \
+#define FP8_WEIGHT_GRADIENT(ARG)                        \
+  ARG(IN, dy, "b", "outputs places")                    \
+  ARG(IN, dy_inverse_scales, "f", "groups")             \
+  ARG(IN, x, "b", "inputs places")                      \
+  ARG(IN, x_inverse_scales, "f", "groups")              \
+  ARG(OPTIONAL_IN, offsets, "i", "groups")              \
+  ARG(LIST_OUT, dweight, "W", "groups? outputs inputs") \
+  ARG(INTEGER, rows, "", "")                            \
+  ARG(CHOICE, dy_format, "", FP8_FORMAT_NAMES)          \
+  ARG(FLAG, accumulate, "", "")                         \
   GEMM_SETTINGS(ARG)
 FO_DECLARE(fp8_weight_gradient, FP8_WEIGHT_GRADIENT)

@@ -15,6 +15,7 @@ from fusedops.kernel_config import DEFAULT, KernelConfig
 
 _RUN = 128
 _ALIGNMENT = 16
+_BLOCK = 32
 
 Weight = Array | Sequence[Array]
 
@@ -168,6 +169,32 @@ def round_weight_blocks(
     by_columns = backend.empty(like, (groups, outputs, inputs), dtype) if along_columns else None
     backend.kernels.fp8_round_weight_blocks(weight, by_rows, by_columns, format)
     return by_rows, by_columns
+
+
+def quantize_blocks(
+    backend: Backend,
+    values: Array,
+    format: str = "e4m3",
+    *,
+    seed: Array | None = None,
+    salt: int = 0,
+    out: tuple[Array, Array] | None = None,
+) -> tuple[Array, Array]:
+    """A matrix as MXFP8's (codes, exponents [rows, blocks of 32 along a row]). `seed` and `salt` as in `cast_weight`."""
+    if out is None:
+        blocks = values.shape[0], (values.shape[-1] + _BLOCK - 1) // _BLOCK
+        out = backend.empty(values, values.shape, backend.uint8), backend.empty(values, blocks, backend.uint8)
+    backend.kernels.fp8_quantize_blocks(values, seed, *out, format, salt)
+    return out
+
+
+def dequantize_blocks(
+    backend: Backend, codes: Array, exponents: Array, dtype: Any, format: str = "e4m3", *, out: Array | None = None
+) -> Array:
+    """The values that `quantize_blocks` kept."""
+    values = backend.empty(codes, codes.shape, dtype) if out is None else out
+    backend.kernels.fp8_dequantize_blocks(codes, exponents, values, format)
+    return values
 
 
 def product(

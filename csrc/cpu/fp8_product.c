@@ -1,0 +1,75 @@
+#include "ops/fp8_product.h"
+
+#include <inttypes.h>
+
+#include "cpu/matrix.h"
+
+static float descale_of(const fo_tensor *first, const fo_tensor *second, int64_t group) {
+  return fo_load(first, group * first->strides[0]) * fo_load(second, group * second->strides[0]);
+}
+
+static bool fp8_product_check(const fp8_product_args *args, fo_error *error) {
+  return fo_check_groups("weight", &args->weight, &args->offsets, error) && CHECK_GEMM_SETTINGS(args, error);
+}
+
+static void fp8_product_cpu(const fp8_product_args *args) {
+  int64_t groups = args->weight.shape[0], rows = args->x.shape[0], end = fo_grouped_rows(&args->offsets, groups, rows);
+  if (end < 0) {
+    fo_fill_rows(fo_all_rows(args->y), NAN);
+    return;
+  }
+  if (args->zero_rest) fo_fill_rows((fo_rows){args->y, NULL, end, rows - end}, 0.0f);
+  for (int64_t group = 0; group < groups; group++) {
+    int64_t begin = fo_group_end(&args->offsets, group - 1, rows);
+    int64_t count = fo_group_end(&args->offsets, group, rows) - begin;
+    fo_product product = {
+        .a = {args->x, NULL, begin, count},
+        .b = fo_all_rows(fo_group_part(&args->weight, group)),
+        .c = {args->y, NULL, begin, count},
+        .bias = fo_group_part(&args->bias, group),
+        .a_format = args->x_format,
+        .descale = descale_of(&args->x_inverse_scales, &args->weight_inverse_scales, group),
+    };
+    if (!fo_multiply(&product)) return;
+  }
+}
+
+static bool fp8_weight_gradient_check(const fp8_weight_gradient_args *args, fo_error *error) {
+  int64_t groups = args->dweight.shape[0], places = args->x.shape[1];
+  if (args->accumulate && args->dweight.dtype != FO_F32) {
+    return fo_refuse_type(error, "dweight has dtype %s but must be float32 to accumulate",
+                          args->dweight.dtype == FO_BF16 ? "bfloat16" : "float16");
+  }
+  if (!fo_check_groups("dweight", &args->dweight, &args->offsets, error)) return false;
+  if (args->rows < 0 || args->rows >= places + FO_FP8_RUN || places != fo_fp8_places(groups, args->rows)) {
+    return fo_refuse(error, "x has %" PRId64 " places, which %" PRId64 " rows in %" PRId64 " groups do not make",
+                     places, args->rows, groups);
+  }
+  return CHECK_GEMM_SETTINGS(args, error);
+}
+
+static void fp8_weight_gradient_cpu(const fp8_weight_gradient_args *args) {
+  int64_t groups = args->dweight.shape[0];
+  bool sound = fo_grouped_rows(&args->offsets, groups, args->rows) >= 0;
+  for (int64_t group = 0; group < groups; group++) {
+    fo_rows dweight = fo_all_rows(fo_group_part(&args->dweight, group));
+    if (!sound) {
+      fo_fill_rows(dweight, NAN);
+      continue;
+    }
+    int64_t begin = fo_group_end(&args->offsets, group - 1, args->rows), place = fo_fp8_first_place(group, begin);
+    int64_t count = fo_group_end(&args->offsets, group, args->rows) - begin;
+    fo_product product = {
+        .a = fo_all_rows(fo_columns(&args->dy, place, count)),
+        .b = fo_all_rows(fo_columns(&args->x, place, count)),
+        .c = dweight,
+        .accumulate = args->accumulate,
+        .a_format = args->dy_format,
+        .descale = count > 0 ? descale_of(&args->dy_inverse_scales, &args->x_inverse_scales, group) : 1.0f,
+    };
+    if (!fo_multiply(&product)) return;
+  }
+}
+
+FO_REGISTER(fp8, fp8_product, FP8_PRODUCT)
+FO_REGISTER(fp8, fp8_weight_gradient, FP8_WEIGHT_GRADIENT)

@@ -1,0 +1,25 @@
+// Spans of FP8 codes, and of the rows that casts read.
+#pragma once
+
+#include "cpu/span.h"
+#include "ops/fp8_cast_math.h"
+#include "ops/fp8_cast_rows.h"
+
+// As fo_read_span, unscaled.
+void fo_read_codes(const fo_tensor *codes, int format, int64_t offset, int64_t stride, int count, float *values);
+void fo_write_bytes(const fo_tensor *tensor, int64_t offset, int64_t stride, int count, const uint8_t *bytes);
+
+void fo_scale_span(float factor, int count, float *values);
+uint32_t fo_span_amax_bits(int count, const float *values);
+
+// Which noise a span is rounded by: that of `first`, `first + step`, and so on.
+typedef struct {
+  uint64_t key;
+  int64_t first, step;
+} fo_span_noise;
+
+// To the nearest if `noise` is NULL.
+void fo_encode_span(int format, const fo_span_noise *noise, int count, const float *values, uint8_t *codes);
+
+// Columns `start` to `start + count` of one of a group's rows.
+void fo_read_cast_row(const fo_cast_rows *from, int64_t group, int64_t row, int64_t start, int count, float *values);
