@@ -35,6 +35,7 @@ typedef enum {
   FO_LIST_OUT,
   FO_REAL,  // the first that is no array
   FO_INTEGER,
+  FO_INTEGERS,
   FO_FLAG,
   FO_CHOICE,
 } fo_role;
@@ -45,6 +46,12 @@ typedef struct {
   const char *dtype, *dims;
   size_t offset;  // of its field in the kernel's struct
 } fo_argument;
+
+// A list of at most FO_MAX_LISTED_GROUPS, in host memory that lasts for the call.
+typedef struct {
+  const int64_t *values;
+  int64_t count;
+} fo_integers;
 
 // Where a CUDA kernel is to run. Its device is already current.
 typedef struct {
@@ -88,6 +95,7 @@ FO_EXTERN bool fo_refuse_type(fo_error *error, const char *format, ...) __attrib
 #define FO_TYPE_LIST_OUT fo_tensor
 #define FO_TYPE_REAL float
 #define FO_TYPE_INTEGER int64_t
+#define FO_TYPE_INTEGERS fo_integers
 #define FO_TYPE_FLAG bool
 #define FO_TYPE_CHOICE int
 #define FO_FIELD(role, name, dtype, dims) FO_TYPE_##role name;

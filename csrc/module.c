@@ -40,8 +40,8 @@ static PyObject *call_kernel(PyObject *capsule, PyObject *const *objects, Py_ssi
                         count);
   }
   _Alignas(max_align_t) char args[FO_MAX_ARGS_BYTES];
-  int64_t starts[FO_MAX_LISTS * FO_MAX_LISTED_GROUPS];
-  fo_call call = {.free_starts = starts};
+  int64_t room[FO_MAX_LISTS * FO_MAX_LISTED_GROUPS];
+  fo_call call = {.room = room};
   bool done = fo_unpack(signature, objects, &call, args) && run(kernel, args, &call);
   fo_release(&call);
   return done ? Py_NewRef(Py_None) : NULL;
@@ -59,6 +59,7 @@ static PyObject *table_of(const fo_kernel *kernel) {
       [FO_LIST_OUT] = "list_out",
       [FO_REAL] = "real",
       [FO_INTEGER] = "integer",
+      [FO_INTEGERS] = "integers",
       [FO_FLAG] = "flag",
       [FO_CHOICE] = "choice",
   };

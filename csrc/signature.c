@@ -48,11 +48,12 @@ bool fo_parse_signature(const fo_kernel *kernel, fo_signature *signature, fo_err
   int lists = 0;
   for (int i = 0; i < kernel->argument_count; i++) {
     const fo_argument *argument = &kernel->arguments[i];
+    lists += fo_is_list(argument->role) || argument->role == FO_INTEGERS;
+    if (lists > FO_MAX_LISTS) return fo_refuse(error, "the table of %s has too many lists", kernel->name);
     if (argument->role >= FO_REAL) continue;
-    lists += fo_is_list(argument->role);
     char letter = argument->dtype[0];
     bool known_dtype = letter == 'b' || letter == 'f' || letter == 'i' || (letter >= 'A' && letter <= 'Z');
-    if (!known_dtype || lists > FO_MAX_LISTS || !parse_pattern(signature, argument->dims, &signature->patterns[i])) {
+    if (!known_dtype || !parse_pattern(signature, argument->dims, &signature->patterns[i])) {
       return fo_refuse(error, "the table of %s is malformed at %s", kernel->name, argument->name);
     }
   }

@@ -23,9 +23,22 @@ static bool read_array(const fo_argument *argument, PyObject *object, fo_call *c
   return true;
 }
 
+static bool is_list(PyObject *object) {
+  return PyList_Check(object) || PyTuple_Check(object);
+}
+
+// A borrowed tuple, which no other thread can change, or NULL.
+static PyObject *held_items(const char *name, PyObject *list, fo_call *call, fo_error *error) {
+  PyObject *items = PySequence_Tuple(list);
+  if (!fo_hold(call, items)) return NULL;
+  if (PyTuple_Size(items) <= FO_MAX_LISTED_GROUPS) return items;
+  fo_refuse(error, "%s has %zd items but may have at most %d", name, PyTuple_Size(items), FO_MAX_LISTED_GROUPS);
+  return NULL;
+}
+
 // Makes `tensor` of all the groups. Evenly spaced ones need no list, if a tensor map can take their stride.
 static void join_groups(fo_tensor *tensor, int64_t groups, fo_call *call) {
-  const int64_t *starts = call->free_starts;
+  const int64_t *starts = call->room;
   tensor->shape[0] = groups;
   if (groups < 2) return;
   bool even = starts[1] > 0 && starts[1] < INT64_C(1) << 36;
@@ -33,20 +46,17 @@ static void join_groups(fo_tensor *tensor, int64_t groups, fo_call *call) {
   tensor->strides[0] = even ? starts[1] : 0;
   if (even) return;
   tensor->listed = starts;
-  call->free_starts += groups;
+  call->room += groups;
 }
 
 static bool unpack_list(const fo_signature *signature, int index, PyObject *list, fo_call *call, fo_tensor *tensor,
                         fo_error *error) {
   const fo_argument *argument = &signature->kernel->arguments[index];
-  PyObject *parts = PySequence_Tuple(list);  // which no other thread can change
-  if (!fo_hold(call, parts)) return false;
+  PyObject *parts = held_items(argument->name, list, call, error);
+  if (!parts) return false;
   Py_ssize_t count = PyTuple_Size(parts);
   if (count == 0) return fo_is_optional(argument->role) || fo_refuse(error, "%s is an empty list", argument->name);
   fo_array array;
-  if (count > FO_MAX_LISTED_GROUPS) {
-    return fo_refuse(error, "%s lists %zd arrays but may list at most %d", argument->name, count, FO_MAX_LISTED_GROUPS);
-  }
   if (!read_array(argument, PyTuple_GetItem(parts, 0), call, &array, error) ||
       !fo_validate(signature, index, &array.view, count, &call->agreed, tensor, error)) {
     return false;
@@ -63,7 +73,7 @@ static bool unpack_list(const fo_signature *signature, int index, PyObject *list
                       fo_validate_part(signature, index, &array.view, part, tensor, &call->agreed, &start, error))) {
       return false;
     }
-    for (int64_t i = 0; i < batch; i++) call->free_starts[part * batch + i] = start + i * tensor->strides[0];
+    for (int64_t i = 0; i < batch; i++) call->room[part * batch + i] = start + i * tensor->strides[0];
   }
   join_groups(tensor, count * batch, call);
   return true;
@@ -73,7 +83,7 @@ static bool unpack_array(const fo_signature *signature, int index, PyObject *obj
                          fo_error *error) {
   const fo_argument *argument = &signature->kernel->arguments[index];
   if (object == Py_None && fo_is_optional(argument->role)) return true;
-  if (fo_is_list(argument->role) && (PyList_Check(object) || PyTuple_Check(object))) {
+  if (fo_is_list(argument->role) && is_list(object)) {
     return unpack_list(signature, index, object, call, tensor, error);
   }
   fo_array array;
@@ -102,6 +112,19 @@ static bool converted(const char *name, PyObject *object, const char *expected, 
   return too_large ? fo_refuse(error, "%s is too large", name) : fo_refuse_object(name, object, expected, error);
 }
 
+static bool unpack_integers(const char *name, PyObject *list, fo_call *call, fo_integers *integers, fo_error *error) {
+  if (!is_list(list)) return fo_refuse_object(name, list, "a list of integers", error);
+  PyObject *items = held_items(name, list, call, error);
+  if (!items) return false;
+  *integers = (fo_integers){call->room, PyTuple_Size(items)};
+  for (int64_t i = 0; i < integers->count; i++) {
+    PyObject *item = PyTuple_GetItem(items, i);
+    *call->room++ = PyLong_AsLongLong(item);
+    if (!converted(name, item, "made of integers", error)) return false;
+  }
+  return true;
+}
+
 static bool unpack_one(const fo_signature *signature, int index, PyObject *object, fo_call *call, void *args,
                        fo_error *error) {
   const fo_argument *argument = &signature->kernel->arguments[index];
@@ -113,6 +136,7 @@ static bool unpack_one(const fo_signature *signature, int index, PyObject *objec
     case FO_INTEGER:
       *(int64_t *)field = PyLong_AsLongLong(object);
       return converted(argument->name, object, "an integer", error);
+    case FO_INTEGERS: return unpack_integers(argument->name, object, call, field, error);
     case FO_FLAG:
       *(bool *)field = PyObject_IsTrue(object) > 0;
       return converted(argument->name, object, "a bool", error);

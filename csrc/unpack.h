@@ -5,14 +5,14 @@
 
 #include "validate.h"
 
-// One call's state. Starts zeroed but for `free_starts`, and ends with fo_release.
+// One call's state. Starts zeroed but for `room`, and ends with fo_release.
 typedef struct {
   fo_agreed agreed;
   const DLPackExchangeAPI *exchange;  // shared by all its arrays, or by none
   void *stream;
   bool has_stream;
-  PyObject *held;        // an owned list, or NULL: what keeps the memory of listed, exported or resolved arrays alive
-  int64_t *free_starts;  // room for the `listed` of every list still to come
+  PyObject *held;  // an owned list, or NULL: what keeps the memory of listed, exported or resolved arrays alive
+  int64_t *room;   // for the starts or integers of every list still to come
 } fo_call;
 
 // These return false with a Python exception set.

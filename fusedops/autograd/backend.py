@@ -28,6 +28,7 @@ _SCHEMA_TYPES = {
     "list_out": "Tensor(a{}!)[]",
     "real": "float",
     "integer": "SymInt",
+    "integers": "SymInt[]",
     "flag": "bool",
     "choice": "str",
 }

@@ -1,0 +1,199 @@
+"""Linear layers with Transformer Engine's constructors and parameter names."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedops._C import MAX_LISTED_GROUPS
+from fusedops.autograd.layers import layer_product, offsets_of
+from fusedops.autograd.layers_main_grad import MainGrads
+from fusedops.fp8.context import model_init_recipe
+from fusedops.fp8.linear import fp8_linear
+from fusedops.fp8.parameter import Fp8Tensor
+from fusedops.fp8.scaling import ScaledModule
+
+_INITIAL_DEVIATION = 0.023
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+Device = torch.device | str | int | None
+
+
+def _require_count(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} is {value} but must be at least {least}")
+
+
+class _Layer(ScaledModule):
+    """A weight, and a bias or None, for each suffix. Each holds `batch` GEMMs, one below another."""
+
+    def __init__(
+        self,
+        suffixes: Sequence[str],
+        batch: int,
+        in_features: int,
+        out_features: int,
+        bias: bool,
+        params_dtype: torch.dtype | None,
+        parallel_mode: str | None,
+        device: Device,
+        fuse_wgrad_accumulation: bool,
+    ) -> None:
+        name, dtype = type(self).__name__, params_dtype or torch.get_default_dtype()
+        _require_count(f"{name}: in_features", in_features, 1)
+        _require_count(f"{name}: out_features", out_features, 1)
+        if dtype not in _DTYPES:
+            raise TypeError(f"{name}: params_dtype is {dtype} but must be float32, bfloat16 or float16")
+        if parallel_mode is not None:
+            raise ValueError(
+                f"{name}: parallel_mode is {parallel_mode!r} but must be None: there is no tensor parallelism"
+            )
+        super().__init__(len(suffixes) * batch)
+        self.in_features, self.out_features = in_features, out_features
+        self.use_bias, self.fuse_wgrad_accumulation = bool(bias), fuse_wgrad_accumulation
+        self._weight_names = tuple(f"weight{suffix}" for suffix in suffixes)
+        self._bias_names = tuple(f"bias{suffix}" for suffix in suffixes)
+
+        rows, recipe = batch * out_features, model_init_recipe()
+        for weight_name, bias_name in zip(self._weight_names, self._bias_names, strict=True):
+            weight = torch.empty(rows, in_features, dtype=dtype, device=device).normal_(0, _INITIAL_DEVIATION)
+            if recipe is not None:
+                weight = Fp8Tensor.quantize(weight, gemms=batch, blockwise=recipe.mxfp8())
+            self.register_parameter(weight_name, nn.Parameter(weight))
+            self.register_parameter(
+                bias_name, nn.Parameter(torch.zeros(rows, dtype=dtype, device=device)) if bias else None
+            )
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        for weight in self._named(self._weight_names):
+            weight.normal_(0, _INITIAL_DEVIATION)
+        for bias in self._named(self._bias_names):
+            bias.zero_()
+
+    def _named(self, names: Sequence[str]) -> list[Tensor]:
+        """Those that are not None. Pruning and sharding put other attributes in the parameters' place."""
+        own = self._parameters  # Several times quicker than `getattr`.
+        found = [own[name] if name in own else getattr(self, name) for name in names]
+        return [each for each in found if each is not None]
+
+    def _checked_weights(self, x: Tensor) -> list[Tensor]:
+        weights = self._named(self._weight_names)
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{type(self).__name__}: x must be a tensor, not {type(x).__name__}")
+        if not x.ndim or x.shape[-1] != weights[0].shape[-1]:
+            raise ValueError(
+                f"{type(self).__name__}: x has shape {list(x.shape)} but must be [..., {weights[0].shape[-1]}]"
+            )
+        return weights
+
+    def _multiply(self, x: Tensor, weights: list[Tensor], offsets: Tensor | None, first: bool | None) -> Tensor:
+        biases, fused = self._named(self._bias_names), self.fuse_wgrad_accumulation
+        if (call := self.scaling.begin(x)) is not None:
+            return fp8_linear(x, weights, biases or None, offsets, call, is_first_microbatch=first, main_grads=fused)
+        return layer_product(x, weights, biases, offsets, MainGrads(weights, first) if fused else None)
+
+    def extra_repr(self) -> str:
+        fused = ", fuse_wgrad_accumulation=True" if self.fuse_wgrad_accumulation else ""
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}{fused}"
+
+
+class Linear(_Layer):
+    """As `torch.nn.Linear`, with FP8 and `main_grad`."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        device: Device = None,
+        fuse_wgrad_accumulation: bool = False,
+    ) -> None:
+        super().__init__(
+            [""], 1, in_features, out_features, bias, params_dtype, parallel_mode, device, fuse_wgrad_accumulation
+        )
+
+    def forward(self, x: Tensor, is_first_microbatch: bool | None = None) -> Tensor:
+        return self._multiply(x, self._checked_weights(x), None, is_first_microbatch)
+
+
+class BatchedLinear(_Layer):
+    """`num_gemms` Linears on consecutive rows. GEMM i * batch_count + j is row block j of `weight{i}` and `bias{i}`."""
+
+    def __init__(
+        self,
+        num_gemms: int,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        device: Device = None,
+        fuse_wgrad_accumulation: bool = False,
+        batch_count: int | None = None,
+    ) -> None:
+        name = type(self).__name__
+        if batch_count is None:
+            setting = os.environ.get("NVTE_MOE_BATCHCOUNT", "2")
+            if not setting.isdecimal():
+                raise ValueError(f"{name}: NVTE_MOE_BATCHCOUNT is {setting!r} but must be a positive integer")
+            batch_count = int(setting)
+        _require_count(f"{name}: num_gemms", num_gemms, 1)
+        _require_count(f"{name}: batch_count", batch_count, 1)
+        if num_gemms % batch_count:
+            raise ValueError(f"{name}: num_gemms is {num_gemms} but must be a multiple of batch_count, {batch_count}")
+        if num_gemms > MAX_LISTED_GROUPS:
+            raise ValueError(
+                f"{name}: num_gemms is {num_gemms} but may be at most {MAX_LISTED_GROUPS}; "
+                "use several layers, or fusedops.grouped_linear on one stacked weight"
+            )
+        suffixes = [str(index) for index in range(num_gemms // batch_count)]
+        super().__init__(
+            suffixes,
+            batch_count,
+            in_features,
+            out_features,
+            bias,
+            params_dtype,
+            parallel_mode,
+            device,
+            fuse_wgrad_accumulation,
+        )
+        self.num_gemms, self.batch_count = num_gemms, batch_count
+
+    def forward(self, x: Tensor, m_splits: Sequence[int] | Tensor, is_first_microbatch: bool | None = None) -> Tensor:
+        """`m_splits` holds each GEMM's number of rows, with x's leading dimensions flattened."""
+        weights = self._checked_weights(x)
+        return self._multiply(x, weights, offsets_of(x, m_splits, self.num_gemms), is_first_microbatch)
+
+    def extra_repr(self) -> str:
+        batch = f", batch_count={self.batch_count}" if self.batch_count > 1 else ""
+        return f"num_gemms={self.num_gemms}, {super().extra_repr()}{batch}"
+
+
+class GroupedLinear(BatchedLinear):
+    """`num_gemms` Linears on consecutive rows, each with its own `weight{i}` and `bias{i}`."""
+
+    def __init__(
+        self,
+        num_gemms: int,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        device: Device = None,
+        fuse_wgrad_accumulation: bool = False,
+    ) -> None:
+        super().__init__(
+            num_gemms, in_features, out_features, bias, params_dtype, parallel_mode, device, fuse_wgrad_accumulation, 1
+        )
