@@ -4,32 +4,82 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fusedops.fp8.optim import Master, Writes, watch_optimizers
+from fusedops.fp8.parameter_codes import DTYPES, check_codes, decode, empty_codes, encode
+
+FORMAT_VERSION = 1
+
+aten = torch.ops.aten
+# Their result does not build on the old value, so rounding it loses nothing that could have added up.
+_ASSIGNMENTS = {
+    aten.copy_,
+    aten.fill_,
+    aten.zero_,
+    aten.normal_,
+    aten.uniform_,
+    aten.masked_fill_,
+    aten._foreach_copy_,
+    aten._foreach_zero_,
+}
+_NEED_NO_VALUES = {
+    aten.empty_like,
+    aten.zeros_like,
+    aten.ones_like,
+    aten.full_like,
+    aten.rand_like,
+    aten.randn_like,
+    aten.new_empty,
+    aten.new_empty_strided,
+    aten.new_zeros,
+    aten.new_ones,
+    aten.new_full,
+}
+_HOW_TO_ASSIGN = "edit `values = weight.dequantize()`, then call `weight.copy_(values)`, which rounds to nearest"
 
 
-class Fp8Tensor(Tensor):
+class _Coded(Tensor):
+    """Has no memory of its own, and the shape and strides of its `codes`."""
+
+    codes: Tensor
+
+    @classmethod
+    def _around(cls, codes: Tensor, dtype: torch.dtype) -> Any:
+        self = Tensor._make_wrapper_subclass(
+            cls, codes.shape, codes.stride(), codes.storage_offset(), dtype=dtype, device=codes.device
+        )
+        self.codes = codes
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _dispatch(op, args, kwargs or {})
+
+
+class Fp8Tensor(_Coded):
     """A [rows, inputs] weight of `dtype`, held as E4M3 `codes` (uint8, contiguous) and `inverse_scales`.
 
     The rows are those of `gemms` matrices, one after another, and the scales are fp32 [gemms]. If `blockwise`, they are
     MXFP8's exponents instead: uint8 [rows, ceil(inputs / 32)]. Gradients are ordinary tensors.
     """
 
-    codes: Tensor
     inverse_scales: Tensor
+    _master: Master
+    _shares_scale = False  # with rows outside it
 
     @staticmethod
     def __new__(cls, codes: Tensor, inverse_scales: Tensor, dtype: torch.dtype) -> "Fp8Tensor":
-        self = Tensor._make_wrapper_subclass(cls, codes.shape, dtype=dtype, device=codes.device)
-        self.codes, self.inverse_scales = codes, inverse_scales
+        watch_optimizers(Fp8Tensor)
+        self = cls._around(codes, dtype)
+        self.inverse_scales, self._master = inverse_scales, Master(Writes())
         return self
 
     @staticmethod
     def quantize(values: Tensor, *, gemms: int = 1, blockwise: bool = False) -> "Fp8Tensor":
         """The nearest FP8 values. A layer's parameter is `Parameter(Fp8Tensor.quantize(initial, ...))`."""
-        codes = values.new_empty(values.shape, dtype=torch.uint8)
-        blocks = (values.shape[0], (values.shape[1] + 31) // 32)
-        scales = codes.new_empty(blocks) if blockwise else codes.new_empty(gemms, dtype=torch.float32)
         with torch.no_grad():
-            return Fp8Tensor(codes, scales, values.dtype).copy_(values)
+            return Fp8Tensor(*empty_codes(values, gemms, blockwise), values.dtype).copy_(values)  # type: ignore[return-value]
 
     @property
     def blockwise(self) -> bool:
@@ -37,8 +87,187 @@ class Fp8Tensor(Tensor):
 
     def dequantize(self) -> Tensor:
         """The values as an ordinary tensor of `dtype`. Differentiable: the gradient passes straight through."""
-        raise NotImplementedError
+        return _Dequantize.apply(self)
 
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise NotImplementedError
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        """torch's own would take over the new shape and leave the codes behind."""
+        if self._master.stepping:
+            raise RuntimeError("an optimizer must update an FP8 parameter in place, not assign to its .data")
+        if not isinstance(values, Fp8Tensor):
+            gemms = 1 if self.blockwise else len(self.inverse_scales)
+            values = Fp8Tensor.quantize(values, gemms=gemms, blockwise=self.blockwise)
+        torch._C.TensorBase.data.__set__(self, values)  # type: ignore[attr-defined]
+        self.codes, self.inverse_scales = values.codes, values.inverse_scales
+        self._master, self._shares_scale = Master(values._master.writes), values._shares_scale
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        scales = "blockwise=True" if self.blockwise else f"gemms={len(self.inverse_scales)}"
+        gradient = ", requires_grad=True" if self.requires_grad else ""
+        return f"Fp8Tensor(shape={list(self.shape)}, {scales}, dtype={self.dtype}, device='{self.device}'{gradient})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _rebuild, (FORMAT_VERSION, self.codes, self.inverse_scales, *self._kind())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return _rebuild(FORMAT_VERSION, self.codes.clone(), self.inverse_scales.clone(), *self._kind())
+
+    def _kind(self) -> tuple[torch.dtype, bool, bool]:
+        return self.dtype, self.requires_grad, isinstance(self, torch.nn.Parameter)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["codes", "inverse_scales"], self.dtype
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], dtype: Any, size: Any, stride: Any) -> "Fp8Tensor":
+        return Fp8Tensor(inner["codes"], inner["inverse_scales"], dtype)
+
+    def __coerce_same_metadata_as_tangent__(self, metadata: Any, expected_type: type | None = None) -> Tensor | None:
+        return self.dequantize() if expected_type is Tensor else None
+
+
+class _View(_Coded):
+    """Any view but whole rows. It follows its source and refuses writes, where a copy would lose them silently."""
+
+    source: Fp8Tensor
+
+    @staticmethod
+    def __new__(cls, codes: Tensor, source: Fp8Tensor) -> "_View":
+        self = cls._around(codes, source.dtype)
+        self.source = source
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(_values(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _values(self).clone().__reduce_ex__(protocol)
+
+
+class _Dequantize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Fp8Tensor) -> Tensor:
+        return decode(weight.codes, weight.inverse_scales, weight.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def _rebuild(version: int, *fields: Any) -> Tensor:
+    """Checkpoints name this function, so it keeps its name and its module."""
+    if version != FORMAT_VERSION:
+        raise ValueError(f"this FP8 weight has format version {version}, but fusedops reads version {FORMAT_VERSION}")
+    codes, inverse_scales, dtype, requires_grad, is_parameter = fields
+    check_codes(codes, inverse_scales, dtype)
+    weight = Fp8Tensor(codes, inverse_scales, dtype)
+    return torch.nn.Parameter(weight, requires_grad) if is_parameter else weight.requires_grad_(requires_grad)
+
+
+torch.serialization.add_safe_globals([_rebuild])
+
+
+def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if op is aten._has_compatible_shallow_copy_type.default:
+        return type(args[0]) is type(args[1])
+    # Composite ops, such as `to` and `reshape`, arrive whole in inference mode.
+    if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+        return result
+    first, name = args[0] if args else None, op.overloadpacket
+    if op.is_view and isinstance(first, _Coded):
+        if op is aten.view.dtype:
+            raise TypeError(f"an FP8 weight cannot be viewed as {args[1]}; its bytes are `weight.codes`")
+        with torch.inference_mode(first.is_inference()):  # a view is of its source's kind
+            return tree_map_only(Tensor, lambda codes: _view(first, codes), op(first.codes, *args[1:], **kwargs))
+    if written := _written(op, args, kwargs):
+        return _write(op, args, kwargs, written)
+    if isinstance(first, Fp8Tensor) and not first._master.stepping:
+        if name in (aten.clone, aten._to_copy) and (dtype := kwargs.get("dtype") or first.dtype) in DTYPES:
+            move = {"device": kwargs.get("device"), "non_blocking": kwargs.get("non_blocking", False), "copy": True}
+            return Fp8Tensor(first.codes.to(**move), first.inverse_scales.to(**move), dtype)
+        if name is aten.empty_like and first.is_meta and (device := kwargs.get("device")) not in (None, first.device):
+            parts = (torch.zeros_like(part, device=device) for part in (first.codes, first.inverse_scales))
+            return Fp8Tensor(*parts, first.dtype)  # Module.to_empty
+    if name in _NEED_NO_VALUES:
+        return op(first.codes, *args[1:], **{**kwargs, "dtype": kwargs.get("dtype") or first.dtype})
+    args, kwargs = tree_map_only(_Coded, _values, (args, kwargs))
+    return op(*args, **kwargs)
+
+
+def _values(tensor: Any) -> Tensor:
+    if isinstance(tensor, _View):
+        offset = tensor.storage_offset() - tensor.source.storage_offset()
+        return _values(tensor.source).as_strided(tensor.shape, tensor.stride(), offset)
+    if tensor._master.stepping:
+        return tensor._master.values(tensor)
+    return decode(tensor.codes, tensor.inverse_scales, tensor.dtype)
+
+
+def _view(of: Any, codes: Tensor) -> Tensor:
+    """Rows keep their bytes and scales, if they are whole GEMMs or lie within one."""
+    source = of.source if isinstance(of, _View) else of
+    (rows, inputs), offset = source.shape, codes.storage_offset() - source.storage_offset()
+    if codes.shape == source.shape and codes.is_contiguous():
+        alias = Fp8Tensor(codes, source.inverse_scales, source.dtype)
+        alias._master, alias._shares_scale = source._master, source._shares_scale
+        return alias
+    if codes.shape[1:] != (inputs,) or not codes.numel() or not codes.is_contiguous() or offset % inputs:
+        return _View(codes, source)
+    each, begin = rows // len(source.inverse_scales), offset // inputs
+    end = begin + len(codes)
+    first, last, whole = begin // each, (end - 1) // each, begin % each == end % each == 0
+    if source._master.stepping or not (whole or first == last):
+        return _View(codes, source)
+    part = Fp8Tensor(codes, source.inverse_scales[first : last + 1], source.dtype)
+    part._master, part._shares_scale = Master(source._master.writes), source._shares_scale or not whole
+    return part
+
+
+def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    outputs = [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    return [each for each in tree_leaves(outputs) if isinstance(each, _Coded)]
+
+
+def _check_write(op: Any, target: Any) -> None:
+    name = op.overloadpacket.__name__
+    if torch.Tag.inplace_view in op.tags:
+        raise RuntimeError(f"{name}: an FP8 weight cannot change its shape or memory in place")
+    if isinstance(target, _View) or target._shares_scale:
+        raise RuntimeError(f"{name}: this part of an FP8 weight shares its scale with other values; {_HOW_TO_ASSIGN}")
+    if not target._master.stepping and op.overloadpacket not in _ASSIGNMENTS:
+        raise RuntimeError(
+            f"{name}: small changes to an FP8 weight would round away. Make them in the step() of a "
+            f"torch.optim.Optimizer, which keeps a master weight, or {_HOW_TO_ASSIGN}"
+        )
+
+
+def _write(op: Any, args: Any, kwargs: dict[str, Any], written: list[Any]) -> Any:
+    for target in written:
+        _check_write(op, target)
+    for target in written:
+        target._master.writes.count += 1
+    if op is aten.copy_.default and _takes_bytes(*args[:2]):
+        args[0].codes.copy_(args[1].codes)
+        args[0].inverse_scales.copy_(args[1].inverse_scales)
+        return args[0]
+    values = {id(target): _values(target) for target in written}
+    args, kwargs = tree_map_only(_Coded, lambda each: values[id(each)] if id(each) in values else _values(each), (args, kwargs))
+    result = op(*args, **kwargs)
+    for target in written:
+        encode(values[id(target)], target.codes, target.inverse_scales)
+    targets = {id(values[id(target)]): target for target in written}
+    return tree_map_only(Tensor, lambda each: targets.get(id(each), each), result)
+
+
+def _takes_bytes(target: Fp8Tensor, source: Any) -> bool:
+    if not isinstance(source, Fp8Tensor) or target._master.stepping:
+        return False
+    return source.shape == target.shape and source.inverse_scales.shape == target.inverse_scales.shape
