@@ -2,6 +2,7 @@
 
 from fusedops.fp8.context import fp8_autocast, fp8_model_init, is_fp8_available, is_mxfp8_available, reset
 from fusedops.fp8.linear import fp8_linear
+from fusedops.fp8.parameter import Fp8Tensor
 from fusedops.fp8.recipe import DelayedScaling, Float8CurrentScaling, Format, MXFP8BlockScaling, Recipe
 from fusedops.fp8.scaling import Scaling
 
@@ -9,6 +10,7 @@ __all__ = [
     "DelayedScaling",
     "Float8CurrentScaling",
     "Format",
+    "Fp8Tensor",
     "MXFP8BlockScaling",
     "Recipe",
     "Scaling",
