@@ -37,6 +37,10 @@ _NEED_NO_VALUES = {
     aten.new_full,
 }
 _HOW_TO_ASSIGN = "edit `values = weight.dequantize()`, then call `weight.copy_(values)`, which rounds to nearest"
+_NO_MEMORY = (
+    "an FP8 weight has no memory in its dtype. Use `weight.dequantize()`; to give it to a layer, "
+    "assign `layer.weight = Parameter(weight)`, not `layer.weight.data = weight`"
+)
 
 
 class _Coded(Tensor):
@@ -49,6 +53,8 @@ class _Coded(Tensor):
         self = Tensor._make_wrapper_subclass(
             cls, codes.shape, codes.stride(), codes.storage_offset(), dtype=dtype, device=codes.device
         )
+        # Or what reads its memory directly, as after `ordinary.data = weight`, would crash the process.
+        torch._C._set_storage_data_ptr_access_error_msg(self.untyped_storage()._cdata, _NO_MEMORY)
         self.codes = codes
         return self
 
@@ -78,8 +84,10 @@ class Fp8Tensor(_Coded):
     @staticmethod
     def quantize(values: Tensor, *, gemms: int = 1, blockwise: bool = False) -> "Fp8Tensor":
         """The nearest FP8 values. A layer's parameter is `Parameter(Fp8Tensor.quantize(initial, ...))`."""
-        with torch.no_grad():
-            return Fp8Tensor(*empty_codes(values, gemms, blockwise), values.dtype).copy_(values)  # type: ignore[return-value]
+        codes, scales = empty_codes(values, gemms, blockwise)
+        plain = _values(values) if isinstance(values, _Coded) else values
+        encode(plain.detach().contiguous(), codes, scales)
+        return Fp8Tensor(codes, scales, values.dtype)
 
     @property
     def blockwise(self) -> bool:
@@ -104,6 +112,14 @@ class Fp8Tensor(_Coded):
         torch._C.TensorBase.data.__set__(self, values)  # type: ignore[attr-defined]
         self.codes, self.inverse_scales = values.codes, values.inverse_scales
         self._master, self._shares_scale = Master(values._master.writes), values._shares_scale
+
+    def share_memory_(self) -> "Fp8Tensor":
+        self.codes.share_memory_()
+        self.inverse_scales.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.codes.is_shared()
 
     def __repr__(self) -> str:  # type: ignore[override]
         scales = "blockwise=True" if self.blockwise else f"gemms={len(self.inverse_scales)}"
@@ -144,6 +160,9 @@ class _View(_Coded):
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(_values(self))
 
+    def __format__(self, spec: str) -> str:
+        return format(_values(self), spec)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _values(self).clone().__reduce_ex__(protocol)
 
@@ -172,8 +191,6 @@ torch.serialization.add_safe_globals([_rebuild])
 
 
 def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if op is aten._has_compatible_shallow_copy_type.default:
-        return type(args[0]) is type(args[1])
     # Composite ops, such as `to` and `reshape`, arrive whole in inference mode.
     if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
         return result
@@ -244,7 +261,7 @@ def _check_write(op: Any, target: Any) -> None:
         raise RuntimeError(f"{name}: this part of an FP8 weight shares its scale with other values; {_HOW_TO_ASSIGN}")
     if not target._master.stepping and op.overloadpacket not in _ASSIGNMENTS:
         raise RuntimeError(
-            f"{name}: small changes to an FP8 weight would round away. Make them in the step() of a "
+            f"{name}: small changes to an FP8 weight would round away. Make them in the uncompiled step() of a "
             f"torch.optim.Optimizer, which keeps a master weight, or {_HOW_TO_ASSIGN}"
         )
 
@@ -259,7 +276,8 @@ def _write(op: Any, args: Any, kwargs: dict[str, Any], written: list[Any]) -> An
         args[0].inverse_scales.copy_(args[1].inverse_scales)
         return args[0]
     values = {id(target): _values(target) for target in written}
-    args, kwargs = tree_map_only(_Coded, lambda each: values[id(each)] if id(each) in values else _values(each), (args, kwargs))
+    args, kwargs = tree_map_only(_Coded, lambda each: values.get(id(each), each), (args, kwargs))
+    args, kwargs = tree_map_only(_Coded, _values, (args, kwargs))
     result = op(*args, **kwargs)
     for target in written:
         encode(values[id(target)], target.codes, target.inverse_scales)

@@ -24,8 +24,8 @@ def empty_codes(values: Tensor, gemms: int, blockwise: bool) -> tuple[Tensor, Te
         raise ValueError(f"an FP8 weight is a matrix, but the values have shape {list(values.shape)}")
     if gemms < 1 or values.shape[0] % gemms:
         raise ValueError(f"an FP8 weight's {values.shape[0]} rows cannot be shared evenly among {gemms} GEMMs")
-    codes = values.new_zeros(values.shape, dtype=torch.uint8)
-    return codes, codes.new_zeros(_blocks(codes)) if blockwise else codes.new_ones(gemms, dtype=torch.float32)
+    codes = values.new_empty(values.shape, dtype=torch.uint8)
+    return codes, codes.new_empty(_blocks(codes)) if blockwise else codes.new_empty(gemms, dtype=torch.float32)
 
 
 def check_codes(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> None:
