@@ -102,31 +102,34 @@ class LayerFunction(Function):
         else:
             weights = _by_gemm(weights, batch)
             products.grouped(backend, rows, weights, offsets, _by_gemm(biases, batch), out=as_matrix(y))
-        ctx.save_for_backward(x, offsets, *parameters, *weights)
+        asked = ctx.needs_input_grad
+        kept = x if any(asked[_SETTINGS : _SETTINGS + count]) else None
+        ctx.save_for_backward(kept, offsets, *parameters[:count], *(weights if asked[0] else ()))
         ctx.count, ctx.main_grads = count, main_grads
+        ctx.bias_dtype = _gradient_dtype(parameters[count], x) if biases else None
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, offsets, *saved = ctx.saved_tensors
-        backend, count, asked = backend_of(x), ctx.count, ctx.needs_input_grad
-        parameters, weights, needed = saved[:-count], saved[-count:], asked[_SETTINGS:]
+        backend, count, asked = backend_of(dy), ctx.count, ctx.needs_input_grad
+        parameters, weights, needed = saved[:count], saved[count:], asked[_SETTINGS:]
         rows = backend.dense_rows(as_matrix(dy))
         dx = None
         gradients: list[Tensor | None] = [None] * len(needed)
         if asked[0]:
-            dx = backend.empty(x, x.shape)
+            dx = backend.empty(dy, (*dy.shape[:-1], weights[0].shape[-1]))
             if offsets is None:
                 dense.product(backend, rows, weights[0].T, as_matrix(dx))
             else:
                 products.grouped(backend, rows, [weight.mT for weight in weights], offsets, out=as_matrix(dx))
-        if any(needed[:count]):
+        if x is not None:
             inputs = backend.dense_rows(as_matrix(x))
             gradients[:count] = _weight_gradients(backend, ctx, rows, inputs, offsets, parameters[0], needed[:count])
         if any(needed[count:]):
-            joined = backend.empty(x, (count * ctx.batch, rows.shape[1]), _gradient_dtype(parameters[count], x))
+            joined = backend.empty(dy, (count * ctx.batch, rows.shape[1]), ctx.bias_dtype)
             backend.kernels.grouped_bias_gradient(rows, offsets, None, None, joined)
-            gradients[count:] = joined.view(count, ctx.batch * rows.shape[1]).unbind()
+            gradients[count:] = joined.view(count, -1).unbind()
         return first_order(ctx, (dx, None, None, None, None, *gradients), (dy, x, *parameters))
 
 
