@@ -164,3 +164,23 @@ bool fo_read_array(const char *name, PyObject *object, bool written, fo_call *ca
   return array->exchange->dltensor_from_py_object_no_sync(object, &array->view.tensor) == 0 ||
          refuse_unreadable(name, error);
 }
+
+bool fo_split_rows(const char *name, int64_t batch, bool transposed, fo_array *array, fo_error *error) {
+  DLTensor *tensor = &array->view.tensor;
+  int rank = tensor->ndim;
+  if (rank < 1 + transposed || rank > 2 || !tensor->shape) {
+    return fo_refuse(error, "%s has an array of %d dimensions, which cannot be split into groups", name, rank);
+  }
+  int64_t rows = tensor->shape[0] / batch, columns = rank == 2 ? tensor->shape[1] : 1, group_stride = 0;
+  int64_t row_stride = tensor->strides ? tensor->strides[0] : columns;
+  int64_t column_stride = tensor->strides && rank == 2 ? tensor->strides[1] : 1;
+  if (tensor->shape[0] % batch != 0 || __builtin_mul_overflow(rows, row_stride, &group_stride)) {
+    return fo_refuse(error, "%s has an array of %lld rows, which cannot be split into %lld groups", name,
+                     (long long)tensor->shape[0], (long long)batch);
+  }
+  array->shape[0] = batch, array->strides[0] = group_stride;
+  array->shape[1 + transposed] = rows, array->strides[1 + transposed] = row_stride;
+  array->shape[2 - transposed] = columns, array->strides[2 - transposed] = column_stride;
+  tensor->ndim = rank + 1, tensor->shape = array->shape, tensor->strides = array->strides;
+  return true;
+}

@@ -6,7 +6,7 @@
 typedef struct {
   fo_view view;  // valid until Python code runs again
   const DLPackExchangeAPI *exchange;
-  int64_t shape[FO_MAX_RANK], strides[FO_MAX_RANK];  // what the view points at, for NumPy
+  int64_t shape[FO_MAX_RANK], strides[FO_MAX_RANK];  // what the view points at, for NumPy and for split rows
 } fo_array;
 
 // Returns false with a Python exception set.
@@ -14,6 +14,9 @@ bool fo_array_init(void);
 
 // Returns false with either `error` filled in or a Python exception set.
 bool fo_read_array(const char *name, PyObject *object, bool written, fo_call *call, fo_array *array, fo_error *error);
+
+// Views a vector or matrix as `batch` of them, one below another, each transposed if asked.
+bool fo_split_rows(const char *name, int64_t batch, bool transposed, fo_array *array, fo_error *error);
 
 // Refuses `object` as not being `expected`, by the name of its type.
 bool fo_refuse_object(const char *name, PyObject *object, const char *expected, fo_error *error);

@@ -10,9 +10,12 @@
 // "b" is uint8.
 // Dimensions: equal names have equal sizes, and a number is a fixed size. A "?" after the first lets it be missing,
 // which counts as size 1. "..." stands for any leading dimensions, equal in all its users, before one named one.
-// A LIST role takes one array, or a list of arrays of one dtype, shape and strides as if they were joined along the
-// first dimension, which they may lack; see `listed` in tensor.h. For an OPTIONAL_LIST_IN, an empty list is as None. A
-// CHOICE lists its strings in place of dimensions, and arrives as an index into them.
+// A CHOICE lists its strings in place of dimensions, and arrives as an index into them.
+//
+// A LIST role takes one array, or a list of arrays of one dtype, shape and strides, as if they were joined along the
+// first dimension, which they may lack; see `listed` in tensor.h. For an OPTIONAL_LIST_IN, an empty list is as None.
+// In place of a list, (list, batch, transposed) splits each array's rows into `batch` groups, and may swap the last two
+// dimensions: making such views costs the caller more than a launch.
 #pragma once
 
 #include <stddef.h>

@@ -49,15 +49,33 @@ static void join_groups(fo_tensor *tensor, int64_t groups, fo_call *call) {
   call->room += groups;
 }
 
+// How to view each array of a list. A batch of 0 leaves it as it is.
+typedef struct {
+  int64_t batch;
+  bool transposed;
+} part_view;
+
+static bool read_part(const fo_argument *argument, PyObject *object, part_view how, fo_call *call, fo_array *array,
+                      fo_error *error) {
+  if (!read_array(argument, object, call, array, error)) return false;
+  return how.batch == 0 || fo_split_rows(argument->name, how.batch, how.transposed, array, error);
+}
+
 static bool unpack_list(const fo_signature *signature, int index, PyObject *list, fo_call *call, fo_tensor *tensor,
                         fo_error *error) {
   const fo_argument *argument = &signature->kernel->arguments[index];
+  part_view how = {0};
+  if (PyTuple_Check(list) && PyTuple_Size(list) == 3 && is_list(PyTuple_GetItem(list, 0))) {
+    how = (part_view){PyLong_AsLongLong(PyTuple_GetItem(list, 1)), PyTuple_GetItem(list, 2) == Py_True};
+    if (how.batch < 1) return fo_refuse(error, "%s must have a positive batch", argument->name);
+    list = PyTuple_GetItem(list, 0);
+  }
   PyObject *parts = held_items(argument->name, list, call, error);
   if (!parts) return false;
   Py_ssize_t count = PyTuple_Size(parts);
   if (count == 0) return fo_is_optional(argument->role) || fo_refuse(error, "%s is an empty list", argument->name);
   fo_array array;
-  if (!read_array(argument, PyTuple_GetItem(parts, 0), call, &array, error) ||
+  if (!read_part(argument, PyTuple_GetItem(parts, 0), how, call, &array, error) ||
       !fo_validate(signature, index, &array.view, count, &call->agreed, tensor, error)) {
     return false;
   }
@@ -69,7 +87,7 @@ static bool unpack_list(const fo_signature *signature, int index, PyObject *list
   }
   for (Py_ssize_t part = 0; part < count; part++) {
     int64_t start = 0;
-    if (part > 0 && !(read_array(argument, PyTuple_GetItem(parts, part), call, &array, error) &&
+    if (part > 0 && !(read_part(argument, PyTuple_GetItem(parts, part), how, call, &array, error) &&
                       fo_validate_part(signature, index, &array.view, part, tensor, &call->agreed, &start, error))) {
       return false;
     }

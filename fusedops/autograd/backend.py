@@ -45,11 +45,17 @@ for _kernel, _table in _C.KERNELS.items():
 
 
 def _as_list(arrays: Any) -> list[Tensor]:
-    return [] if arrays is None else list(arrays) if isinstance(arrays, (list, tuple)) else [arrays]
+    if not isinstance(arrays, (list, tuple)):
+        return [] if arrays is None else [arrays]
+    if not arrays or not isinstance(arrays[0], (list, tuple)):
+        return list(arrays)
+    parts, batch, transposed = arrays
+    views = [torch.unflatten(part, 0, (batch, -1)) for part in parts]
+    return [view.mT for view in views] if transposed else views
 
 
 def _dispatched(kernel: str) -> Callable[..., None]:
-    """The binding takes a lone array or None for a list, but a schema does not."""
+    """A schema takes only a plain list where the binding has several forms; see csrc/kernel.h."""
     op = getattr(torch.ops.fusedops, kernel)
     are_lists = tuple("list" in role for _, role, _, _ in _C.KERNELS[kernel])
 

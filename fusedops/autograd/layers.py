@@ -39,16 +39,12 @@ def _operands(parameters: Sequence[Tensor], cast: torch.dtype | None) -> Sequenc
     """As one launch can take them. They are copied only for another dtype, or if their strides differ."""
     strides = parameters[0].stride()
     for each in parameters:
-        if isinstance(each, Fp8Tensor) or (cast and each.dtype is not cast) or each.stride() != strides:
+        if type(each) is Fp8Tensor or each.stride() != strides or (cast and each.dtype is not cast):
             break
     else:
         return parameters
     values = [each.dequantize() if isinstance(each, Fp8Tensor) else each for each in parameters]
     return [(each.to(cast) if cast and each.dtype is not torch.float64 else each).contiguous() for each in values]
-
-
-def _by_gemm(parameters: Sequence[Tensor], batch: int) -> Sequence[Tensor]:
-    return parameters if batch == 1 else [torch.unflatten(each, 0, (batch, -1)) for each in parameters]
 
 
 def _gradient_dtype(parameter: Tensor, x: Tensor) -> torch.dtype:
@@ -57,22 +53,25 @@ def _gradient_dtype(parameter: Tensor, x: Tensor) -> torch.dtype:
 
 
 def _weight_gradients(
-    backend: Backend, ctx: Any, dy: Tensor, x: Tensor, offsets: Tensor | None, weight: Tensor, needed: Sequence[bool]
+    backend: Backend, ctx: Any, dy: Tensor, x: Tensor, offsets: Tensor | None, weight: Tensor
 ) -> Sequence[Tensor | None]:
     """The gradients are parts of one allocation, which costs the host far less than one each."""
-    count, main_grads, dtype = len(needed), ctx.main_grads, _gradient_dtype(weight, x)
+    count, batch, main_grads = ctx.settings
+    x = backend.dense_rows(as_matrix(x))
     if main_grads is not None:
+        needed = ctx.needs_input_grad[_SETTINGS : _SETTINGS + count]
         targets, accumulate = main_grads.targets(needed), main_grads.accumulate
         if offsets is None:
             dense.product(backend, dy.T, x.T, targets[0], accumulate=accumulate)
         else:
-            products.weight_gradient(backend, dy, x, offsets, _by_gemm(targets, ctx.batch), accumulate=accumulate)
+            products.weight_gradient(backend, dy, x, offsets, (targets, batch, False), accumulate=accumulate)
         return main_grads.stand_ins(needed)
+    rows, inputs = weight.shape
+    joined = backend.empty(x, (count * rows, inputs), _gradient_dtype(weight, x))
     if offsets is None:
-        return (dense.product(backend, dy.T, x.T, backend.empty(x, weight.shape, dtype)),)
-    joined = backend.empty(x, (count * ctx.batch, dy.shape[1], x.shape[1]), dtype)
-    products.weight_gradient(backend, dy, x, offsets, joined)
-    return (joined if ctx.batch == 1 else joined.view(count, *weight.shape)).unbind()
+        return (dense.product(backend, dy.T, x.T, joined),)
+    products.weight_gradient(backend, dy, x, offsets, ([joined], count * batch, False))
+    return torch.unsafe_split_with_sizes(joined, [rows] * count)
 
 
 class LayerFunction(Function):
@@ -91,46 +90,46 @@ class LayerFunction(Function):
         main_grads: MainGrads | None,
         *parameters: Tensor,
     ) -> Tensor:
-        backend = backend_of(x)
-        weights, biases = _operands(parameters[:count], cast), parameters[count:]
-        biases = biases and _operands(biases, cast)
-        ctx.batch = batch = 1 if offsets is None else offsets.shape[0] // count
-        y = backend.empty(x, (*x.shape[:-1], weights[0].shape[0] // batch))
-        rows = backend.dense_rows(as_matrix(x))
+        backend, given, biases = backend_of(x), parameters[:count], parameters[count:]
+        if biases:
+            ctx.bias_dtype, biases = _gradient_dtype(biases[0], x), tuple(_operands(biases, cast))
+        weights = _operands(given, cast)
+        batch = 1 if offsets is None else offsets.shape[0] // count
+        *leading, _ = x.shape
+        y = backend.empty(x, (*leading, weights[0].shape[0] // batch))
+        rows, out = (x, y) if len(leading) == 1 else (as_matrix(x), as_matrix(y))
+        rows = backend.dense_rows(rows)
         if offsets is None:
-            dense.product(backend, rows, weights[0], as_matrix(y), biases[0] if biases else None)
+            dense.product(backend, rows, weights[0], out, biases[0] if biases else None)
         else:
-            weights = _by_gemm(weights, batch)
-            products.grouped(backend, rows, weights, offsets, _by_gemm(biases, batch), out=as_matrix(y))
+            products.grouped(backend, rows, (weights, batch, False), offsets, (biases, batch, False), out=out)
         asked = ctx.needs_input_grad
-        kept = x if any(asked[_SETTINGS : _SETTINGS + count]) else None
-        ctx.save_for_backward(kept, offsets, *parameters[:count], *(weights if asked[0] else ()))
-        ctx.count, ctx.main_grads = count, main_grads
-        ctx.bias_dtype = _gradient_dtype(parameters[count], x) if biases else None
+        copies = weights if weights is not given and asked[0] else ()
+        ctx.save_for_backward(x if any(asked[_SETTINGS : _SETTINGS + count]) else None, offsets, *given, *copies)
+        ctx.settings = count, batch, main_grads
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        x, offsets, *saved = ctx.saved_tensors
-        backend, count, asked = backend_of(dy), ctx.count, ctx.needs_input_grad
-        parameters, weights, needed = saved[:count], saved[count:], asked[_SETTINGS:]
-        rows = backend.dense_rows(as_matrix(dy))
+        x, offsets, *weights = ctx.saved_tensors
+        backend, (count, batch, _), asked = backend_of(dy), ctx.settings, ctx.needs_input_grad
+        *leading, outputs = dy.shape
+        rows = backend.dense_rows(dy if len(leading) == 1 else as_matrix(dy))
         dx = None
-        gradients: list[Tensor | None] = [None] * len(needed)
         if asked[0]:
-            dx = backend.empty(dy, (*dy.shape[:-1], weights[0].shape[-1]))
+            dx = backend.empty(dy, (*leading, weights[0].shape[1]))
+            out = dx if len(leading) == 1 else as_matrix(dx)
             if offsets is None:
-                dense.product(backend, rows, weights[0].T, as_matrix(dx))
+                dense.product(backend, rows, weights[-1].T, out)
             else:
-                products.grouped(backend, rows, [weight.mT for weight in weights], offsets, out=as_matrix(dx))
-        if x is not None:
-            inputs = backend.dense_rows(as_matrix(x))
-            gradients[:count] = _weight_gradients(backend, ctx, rows, inputs, offsets, parameters[0], needed[:count])
-        if any(needed[count:]):
-            joined = backend.empty(dy, (count * ctx.batch, rows.shape[1]), ctx.bias_dtype)
-            backend.kernels.grouped_bias_gradient(rows, offsets, None, None, joined)
-            gradients[count:] = joined.view(count, -1).unbind()
-        return first_order(ctx, (dx, None, None, None, None, *gradients), (dy, x, *parameters))
+                products.grouped(backend, rows, (weights[-count:], batch, True), offsets, out=out)
+        dweights = (None,) * count if x is None else _weight_gradients(backend, ctx, rows, x, offsets, weights[0])
+        dbiases: Sequence[Tensor] = ()
+        if any(asked[_SETTINGS + count :]):
+            joined = backend.empty(dy, (count * batch * outputs,), ctx.bias_dtype)
+            backend.kernels.grouped_bias_gradient(rows, offsets, None, None, joined.view(-1, outputs))
+            dbiases = torch.unsafe_split_with_sizes(joined, [batch * outputs] * count)
+        return first_order(ctx, (dx, None, None, None, None, *dweights, *dbiases), (dy, x, *weights))
 
 
 def layer_product(

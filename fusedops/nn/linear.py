@@ -78,8 +78,7 @@ class _Layer(ScaledModule):
     def _named(self, names: Sequence[str]) -> list[Tensor]:
         """Those that are not None. Pruning and sharding put other attributes in the parameters' place."""
         own = self._parameters  # Several times quicker than `getattr`.
-        found = [own[name] if name in own else getattr(self, name) for name in names]
-        return [each for each in found if each is not None]
+        return [each for name in names if (each := own[name] if name in own else getattr(self, name)) is not None]
 
     def _checked_weights(self, x: Tensor) -> list[Tensor]:
         weights = self._named(self._weight_names)
