@@ -10,16 +10,20 @@ from torch.compiler import is_dynamo_compiling
 from fusedops.autograd.backend import backend_of
 from fusedops.autograd.function import Function, cast_for_products, first_order
 from fusedops.autograd.function import call as apply
-from fusedops.fp8.call import Call, by_gemm
+from fusedops.autograd.layers_main_grad import MainGrads
+from fusedops.fp8.call import Call, Kept, Operand, by_gemm
 from fusedops.fp8.scaling import EAGER_ONLY
+from fusedops.ops.dense import as_matrix
 from fusedops.ops.operands import require_like
+
+_SETTINGS = 3  # Fp8LinearFunction's arguments before the parameters
 
 
 class _Options(NamedTuple):
     call: Call
     weights: int  # how many of the parameters
     is_first_microbatch: bool | None
-    main_grads: bool
+    main_grads: MainGrads | None
     grad_enabled: bool  # `needs_input_grad` ignores no_grad
 
 
@@ -55,11 +59,10 @@ def _run(
 ) -> Tensor:
     biases = cast_for_products(*biases) if biases else ()
     outputs = _check(x, weights, biases, offsets, call)
-    options = _Options(call, len(weights), is_first_microbatch, main_grads, torch.is_grad_enabled())
-    if x.ndim == 2:
-        return apply(Fp8LinearFunction, x, offsets, options, *weights, *biases)
-    rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
-    return apply(Fp8LinearFunction, rows, offsets, options, *weights, *biases).view(*x.shape[:-1], outputs)
+    fused = MainGrads(weights, is_first_microbatch) if main_grads else None
+    options = _Options(call, len(weights), is_first_microbatch, fused, torch.is_grad_enabled())
+    y, _ = apply(Fp8LinearFunction, as_matrix(x), offsets, options, *weights, *biases)
+    return y if x.ndim == 2 else y.view(*x.shape[:-1], outputs)
 
 
 _run_eagerly = torch.compiler.disable(_run, reason=EAGER_ONLY)
@@ -96,67 +99,64 @@ def _check(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], offse
 
 
 class Fp8LinearFunction(Function):
-    """Keeps one byte a value of x and of the weights, and of each only if the other's gradient is needed."""
+    """Keeps x and the weights only as quantised, and each only if the other's gradient is needed.
+
+    So an empty second output stands for them: through it a second derivative reaches `first_order`, and is refused.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, offsets: Tensor | None, options: _Options, *parameters: Tensor) -> Tensor:
-        call, weights, biases = options.call, parameters[: options.weights], parameters[options.weights :]
-        needs_dx = options.grad_enabled and ctx.needs_input_grad[0]
-        needs_dweights = options.grad_enabled and any(ctx.needs_input_grad[3 : 3 + options.weights])
+    def forward(ctx: Any, x: Tensor, offsets: Tensor | None, options: _Options, *parameters: Tensor) -> Any:
+        call, count, asked = options.call, options.weights, ctx.needs_input_grad
+        weights, biases = parameters[:count], parameters[count:]
+        needs_dx = options.grad_enabled and asked[0]
+        needs_dweights = options.grad_enabled and any(asked[_SETTINGS:][:count])
         x8 = call.cast_input(x, offsets, for_weight_gradient=needs_dweights)
         w8 = call.cast_weights(weights, is_first_microbatch=options.is_first_microbatch, for_input_gradient=needs_dx)
-        bias = [each.view(call.gemms // len(biases), -1) for each in biases]
-        y = call.product(x8, w8, offsets, bias or None, call.dtype)
-        ctx.save_for_backward(offsets, *x8.kept, *w8.kept)
-        # Not saved as tensors: backward reads only their layout and attributes, which hooks would not keep.
-        ctx.options, ctx.weights, ctx.bias_shape = options, weights, biases[0].shape if biases else None
-        return y
+        bias = [each.view(call.gemms // count, -1) for each in biases]
+        y, anchor = call.product(x8, w8, offsets, bias or None, call.dtype), x.new_empty(0)
+        ctx.save_for_backward(offsets, anchor, *x8.kept, *w8.kept)
+        ctx.set_materialize_grads(False)
+        ctx.options, ctx.bias_shape = options, biases[0].shape if biases else None
+        ctx.weight_shape, ctx.weight_is_transposed = weights[0].shape, weights[0].stride(-1) > weights[0].stride(-2)
+        ctx.dweight_dtype = call.dtype if weights[0].dtype == call.dtype else torch.float32
+        return y, anchor
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        offsets, *kept = ctx.saved_tensors
-        options, weights, asked = ctx.options, ctx.weights, ctx.needs_input_grad
-        call, count = options.call, options.weights
-        needs_dx, trainable = asked[0], asked[3 : 3 + count]
-        dx, dweights, dbiases = None, [None] * count, ()
-        if any(trainable):
-            targets = _main_grads(weights, trainable) if options.main_grads else _empty_gradients(dy, weights, call)
-        if needs_dx or any(trainable):
-            dy8 = call.cast_gradient(dy, offsets, for_input_gradient=needs_dx, for_weight_gradient=any(trainable))
-        if needs_dx:
-            dx = call.input_gradient(dy8, kept[2:], offsets, weights[0].shape[-1], dy.dtype)
-        if any(trainable):
-            accumulate = options.main_grads and not options.is_first_microbatch
-            out = [by_gemm(target, call.gemms // count) for target in targets]
-            call.weight_gradient(dy8, kept[:2], offsets, out, accumulate=accumulate)
-            dweights = [
-                (_stand_in(weight) if options.main_grads else target) if needed else None
-                for weight, target, needed in zip(weights, targets, trainable, strict=True)
-            ]
-        if any(asked[3 + count :]):
-            backend = backend_of(dy)
-            dbias = backend.empty(dy, (call.gemms, dy.shape[1]))
-            backend.kernels.grouped_bias_gradient(backend.dense_rows(dy), offsets, None, None, dbias)
-            dbiases = dbias.view(count, *ctx.bias_shape).unbind()
-        return first_order(ctx, (dx, None, None, *dweights, *dbiases), (dy, dy.new_empty(0).requires_grad_()))
+    def backward(ctx: Any, dy: Tensor | None, _: Tensor | None) -> Any:
+        if dy is None:
+            return first_order(ctx, (), ())
+        offsets, anchor, *kept = ctx.saved_tensors
+        call, count, backend = ctx.options.call, ctx.options.weights, backend_of(dy)
+        needs_dx, needed = ctx.needs_input_grad[0], ctx.needs_input_grad[_SETTINGS:]
+        needs_dweights = any(needed[:count])
+        rows, dx = backend.dense_rows(dy), None
+        gradients: list[Tensor | None] = [None] * len(needed)
+        if needs_dx or needs_dweights:
+            dy8 = call.cast_gradient(rows, offsets, for_input_gradient=needs_dx, for_weight_gradient=needs_dweights)
+            if needs_dx:
+                dx = call.input_gradient(dy8, kept[2:], offsets, ctx.weight_shape[-1], dy.dtype)
+            if needs_dweights:
+                gradients[:count] = _weight_gradients(ctx, rows, dy8, kept[:2], offsets, needed[:count])
+        if any(needed[count:]):
+            dbias = backend.empty(rows, (call.gemms, rows.shape[1]))
+            backend.kernels.grouped_bias_gradient(rows, offsets, None, None, dbias)
+            gradients[count:] = dbias.view(count, *ctx.bias_shape).unbind()
+        return first_order(ctx, (dx, None, None, *gradients), (dy, anchor))
 
 
-def _empty_gradients(dy: Tensor, weights: Sequence[Tensor], call: Call) -> list[Tensor]:
-    backend, first = backend_of(dy), weights[0]
-    dtype = first.dtype if first.dtype == call.dtype else torch.float32
-    if first.stride(-2) == 1 and first.stride(-1) != 1:
-        return [backend.empty(dy, first.mT.shape, dtype).mT for _ in weights]
-    return [backend.empty(dy, first.shape, dtype) for _ in weights]
-
-
-def _main_grads(weights: Sequence[Tensor], trainable: Sequence[bool]) -> list[Tensor]:
-    found = [getattr(weight, "main_grad", None) if needed else None for weight, needed in zip(weights, trainable)]
-    like = next(each for each in found if each is not None)
-    return [torch.empty_like(like) if each is None else each for each in found]
-
-
-def _stand_in(weight):
-    if not hasattr(weight, "grad_added_to_main_grad"):
-        return None
-    weight.grad_added_to_main_grad = True
-    return torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
+def _weight_gradients(
+    ctx: Any, dy: Tensor, dy8: Operand, x: Kept, offsets: Tensor | None, needed: Sequence[bool]
+) -> Sequence[Tensor | None]:
+    call, main_grads = ctx.options.call, ctx.options.main_grads
+    if main_grads is not None:
+        targets = [by_gemm(target, call.gemms // len(needed)) for target in main_grads.targets(needed)]
+        call.weight_gradient(dy8, x, offsets, targets, accumulate=main_grads.accumulate)
+        return main_grads.stand_ins(needed)
+    backend, outputs, inputs = backend_of(dy), dy.shape[1], ctx.weight_shape[-1]
+    # In the weights' layout, or autograd would copy them. A transposed [batch * outputs, inputs] cannot be matched.
+    if ctx.weight_is_transposed and ctx.weight_shape[-2] == outputs:
+        joined = backend.empty(dy, (call.gemms, inputs, outputs), ctx.dweight_dtype).mT
+    else:
+        joined = backend.empty(dy, (call.gemms, outputs, inputs), ctx.dweight_dtype)
+    call.weight_gradient(dy8, x, offsets, joined)
+    return joined.view(len(needed), *ctx.weight_shape).unbind()
