@@ -164,7 +164,7 @@ def test_the_first_microbatch_overwrites_main_grad(device, recipe):
 
 @each_recipe
 @pytest.mark.parametrize("grad_enabled", [False, True])
-@pytest.mark.parametrize(("dx", "dweight", "dbias"), itertools.product([False, True], repeat=3))
+@pytest.mark.parametrize(("dx", "dweight", "dbias"), list(itertools.product([False, True], repeat=3)))
 def test_frozen_inputs_cost_nothing(recipe, grad_enabled, dx, dweight, dbias):
     layer, x = nn.Linear(32, 16), torch.randn(5, 32, requires_grad=dx)
     layer.weight.requires_grad_(dweight)

@@ -1,5 +1,6 @@
 """FP8 training written with torch alone: quantise each GEMM's operands, then multiply."""
 
+import math
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -32,8 +33,9 @@ def _narrow(values, fp8):
 def _round_blocks(matrix, fp8):
     rows, columns = matrix.shape
     blocks = F.pad(matrix.float(), (0, -columns % 32)).view(rows, (columns + 31) // 32, 32)
-    mantissa, exponent = torch.frexp(blocks.abs().amax(-1, keepdim=True).double() / torch.finfo(fp8).max)
-    exponent = exponent - (mantissa == 0.5).int()
+    mantissa, exponent = torch.frexp(blocks.abs().amax(-1, keepdim=True))
+    top_mantissa, top_exponent = math.frexp(torch.finfo(fp8).max)
+    exponent = exponent - top_exponent + (mantissa > top_mantissa).int()
     unit = ((exponent + 127) << 23).view(torch.float32)  # Not `exp2`, which need not be exact.
     return (_narrow(blocks / unit, fp8).float() * unit).flatten(1)[:, :columns]
 
