@@ -74,6 +74,14 @@ FO_INLINE uint8_t fo_to_fp8(int format, float value) {
 #endif
 }
 
+FO_INLINE uint16_t fo_to_fp8_pair(int format, float low, float high) {
+#ifdef FO_HAS_FP8_INSTRUCTIONS
+  return fo_convert_fp8_pair(format, low, high);
+#else
+  return (uint16_t)(fo_to_fp8(format, low) | fo_to_fp8(format, high) << 8);
+#endif
+}
+
 // Rounds away from zero with a probability equal to the fraction dropped, given uniform `noise`.
 FO_INLINE uint8_t fo_to_fp8_stochastically(int format, float value, uint32_t noise) {
   fo_fp8_layout layout = fo_layout_of(format);

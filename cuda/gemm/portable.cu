@@ -23,7 +23,9 @@ typedef struct {
   int64_t rows, depth;
   unsigned row_tiles, column_tiles;  // where the groups divide the rows, row_tiles is an upper bound
   bool groups_divide_depth, zero_rest;
-  group_starts weights, biases;  // the weights are b, or where the groups divide the depth, c
+  group_starts weights, biases;                  // the weights are b, or where the groups divide the depth, c
+  fo_tensor a_inverse_scales, b_inverse_scales;  // these three are for FP8 codes
+  int a_format;
 } gemm_problem;
 
 static __device__ __noinline__ void fill_with_nan(const fo_tensor &matrix) {
@@ -38,8 +40,13 @@ typedef struct {
   result_tile tile;  // has no rows where the block has nothing to do
   index_range depth;
   int64_t b_start;
-  float initial;
+  float initial, descale;
 } gemm_work;
+
+static __device__ __forceinline__ float descale_of(const gemm_problem &problem, int64_t group) {
+  const fo_tensor &a = problem.a_inverse_scales, &b = problem.b_inverse_scales;
+  return fo_load(&a, group * a.strides[0]) * fo_load(&b, group * b.strides[0]);
+}
 
 static __device__ __noinline__ gemm_work find_work(const gemm_problem &problem) {
   unsigned tiles = problem.row_tiles * problem.column_tiles, number = blockIdx.x % tiles;
@@ -47,7 +54,8 @@ static __device__ __noinline__ gemm_work find_work(const gemm_problem &problem) 
   unsigned band_height = (unsigned)fo_min(BAND, problem.row_tiles - band_top);
   int64_t row_tile = band_top + within % band_height, column = (int64_t)(within / band_height) * TILE;
 
-  gemm_work work = {};
+  gemm_work work = {.descale = 1.0f};
+  bool codes = problem.a.lines.dtype == FO_BYTE;
   work.tile.columns = {column, fo_min(column + TILE, problem.c.matrix.shape[1])};
   work.tile.accumulate = problem.c.accumulate;
   bool sound = grouped_rows(problem.offsets, problem.groups_divide_depth ? problem.depth : problem.rows) >= 0;
@@ -60,6 +68,11 @@ static __device__ __noinline__ gemm_work find_work(const gemm_problem &problem) 
       work.depth.first = fo_group_end(&problem.offsets, group - 1, problem.depth);
       work.depth.end = fo_group_end(&problem.offsets, group, problem.depth);
     }
+    if (codes && work.depth.first < work.depth.end) {
+      int64_t place = fo_fp8_first_place(group, work.depth.first);
+      work.depth = {place, place + work.depth.end - work.depth.first};
+      work.descale = descale_of(problem, group);
+    }
   } else if (sound) {
     group_rows found = find_row_tile<TILE>(problem.offsets, problem.rows, (int)row_tile);
     bool is_rest = fo_given(&problem.offsets) && found.group == problem.offsets.shape[0];
@@ -69,6 +82,7 @@ static __device__ __noinline__ gemm_work find_work(const gemm_problem &problem) 
       work.tile.bias_start = problem.biases[found.group];
       work.tile.biased = fo_given(&problem.c.bias);
       work.depth.end = problem.depth;
+      if (codes) work.descale = descale_of(problem, found.group);
     }
   } else {
     fill_with_nan(problem.c.matrix);
@@ -108,11 +122,18 @@ static __global__ void __launch_bounds__(TILE_THREADS, 2) portable_gemm(const __
       commit_copies();
       if (step < 0 || !warp_has_work) continue;
       const char *stage = ring + (unsigned)step % STAGES * STAGE_BYTES;
-      if constexpr (TENSOR_CORES) {
+      if constexpr (T == FO_BYTE) {
+        multiply_codes(problem.a_format, stage, stage + OPERAND_BYTES, sums);
+      } else if constexpr (TENSOR_CORES) {
         multiply_on_tensor_cores<T, A_DEPTH_MAJOR, B_DEPTH_MAJOR>(stage, stage + OPERAND_BYTES, sums);
       } else {
         multiply_in_fp32<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(stage, stage + OPERAND_BYTES, sums);
       }
+    }
+    if constexpr (T == FO_BYTE) {
+      float descale = work.descale * (widening_factor(problem.a_format) * widening_factor(FO_E4M3));
+#pragma unroll
+      for (int i = 0; i < QUARTER * QUARTER / WARP; i++) sums.fragment[i / 32][i / 4 % 8][i % 4] *= descale;
     }
     __syncthreads();  // the sums take the ring's place
     share_sums(sums, (float *)ring);
@@ -139,50 +160,91 @@ static void launch(gemm_problem &problem, int64_t row_tiles, int64_t copies, boo
   problem.row_tiles = (unsigned)fo_max(row_tiles, 1);
   problem.column_tiles = (unsigned)fo_ceil_div(c.shape[1], TILE);
   fo_dtype dtype = problem.a.lines.dtype;
-  auto kernel = dtype == FO_BF16  ? kernel_for<FO_BF16, true>(problem)
-                : dtype == FO_F16 ? kernel_for<FO_F16, true>(problem)
-                : tf32            ? kernel_for<FO_F32, true>(problem)
-                                  : kernel_for<FO_F32, false>(problem);
+  auto kernel = dtype == FO_BYTE   ? portable_gemm<FO_BYTE, true, true, true>
+                : dtype == FO_BF16 ? kernel_for<FO_BF16, true>(problem)
+                : dtype == FO_F16  ? kernel_for<FO_F16, true>(problem)
+                : tf32             ? kernel_for<FO_F32, true>(problem)
+                                   : kernel_for<FO_F32, false>(problem);
   unsigned blocks = problem.row_tiles * problem.column_tiles * (unsigned)copies;
   launch_early(kernel, {blocks, TILE_THREADS, RING_BYTES}, gpu, problem);
 }
 
-// `index` picks the matrix's rows, which are then its lines whatever the strides.
+// `index` picks the matrix's rows, which are then its lines whatever the strides. So are those of codes.
 static gemm_operand operand_of(const fo_tensor &matrix, const fo_tensor &index, bool rows_are_depth,
                                bool groups_aligned = true) {
-  bool by_columns = !fo_given(&index) && matrix.strides[0] == 1 && matrix.strides[1] != 1;
+  bool by_columns = !fo_given(&index) && matrix.dtype != FO_BYTE && matrix.strides[0] == 1 && matrix.strides[1] != 1;
   fo_tensor lines = by_columns ? fo_transposed(&matrix, 0) : matrix;
   bool aligned = lines.strides[1] == 1 && (uintptr_t)lines.data % CHUNK_BYTES == 0 &&
                  lines.strides[0] * fo_item_size(lines.dtype) % CHUNK_BYTES == 0 && groups_aligned;
   return {lines, index, by_columns == rows_are_depth, aligned};
 }
 
-void launch_portable(const grouped_product_args &args, const fo_gpu *gpu) {
-  int64_t rows = fo_indexed_rows(&args.x, &args.gather);
-  gemm_problem problem = {
+static gemm_result result_of(const fo_tensor &dweight, bool accumulate) {
+  fo_tensor first = fo_group_part(&dweight, 0);
+  return {.matrix = first,
+          .accumulate = accumulate,
+          .in_packets = in_packets(first, 2) && groups_are_aligned(dweight, CHUNK_BYTES)};
+}
+
+static gemm_problem problem_of(const grouped_product_args &args) {
+  return {
       .a = operand_of(args.x, args.gather, false),
       .b = operand_of(fo_group_part(&args.weight, 0), {}, false, groups_are_aligned(args.weight, CHUNK_BYTES)),
       .c = {.matrix = args.y, .index = args.scatter, .bias = args.bias, .in_packets = in_packets(args.y, 2)},
       .offsets = args.offsets,
-      .rows = rows,
+      .rows = fo_indexed_rows(&args.x, &args.gather),
       .depth = args.x.shape[1],
       .zero_rest = args.zero_rest,
       .weights = starts_of(args.weight),
       .biases = starts_of(args.bias),
   };
-  // Each group's end splits at most one tile in two.
-  launch(problem, fo_min(fo_ceil_div(rows, TILE) + args.offsets.shape[0], rows), 1, args.tf32, gpu);
+}
+
+// Each group's end splits at most one tile in two.
+static int64_t most_row_tiles(const gemm_problem &problem) {
+  return fo_min(fo_ceil_div(problem.rows, TILE) + problem.offsets.shape[0], problem.rows);
+}
+
+void launch_portable(const grouped_product_args &args, const fo_gpu *gpu) {
+  gemm_problem problem = problem_of(args);
+  launch(problem, most_row_tiles(problem), 1, args.tf32, gpu);
+}
+
+void launch_portable(const fp8_product_args &args, const fo_gpu *gpu) {
+  gemm_problem problem = problem_of({.x = args.x,
+                                     .weight = args.weight,
+                                     .offsets = args.offsets,
+                                     .bias = args.bias,
+                                     .y = args.y,
+                                     .zero_rest = args.zero_rest});
+  problem.a_inverse_scales = args.x_inverse_scales, problem.b_inverse_scales = args.weight_inverse_scales;
+  problem.a_format = args.x_format;
+  launch(problem, most_row_tiles(problem), 1, false, gpu);
+}
+
+void launch_portable(const fp8_weight_gradient_args &args, const fo_gpu *gpu) {
+  gemm_problem problem = {
+      .a = operand_of(args.dy, {}, false),
+      .b = operand_of(args.x, {}, false),
+      .c = result_of(args.dweight, args.accumulate),
+      .offsets = args.offsets,
+      .rows = args.dweight.shape[1],
+      .depth = args.rows,
+      .groups_divide_depth = true,
+      .weights = starts_of(args.dweight),
+      .a_inverse_scales = args.dy_inverse_scales,
+      .b_inverse_scales = args.x_inverse_scales,
+      .a_format = args.dy_format,
+  };
+  launch(problem, fo_ceil_div(problem.rows, TILE), args.dweight.shape[0], false, gpu);
 }
 
 void launch_portable(const grouped_weight_gradient_args &args, const fo_gpu *gpu) {
   grouped_weight_gradient_args same = fo_with_dense_rows(&args);
-  fo_tensor first = fo_group_part(&same.dweight, 0);
   gemm_problem problem = {
       .a = operand_of(same.dy, same.dy_gather, true),
       .b = operand_of(same.x, same.x_gather, true),
-      .c = {.matrix = first,
-            .accumulate = same.accumulate,
-            .in_packets = in_packets(first, 2) && groups_are_aligned(same.dweight, CHUNK_BYTES)},
+      .c = result_of(same.dweight, same.accumulate),
       .offsets = same.offsets,
       .rows = same.dweight.shape[1],
       .depth = fo_indexed_rows(&same.x, &same.x_gather),

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "ops/dense_product.h"
-#include "ops/grouped_linear.h"
+#include "ops/fp8_product.h"
 
 void launch_portable(const grouped_product_args &args, const fo_gpu *gpu);
 void launch_portable(const grouped_weight_gradient_args &args, const fo_gpu *gpu);
 void launch_portable(const dense_product_args &args, const fo_gpu *gpu);
+void launch_portable(const fp8_product_args &args, const fo_gpu *gpu);
+void launch_portable(const fp8_weight_gradient_args &args, const fo_gpu *gpu);

@@ -19,7 +19,7 @@ typedef struct {
 
 template <fo_dtype T, bool DEPTH_MAJOR>
 struct stage_layout {
-  static constexpr int item = T == FO_F32 ? 4 : 2, depth = DEPTH_BYTES / item;
+  static constexpr int item = T == FO_F32 ? 4 : T == FO_BYTE ? 1 : 2, depth = DEPTH_BYTES / item;
   static constexpr int lines = DEPTH_MAJOR ? TILE : depth, line_bytes = DEPTH_MAJOR ? DEPTH_BYTES : TILE * item;
   // The padding puts the lines that a warp reads together in different banks.
   static constexpr int pitch = line_bytes + (DEPTH_MAJOR ? CHUNK_BYTES : 8 * item);
@@ -80,7 +80,9 @@ struct stage_loader {
 #pragma unroll
     for (int i = 0; i < chunk; i++) {
       if (i >= count) continue;
-      uint32_t bits = item == 4 ? ((const uint32_t *)from)[i * stride] : ((const uint16_t *)from)[i * stride];
+      uint32_t bits = item == 4   ? ((const uint32_t *)from)[i * stride]
+                      : item == 2 ? ((const uint16_t *)from)[i * stride]
+                                  : ((const uint8_t *)from)[i * stride];
       words[i * item / 4] |= bits << (i * item % 4 * 8);
     }
     return make_uint4(words[0], words[1], words[2], words[3]);

@@ -3,6 +3,7 @@
 
 #include "common/packet.cuh"
 #include "gemm/portable_load.cuh"
+#include "ops/fp8_product.h"
 
 enum { QUARTER = TILE / 2 };
 
@@ -39,6 +40,16 @@ static __device__ __forceinline__ void load_fragments(const char *stage, int acr
   }
 }
 
+template <fo_dtype T>
+static __device__ __forceinline__ void multiply_quarter(const uint32_t (*a)[4], const uint32_t (*b)[4],
+                                                        quarter_sums &sums) {
+#pragma unroll
+  for (int i = 0; i < QUARTER / 16; i++) {
+#pragma unroll
+    for (int j = 0; j < QUARTER / 8; j++) multiply_fragments<T>(a[i], b[j / 2] + j % 2 * 2, sums.fragment[i][j]);
+  }
+}
+
 template <fo_dtype T, bool A_DEPTH_MAJOR, bool B_DEPTH_MAJOR>
 static __device__ __forceinline__ void multiply_on_tensor_cores(const char *a_stage, const char *b_stage,
                                                                 quarter_sums &sums) {
@@ -51,10 +62,44 @@ static __device__ __forceinline__ void multiply_on_tensor_cores(const char *a_st
       load_fragments<T, A_DEPTH_MAJOR, false>(a_stage, quarter_row() + 16 * i, k, a[i]);
       load_fragments<T, B_DEPTH_MAJOR, true>(b_stage, quarter_column() + 16 * i, k, b[i]);
     }
+    multiply_quarter<T>(a, b, sums);
+  }
+}
+
+// What a code's value is, over that of the fp16 which `widen_codes` makes of it.
+static __device__ __forceinline__ float widening_factor(int format) {
+  return format == FO_E4M3 ? 256.0f : 1.0f;
+}
+
+// Of a word's four codes, the odd or the even ones, as a pair of fp16. Nothing is rounded.
+static __device__ __forceinline__ uint32_t widen_codes(int format, uint32_t word, bool odd) {
+  uint32_t high = (odd ? word : word << 8) & 0xff00ff00u;
+  if (format == FO_E5M2) return high;
+  uint32_t magnitudes = (high & 0x7f007f00u) >> 1;
+  uint32_t nans = (magnitudes + 0x00800080u) & 0x40004000u;  // only all ones carry into the exponent's top bit
+  return (high & 0x80008000u) | magnitudes | nans;
+}
+
+// Both operands are depth-major, and b is E4M3. They take the depth in the same order, so it does not matter which.
+static __device__ __forceinline__ void multiply_codes(int a_format, const char *a_stage, const char *b_stage,
+                                                      quarter_sums &sums) {
+#pragma unroll 1
+  for (int k = 0; k < DEPTH_BYTES; k += DEPTH_BYTES / 2) {
+    uint32_t a_codes[QUARTER / 16][4], b_codes[QUARTER / 16][4];
 #pragma unroll
     for (int i = 0; i < QUARTER / 16; i++) {
+      load_fragments<FO_BYTE, true, false>(a_stage, quarter_row() + 16 * i, k, a_codes[i]);
+      load_fragments<FO_BYTE, true, true>(b_stage, quarter_column() + 16 * i, k, b_codes[i]);
+    }
 #pragma unroll
-      for (int j = 0; j < QUARTER / 8; j++) multiply_fragments<T>(a[i], b[j / 2] + j % 2 * 2, sums.fragment[i][j]);
+    for (int odd = 0; odd < 2; odd++) {
+      uint32_t a[QUARTER / 16][4], b[QUARTER / 16][4];
+#pragma unroll
+      for (int i = 0; i < QUARTER / 4; i++) {
+        a[i / 4][i % 4] = widen_codes(a_format, a_codes[i / 4][i % 4], odd);
+        b[i / 4][i % 4] = widen_codes(FO_E4M3, b_codes[i / 4][i % 4], odd);
+      }
+      multiply_quarter<FO_F16>(a, b, sums);
     }
   }
 }
