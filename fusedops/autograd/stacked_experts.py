@@ -18,12 +18,12 @@ from fusedops.ops.products import Gate
 from fusedops.ops.routing import Routing, route
 
 
-def _gate_up(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+def stack_gate_up(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     halves = [weight for position, weight in enumerate(weights) if position % 3 != 2]
     return torch.cat(halves).to(dtype).unflatten(0, (len(weights) // 3, -1))
 
 
-def _down(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+def stack_down(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     return torch.stack(list(weights[2::3])).to(dtype)
 
 
@@ -34,9 +34,9 @@ class StackedExpertsFunction(Function):
     ) -> Tensor:
         backend = backend_of(x)
         routing = route(backend, index, scores, len(weights) // 3)
-        pre, hidden = op.up_forward(backend, x, _gate_up(weights, x.dtype), None, None, routing, plan)
+        pre, hidden = op.up_forward(backend, x, stack_gate_up(weights, x.dtype), None, None, routing, plan)
         out = backend.empty(x, x.shape, dtype)
-        op.down_forward(backend, hidden, _down(weights, x.dtype), None, None, routing, plan, out)
+        op.down_forward(backend, hidden, stack_down(weights, x.dtype), None, None, routing, plan, out)
         ctx.save_for_backward(x, scores, pre, *routing[:4], *weights)
         ctx.plan = plan
         return out
@@ -52,11 +52,11 @@ class StackedExpertsFunction(Function):
         with torch.no_grad():
             dy = backend.dense_rows(dout.to(x.dtype))
             dpre, ddown, _, dscores = op.down_backward(
-                backend, dy, pre, _down(weights, x.dtype), None, scores, routing, ctx.plan, needed
+                backend, dy, pre, stack_down(weights, x.dtype), None, scores, routing, ctx.plan, needed
             )
             needed = (needs_dx, needs_dgate_up, False, False)
             dx, dgate_up, _, _ = op.up_backward(
-                backend, dpre, x, _gate_up(weights, x.dtype), None, None, routing, ctx.plan, needed
+                backend, dpre, x, stack_gate_up(weights, x.dtype), None, None, routing, ctx.plan, needed
             )
             # Each gradient is a view of the stacked one, which autograd adopts without a copy.
             dtype, width = weights[0].dtype, weights[0].shape[0]

@@ -13,13 +13,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .results import TOLERANCE, Comparison, InputError
+from .results import FP8_TOLERANCE, TOLERANCE, Comparison, InputError
+
+_RECIPES = {"delayed": "DelayedScaling", "current": "Float8CurrentScaling", "mxfp8": "MXFP8BlockScaling"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        f"Exit status: 0 if the two losses are within {TOLERANCE:.0%} of each other at every step, 1 if not, "
-        "2 for bad input."
+        f"Exit status: 0 if the two losses are within {TOLERANCE:.0%} of each other at every step "
+        f"({FP8_TOLERANCE:.0%} with --fp8), 1 if not, 2 for bad input."
     )
     add = parser.add_argument
     add(
@@ -39,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("float32", "bfloat16", "float16"),
         help="float16 is autocast over float32 weights, with loss scaling (default: bfloat16 on a GPU, else float32)",
     )
+    add("--fp8", choices=_RECIPES, metavar="RECIPE", help=f"run the patched model in FP8: {', '.join(_RECIPES)}")
     add("--seed", type=_at_least(0), default=0, help="for random weights, batches and dropout (default: 0)")
     add("--json", type=Path, metavar="FILE", help="also write the settings and results to FILE")
 
@@ -59,6 +62,7 @@ def run(args: argparse.Namespace) -> int:
 def _compare(args: argparse.Namespace, text: str) -> Comparison:
     import torch
 
+    import fusedops.fp8
     import fusedops.hf
 
     from . import training, workload
@@ -70,7 +74,7 @@ def _compare(args: argparse.Namespace, text: str) -> Comparison:
         start = {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
         stock = training.train("stock", model, batches, setup)
         model.load_state_dict(start)
-        report = fusedops.hf.patch(model)
+        report = fusedops.hf.patch(model, fp8=getattr(fusedops.fp8, _RECIPES[args.fp8])() if args.fp8 else None)
         patched = training.train("patched", model, batches, setup)
     except torch.OutOfMemoryError:
         raise InputError("out of memory: try a smaller --batch-size or --seq-len") from None
@@ -104,11 +108,12 @@ def _write_json(path: Path, comparison: Comparison) -> None:
         **dataclasses.asdict(comparison.setup),
         "counts": report.counts,
         "left": [block._asdict() for block in report.left],
+        "kept": [block._asdict() for block in report.kept],
         "calls": {kind: {"fused": calls.fused, "fell_back": calls.fell_back} for kind, calls in report.calls.items()},
         "stock": dataclasses.asdict(comparison.stock),
         "patched": dataclasses.asdict(comparison.patched),
         "largest_gap": max(comparison.gaps),
-        "tolerance": TOLERANCE,
+        "tolerance": comparison.setup.tolerance,
         "agrees": comparison.agrees,
     }
     try:

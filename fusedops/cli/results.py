@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from fusedops.hf import Report
 
 TOLERANCE = 0.01  # of the stock loss, at every step
+FP8_TOLERANCE = 0.02
 _ROWS = 10  # of the table of losses, beside its first and worst steps
 
 
@@ -31,6 +32,11 @@ class Setup:
     seq_len: int
     lr: float
     seed: int
+    fp8: str | None  # the recipe of the patched run
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCE if self.fp8 is None else FP8_TOLERANCE
 
     @property
     def untimed_steps(self) -> int:
@@ -39,11 +45,12 @@ class Setup:
 
     def __str__(self) -> str:
         weights = "random" if self.random_weights else "pretrained"
+        fp8 = "" if self.fp8 is None else f", patched with FP8 ({self.fp8})"
         return (
             f"Model:    {self.model}, {self.parameters / 1e6:,.1f}M parameters, from {weights} weights\n"
             f"Text:     {self.text}, {self.text_tokens:,} tokens by the {self.tokenizer} tokenizer\n"
             f"Training: {self.steps} steps of {self.batch_size} x {self.seq_len} tokens, AdamW at {self.lr:.2g}, "
-            f"{self.dtype} on {self.device_name}"
+            f"{self.dtype} on {self.device_name}{fp8}"
         )
 
 
@@ -67,7 +74,7 @@ class Comparison:
 
     @property
     def agrees(self) -> bool:
-        return max(self.gaps) <= TOLERANCE
+        return max(self.gaps) <= self.setup.tolerance
 
     def __str__(self) -> str:
         return "\n\n".join(["\n" + str(self.report), self._curves(), self._costs(), self._verdict()])
@@ -97,7 +104,7 @@ class Comparison:
         gap = max(self.gaps)
         verdict = (
             f"The curves {'agree' if self.agrees else 'DISAGREE'}: the largest gap is {gap:.4%}, "
-            f"at step {self.gaps.index(gap) + 1}; the tolerance is {TOLERANCE:.0%}."
+            f"at step {self.gaps.index(gap) + 1}; the tolerance is {self.setup.tolerance:.0%}."
         )
         if not any(calls.fused for calls in self.report.calls.values()):
             verdict += " No call ran fused, so both runs were stock."

@@ -76,6 +76,7 @@ def prepare(args: argparse.Namespace, text: str) -> tuple[Setup, Any, torch.Tens
         seq_len=seq_len,
         lr=default_lr if args.lr is None else args.lr,
         seed=args.seed,
+        fp8=args.fp8,
     )
     generator = torch.Generator().manual_seed(args.seed)
     starts = torch.randint(len(tokens) - seq_len + 1, (steps, batch_size, 1), generator=generator)

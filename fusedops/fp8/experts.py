@@ -1,7 +1,7 @@
 """MoE experts with all six products in FP8, as two autograd nodes that meet at the pre-activations.
 
 The values are those of an FP8 linear layer for each expert's weight. Each operand is cast once, for both its layouts,
-and backward keeps the transposed codes in place of the tokens and the hidden values.
+and backward keeps the transposed codes in place of the tokens, the hidden values and the weights.
 """
 
 from dataclasses import dataclass
@@ -36,9 +36,15 @@ class _Step:
         return [flag and self.differentiated for flag in ctx.needs_input_grad]
 
 
-def _weight_gradient(step: _Step, dy: Operand, x: Kept, weight: Tensor, offsets: Tensor) -> Tensor:
-    dweight = torch.empty_like(weight, dtype=weight.dtype if weight.dtype == torch.float32 else step.call.dtype)
-    step.call.weight_gradient(dy, x, offsets, dweight)
+def _gradient_layout(weight: Tensor, step: _Step) -> Tensor:
+    """Holds no memory, since the weight may be a stack that was made for this pass."""
+    dtype = weight.dtype if weight.dtype == torch.float32 else step.call.dtype
+    return torch.empty_like(weight, dtype=dtype, device="meta")
+
+
+def _weight_gradient(ctx: Any, dy: Operand, x: Kept, offsets: Tensor) -> Tensor:
+    dweight = torch.empty_like(ctx.layout, device=offsets.device)
+    ctx.step.call.weight_gradient(dy, x, offsets, dweight)
     return dweight
 
 
@@ -47,6 +53,11 @@ def _bias_gradient(dy: Tensor, offsets: Tensor, gather: Tensor | None = None) ->
     dbias = backend.empty(dy, (offsets.shape[0], dy.shape[1]))
     backend.kernels.grouped_bias_gradient(dy, offsets, gather, None, dbias)
     return dbias
+
+
+def _unsaved_sources() -> Tensor:
+    """Stands for the tensors that were kept only as codes, so that a second derivative raises."""
+    return torch.empty(0, device="cpu", requires_grad=True)
 
 
 class Fp8ExpertsUpFunction(Function):
@@ -62,16 +73,16 @@ class Fp8ExpertsUpFunction(Function):
             rows, gather = gather_rows(backend_of(x), x, gather, routing.scales), None
         inputs = step.call.cast_input(rows, routing.offsets, gather=gather, for_weight_gradient=needs_dgate_up)
         weight = step.call.cast_weights(gate_up, for_input_gradient=needs_dx or needs_dscores)
-        ctx.save_for_backward(x if needs_dscores else None, gate_up, scores, *routing[:4], *inputs.kept, *weight.kept)
-        ctx.step = step
+        ctx.save_for_backward(x if needs_dscores else None, scores, *routing[:4], *inputs.kept, *weight.kept)
+        ctx.step, ctx.layout = step, _gradient_layout(gate_up, step)
         return step.call.product(inputs, weight, routing.offsets, bias, step.call.dtype)
 
     @staticmethod
     def backward(ctx: Any, dpre: Tensor) -> Any:
-        x, gate_up, scores, *rest = ctx.saved_tensors
+        x, scores, *rest = ctx.saved_tensors
         routing, inputs, weight = Routing(*rest[:4]), rest[4:6], rest[6:]
         needs_dx, needs_dgate_up, needs_dbias, needs_dscores, *_ = ctx.needs_input_grad
-        backend, step, offsets, hidden = backend_of(dpre), ctx.step, routing.offsets, gate_up.shape[2]
+        backend, step, offsets, hidden = backend_of(dpre), ctx.step, routing.offsets, ctx.layout.shape[2]
         needs_dinputs = needs_dx or needs_dscores
         dx = dgate_up = dscores = None
         if needs_dinputs or needs_dgate_up:
@@ -87,9 +98,9 @@ class Fp8ExpertsUpFunction(Function):
                 combine(backend, dinputs, routing.row_of_slot, None if scores is None else routing.scales, dx)
             dy, dinputs = dy._replace(plain=None), None  # before the largest gradient is allocated
         if needs_dgate_up:
-            dgate_up = _weight_gradient(step, dy, inputs, gate_up, offsets)
+            dgate_up = _weight_gradient(ctx, dy, inputs, offsets)
         dbias = _bias_gradient(dpre, offsets) if needs_dbias else None
-        return first_order(ctx, (dx, dgate_up, dbias, dscores), (dpre, x, gate_up, scores))
+        return first_order(ctx, (dx, dgate_up, dbias, dscores), (dpre, _unsaved_sources()))
 
 
 class Fp8ExpertsDownFunction(Function):
@@ -115,14 +126,14 @@ class Fp8ExpertsDownFunction(Function):
         y = step.call.product(hidden, weight, offsets, bias, step.call.dtype)
         # The scores' gradient comes from y itself, so that the router learns from unquantised gradients.
         wide = pre if needs_dpre else None, y if needs_dscores else None
-        ctx.save_for_backward(*wide, down, scores, *routing[:4], *hidden.kept, *weight.kept)
-        ctx.step = step
+        ctx.save_for_backward(*wide, scores, *routing[:4], *hidden.kept, *weight.kept)
+        ctx.step, ctx.layout = step, _gradient_layout(down, step)
         out = backend.empty(pre, (routing.row_of_slot.shape[0], down.shape[1]), step.dtype)
         return combine(backend, y, routing.row_of_slot, None if scores is None else routing.scales, out, addend=addend)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> Any:
-        pre, y, down, scores, *rest = ctx.saved_tensors
+        pre, y, scores, *rest = ctx.saved_tensors
         routing, hidden, weight = Routing(*rest[:4]), rest[4:6], rest[6:]
         needs_dpre, needs_ddown, needs_dbias, needs_dscores, needs_daddend, *_ = ctx.needs_input_grad
         backend, step, offsets = backend_of(dout), ctx.step, routing.offsets
@@ -138,13 +149,13 @@ class Fp8ExpertsDownFunction(Function):
             )
         del rows
         if needs_dpre:
-            dhidden = step.call.input_gradient(dy, weight, offsets, down.shape[2], pre.dtype)
+            dhidden = step.call.input_gradient(dy, weight, offsets, ctx.layout.shape[2], pre.dtype)
             dpre = gate_pass.backward(backend, dhidden, pre, offsets, step.gate)
             del dhidden
         if needs_ddown:
-            ddown = _weight_gradient(step, dy, hidden, down, offsets)
+            ddown = _weight_gradient(ctx, dy, hidden, offsets)
         gradients = dpre, ddown, dbias, dscores, dout if needs_daddend else None
-        return first_order(ctx, gradients, (dout, pre, down, scores))
+        return first_order(ctx, gradients, (dout, pre, _unsaved_sources()))
 
 
 @torch.compiler.disable(reason=EAGER_ONLY)

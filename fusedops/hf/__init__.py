@@ -4,14 +4,17 @@ from torch import nn
 
 # Loaded now, or a broken install would first fail inside a trial and pass for a block that is not recognised.
 import fusedops.autograd  # noqa: F401
+from fusedops.fp8.recipe import Recipe, recipe_or_default
 
 from .base import Patch, Survey, patch_of
 from .expert_list import ExpertListPatch
 from .experts import ExpertsPatch
+from .fp8 import Fp8State
 from .llama4 import Llama4Patch
 from .mlp import MLPPatch
 from .norm import NormPatch
 from .probe import UnrecognisedError, neutral_state
+from .projection import ProjectionPatch, linear_layers
 from .report import Left, PatchError, Report, Tally
 from .rope import RoPEPatch
 
@@ -28,29 +31,48 @@ KINDS: list[type[Patch]] = [
 
 
 def patch(
-    model: nn.Module, mlp: bool = True, rope: bool = True, norm: bool = True, moe: bool = True, *, strict: bool = False
+    model: nn.Module,
+    mlp: bool = True,
+    rope: bool = True,
+    norm: bool = True,
+    moe: bool = True,
+    *,
+    fp8: Recipe | None = None,
+    strict: bool = False,
 ) -> Report:
     """Make the gated MLPs, rotary embeddings, norms and experts of `model`, or of one block, run on fused kernels.
 
     Only these instances change: no class, global or parameter does. A block that is not recognised stays as it is,
     and a call that the kernels cannot serve runs the block's own code; the report lists both. With `strict`, either
     raises PatchError instead. Patching again replaces the earlier patch.
+
+    With a recipe as `fp8`, the attention and MLP projections and the experts multiply in FP8, with fresh scales.
     """
     _require_module("patch", model)
+    recipe = None if fp8 is None else recipe_or_default("patch: fp8", fp8)
     wanted = {"mlp": mlp, "rope": rope, "norm": norm, "moe": moe}
-    report = Report({kind.kind: Tally(kind.kind, strict) for kind in KINDS})
+    kinds = KINDS if recipe is None else [*KINDS, ProjectionPatch]
+    report = Report({kind.kind: Tally(kind.kind, strict) for kind in kinds})
     surveys = {kind: Survey(report.calls[kind.kind]) for kind in KINDS if wanted[kind.kind]}
 
     with neutral_state():
         found = [_recognise(name, module, surveys, report) for name, module in model.named_modules()]
+    blocks = [block for block in found if block is not None]
+    if recipe is not None:
+        blocks += _projections(model, report)
+        _note_other_experts(model, blocks, report)
     if strict and report.left:
         raise PatchError("patch: strict=True, but these blocks cannot be fused:\n" + "\n".join(report.left_lines()))
 
     unpatch(model)
-    for block in found:
-        if block is not None:
-            block.install()
-            report.counts[block.kind] += 1
+    for block in blocks:
+        counted = {block.kind}
+        if recipe is not None and block.fp8_weights:
+            block.fp8 = Fp8State(recipe, report.calls["fp8"], block.fp8_weights)
+            counted.add("fp8")
+        block.install()
+        for kind in counted:
+            report.counts[kind] += 1
     return report
 
 
@@ -75,6 +97,27 @@ def _recognise(name: str, module: nn.Module, surveys: dict[type[Patch], Survey],
             if kind.resembles(module) and (kind.kind == "moe" or "experts" not in module._modules):
                 report.left.append(Left(kind.kind, name, type(module).__name__, str(reason)))
     return None
+
+
+def _projections(model: nn.Module, report: Report) -> list[Patch]:
+    blocks: list[Patch] = []
+    for name, module, kept in linear_layers(model):
+        if kept is not None:
+            report.kept.append(Left("fp8", name, type(module).__name__, kept))
+            continue
+        try:
+            blocks.append(ProjectionPatch(module, report.calls["fp8"]))
+        except UnrecognisedError as reason:
+            report.left.append(Left("fp8", name, type(module).__name__, str(reason)))
+    return blocks
+
+
+def _note_other_experts(model: nn.Module, blocks: list[Patch], report: Report) -> None:
+    in_fp8 = {block.owner() for block in blocks if block.fp8_weights}
+    for name, module in model.named_modules():
+        experts = module._modules.get("experts")
+        if experts is not None and in_fp8.isdisjoint((module, *experts.modules())):
+            report.kept.append(Left("fp8", name, type(module).__name__, "its experts are not patched as `moe`"))
 
 
 def _require_module(caller: str, model: object) -> None:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 
+from .fp8 import Fp8State
 from .guards import Settings, changed_setting
 from .probe import UnrecognisedError, failures_as_unrecognised
 from .report import Tally
@@ -44,6 +45,8 @@ class Patch:
     """The fused forward of one module. A kind of block is a subclass, listed in `KINDS`."""
 
     kind: ClassVar[str]
+    fp8_weights: ClassVar[tuple[str, ...]] = ()  # Names for the scales of each weight that it can multiply in FP8.
+    fp8: Fp8State | None = None
 
     def __init__(self, module: nn.Module, tally: Tally, settings: Settings = ()) -> None:
         # Weak, or the cycle would hold weights (and each step's DataParallel replicas) until the next collection.
@@ -67,6 +70,10 @@ class Patch:
         """Serve one call, and count it."""
         raise NotImplementedError
 
+    def gemm_counts(self) -> list[int]:
+        """How many GEMMs each of `fp8_weights` may turn out to be. Sharding can leave that open until a call."""
+        return [1]
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         module = self.owner()
         if module is None:
@@ -80,8 +87,13 @@ class Patch:
         return self.run(module, args, kwargs)
 
     def fall_back(self, reason: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.tally.count_fallback(reason)
+        self.count_fallback(reason)
         return type(module).forward(module, *args, **kwargs)
+
+    def count_fallback(self, reason: str) -> None:
+        self.tally.count_fallback(reason)
+        if self.fp8 is not None and self.fp8.tally is not self.tally:
+            self.fp8.tally.count_fallback(reason)
 
     def require_stock_forward(self) -> None:
         """The class's forward is what was examined, so it must be what the instance runs."""

@@ -1,7 +1,8 @@
 """transformers 4's MoE block (Mixtral, Qwen3-MoE, OLMoE): a softmax router, then a loop over a list of MLPs.
 
 The weights are stacked for one pass at a time. Where that costs more than it saves, or an expert must be called as a
-module, the block's own loop runs, over experts that are patched as MLPs.
+module, the block's own loop runs, over experts that are patched as MLPs. In FP8 they are stacked whatever it costs, so
+that the number of tokens never decides which scales a call uses.
 """
 
 import functools
@@ -13,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fusedops.autograd.stacked_experts import stacked_experts
+from fusedops.autograd.stacked_experts import stack_down, stack_gate_up, stacked_experts
 from fusedops.nn.plain import has_hooks, is_observed, plain_weights
+from fusedops.ops.products import Gate
 
 from . import activation, moe_probe, probe, speed
 from .base import Patch, Survey
@@ -24,6 +26,7 @@ from .llama4 import has_llama4_children
 from .mlp_graph import read_structure
 from .moe_probe import HIDDEN, TOKENS, WIDTH
 from .probe import UnrecognisedError
+from .projection import fp8_weights
 
 _OTHER_FORM = "it is not a softmax router and the weighted sum of a list of experts"
 
@@ -48,6 +51,7 @@ class _Expert(NamedTuple):
 
 class ExpertListPatch(Patch):
     kind = "moe"
+    fp8_weights = ("experts.gate_up", "experts.down")
 
     def __init__(self, module: Any, survey: Survey) -> None:
         if not isinstance(module.experts, nn.ModuleList) or not module.experts:
@@ -79,7 +83,17 @@ class ExpertListPatch(Patch):
             return self.fall_back(weights, module, args, kwargs)
         self.tally.count_fused()
         tokens, logits, index, scores = _route(module.gate, self.routing, module.training, x)
-        return stacked_experts(tokens, index, scores, weights, self.expert.activation).view(x.shape), logits
+        if self.fp8 is None:
+            return stacked_experts(tokens, index, scores, weights, self.expert.activation).view(x.shape), logits
+        stacks = stack_gate_up(weights, weights[0].dtype), stack_down(weights, weights[0].dtype)
+        return self.fp8.experts(tokens, *stacks, index, scores, gate=Gate(self.expert.activation)).view(x.shape), logits
+
+    def gemm_counts(self) -> list[int]:
+        return [len(self.owner().experts)]
+
+    def count_fallback(self, reason: str) -> None:
+        """Not as one of FP8's: the loop's projections are in FP8 themselves."""
+        self.tally.count_fallback(reason)
 
     def _weights(self, experts: nn.ModuleList, x: Tensor) -> list[Tensor] | str:
         """Gate, up and down of each expert in turn, or the reason to call the experts instead."""
@@ -87,12 +101,13 @@ class ExpertListPatch(Patch):
         for expert in experts:
             if reason := self._must_be_called(expert):
                 return reason
-            own = plain_weights(*[expert._modules.get(name) for name in self.expert.projections])
+            projections = [expert._modules.get(name) for name in self.expert.projections]
+            own = plain_weights(*projections) if self.fp8 is None else fp8_weights(*projections)
             if own is None or own[-1].ndim != 2:
                 return "a projection has an adapter, hooks or a bias, or is quantised or sharded"
             if not weights:  # Decided at the first expert, since checking them all takes time too.
                 rows = x.numel() // x.shape[-1] * self.routing.top_k
-                if reason := speed.slower_reason(rows, len(experts), tuple(own), stacked=True):
+                if self.fp8 is None and (reason := speed.slower_reason(rows, len(experts), tuple(own), stacked=True)):
                     return reason
             elif any(
                 [

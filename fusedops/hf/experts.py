@@ -14,6 +14,7 @@ from fusedops.ops.products import Gate
 
 from . import gate, moe_probe, probe, speed
 from .base import Patch, Survey, patch_of
+from .fp8 import Fp8State
 from .guards import unsupported, unsupported_mix
 from .moe_probe import HIDDEN, TOKENS, WIDTH
 from .probe import UnrecognisedError
@@ -27,12 +28,18 @@ def in_interface(module: nn.Module) -> bool:
     return vars(module).keys() >= _FLAGS
 
 
+def expert_counts(weight: Tensor) -> list[int]:
+    """All the experts, and those on this rank: a call sees the first under FSDP, the second under expert parallelism."""
+    return [probe.full_shape(weight)[0], *([weight.to_local().shape[0]] if hasattr(weight, "to_local") else [])]
+
+
 def _has_norm(module: nn.Module) -> bool:
     return bool(getattr(module, "has_post_expert_norm", False))  # Older releases have no such flag.
 
 
 class ExpertsPatch(Patch):
     kind = "moe"
+    fp8_weights = ("gate_up", "down")
 
     def __init__(self, module: nn.Module, survey: Survey) -> None:
         if _has_norm(module):
@@ -47,16 +54,19 @@ class ExpertsPatch(Patch):
     def recognise(cls, module: nn.Module, survey: Survey) -> Patch | None:
         return cls(module, survey) if in_interface(module) else None
 
-    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = _prepare(module, args, kwargs)
         if isinstance(call, str):
             return self.fall_back(call, module, args, kwargs)
         _, index, _, weights, _ = call
         reason = speed.slower_reason(index.numel(), weights[0].shape[0], weights[:2])
-        if reason and module.config._experts_implementation != registration.NAME:  # type: ignore[union-attr]
+        if reason and self.fp8 is None and module.config._experts_implementation != registration.NAME:
             return self.fall_back(reason, module, args, kwargs)
         self.tally.count_fused()
-        return _compute(*call)
+        return _compute(*call, self.fp8)
+
+    def gemm_counts(self) -> list[int]:
+        return expert_counts(self.owner().down_proj)
 
     # Tensor and expert parallelism wrap the forward in their collectives. The patch belongs inside, where the weights
     # are this rank's plain tensors.
@@ -139,24 +149,26 @@ def _prepare(
     return found if isinstance(found, str) else (x, index, scores, _as_kernels_take(module, stored), found)
 
 
-def _compute(x: Tensor, index: Tensor, scores: Tensor, weights: tuple[Tensor, ...], found: Gate) -> Tensor:
+def _compute(
+    x: Tensor, index: Tensor, scores: Tensor, weights: tuple[Tensor, ...], found: Gate, fp8: Fp8State | None = None
+) -> Tensor:
     gate_up, down = weights[:2]
     gate_up_bias, down_bias = weights[2:] if len(weights) == 4 else (None, None)
     # As transformers' default: the products have the weights' dtype, and the result has the input's.
     as_it_is = x.dtype == gate_up.dtype or torch.is_autocast_enabled(x.device.type)
-    y = fusedops.moe_experts(
-        x if as_it_is else x.to(gate_up.dtype),
-        gate_up,
-        down,
-        index,
-        scores,
-        gate_up_bias=gate_up_bias,
-        down_bias=down_bias,
-        activation=found.activation,
-        layout=found.layout,
-        limit=found.limit,
-        up_offset=found.up_offset,
-    )
+    arguments = x if as_it_is else x.to(gate_up.dtype), gate_up, down, index, scores
+    if fp8 is not None:
+        y = fp8.experts(*arguments, gate_up_bias=gate_up_bias, down_bias=down_bias, gate=found)
+    else:
+        y = fusedops.moe_experts(
+            *arguments,
+            gate_up_bias=gate_up_bias,
+            down_bias=down_bias,
+            activation=found.activation,
+            layout=found.layout,
+            limit=found.limit,
+            up_offset=found.up_offset,
+        )
     return y if y.dtype == x.dtype else y.to(x.dtype)
 
 

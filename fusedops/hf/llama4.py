@@ -9,9 +9,12 @@ from torch import Tensor, nn
 
 from fusedops.nn.llama4 import routed_experts
 from fusedops.nn.plain import is_observed
+from fusedops.ops.products import Gate
 
 from . import gate, moe_probe, probe, speed
 from .base import Patch, Survey
+from .experts import expert_counts
+from .fp8 import Fp8State
 from .guards import changed_setting, unsupported, unsupported_mix
 from .moe_probe import HIDDEN, TOKENS, WIDTH
 from .probe import UnrecognisedError
@@ -25,6 +28,7 @@ def has_llama4_children(module: nn.Module) -> bool:
 
 class Llama4Patch(Patch):
     kind = "moe"
+    fp8_weights = ("experts.gate_up", "experts.down")
 
     def __init__(self, module: Any, survey: Survey) -> None:
         self.input_name = probe.input_name(module)
@@ -52,7 +56,10 @@ class Llama4Patch(Patch):
         if isinstance(call, str):
             return self.fall_back(call, module, args, kwargs)
         self.tally.count_fused()
-        return _compute(module.router, module.router.top_k, module.shared_expert, *call)
+        return _compute(module.router, module.router.top_k, module.shared_expert, *call, self.fp8)
+
+    def gemm_counts(self) -> list[int]:
+        return expert_counts(self.owner().experts.down_proj)
 
     def _prepare(
         self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -78,7 +85,7 @@ class Llama4Patch(Patch):
             return found
         weights, count, tokens = (gate_up.mT, down.mT), down.shape[0], x.numel() // down.shape[-1]
         reason = speed.slower_reason(tokens * module.router.top_k, count, weights, stock_rows=tokens * count)
-        return reason or (x, *weights, found.activation)
+        return reason if reason and self.fp8 is None else (x, *weights, found.activation)
 
 
 def _compute(
@@ -89,12 +96,16 @@ def _compute(
     gate_up: Tensor,
     down: Tensor,
     activation: str,
+    fp8: Fp8State | None = None,
 ) -> tuple[Tensor, Tensor]:
     x = x.reshape(-1, gate_up.shape[-1])
     scores, logits = router(x)
     # Every score that the router did not choose is 0, so this finds its choice, however it broke ties.
     scores, index = scores.topk(top_k, dim=1)
-    return routed_experts(x, gate_up, down, index, scores, activation=activation, addend=shared_expert(x)), logits
+    arguments, shared = (x, gate_up, down, index, scores), shared_expert(x)
+    if fp8 is not None:
+        return fp8.experts(*arguments, gate=Gate(activation), scales_input=True, addend=shared), logits
+    return routed_experts(*arguments, activation=activation, addend=shared), logits
 
 
 def _examine(module: Any, activation: str) -> dict[str, set[str]]:

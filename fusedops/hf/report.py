@@ -47,27 +47,26 @@ class Tally:
 
 
 class Report:
-    """`counts[kind]` blocks were patched, those in `left` were not, and `calls[kind]` keeps counting their calls."""
+    """`counts[kind]` blocks were patched, those in `left` were not, and `calls[kind]` keeps counting their calls.
+
+    `kept` lists the layers that FP8 passes over on purpose.
+    """
 
     def __init__(self, calls: dict[str, Tally]) -> None:
         self.counts = dict.fromkeys(calls, 0)
         self.left: list[Left] = []
+        self.kept: list[Left] = []
         self.calls = calls
 
     def left_lines(self) -> list[str]:
-        """One line for all the blocks of a class that were left for one reason."""
-        groups = defaultdict(list)
-        for block in self.left:
-            groups[block.kind, block.type_name, block.reason].append(block.name or "the block itself")
-        return [
-            f"  {kind}: {len(names)} x {type_name} ({names[0]}{', ...' if names[1:] else ''}): {reason}"
-            for (kind, type_name, reason), names in groups.items()
-        ]
+        return _lines(self.left)
 
     def __str__(self) -> str:
         lines = ["Patched: " + ", ".join(f"{count} {kind}" for kind, count in self.counts.items())]
         if self.left:
             lines += ["Left as they were:", *self.left_lines()]
+        if self.kept:
+            lines += ["Kept in their own precision:", *_lines(self.kept)]
         if any(self.counts.values()):
             lines.append("Calls so far, outside torch.compile:")
         for kind, tally in self.calls.items():
@@ -77,3 +76,14 @@ class Report:
         return "\n".join(lines)
 
     __repr__ = __str__
+
+
+def _lines(blocks: list[Left]) -> list[str]:
+    """One line for all the blocks of a class that share a reason."""
+    groups = defaultdict(list)
+    for block in blocks:
+        groups[block.kind, block.type_name, block.reason].append(block.name or "the block itself")
+    return [
+        f"  {kind}: {len(names)} x {type_name} ({names[0]}{', ...' if names[1:] else ''}): {reason}"
+        for (kind, type_name, reason), names in groups.items()
+    ]

@@ -1,0 +1,111 @@
+"""The projections of attention and MLP blocks, which run in FP8, and the linear layers that must not.
+
+Where a layer stands decides this, not what it computes: a head, a router and a projection are all one nn.Linear.
+"""
+
+import re
+from collections.abc import Iterator
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedops.fp8.linear import fp8_linear
+from fusedops.fp8.scaling import EAGER_ONLY
+from fusedops.nn.plain import has_hooks, is_plain
+
+from .base import Patch, patch_of
+from .guards import unsupported, unsupported_mix
+from .mlp import MLPPatch
+from .probe import UnrecognisedError
+from .report import Tally
+
+# The names under which torch's wrappers hold a module.
+WRAPPED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
+
+_ATTENTION = re.compile(r"Attention|Attn")
+_CHILDREN = ({"q_proj", "k_proj", "v_proj"}, {"fc1", "fc2"})
+_HEAD = re.compile(r"(.*_)?head|score|classifier|embed_out")
+_LINEAR = re.compile(r"Linear(?!Att)|Conv1D")
+_ELSEWHERE = "it is not a projection of an attention or MLP block"
+
+
+class ProjectionPatch(Patch):
+    kind = "fp8"
+    fp8_weights = ("weight",)
+
+    def __init__(self, module: nn.Module, tally: Tally) -> None:
+        if type(module).forward is not nn.Linear.forward:
+            raise UnrecognisedError("its forward is not that of torch.nn.Linear")
+        super().__init__(module, tally)
+        self.require_stock_forward()
+
+    @torch.compiler.disable(reason=EAGER_ONLY)
+    def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if len(args) + len(kwargs) != 1 or (kwargs and "input" not in kwargs):
+            return self.fall_back("the call has further arguments", module, args, kwargs)
+        x, weight, bias = args[0] if args else kwargs["input"], module.weight, module.bias
+        biases = [] if bias is None else [bias]
+        if reason := unsupported(x, weight, *biases) or unsupported_mix(x, weight, *biases):
+            return self.fall_back(reason, module, args, kwargs)
+        assert self.fp8 is not None
+        call = self.fp8.scalings["weight"].begin(x, self.fp8.recipe)
+        assert call is not None
+        self.tally.count_fused()
+        return fp8_linear(x, [weight], biases, None, call)
+
+
+def fp8_weights(*projections: Any) -> list[Tensor] | None:
+    """As `plain_weights`, for projections whose only addition is this patch."""
+    weights = []
+    for projection in projections:
+        if type(projection) is not nn.Linear or has_hooks(projection) or projection.bias is not None:
+            return None
+        own = projection.__dict__.get("forward")
+        if not (isinstance(own, MethodType) and own.__self__ is patch_of(projection) and is_plain(projection.weight)):
+            return None
+        weights.append(projection.weight)
+    return weights
+
+
+def linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str | None]]:
+    """Each one's name, itself, and None if it is a projection, or else why it keeps its precision."""
+    return _walk("", model, _ELSEWHERE, None, set())
+
+
+def _walk(
+    name: str, module: nn.Module, reason: str | None, within: str | None, seen: set[nn.Module]
+) -> Iterator[tuple[str, nn.Module, str | None]]:
+    """`reason` holds for `module` itself, and `within` for everything in it too."""
+    if module in seen:
+        return
+    seen.add(module)
+    children = dict(module.named_children())
+    wraps = any(key in children for key in (*WRAPPED, "base_layer"))
+    if not wraps and (isinstance(module, nn.Linear) or (not children and _LINEAR.search(type(module).__name__))):
+        yield name, module, within or reason
+        return
+    own = reason if wraps else None if _has_projections(module) else _ELSEWHERE
+    for key, child in children.items():
+        yield from _walk(f"{name}.{key}" if name else key, child, own, within or _role(module, key, child), seen)
+
+
+def _has_projections(block: nn.Module) -> bool:
+    # MoE blocks may be named as MLPs are, and MultiheadAttention reads its projection's weight without calling it.
+    if "experts" in block._modules or isinstance(block, nn.MultiheadAttention):
+        return False
+    if _ATTENTION.search(type(block).__name__) or MLPPatch.resembles(block):
+        return True
+    return any(names <= block._modules.keys() for names in _CHILDREN)
+
+
+def _role(parent: nn.Module, key: str, child: nn.Module) -> str | None:
+    type_name = type(child).__name__
+    if "base_layer" in parent._modules and key != "base_layer":
+        return "it is part of an adapter"
+    if "router" in key or "Router" in type_name or ("gate" in key and "experts" in parent._modules):
+        return "it is a router, or the gate of a shared expert"
+    if _HEAD.fullmatch(key) or type_name.endswith("Head"):
+        return "it is the model's head"
+    return None
