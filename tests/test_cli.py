@@ -66,6 +66,17 @@ def test_a_folder_with_only_a_config(dtype, folder, compare, capsys, device):
     assert result["calls"]["mlp"] == {"fused": 8, "fell_back": 0}
 
 
+@pytest.mark.parametrize("recipe", ["delayed", "current", "mxfp8"])
+def test_fp8(recipe, folder, compare, capsys, device):
+    status, result = compare(folder, *SHORT, "--device", device, "--fp8", recipe)
+    assert status == 0
+    assert f"patched with FP8 ({recipe})" in capsys.readouterr().out
+    assert (result["fp8"], result["tolerance"]) == (recipe, 0.02)
+    assert result["calls"]["fp8"] == {"fused": 4 * 14, "fell_back": 0}
+    assert [block["name"] for block in result["kept"]] == ["lm_head"]
+    assert result["patched"]["losses"] != result["stock"]["losses"]
+
+
 def test_a_folder_with_weights_and_a_tokenizer(tmp_path, compare, device):
     model = tiny(device=device)
     model.save_pretrained(tmp_path / "model")

@@ -1,4 +1,4 @@
-"""The scales of a model that `patch` runs in FP8. They are no part of its own `state_dict`, whose keys stay as they were.
+"""The scales of a model that `patch` runs in FP8. They are no part of its own `state_dict`.
 
 {"version": 1, "weights": {name: {"recipe": the recipe's class name, "scaling": `Scaling.state_dict()`}}}
 """

@@ -29,7 +29,7 @@ def in_interface(module: nn.Module) -> bool:
 
 
 def expert_counts(weight: Tensor) -> list[int]:
-    """All the experts, and those on this rank: a call sees the first under FSDP, the second under expert parallelism."""
+    """All the experts, which a call sees under FSDP, and this rank's, which it sees under expert parallelism."""
     return [probe.full_shape(weight)[0], *([weight.to_local().shape[0]] if hasattr(weight, "to_local") else [])]
 
 

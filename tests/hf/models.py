@@ -64,6 +64,15 @@ def tiny_moe(model_type, device="cpu", dtype=torch.float32, **changes):
     return model.to(device)
 
 
+FP8_MODELS = ("llama", "mixtral", "gpt_oss", "llama4_text")
+
+
+def fp8_model(model_type, device="cpu", dtype=torch.float32, **changes):
+    if model_type == "qwen2_moe":
+        changes = {"num_experts": 4, "moe_intermediate_size": 24, "shared_expert_intermediate_size": 32, **changes}
+    return (tiny_moe if model_type in MOE_CONFIGS else tiny)(model_type, device, dtype, **changes)
+
+
 def pickled(model):
     file = io.BytesIO()
     torch.save(model, file)
