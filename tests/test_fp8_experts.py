@@ -11,8 +11,10 @@ import pytest
 import torch
 
 from fusedops import _C
+from fusedops.autograd.backend import DIRECT
 from fusedops.fp8 import DelayedScaling, Float8CurrentScaling, Scaling
 from fusedops.fp8.experts import fp8_experts
+from fusedops.ops import gate_pass
 from fusedops.ops.products import Gate
 from tests.moe_references import GPT_OSS, _hidden, sample_moe, sample_routed, transposed
 from tests.support.accuracy import assert_accurate, assert_same_bits, assert_same_results, run
@@ -188,6 +190,21 @@ def test_a_broadcast_gradient(device):
     inputs = sample_routed(20, 16, torch.bfloat16, device)
     function, ones = layer(Float8CurrentScaling(), scales_input=True), torch.ones_like(inputs["x"])
     assert_same_results(run(function, inputs, [ones[0, 0].expand_as(ones)]), run(function, inputs, [ones]))
+
+
+@each("layout", ["halves", "interleaved", "ungated"])
+def test_the_gate_passes_follow_the_offsets(layout, device):
+    pre, gate = torch.randn(9, 32, device=device), Gate(layout=layout, limit=1.0)
+
+    def both(*ends):
+        offsets = torch.tensor(ends, device=device)
+        with guarded_allocations():
+            hidden = gate_pass.forward(DIRECT, pre, offsets, gate)
+            return hidden, gate_pass.backward(DIRECT, torch.ones_like(hidden), pre, offsets, gate)
+
+    for written, unsound in zip(both(2, 5), both(5, 2), strict=True):
+        assert written.isfinite().sum(1).tolist() == [written.shape[1]] * 5 + [0] * 4
+        assert unsound.isnan().all()
 
 
 @each("name", ["x", "gate_up", "down", "top_k_weights"])

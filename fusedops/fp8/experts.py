@@ -43,7 +43,7 @@ def _gradient_layout(weight: Tensor, step: _Step) -> Tensor:
 
 
 def _weight_gradient(ctx: Any, dy: Operand, x: Kept, offsets: Tensor) -> Tensor:
-    dweight = torch.empty_like(ctx.layout, device=offsets.device)
+    dweight = backend_of(offsets).empty_like(ctx.layout, device=offsets.device)
     ctx.step.call.weight_gradient(dy, x, offsets, dweight)
     return dweight
 

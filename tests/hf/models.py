@@ -68,8 +68,9 @@ FP8_MODELS = ("llama", "mixtral", "gpt_oss", "llama4_text")
 
 
 def fp8_model(model_type, device="cpu", dtype=torch.float32, **changes):
+    changes["attn_implementation"] = "eager"  # The GPU's fused attention does not promise the same bits twice.
     if model_type == "qwen2_moe":
-        changes = {"num_experts": 4, "moe_intermediate_size": 24, "shared_expert_intermediate_size": 32, **changes}
+        changes |= {"num_experts": 4, "moe_intermediate_size": 24, "shared_expert_intermediate_size": 32}
     return (tiny_moe if model_type in MOE_CONFIGS else tiny)(model_type, device, dtype, **changes)
 
 

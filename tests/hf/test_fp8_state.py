@@ -82,7 +82,9 @@ SPOILED = {
     f"{LAST}: its entry must hold": lambda state: state["weights"].update({LAST: None}),
     f"{LAST}: the FP8 state must hold": lambda state: _scaling(state).pop("scales"),
     f"{LAST}: the FP8 state has scales of shape": lambda state: _scaling(state).update(scales=torch.ones(3, 2)),
-    f"{LAST}: the FP8 state must be torch.float32": lambda state: _scaling(state).update(scales=torch.ones(3, 1).half()),
+    f"{LAST}: the FP8 state must be torch.float32": lambda state: _scaling(state).update(
+        scales=torch.ones(3, 1).half()
+    ),
 }
 
 
