@@ -164,7 +164,10 @@ class _View(_Coded):
         return format(_values(self), spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _values(self).clone().__reduce_ex__(protocol)
+        return self.detach().clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone()
 
 
 class _Dequantize(torch.autograd.Function):
