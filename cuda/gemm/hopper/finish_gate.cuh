@@ -109,7 +109,7 @@ struct gate_backward_rows {
       if (!inside) found[i].dscale = 0.0f;
     }
     if (!problem.dscales.data) return;
-    constexpr int lanes_a_part = FO_DSCALE_COLUMNS / PACKET;
+    constexpr int lanes_a_part = (int)FO_DSCALE_COLUMNS / PACKET;
 #pragma unroll
     for (int distance = lanes_a_part / 2; distance > 0; distance /= 2) {
 #pragma unroll

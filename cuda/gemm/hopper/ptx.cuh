@@ -39,7 +39,7 @@ DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
   long long began = clock64();
 #endif
   uint32_t over;
-  do {
+  do {  // NOLINT(bugprone-infinite-loop): the asm writes `over`
     asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
                  : "=r"(over)
                  : "r"(barrier), "r"(parity)
