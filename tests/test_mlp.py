@@ -173,6 +173,7 @@ def test_each_call_decides_whether_the_projections_are_plain(device, family):
 
 
 @each_family
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch no longer has torch.jit.trace")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
 def test_jit_trace_records_the_projections(device, family):
     ours, x = build(family)[0].to(device), randn((5, 64), device=device)
