@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
@@ -39,6 +40,13 @@ def test_frozen_inputs_cost_no_work(device, op):
         through_down = bool(mix - {"down", "down_bias", "addend"})
         through_gate_up = bool(mix & {"x", "top_k_scores"})
         assert count_products(launches) == 2 + through_down + through_gate_up + len(mix & {"gate_up", "down"}), mix
+
+
+@each_form
+def test_a_tangent_is_refused_without_grad_mode_too(op):
+    x, *rest = op.sample(5, 8, torch.float32).values()
+    with torch.no_grad(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        op.fused(forward_ad.make_dual(x, torch.ones_like(x)), *rest)
 
 
 @each_form

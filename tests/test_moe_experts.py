@@ -245,6 +245,8 @@ def test_bad_settings_and_sizes():
     args = list(inputs.values())
     for name, value in (("activation", "tanh"), ("layout", "packed"), ("limit", "7"), ("up_offset", None)):
         assert_refused(fusedops.moe_experts, args, name, **{name: value})
+    for name, value in (("limit", 0), ("limit", float("nan")), ("up_offset", float("inf"))):
+        assert assert_refused(fusedops.moe_experts, args, name, ValueError, **{name: value}).startswith("moe_experts: ")
     for name, spoiled in (("gate_up", inputs["gate_up"][:, :15]), ("down", inputs["down"].half())):
         assert_refused(fusedops.moe_experts, list({**inputs, name: spoiled}.values()), name)
     for experts in (0, 4097):

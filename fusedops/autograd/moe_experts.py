@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fusedops.autograd.backend import backend_of
 from fusedops.autograd.function import Function, call, cast_for_products, first_order, leave_unused_gradients_none
@@ -112,7 +113,7 @@ def apply_experts(
     x = backend.dense_rows(x)
     routing = route(backend, index, weights.detach() if backend.traced else weights, down.shape[0], needs_slots=scatter)
     before, after = (weights, None) if plan.scales_input else (None, weights)
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() and forward_ad._current_level < 0:  # The Functions refuse a tangent.
         hidden = op.up_forward(backend, x, gate_up, gate_up_bias, before, routing, plan)[1]
         out = backend.empty(x, x.shape, dtype)
     else:

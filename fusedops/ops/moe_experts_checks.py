@@ -1,6 +1,8 @@
 """The experts' arguments are checked before the first of their several launches, under the names the caller used."""
 
+import math
 from collections.abc import Sequence
+from numbers import Real
 
 from fusedops.arrays import Array
 from fusedops.ops.gated_activation import ACTIVATIONS
@@ -36,6 +38,11 @@ def check_gate(op: str, gate: Gate) -> None:
     for name, value, allowed in (("activation", gate.activation, ACTIVATIONS), ("layout", gate.layout, LAYOUTS)):
         if value not in allowed:
             raise ValueError(f"{op}: {name} is {value!r} but must be one of: {', '.join(allowed)}")
+    for name, number, least in (("limit", gate.limit, 0), ("up_offset", gate.up_offset, -math.inf)):
+        if not isinstance(number, (int, float, Real)):
+            raise TypeError(f"{op}: {name} must be a number, not {type(number).__name__}")
+        if not number > least or (name == "up_offset" and number == math.inf):
+            raise ValueError(f"{op}: {name} is {number} but must be {'positive' if name == 'limit' else 'finite'}")
 
 
 def check_weights(
