@@ -21,6 +21,7 @@ from torch import Tensor
 from fusedops.fp8.delayed import GRADIENT, INPUT, WEIGHT
 from fusedops.fp8.parameter import Fp8Tensor
 from fusedops.fp8.recipe import Recipe
+from fusedops.fp8.recomputation import never_saved
 
 Weights = Tensor | Sequence[Tensor]  # [groups?, outputs, inputs] with any strides, or a list of [batch?, ...] ones
 Kept = Sequence[Any]  # `Operand.kept`, as it comes back from `saved_tensors`
@@ -78,6 +79,7 @@ class Call(ABC):
         # Weak, since a graph that has run keeps its calls for as long as its loss is held.
         self._cached: weakref.ref[_CachedWeights] | None = None
 
+    @never_saved
     def cast_input(
         self, x: Tensor, offsets: Tensor | None, *, gather: Tensor | None = None, for_weight_gradient: bool
     ) -> Operand:
@@ -94,6 +96,7 @@ class Call(ABC):
     ) -> Operand:
         return self._cast_rows(GRADIENT, dy, offsets, gather, for_input_gradient, for_weight_gradient)
 
+    @never_saved
     def cast_weights(
         self, weights: Weights, *, is_first_microbatch: bool | None = None, for_input_gradient: bool
     ) -> Operand:

@@ -5,20 +5,24 @@ the Python stack. Each checkpoint gets a record of the calls made in it, which i
 A reentrant checkpoint, torch's or another library's, is any autograd Function whose backward repeats its forward.
 """
 
+import functools
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 import torch.utils.checkpoint
-from torch._C import _current_graph_task_id
+from torch._C import _current_graph_task_id, _len_torch_dispatch_stack
 from torch._C._autograd import _top_saved_tensors_default_hooks  # type: ignore[attr-defined]
 from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 _CHECKPOINT = vars(torch.utils.checkpoint)
 _FUNCTION = vars(torch.autograd.function)
 _VARARGS = 4  # among a code object's flags
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class Record:
@@ -67,6 +71,19 @@ def position_of(layer: Hashable) -> Position:
                 recording.append(_record(ctx, layer))
         callee = frame
     return Position(tuple(recording), None if task == -1 else Record(), task)
+
+
+def never_saved(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Hides `function` from selective checkpointing, which expects a recomputation to run the very same torch ops."""
+
+    @functools.wraps(function)
+    def hidden(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        if _len_torch_dispatch_stack() and type(_get_current_dispatch_mode()).__module__ == _CHECKPOINT["__name__"]:
+            with _pop_mode_temporarily():
+                return hidden(*arguments, **options)
+        return function(*arguments, **options)
+
+    return hidden
 
 
 def _record(checkpoint: Any, layer: Hashable) -> Record:

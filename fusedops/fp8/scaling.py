@@ -12,7 +12,7 @@ from fusedops.fp8.block_call import BlockCall
 from fusedops.fp8.call import Call, WeightCache, is_capturing
 from fusedops.fp8.context import autocast_recipe
 from fusedops.fp8.recipe import DelayedScaling, Recipe
-from fusedops.fp8.recomputation import Position, position_of
+from fusedops.fp8.recomputation import Position, never_saved, position_of
 from fusedops.fp8.tensor_call import TensorCall
 
 EAGER_ONLY = "fusedops runs FP8 layers outside the compiled graph, so fullgraph=True cannot be used with FP8"
@@ -84,6 +84,7 @@ class Scaling:
             return BlockCall(recipe, self.gemms, dtype, self._cache)
         return TensorCall(recipe, self.gemms, dtype, self._cache, state, repeatable)
 
+    @never_saved
     def _state_for(self, x: Tensor, recipe: Recipe) -> delayed.DelayedState | None:
         state = self._delayed
         if state is not None and state.recipe != recipe and (recipe.delayed() or self._just_loaded):
