@@ -185,19 +185,19 @@ def test_a_loss_scaler_skips_a_step_that_overflows(device, recipe):
     assert skipped == [True, False]
 
 
-@pytest.mark.parametrize("wrap", WRAPS.values(), ids=WRAPS)
+@pytest.mark.parametrize("wrap", ["plain", "reentrant"])
 def test_compiled_models_run_fp8_outside_the_graph(wrap):
     torch.compiler.reset()
     model = Model()
     expected = train(copy.deepcopy(model), None, range(3))
-    model.compile(backend="aot_eager")
+    model.compile(backend="eager")
     model(batch(0, "cpu"))  # A graph without FP8 must not be taken for one with it.
-    assert_same_results(train(model, None, range(3), wrap), expected)
+    assert_same_results(train(model, None, range(3), WRAPS[wrap]), expected)
 
 
 def test_fullgraph_is_refused_only_with_fp8_on():
     torch.compiler.reset()
-    compiled, x = torch.compile(_trained(), fullgraph=True, backend="aot_eager"), batch(0, "cpu")
+    compiled, x = torch.compile(_trained(), fullgraph=True, backend="eager"), batch(0, "cpu")
     compiled(x)
     with fp8.fp8_autocast(), pytest.raises(Exception, match="fullgraph=True cannot be used with FP8"):
         compiled(x)

@@ -5,7 +5,7 @@ from fusedops.fp8.linear import fp8_linear
 from fusedops.fp8.model_state import load_state_dict, state_dict
 from fusedops.fp8.parameter import Fp8Tensor
 from fusedops.fp8.recipe import DelayedScaling, Float8CurrentScaling, Format, MXFP8BlockScaling, Recipe
-from fusedops.fp8.scaling import Scaling
+from fusedops.fp8.scaling import ScaledModule, Scaling
 
 __all__ = [
     "DelayedScaling",
@@ -14,6 +14,7 @@ __all__ = [
     "Fp8Tensor",
     "MXFP8BlockScaling",
     "Recipe",
+    "ScaledModule",
     "Scaling",
     "fp8_autocast",
     "fp8_linear",
