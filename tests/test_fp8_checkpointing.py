@@ -128,7 +128,9 @@ def test_a_pipeline_and_a_retained_graph(device, wrap):
         for index in (0, 1, 0, 2):
             outputs[index].sum().backward(retain_graph=True)
         gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
-        return {f"d{key}": x for key, x in [*enumerate(x.grad for x in inputs), *gradients.items()]} | model.state_dict()
+        return {
+            f"d{key}": x for key, x in [*enumerate(x.grad for x in inputs), *gradients.items()]
+        } | model.state_dict()
 
     model = Model(device)
     assert_same_results(run(copy.deepcopy(model), wrap), run(model, call_directly))
