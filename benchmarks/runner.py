@@ -41,7 +41,7 @@ def function_of(call, contender, inputs):
 
 def _training_step(function, inputs):
     """Forward and backward. `autograd.grad` drops the gradients, where `backward` would time their accumulation."""
-    leaves = [tensor for tensor in inputs if tensor.requires_grad]
+    leaves = [tensor for tensor in inputs if tensor.requires_grad] + getattr(function, "leaves", [])
     outputs = function(*inputs)
     grads = [torch.randn_like(output) for output in (outputs if isinstance(outputs, tuple) else (outputs,))]
     return lambda: torch.autograd.grad(function(*inputs), leaves, grads)

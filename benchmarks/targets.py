@@ -21,8 +21,8 @@ class Result:
         return self.limit_ms / self.ms[OURS] if OURS in self.ms else None
 
     def speedup(self, peer=None):
-        """How many times faster we are than `peer`, or than the best one. None if either side was not timed."""
-        times = [ms for name, ms in self.ms.items() if name in PEERS and peer in (None, name)]
+        """How many times faster we are than `peer`, or than the best peer. None if either was not timed."""
+        times = [ms for name, ms in self.ms.items() if name == peer or (peer is None and name in PEERS)]
         return min(times) / self.ms[OURS] if times and OURS in self.ms else None
 
     def lowest_peer_mib(self):
@@ -44,7 +44,7 @@ class OfCeiling:
 
 @dataclass(frozen=True)
 class Speedup:
-    """Run this many times as fast as a peer, by default the best one."""
+    """Run this many times as fast as a contender, by default the best peer."""
 
     least: float
     over: str | None = None

@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import pytest
+import torch
 
 from benchmarks import report, runner
 from benchmarks.__main__ import main
@@ -21,7 +22,17 @@ def test_every_case_runs_on_the_cpu(tmp_path, capsys):
         assert entry["ms"].keys() == {"fusedops", "eager"}
 
 
-@pytest.mark.parametrize("name", ["gated_mlp 512", "grouped_linear 65536", "experts decode 16", "llama4 1024"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gated_mlp 512",
+        "grouped_linear 65536",
+        "experts decode 16",
+        "llama4 1024",
+        "batched_linear 4096",
+        "main_grad 65536",
+    ],
+)
 def test_the_contenders_of_a_matrix_op_compute_the_same(name):
     case = next(case for case in CASES if case.name.startswith(name))
     inputs = case.op.inputs("cpu", runner.CPU_TOKENS, **case.sizes | case.op.cpu_sizes)
@@ -30,6 +41,17 @@ def test_the_contenders_of_a_matrix_op_compute_the_same(name):
     assert len(results) >= 3
     for result in results:
         assert (result - results[0]).norm() <= 0.02 * results[0].norm()
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "main_grad" in case.name], ids=lambda case: case.name)
+def test_every_contender_fills_main_grad(case):
+    inputs = case.op.inputs("cpu", runner.CPU_TOKENS, **case.sizes | case.op.cpu_sizes)
+    sums = []
+    for contender in ("fusedops", "eager", "separate-add"):
+        function = runner.function_of(runner.call_of(case, contender), contender, inputs)
+        torch.autograd.grad(function(*inputs).sum(), [inputs[0], *function.leaves])
+        sums.append(torch.cat(function.main_grads))
+    assert sums[0].any() and all((each - sums[0]).norm() <= 0.02 * sums[0].norm() for each in sums)
 
 
 def test_a_failing_peer_is_reported_and_the_rest_are_timed():
@@ -58,6 +80,7 @@ def test_a_filter_that_matches_nothing_lists_the_cases(capsys):
         (Speedup(1.5), False),
         (Speedup(0.85), True),
         (Speedup(1.0, over="compile"), None),
+        (Speedup(1.0, over="tuned"), False),
         (Memory(1.05), True),
         (Memory(1.0), False),
     ],

@@ -42,6 +42,12 @@ def _pass_through_a_gate():
     gate_pass.backward(DIRECT, gate_pass.forward(DIRECT, pre, None, gate), pre, None, gate)
 
 
+def _add_up_splits():
+    offsets = torch.empty(3, dtype=torch.int32)
+    DIRECT.kernels.split_offsets(torch.tensor([2, 3, 4]), offsets, 9)
+    DIRECT.kernels.host_split_offsets([2, 3, 4], offsets, 9)
+
+
 def _product_call(kernel):
     """Every row of every output is written."""
     fixed = dict.fromkeys(("gathered", "biased", "scaled", "separate", "all_outputs"), True)
@@ -61,6 +67,7 @@ def _valid_calls():
             inputs = op.sample(9, 8)
             run(op.fused, inputs, random_grads(op, inputs))
         _route_and_combine()
+        _add_up_splits()
         _pass_through_a_gate()
     return dict(launches) | {kernel: _product_call(kernel) for kernel in PRODUCT_KERNELS}
 
@@ -185,7 +192,7 @@ def test_leaving_out_an_optional_array_is_safe(kernel):
 
 @each_kernel
 def test_wrong_scalars(kernel):
-    assert_each_refused(kernel, Exporter, ("real", "integer", "choice"), lambda value: None, TypeError)
+    assert_each_refused(kernel, Exporter, ("real", "integer", "integers", "choice"), lambda value: None, TypeError)
     assert_each_refused(kernel, Exporter, ("real", "integer"), lambda value: "1", TypeError)
     assert_each_refused(kernel, Exporter, ("real", "integer"), lambda value: 10**400, ValueError)
     assert_each_refused(kernel, Exporter, ("choice",), lambda value: value[:-1], ValueError)

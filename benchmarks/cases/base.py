@@ -14,12 +14,18 @@ VARIANTS = (
     "no-epilogue",  # gated_mlp on cuBLASLt and the standalone activation
     "activation-only",  # torch's Linears around our activation, as for projections that are not plain
     "tuned",  # Llama 4 with autotuning, and its shared expert on a second stream
+    "bf16",  # the same call without FP8
+    "current",  # FP8 with current scaling in place of delayed
+    "separate-add",  # an ordinary weight gradient, which is then added to main_grad
 )
 
 
 @dataclass(frozen=True)
 class Built:
-    """A contender that is set up outside the timing: `build` takes the inputs, and returns the function of them."""
+    """A contender that is set up outside the timing: `build` takes the inputs, and returns the function of them.
+
+    If the function has an attribute `leaves`, those tensors are differentiated too.
+    """
 
     build: Callable
 

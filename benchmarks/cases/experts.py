@@ -72,7 +72,7 @@ EXPERTS = Op(
 )
 DECODE = replace(EXPERTS, trains=False, bmm=_hugging_face("batched_mm"), traffic=_forward_traffic, flops=_forward_flops)
 
-_MIXTRAL = {"hidden": 4096, "inner": 14336, "experts": 8, "top": 2}
+MIXTRAL = {"hidden": 4096, "inner": 14336, "experts": 8, "top": 2}
 _QWEN3 = {"hidden": 2048, "inner": 768, "experts": 128, "top": 8}
 _FINE = {"hidden": 1536, "inner": 256, "experts": 128, "top": 8}
 
@@ -85,7 +85,7 @@ def _against_default(name, tokens, op=EXPERTS, without=(), **sizes):
 
 
 CASES = [
-    Case("experts mixtral", EXPERTS, 8192, _MIXTRAL, (Speedup(1.1), Memory(1.05))),
+    Case("experts mixtral", EXPERTS, 8192, MIXTRAL, (Speedup(1.1), Memory(1.05))),
     Case("experts qwen3", EXPERTS, 16384, _QWEN3, (Speedup(1.5), Memory(1.05))),
     Case("experts fine-grained", EXPERTS, 24576, _FINE, (Speedup(1.8), Memory(1.05))),
     Case("experts skewed", EXPERTS, 16384, {**_QWEN3, "skewed": True}, without=("portable",)),

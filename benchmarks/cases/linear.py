@@ -69,8 +69,8 @@ GROUPED_LINEAR = Op(
 )
 
 _LLAMA_7B, _QWEN3_SMALL = {"hidden": 4096, "inner": 11008}, {"hidden": 1024, "inner": 3072}
-_LARGE = {"groups": 16, "inputs": 4096, "outputs": 4096}
-_SMALL = {"groups": 8, "inputs": 768, "outputs": 3072}
+LARGE = {"groups": 16, "inputs": 4096, "outputs": 4096}
+SMALL = {"groups": 8, "inputs": 768, "outputs": 3072}
 _PAR = (Speedup(1.0),)
 
 CASES = [
@@ -79,7 +79,7 @@ CASES = [
     Case("gated_mlp 512x4096x11008", GATED_MLP, 512, _LLAMA_7B, without=("compile",)),
     Case("gated_mlp 2048x1024x3072", GATED_MLP, 2048, _QWEN3_SMALL, host_bound=True, without=("compile",)),
     Case("tiny gated_mlp 8x1024x3072", GATED_MLP, 8, _QWEN3_SMALL, host_bound=True, without=("compile", "no-epilogue")),
-    Case("grouped_linear 65536 rows", GROUPED_LINEAR, 65536, _LARGE, _PAR, without=("compile",)),
-    Case("grouped_linear 4096 rows", GROUPED_LINEAR, 4096, _SMALL, _PAR, host_bound=True, without=("compile", "bmm")),
-    Case("grouped_linear ragged", GROUPED_LINEAR, 65536, {**_LARGE, "ragged": True}, without=("compile", "bmm")),
+    Case("grouped_linear 65536 rows", GROUPED_LINEAR, 65536, LARGE, _PAR, without=("compile",)),
+    Case("grouped_linear 4096 rows", GROUPED_LINEAR, 4096, SMALL, _PAR, host_bound=True, without=("compile", "bmm")),
+    Case("grouped_linear ragged", GROUPED_LINEAR, 65536, {**LARGE, "ragged": True}, without=("compile", "bmm")),
 ]

@@ -78,7 +78,11 @@ class _Layer(ScaledModule):
     def _named(self, names: Sequence[str]) -> list[Tensor]:
         """Those that are not None. Pruning and sharding put other attributes in the parameters' place."""
         own = self._parameters  # Several times quicker than `getattr`.
-        return [each for name in names if (each := own[name] if name in own else getattr(self, name)) is not None]
+        found = []
+        for name in names:
+            if (each := own[name] if name in own else getattr(self, name)) is not None:
+                found.append(each)
+        return found
 
     def _checked_weights(self, x: Tensor) -> list[Tensor]:
         weights = self._named(self._weight_names)

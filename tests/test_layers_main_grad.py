@@ -1,0 +1,118 @@
+"""`fuse_wgrad_accumulation`."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tests.support.accuracy import assert_accurate, assert_same_bits, assert_same_results
+from tests.support.layers import SPLITS, build, each_kind, exact_and_terms, forward, named, reference, sample, step
+from tests.support.ops import each_dtype
+
+fused = partial(build, fuse_wgrad_accumulation=True)
+
+
+def assert_main_grads(layer, x, dy, start, times):
+    eager = reference(layer, x, dy, SPLITS, torch.Tensor.float)
+    exact, terms = exact_and_terms(layer, x, dy, SPLITS)
+    for name, weight in named(layer, "weight").items():
+        if weight.requires_grad:
+            assert_accurate(weight.main_grad, *(start + times * each[f"d{name}"] for each in (eager, exact, terms)))
+
+
+@each_kind
+@each_dtype
+@pytest.mark.parametrize(("inputs", "outputs"), [(17, 5), (136, 264)])
+def test_adds_but_overwrites_on_the_first_microbatch(kernel_device, kind, dtype, inputs, outputs):
+    layer = fused(kind, inputs, outputs, dtype, kernel_device)
+    x, dy = sample(layer)
+    results = step(layer, x, dy)
+    assert not any(name.startswith("dweight") for name in results)
+    assert_main_grads(layer, x, dy, 1, 1)
+    for weight in named(layer, "weight").values():
+        weight.main_grad.fill_(torch.nan)
+    for first in (True, False):
+        assert_same_results(step(layer, x, dy, is_first_microbatch=first), results)
+    assert_main_grads(layer, x, dy, 0, 2)
+
+
+@pytest.mark.parametrize("gap", [0, 1, 64])
+def test_views_of_one_buffer_in_reverse_order(kernel_device, gap):
+    layer = fused("batched", device=kernel_device)
+    weights = list(named(layer, "weight").values())
+    buffer = torch.ones(len(weights), weights[0].numel() + gap, device=kernel_device)
+    for weight, row in zip(reversed(weights), buffer, strict=True):
+        weight.main_grad = row[gap:].view_as(weight)
+    x, dy = sample(layer)
+    step(layer, x, dy)
+    assert_main_grads(layer, x, dy, 1, 1)
+    assert (buffer[:, :gap] == 1).all()
+
+
+@each_kind
+def test_under_autocast(device, kind):
+    layer = fused(kind, device=device).float()
+    x, dy = (each.bfloat16() for each in sample(layer))
+    step(layer, x.float(), dy, context=partial(torch.autocast, device, torch.bfloat16))
+    assert_main_grads(layer, x, dy, 1, 1)
+
+
+def test_frozen_weights_need_no_main_grad_and_get_nothing(device):
+    layer = fused("grouped", device=device)
+    layer.weight0.requires_grad = layer.weight3.requires_grad = False
+    del layer.weight0.main_grad
+    x, dy = sample(layer)
+    step(layer, x, dy)
+    assert_main_grads(layer, x, dy, 1, 1)
+    assert (layer.weight3.main_grad == 1).all()
+
+
+@each_kind
+@pytest.mark.parametrize("zero_out", [False, True])
+def test_megatron_s_hook_runs_and_finds_the_flag(device, kind, zero_out):
+    layer, seen = fused(kind, device=device), []
+
+    def hook(weight):
+        seen.append(weight.grad_added_to_main_grad)
+        if not weight.grad_added_to_main_grad or weight.zero_out_wgrad:
+            weight.main_grad.add_(weight.grad)
+        weight.grad = None
+
+    x, dy = sample(layer)
+    weights = named(layer, "weight").values()
+    y = forward(layer, x)
+    for weight in weights:
+        weight.grad_added_to_main_grad, weight.zero_out_wgrad = False, zero_out
+        weight.register_post_accumulate_grad_hook(hook)
+    y.backward(dy)
+    assert seen == [True] * len(weights)
+    assert_main_grads(layer, x, dy, 1, 1)
+
+
+@each_kind
+def test_saved_tensor_hooks_do_not_lose_it(device, kind):
+    layer = fused(kind, device=device)
+    x, dy = sample(layer)
+    step(layer, x, dy, context=partial(torch.autograd.graph.saved_tensors_hooks, torch.clone, torch.clone))
+    assert_main_grads(layer, x, dy, 1, 1)
+
+
+@each_kind
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda main_grad: None, "has no main_grad"),
+        (torch.Tensor.bfloat16, "main_grad has dtype torch.bfloat16"),
+        (lambda main_grad: main_grad[1:], r"main_grad is \[\d+, 64\]"),
+        (lambda main_grad: main_grad.to("meta"), "on meta but must be"),
+    ],
+)
+def test_a_bad_main_grad_is_refused_in_forward_unless_there_is_no_backward(kind, spoil, message):
+    layer = fused(kind)
+    x, weight = sample(layer)[0], list(named(layer, "weight").values())[-1]
+    expected = forward(layer, x)
+    weight.main_grad = spoil(weight.main_grad)
+    with pytest.raises((ValueError, TypeError), match=message):
+        forward(layer, x)
+    with torch.no_grad():
+        assert_same_bits(forward(layer, x), expected)

@@ -1,0 +1,113 @@
+"""The linear layers under torch.compile, in CUDA graphs and on other streams."""
+
+import contextlib
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from tests.support.accuracy import assert_same_bits, assert_same_results
+from tests.support.layers import SPLITS, build, each_kind, forward, named, sample, step
+
+
+def compiled(layer, backend="aot_eager"):
+    torch.compiler.reset()
+    return torch.compile(layer, fullgraph=True, backend=backend)
+
+
+def with_main_grads(layer, results):
+    weights = named(layer, "weight").items() if layer.fuse_wgrad_accumulation else ()
+    return results | {name: weight.main_grad.clone() for name, weight in weights}
+
+
+@each_kind
+@pytest.mark.parametrize("autocast", [False, True])
+def test_compile(device, kind, autocast):
+    layer = build(kind, dtype=torch.float32, device=device, bias=autocast)
+    x, dy = sample(layer, 3, 100)
+    context = partial(torch.autocast, device, torch.bfloat16, autocast)
+    arguments = x, dy.bfloat16() if autocast else dy, SPLITS, context
+    assert_same_results(step(compiled(layer), *arguments), step(layer, *arguments))
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_splits_change_without_recompiling(device, as_tensor):
+    layer, counter = build("batched", device=device, gemms=4), CompileCounterWithBackend("aot_eager")
+    function = compiled(layer, counter)
+    for splits in ([2, 3, 4, 5], [7, 6, 9, 8], [0, 1, 0, 50], [9, 9, 9, 0]):
+        arguments = *sample(layer, sum(splits)), torch.tensor(splits, device=device) if as_tensor else splits
+        assert_same_results(step(function, *arguments), step(layer, *arguments))
+    assert counter.frame_count <= 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend"), [("linear", "aot_eager"), ("grouped", "aot_eager"), ("batched", "inductor")]
+)
+def test_main_grad_under_compile(device, kind, backend):
+    layer = build(kind, device=device, gemms=6, fuse_wgrad_accumulation=True)
+    weights, (x, dy) = list(named(layer, "weight").values()), sample(layer)
+    buffer = torch.empty(len(weights), *weights[0].shape, device=device)
+    for weight, main_grad in zip(weights, buffer, strict=True):
+        weight.main_grad, weight.zero_out_wgrad = main_grad, True
+    outcomes = []
+    for function in (layer, compiled(layer, backend)):
+        buffer.fill_(1)
+        for weight in weights:
+            weight.grad_added_to_main_grad = False
+        outcomes.append(with_main_grads(layer, step(function, x, dy)))
+        assert all(weight.grad_added_to_main_grad for weight in weights)
+    assert_same_results(*outcomes)
+
+
+def test_the_first_microbatch_under_compile(device):
+    layer = build("batched", device=device, fuse_wgrad_accumulation=True)
+    x, dy = sample(layer)
+    ours, expected = (
+        with_main_grads(layer, step(each, x, dy, is_first_microbatch=True)) for each in (compiled(layer), layer)
+    )
+    assert_same_results(ours, expected)
+
+
+@contextlib.contextmanager
+def no_synchronisation():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("as_tensor", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+def test_cuda_graph(as_tensor, fused):
+    layer = build("batched", device="cuda", fuse_wgrad_accumulation=fused)
+    x, dy = sample(layer)
+    splits = torch.tensor(SPLITS, device="cuda") if as_tensor else list(SPLITS)
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream), no_synchronisation():
+        step(layer, x, dy, splits)
+    with torch.cuda.graph(graph, stream=stream):
+        captured = with_main_grads(layer, step(layer, x, dy, splits, is_first_microbatch=True))
+    if as_tensor:
+        splits.copy_(splits.flip(0))
+    x.detach().normal_()
+    step(layer, x, dy, [50] * 6)  # Must leave no trace in the graph.
+    graph.replay()
+    assert_same_results(captured, with_main_grads(layer, step(layer, x, dy, splits, is_first_microbatch=True)))
+
+
+@pytest.mark.cuda
+@each_kind
+def test_a_side_stream(kind):
+    layer, stream = build(kind, device="cuda").requires_grad_(False), torch.cuda.Stream()
+    x = sample(layer)[0].detach()
+    expected = forward(layer, 2 * x)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**7)
+        y = forward(layer, 2 * x)
+    stream.synchronize()
+    assert_same_bits(y, expected)
