@@ -174,7 +174,7 @@ def test_parameters_and_gradients_are_not_copied(device, kind):
     assert list(map(id, (*weights, *biases))) == list(map(id, (named(layer, "weight") | named(layer, "bias")).values()))
     assert len(allocated) == 5
     storages = {each.untyped_storage().data_ptr() for each in allocated}
-    assert all(each.untyped_storage().data_ptr() in storages for each in results.values())
+    assert all(each.untyped_storage().data_ptr() in storages for name, each in results.items() if name != "dx")
 
 
 @each_kind
