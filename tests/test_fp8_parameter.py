@@ -177,9 +177,14 @@ def test_layers_work_outside_fp8_autocast(device, recipe, dtype):
 
 
 @each_layout
-def test_compiles(device, blockwise):
-    weight, x = draw_weight(device, blockwise), torch.randn(3, 40, device=device)
-    results = [run(x, weight) for run in (linear, torch.compile(linear, fullgraph=True, backend="aot_eager"))]
+def test_compiles_outside_fp8_autocast(device, blockwise):
+    layer, x = nn.Linear(40, 12, device=device), torch.randn(3, 40, device=device)
+    layer.weight = weight = draw_weight(device, blockwise)
+
+    def both(x):
+        return torch.cat([layer(x), linear(x, layer.weight[6:])], 1)
+
+    results = [run(x) for run in (both, torch.compile(both, fullgraph=True, backend="aot_eager"))]
     assert_same_bits(*results)
     assert_same_bits(*(torch.autograd.grad(y.sum(), weight)[0] for y in results))
 

@@ -98,7 +98,7 @@ def _end_step(optimizer: Optimizer, *arguments: Any) -> None:
 
 
 @functools.cache
-def watch_optimizers(tensor_type: type) -> None:
+def watch_optimizers(tensor_type: type[Tensor]) -> None:
     """Called when the first FP8 tensor is made, so that programs without one have no hooks."""
     register_optimizer_step_pre_hook(_begin_step)
     register_optimizer_step_post_hook(_end_step)

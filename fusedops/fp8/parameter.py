@@ -59,7 +59,7 @@ class _Coded(Tensor):
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _dispatch(op, args, kwargs or {})
 
 
@@ -197,7 +197,7 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     # Composite ops, such as `to` and `reshape`, arrive whole in inference mode.
     if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
         return result
-    first, name = args[0] if args else None, op.overloadpacket
+    first, name = args[0], op.overloadpacket
     if op.is_view and isinstance(first, _Coded):
         if op is aten.view.dtype:
             raise TypeError(f"an FP8 weight cannot be viewed as {args[1]}; its bytes are `weight.codes`")
@@ -210,8 +210,8 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             move = {"device": kwargs.get("device"), "non_blocking": kwargs.get("non_blocking", False), "copy": True}
             return Fp8Tensor(first.codes.to(**move), first.inverse_scales.to(**move), dtype)
         if name is aten.empty_like and first.is_meta and (device := kwargs.get("device")) not in (None, first.device):
-            parts = (torch.zeros_like(part, device=device) for part in (first.codes, first.inverse_scales))
-            return Fp8Tensor(*parts, first.dtype)  # Module.to_empty
+            codes, scales = (torch.zeros_like(part, device=device) for part in (first.codes, first.inverse_scales))
+            return Fp8Tensor(codes, scales, first.dtype)  # Module.to_empty
     if name in _NEED_NO_VALUES:
         return op(first.codes, *args[1:], **{**kwargs, "dtype": kwargs.get("dtype") or first.dtype})
     args, kwargs = tree_map_only(_Coded, _values, (args, kwargs))
