@@ -10,7 +10,7 @@ import torch
 
 from fusedops import _C
 from fusedops.autograd.backend import DIRECT
-from fusedops.ops import gate_pass, routing
+from fusedops.ops import fp8, gate_pass, routing
 from fusedops.ops.products import Gate
 from tests.support.accuracy import run
 from tests.support.memory import recorded_launches
@@ -22,6 +22,8 @@ from tests.support.refusals import assert_refused, reference_counts
 
 INPUTS, OUTPUTS = ("in", "optional_in", "list_in", "optional_list_in"), ("out", "optional_out", "list_out")
 PRODUCERS = {"numpy": lambda array: array, "torch": torch.from_numpy, "dlpack": Exporter, "legacy": LegacyExporter}
+
+UPDATING = ("fp8_cast", "fp8_cast_weight", "fp8_update_scales")  # They read some of their outputs.
 
 each_kernel = pytest.mark.parametrize("kernel", sorted(_C.KERNELS))
 each_producer = pytest.mark.parametrize("wrap", PRODUCERS.values(), ids=PRODUCERS)
@@ -48,6 +50,22 @@ def _add_up_splits():
     DIRECT.kernels.host_split_offsets([2, 3, 4], offsets, 9)
 
 
+def _cast_and_multiply_fp8():
+    x, weight, offsets, seed = torch.randn(9, 16), torch.randn(2, 32, 16), torch.tensor([4, 9]), torch.tensor([1])
+    scales, amax = torch.ones(2), torch.zeros(2)
+    rows = fp8.cast(DIRECT, x, offsets, scales, amax, gather=torch.arange(9), transposed=True)
+    codes, _, inverse_scales = fp8.cast_weight(DIRECT, weight, scales, amax, transposed=True, seed=seed)
+    fp8.update_scales(DIRECT, amax[None], torch.zeros(1, 2, 4), scales[None])
+    fp8.arrange_codes(DIRECT, codes, inverse_scales, transposed=True)
+    fp8.dequantize(DIRECT, codes, inverse_scales, torch.float32)
+    fp8.product(DIRECT, rows.codes, rows.inverse_scales, codes, inverse_scales, offsets, x.dtype, torch.randn(2, 32))
+    fp8.weight_gradient(DIRECT, *rows[1:], *rows[1:], offsets, 9, torch.empty(2, 16, 16))
+    # Without offsets, for which no length is wrong.
+    fp8.round_blocks(DIRECT, x, None, x.dtype, gather=torch.arange(9), along_columns=True)
+    fp8.round_weight_blocks(DIRECT, weight, x.dtype, along_columns=True)
+    fp8.dequantize_blocks(DIRECT, *fp8.quantize_blocks(DIRECT, x, seed=seed), x.dtype)
+
+
 def _product_call(kernel):
     """Every row of every output is written."""
     fixed = dict.fromkeys(("gathered", "biased", "scaled", "separate", "all_outputs"), True)
@@ -67,6 +85,7 @@ def _valid_calls():
             inputs = op.sample(9, 8)
             run(op.fused, inputs, random_grads(op, inputs))
         _route_and_combine()
+        _cast_and_multiply_fp8()
         _add_up_splits()
         _pass_through_a_gate()
     return dict(launches) | {kernel: _product_call(kernel) for kernel in PRODUCT_KERNELS}
@@ -87,9 +106,11 @@ def wrapped(arguments, wrap):
     return [wrap(arg) if isinstance(arg, np.ndarray) else arg for arg in arguments]
 
 
-def assert_each_refused(kernel, wrap, roles, spoil, errors):
+def assert_each_refused(kernel, wrap, roles, spoil, errors, but=()):
     """Spoils each argument with one of `roles` in turn. No output may change, since nothing may be launched."""
     for index, name in positions(kernel, roles):
+        if name in but:
+            continue
         arguments = valid_arguments(kernel)
         outputs = [arguments[position] for position, _ in positions(kernel, OUTPUTS)]
         for output in outputs:
@@ -103,8 +124,11 @@ def assert_each_refused(kernel, wrap, roles, spoil, errors):
 @each_producer
 def test_every_producer_gets_the_same_answer_and_no_leak(kernel, wrap):
     arguments, expected = valid_arguments(kernel), valid_arguments(kernel)
-    for index, _ in positions(kernel, OUTPUTS):
-        arguments[index].fill(np.nan if arguments[index].dtype.kind == "f" else -7)
+    if kernel in UPDATING:
+        getattr(_C, kernel)(*expected)
+    else:
+        for index, _ in positions(kernel, OUTPUTS):
+            arguments[index].fill(np.nan if arguments[index].dtype.kind == "f" else 249)
     given = wrapped(arguments, wrap)
     before = reference_counts(given)
     assert getattr(_C, kernel)(*given) is None
@@ -122,7 +146,10 @@ def test_every_producer_gets_the_same_answer_and_no_leak(kernel, wrap):
     ids=["wider", "more_dimensions"],
 )
 def test_wrong_shape(kernel, wrap, reshape):
-    assert_each_refused(kernel, wrap, INPUTS + OUTPUTS, lambda a: np.ones(reshape(a.shape), a.dtype), ValueError)
+    def spoil(array):
+        return np.ones(reshape(array.shape), array.dtype)
+
+    assert_each_refused(kernel, wrap, INPUTS + OUTPUTS, spoil, ValueError, but=["history"])  # of any length
 
 
 @each_kernel
@@ -130,8 +157,8 @@ def test_wrong_shape(kernel, wrap, reshape):
 @pytest.mark.parametrize("dtype", ["float64", "int32", "uint8", "bool", "complex64"])
 def test_unsupported_dtype(kernel, wrap, dtype):
     def spoil(array):
-        is_index = array.dtype.kind == "i"
-        return np.ones(array.shape, "float32" if is_index and dtype == "int32" else dtype)
+        is_right = array.dtype.kind == np.dtype(dtype).kind != "f"
+        return np.ones(array.shape, "float32" if is_right else dtype)
 
     assert_each_refused(kernel, wrap, INPUTS + OUTPUTS, spoil, TypeError)
 
@@ -210,9 +237,10 @@ def test_numpy_arrays_that_c_cannot_read(kernel):
     def misaligned(array):
         return np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
 
-    numpy = PRODUCERS["numpy"]
-    assert_each_refused(kernel, numpy, INPUTS + OUTPUTS, misaligned, ValueError)
-    assert_each_refused(kernel, numpy, INPUTS + OUTPUTS, lambda a: a.astype(a.dtype.newbyteorder()), TypeError)
+    numpy, roles = PRODUCERS["numpy"], INPUTS + OUTPUTS
+    of_bytes = [name for name, _, letter, _ in _C.KERNELS[kernel] if letter == "b"]
+    assert_each_refused(kernel, numpy, roles, misaligned, ValueError, but=of_bytes)
+    assert_each_refused(kernel, numpy, roles, lambda a: a.astype(a.dtype.newbyteorder()), TypeError, but=of_bytes)
 
 
 @each_kernel

@@ -4,8 +4,9 @@
 
 #include "cpu/matrix.h"
 
-static float descale_of(const fo_tensor *first, const fo_tensor *second, int64_t group) {
-  return fo_load(first, group * first->strides[0]) * fo_load(second, group * second->strides[0]);
+// An empty group's scale may be anything.
+static float scale_of(const fo_tensor *scales, int64_t group, int64_t rows) {
+  return rows > 0 ? fo_load(scales, group * scales->strides[0]) : 1.0f;
 }
 
 static bool fp8_product_check(const fp8_product_args *args, fo_error *error) {
@@ -28,7 +29,8 @@ static void fp8_product_cpu(const fp8_product_args *args) {
         .c = {args->y, NULL, begin, count},
         .bias = fo_group_part(&args->bias, group),
         .a_format = args->x_format,
-        .descale = descale_of(&args->x_inverse_scales, &args->weight_inverse_scales, group),
+        .inverse_scales = {scale_of(&args->x_inverse_scales, group, count),
+                           scale_of(&args->weight_inverse_scales, group, count)},
     };
     if (!fo_multiply(&product)) return;
   }
@@ -65,7 +67,8 @@ static void fp8_weight_gradient_cpu(const fp8_weight_gradient_args *args) {
         .c = dweight,
         .accumulate = args->accumulate,
         .a_format = args->dy_format,
-        .descale = count > 0 ? descale_of(&args->dy_inverse_scales, &args->x_inverse_scales, group) : 1.0f,
+        .inverse_scales = {scale_of(&args->dy_inverse_scales, group, count),
+                           scale_of(&args->x_inverse_scales, group, count)},
     };
     if (!fo_multiply(&product)) return;
   }

@@ -61,7 +61,10 @@ static void write_block(const fo_product *product, int64_t row, int64_t column, 
     int64_t to = fo_row_of(&product->c, row + i);
     if (to < 0) continue;
     float *values = sums.data + i * count;
-    if (product->a.matrix.dtype == FO_BYTE) fo_scale_span(product->descale, count, values);
+    if (product->a.matrix.dtype == FO_BYTE) {
+      // In turn, since their product could underflow.
+      for (int side = 0; side < 2; side++) fo_scale_span(product->inverse_scales[side], count, values);
+    }
     if (fo_given(&product->bias)) add_to(values, count, bias);
     if (product->accumulate) {
       fo_read_row(&product->c.matrix, to, column, count, before);

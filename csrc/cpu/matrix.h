@@ -30,9 +30,9 @@ typedef struct {
   fo_rows a, b, c;
   fo_tensor bias;
   bool over_rows, accumulate;
-  // Where a and b are FP8 codes: a's format, b's being E4M3, and what their sums are multiplied by.
+  // Where a and b are FP8 codes: a's format, b's being E4M3, and their inverse scales.
   int a_format;
-  float descale;
+  float inverse_scales[2];
 } fo_product;
 
 // These two return false where the kernel must give up, as blas.h describes.

@@ -40,12 +40,13 @@ typedef struct {
   result_tile tile;  // has no rows where the block has nothing to do
   index_range depth;
   int64_t b_start;
-  float initial, descale;
+  float initial;
+  float2 inverse_scales;
 } gemm_work;
 
-static __device__ __forceinline__ float descale_of(const gemm_problem &problem, int64_t group) {
+static __device__ __forceinline__ float2 inverse_scales_of(const gemm_problem &problem, int64_t group) {
   const fo_tensor &a = problem.a_inverse_scales, &b = problem.b_inverse_scales;
-  return fo_load(&a, group * a.strides[0]) * fo_load(&b, group * b.strides[0]);
+  return make_float2(fo_load(&a, group * a.strides[0]), fo_load(&b, group * b.strides[0]));
 }
 
 static __device__ __noinline__ gemm_work find_work(const gemm_problem &problem) {
@@ -54,7 +55,7 @@ static __device__ __noinline__ gemm_work find_work(const gemm_problem &problem) 
   unsigned band_height = (unsigned)fo_min(BAND, problem.row_tiles - band_top);
   int64_t row_tile = band_top + within % band_height, column = (int64_t)(within / band_height) * TILE;
 
-  gemm_work work = {.descale = 1.0f};
+  gemm_work work = {.inverse_scales = make_float2(1.0f, 1.0f)};
   bool codes = problem.a.lines.dtype == FO_BYTE;
   work.tile.columns = {column, fo_min(column + TILE, problem.c.matrix.shape[1])};
   work.tile.accumulate = problem.c.accumulate;
@@ -71,7 +72,7 @@ static __device__ __noinline__ gemm_work find_work(const gemm_problem &problem) 
     if (codes && work.depth.first < work.depth.end) {
       int64_t place = fo_fp8_first_place(group, work.depth.first);
       work.depth = {place, place + work.depth.end - work.depth.first};
-      work.descale = descale_of(problem, group);
+      work.inverse_scales = inverse_scales_of(problem, group);
     }
   } else if (sound) {
     group_rows found = find_row_tile<TILE>(problem.offsets, problem.rows, (int)row_tile);
@@ -82,7 +83,7 @@ static __device__ __noinline__ gemm_work find_work(const gemm_problem &problem) 
       work.tile.bias_start = problem.biases[found.group];
       work.tile.biased = fo_given(&problem.c.bias);
       work.depth.end = problem.depth;
-      if (codes) work.descale = descale_of(problem, found.group);
+      if (codes) work.inverse_scales = inverse_scales_of(problem, found.group);
     }
   } else {
     fill_with_nan(problem.c.matrix);
@@ -130,11 +131,7 @@ static __global__ void __launch_bounds__(TILE_THREADS, 2) portable_gemm(const __
         multiply_in_fp32<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(stage, stage + OPERAND_BYTES, sums);
       }
     }
-    if constexpr (T == FO_BYTE) {
-      float descale = work.descale * (widening_factor(problem.a_format) * widening_factor(FO_E4M3));
-#pragma unroll
-      for (int i = 0; i < QUARTER * QUARTER / WARP; i++) sums.fragment[i / 32][i / 4 % 8][i % 4] *= descale;
-    }
+    if constexpr (T == FO_BYTE) descale(problem.a_format, work.inverse_scales, sums);
     __syncthreads();  // the sums take the ring's place
     share_sums(sums, (float *)ring);
     __syncthreads();

@@ -66,12 +66,8 @@ static __device__ __forceinline__ void multiply_on_tensor_cores(const char *a_st
   }
 }
 
-// What a code's value is, over that of the fp16 which `widen_codes` makes of it.
-static __device__ __forceinline__ float widening_factor(int format) {
-  return format == FO_E4M3 ? 256.0f : 1.0f;
-}
-
-// Of a word's four codes, the odd or the even ones, as a pair of fp16. Nothing is rounded.
+// Of a word's four codes, the odd or the even ones, as a pair of fp16. Nothing is rounded, but E4M3 comes out at 2^-8
+// of its value.
 static __device__ __forceinline__ uint32_t widen_codes(int format, uint32_t word, bool odd) {
   uint32_t high = (odd ? word : word << 8) & 0xff00ff00u;
   if (format == FO_E5M2) return high;
@@ -101,6 +97,16 @@ static __device__ __forceinline__ void multiply_codes(int a_format, const char *
       }
       multiply_quarter<FO_F16>(a, b, sums);
     }
+  }
+}
+
+// The factors are applied in turn, since their product could leave fp32's range.
+static __device__ __forceinline__ void descale(int a_format, float2 inverse_scales, quarter_sums &sums) {
+  float widening = a_format == FO_E4M3 ? 0x1p16f : 0x1p8f;
+#pragma unroll
+  for (int i = 0; i < QUARTER * QUARTER / WARP; i++) {
+    float &sum = sums.fragment[i / 32][i / 4 % 8][i % 4];
+    sum = sum * widening * inverse_scales.x * inverse_scales.y;
   }
 }
 

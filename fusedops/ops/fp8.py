@@ -63,7 +63,7 @@ def cast(
     codes: bool = True,
     transposed: bool = False,
 ) -> Cast:
-    """Of the matrix x[gather]. Products take `codes`, and weight gradients `transposed`; neither leaves only the amax."""
+    """Of x[gather]. Products take `codes`, and weight gradients `transposed`. With neither, it only finds the amax."""
     rows, columns = (x if gather is None else gather).shape[0], x.shape[-1]
     groups = 1 if offsets is None else offsets.shape[0]
     result = Cast(
@@ -180,7 +180,7 @@ def quantize_blocks(
     salt: int = 0,
     out: tuple[Array, Array] | None = None,
 ) -> tuple[Array, Array]:
-    """A matrix as MXFP8's (codes, exponents [rows, blocks of 32 along a row]). `seed` and `salt` as in `cast_weight`."""
+    """A matrix as MXFP8's (codes, exponents [rows, blocks of 32]). `seed` and `salt` are as in `cast_weight`."""
     if out is None:
         blocks = values.shape[0], (values.shape[-1] + _BLOCK - 1) // _BLOCK
         out = backend.empty(values, values.shape, backend.uint8), backend.empty(values, blocks, backend.uint8)

@@ -25,19 +25,19 @@ class Coded(NamedTuple):
         return Coded(self.codes.T, self.inverse_scale)
 
 
-def _narrow(values, fp8):
+def narrow(values, fp8):
     largest = torch.finfo(fp8).max
     return values.clamp(-largest, largest).to(fp8)
 
 
-def _round_blocks(matrix, fp8):
+def round_blocks(matrix, fp8):
     rows, columns = matrix.shape
     blocks = F.pad(matrix.float(), (0, -columns % 32)).view(rows, (columns + 31) // 32, 32)
     mantissa, exponent = torch.frexp(blocks.abs().amax(-1, keepdim=True))
     top_mantissa, top_exponent = math.frexp(torch.finfo(fp8).max)
     exponent = exponent - top_exponent + (mantissa > top_mantissa).int()
     unit = ((exponent + 127) << 23).view(torch.float32)  # Not `exp2`, which need not be exact.
-    return (_narrow(blocks / unit, fp8).float() * unit).flatten(1)[:, :columns]
+    return (narrow(blocks / unit, fp8).float() * unit).flatten(1)[:, :columns]
 
 
 def _in_float64(operand):
@@ -71,7 +71,7 @@ class Expected(NamedTuple):
         return Expected(self.eager + addend.float(), self.exact + addend.double(), self.terms + addend.double().abs())
 
 
-def _product(a, b):
+def expected_product(a, b):
     exact_a, exact_b = _in_float64(a), _in_float64(b)
     return Expected(_eager_product(a, b), exact_a @ exact_b.T, exact_a.abs() @ exact_b.abs().T)
 
@@ -107,7 +107,7 @@ class Reference:
         if recipe is None or isinstance(matrix, Coded):
             return matrix, matrix.T
         if recipe.mxfp8():
-            return _round_blocks(matrix, fp8), _round_blocks(matrix.T, fp8)
+            return round_blocks(matrix, fp8), round_blocks(matrix.T, fp8)
         largest = np.float32(torch.finfo(fp8).max)
         amax = np.float32(matrix.abs().max().item() if matrix.numel() else 0)
         if recipe.delayed():
@@ -119,7 +119,7 @@ class Reference:
                 self.scales[key] = largest / amax / np.float32(2.0**recipe.margin)
         else:
             scale = largest / amax if amax else np.float32(1)
-        coded = Coded(_narrow(matrix.float() * float(scale), fp8), float(np.float32(1) / scale))
+        coded = Coded(narrow(matrix.float() * float(scale), fp8), float(np.float32(1) / scale))
         return coded, coded.T
 
     def step(self, x, matrices, bias, splits, dy):
@@ -131,10 +131,10 @@ class Reference:
             x8, x8_t = self._operand(xs[gemm], (0, gemm), E4M3)
             w8, w8_t = self._operand(matrix, (1, gemm), E4M3)
             dy8, dy8_t = self._operand(dys[gemm], (2, gemm), E5M2 if hybrid else E4M3)
-            y = _product(x8, w8)
+            y = expected_product(x8, w8)
             parts["y"].append(y if bias is None else y.plus(bias.detach().view(len(matrices), -1)[gemm]))
-            parts["dx"].append(_product(dy8, w8_t))
-            parts["dweight"].append(_product(dy8_t, x8_t))
+            parts["dx"].append(expected_product(dy8, w8_t))
+            parts["dweight"].append(expected_product(dy8_t, x8_t))
             if bias is not None:
                 exact = dys[gemm].double()
                 parts["dbias"].append(Expected(dys[gemm].float().sum(0), exact.sum(0), exact.abs().sum(0)))
