@@ -120,19 +120,19 @@ def test_nesting(device, wrap, forward):
 
 
 @pytest.mark.parametrize("wrap", WRAPS.values(), ids=WRAPS)
-def test_a_pipeline_and_a_retained_graph(device, wrap):
+@pytest.mark.parametrize("fp8_parameters", [False, True])
+def test_a_pipeline_and_a_retained_graph(device, wrap, fp8_parameters):
     def run(model, wrap):
         inputs = [batch(seed, device) for seed in range(3)]
         with fp8.fp8_autocast():
             outputs = [wrap(model, x, index == 0) for index, x in enumerate(inputs)]
         for index in (0, 1, 0, 2):
             outputs[index].sum().backward(retain_graph=True)
-        gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
-        return {
-            f"d{key}": x for key, x in [*enumerate(x.grad for x in inputs), *gradients.items()]
-        } | model.state_dict()
+        gradients = dict(enumerate(each.grad for each in (*inputs, *model.parameters())))
+        return gradients | {name: value for name, value in model.state_dict().items() if "fp8" in name}
 
-    model = Model(device)
+    with fp8.fp8_model_init(fp8_parameters):
+        model = Model(device)
     assert_same_results(run(copy.deepcopy(model), wrap), run(model, call_directly))
 
 
