@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from fusedops.autograd.backend import DIRECT
+from fusedops.ops import gate_pass
+from fusedops.ops.products import Gate
 from fusedops.ops.routing import route
 from tests.moe_references import GPT_OSS, MOE, ROUTED, transposed
 from tests.support.accuracy import run
@@ -38,3 +40,17 @@ def test_bad_ids(kernel_device, op):
     out = run(op.fused, inputs, [torch.ones_like(inputs["x"])])["out0"].cpu()
     assert out[:3].isnan().all()
     assert out[3:].isfinite().all()
+
+
+@pytest.mark.parametrize("width", [41, 72])
+def test_gate_passes(kernel_device, width):
+    pre, offsets = torch.randn(67, 2 * width), torch.tensor([30, 67])
+
+    def both(device, gate):
+        arguments = pre.to(device), offsets.to(device), gate
+        hidden = gate_pass.forward(DIRECT, *arguments)
+        return hidden.cpu(), gate_pass.backward(DIRECT, torch.ones_like(hidden), *arguments).cpu()
+
+    for layout in ("halves", "interleaved", "ungated"):
+        gate = Gate("relu", layout, limit=1.0)  # Exact, so that both back ends give the same values.
+        assert all(map(torch.equal, both(kernel_device, gate), both("cpu", gate)))

@@ -51,7 +51,7 @@ def patch(
     _require_module("patch", model)
     recipe = None if fp8 is None else recipe_or_default("patch: fp8", fp8)
     wanted = {"mlp": mlp, "rope": rope, "norm": norm, "moe": moe}
-    kinds = KINDS if recipe is None else [*KINDS, ProjectionPatch]
+    kinds: list[type[Patch]] = KINDS if recipe is None else [*KINDS, ProjectionPatch]
     report = Report({kind.kind: Tally(kind.kind, strict) for kind in kinds})
     surveys = {kind: Survey(report.calls[kind.kind]) for kind in KINDS if wanted[kind.kind]}
 

@@ -58,7 +58,7 @@ class ProjectionPatch(Patch):
 
 def fp8_weights(*projections: Any) -> list[Tensor] | None:
     """As `plain_weights`, for projections whose only addition is this patch."""
-    weights = []
+    weights: list[Tensor] = []
     for projection in projections:
         if type(projection) is not nn.Linear or has_hooks(projection) or projection.bias is not None:
             return None
@@ -92,19 +92,22 @@ def _walk(
 
 
 def _has_projections(block: nn.Module) -> bool:
-    # MoE blocks may be named as MLPs are, and MultiheadAttention reads its projection's weight without calling it.
-    if "experts" in block._modules or isinstance(block, nn.MultiheadAttention):
+    if _ATTENTION.search(type(block).__name__):
+        return not isinstance(block, nn.MultiheadAttention)  # which reads its projection's weight without calling it
+    if _has_experts(block):  # MoE blocks may be named as MLPs are.
         return False
-    if _ATTENTION.search(type(block).__name__) or MLPPatch.resembles(block):
-        return True
-    return any(names <= block._modules.keys() for names in _CHILDREN)
+    return MLPPatch.resembles(block) or any(names <= block._modules.keys() for names in _CHILDREN)
+
+
+def _has_experts(block: nn.Module) -> bool:
+    return any("expert" in key for key in block._modules)
 
 
 def _role(parent: nn.Module, key: str, child: nn.Module) -> str | None:
     type_name = type(child).__name__
     if "base_layer" in parent._modules and key != "base_layer":
         return "it is part of an adapter"
-    if "router" in key or "Router" in type_name or ("gate" in key and "experts" in parent._modules):
+    if "router" in key or "Router" in type_name or ("gate" in key and _has_experts(parent)):
         return "it is a router, or the gate of a shared expert"
     if _HEAD.fullmatch(key) or type_name.endswith("Head"):
         return "it is the model's head"

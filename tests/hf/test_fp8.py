@@ -32,13 +32,13 @@ def fp8_products(work):
 
 
 def assert_near(ours, stock):
-    """E5M2 rounds a gradient by up to an eighth; a wrong scale, layout or gate would be off by all of it."""
+    """E5M2 rounds a gradient by up to an eighth; a wrong scale, layout or gate would be off by most of it."""
     assert ours.keys() == stock.keys()
     assert abs(ours["loss"] - stock["loss"]) <= 0.02 * stock["loss"]
     assert not torch.equal(ours["logits"], stock["logits"])
     for name, expected in stock.items():
         assert ours[name].dtype == expected.dtype, name
-        assert (ours[name] - expected).float().norm() <= 0.5 * expected.float().norm(), name
+        assert (ours[name] - expected).float().norm() <= 0.3 * expected.float().norm(), name
 
 
 @each_model
@@ -131,8 +131,8 @@ def test_unpatch(model_type, device):
     stock, model, _ = twins(fp8_model(model_type, device), fp8=DELAYED)
     step(model, device)
     fusedops.unpatch(model)
-    assert [set(vars(module)) for module in model.modules() if module is not model] == [
-        set(vars(module)) for module in stock.modules() if module is not stock
+    assert [set(vars(module)) for module in model.model.modules()] == [
+        set(vars(module)) for module in stock.model.modules()
     ]
     assert fp8_products(lambda: step(model, device)) == 0
     assert torch.equal(step(model, device)["logits"], step(stock, device)["logits"])
