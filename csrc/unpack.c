@@ -36,12 +36,12 @@ static PyObject *held_items(const char *name, PyObject *list, fo_call *call, fo_
   return NULL;
 }
 
-// Makes `tensor` of all the groups. Evenly spaced ones need no list, if a tensor map can take their stride.
+// Makes `tensor` of all the groups. Evenly spaced ones need no list, if their stride suits the fast kernels.
 static void join_groups(fo_tensor *tensor, int64_t groups, fo_call *call) {
   const int64_t *starts = call->room;
   tensor->shape[0] = groups;
   if (groups < 2) return;
-  bool even = starts[1] > 0 && starts[1] < INT64_C(1) << 36;
+  bool even = starts[1] > 0 && starts[1] < INT64_C(1) << 30;
   for (int64_t group = 2; even && group < groups; group++) even = starts[group] == group * starts[1];
   tensor->strides[0] = even ? starts[1] : 0;
   if (even) return;

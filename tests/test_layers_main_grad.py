@@ -5,19 +5,19 @@ from functools import partial
 import pytest
 import torch
 
-from tests.support.accuracy import assert_accurate, assert_same_bits, assert_same_results
-from tests.support.layers import SPLITS, build, each_kind, exact_and_terms, forward, named, reference, sample, step
+from tests.support.accuracy import assert_same_bits, assert_same_results
+from tests.support.layers import (
+    assert_main_grads,
+    build,
+    each_kind,
+    forward,
+    named,
+    sample,
+    step,
+)
 from tests.support.ops import each_dtype
 
 fused = partial(build, fuse_wgrad_accumulation=True)
-
-
-def assert_main_grads(layer, x, dy, start, times):
-    eager = reference(layer, x, dy, SPLITS, torch.Tensor.float)
-    exact, terms = exact_and_terms(layer, x, dy, SPLITS)
-    for name, weight in named(layer, "weight").items():
-        if weight.requires_grad:
-            assert_accurate(weight.main_grad, *(start + times * each[f"d{name}"] for each in (eager, exact, terms)))
 
 
 @each_kind

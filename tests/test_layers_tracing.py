@@ -8,7 +8,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from tests.support.accuracy import assert_same_bits, assert_same_results
-from tests.support.layers import SPLITS, build, each_kind, forward, named, sample, step
+from tests.support.layers import SPLITS, assert_main_grads, build, each_kind, forward, named, sample, step
 
 
 def compiled(layer, backend="aot_eager"):
@@ -47,26 +47,22 @@ def test_splits_change_without_recompiling(device, as_tensor):
 def test_main_grad_under_compile(device, kind, backend):
     layer = build(kind, device=device, gemms=6, fuse_wgrad_accumulation=True)
     weights, (x, dy) = list(named(layer, "weight").values()), sample(layer)
-    buffer = torch.empty(len(weights), *weights[0].shape, device=device)
+    buffer = torch.ones(len(weights), *weights[0].shape, device=device)
     for weight, main_grad in zip(weights, buffer, strict=True):
-        weight.main_grad, weight.zero_out_wgrad = main_grad, True
-    outcomes = []
-    for function in (layer, compiled(layer, backend)):
-        buffer.fill_(1)
-        for weight in weights:
-            weight.grad_added_to_main_grad = False
-        outcomes.append(with_main_grads(layer, step(function, x, dy)))
-        assert all(weight.grad_added_to_main_grad for weight in weights)
-    assert_same_results(*outcomes)
+        weight.main_grad, weight.zero_out_wgrad, weight.grad_added_to_main_grad = main_grad, True, False
+    ours = step(compiled(layer, backend), x, dy)
+    assert all(weight.grad_added_to_main_grad for weight in weights)
+    assert_same_results(ours, step(layer, x, dy))
+    assert_main_grads(layer, x, dy, 1, 2)
 
 
 def test_the_first_microbatch_under_compile(device):
     layer = build("batched", device=device, fuse_wgrad_accumulation=True)
+    layer.weight1.requires_grad = False
     x, dy = sample(layer)
-    ours, expected = (
-        with_main_grads(layer, step(each, x, dy, is_first_microbatch=True)) for each in (compiled(layer), layer)
-    )
-    assert_same_results(ours, expected)
+    step(compiled(layer), x, dy, is_first_microbatch=True)
+    assert_main_grads(layer, x, dy, 0, 1)
+    assert (layer.weight1.main_grad == 1).all()
 
 
 @contextlib.contextmanager

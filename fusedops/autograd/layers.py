@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 
 from fusedops.arrays import Backend
 from fusedops.autograd.backend import backend_of
@@ -52,26 +53,37 @@ def _gradient_dtype(parameter: Tensor, x: Tensor) -> torch.dtype:
     return torch.float32 if parameter.dtype is torch.float32 else x.dtype
 
 
-def _weight_gradients(
-    backend: Backend, ctx: Any, dy: Tensor, x: Tensor, offsets: Tensor | None, weight: Tensor
-) -> Sequence[Tensor | None]:
-    """The gradients are parts of one allocation, which costs the host far less than one each."""
-    count, batch, main_grads = ctx.settings
-    x = backend.dense_rows(as_matrix(x))
-    if main_grads is not None:
-        needed = ctx.needs_input_grad[_SETTINGS : _SETTINGS + count]
-        targets, accumulate = main_grads.targets(needed), main_grads.accumulate
-        if offsets is None:
-            dense.product(backend, dy.T, x.T, targets[0], accumulate=accumulate)
-        else:
-            products.weight_gradient(backend, dy, x, offsets, (targets, batch, False), accumulate=accumulate)
-        return main_grads.stand_ins(needed)
-    rows, inputs = weight.shape
-    joined = backend.empty(x, (count * rows, inputs), _gradient_dtype(weight, x))
+def _new_gradients(
+    backend: Backend, dy: Tensor, x: Tensor, offsets: Tensor | None, count: int, batch: int, dtype: torch.dtype
+) -> Sequence[Tensor]:
+    """They are parts of one allocation, which costs the host far less than one each."""
+    rows = batch * dy.shape[1]
+    joined = backend.empty(x, (count * rows, x.shape[1]), dtype)
     if offsets is None:
         return (dense.product(backend, dy.T, x.T, joined),)
     products.weight_gradient(backend, dy, x, offsets, ([joined], count * batch, False))
     return torch.unsafe_split_with_sizes(joined, [rows] * count)
+
+
+def _weight_gradients(
+    backend: Backend, ctx: Any, dy: Tensor, x: Tensor, offsets: Tensor | None, weight: Tensor
+) -> Sequence[Tensor | None]:
+    count, batch, main_grads = ctx.settings
+    x = backend.dense_rows(as_matrix(x))
+    if main_grads is None:
+        return _new_gradients(backend, dy, x, offsets, count, batch, _gradient_dtype(weight, x))
+    needed = ctx.needs_input_grad[_SETTINGS : _SETTINGS + count]
+    targets, accumulate = main_grads.targets(needed), main_grads.accumulate
+    if is_dynamo_compiling():
+        # Inductor misplaces a kernel's output that is a view into a larger input, as a main_grad usually is.
+        gradients = _new_gradients(backend, dy, x, offsets, count, batch, torch.float32)
+        for target, gradient in zip(targets, gradients, strict=True):
+            target.copy_(target + gradient if accumulate else gradient)
+    elif offsets is None:
+        dense.product(backend, dy.T, x.T, targets[0], accumulate=accumulate)
+    else:
+        products.weight_gradient(backend, dy, x, offsets, (targets, batch, False), accumulate=accumulate)
+    return main_grads.stand_ins(needed)
 
 
 class LayerFunction(Function):

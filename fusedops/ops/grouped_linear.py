@@ -69,6 +69,8 @@ def gradients(
         x = backend.dense_rows(x)
         if main_grad is None:
             dweight = products.weight_gradient(backend, dy, x, offsets, backend.empty_like(weight), config=config)
+        elif backend.traced:  # Inductor misplaces a kernel's output that is a view into a larger input.
+            main_grad += products.weight_gradient(backend, dy, x, offsets, backend.empty_like(main_grad), config=config)
         else:
             products.weight_gradient(backend, dy, x, offsets, main_grad, accumulate=True, config=config)
     if needed[2]:

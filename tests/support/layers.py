@@ -90,3 +90,11 @@ def check(layer, x, dy, splits=SPLITS, context=contextlib.nullcontext):
     for name in ours:
         assert_accurate(ours[name], eager[name], exact[name], terms[name], name=name)
     return ours
+
+
+def assert_main_grads(layer, x, dy, start, times):
+    eager = reference(layer, x, dy, SPLITS, torch.Tensor.float)
+    exact, terms = exact_and_terms(layer, x, dy, SPLITS)
+    for name, weight in named(layer, "weight").items():
+        if weight.requires_grad:
+            assert_accurate(weight.main_grad, *(start + times * each[f"d{name}"] for each in (eager, exact, terms)))
