@@ -2,7 +2,7 @@
 #include "common/launch.cuh"
 #include "ops/fp8_cast.h"
 
-enum { THREADS = 1024 };
+constexpr int THREADS = 1024;
 
 // A block for each history.
 static __global__ void __launch_bounds__(THREADS)
@@ -12,7 +12,7 @@ static __global__ void __launch_bounds__(THREADS)
   int64_t tensor = blockIdx.x / (unsigned)args.amax.shape[1], group = blockIdx.x % (unsigned)args.amax.shape[1];
   float *amax = (float *)args.amax.data + fo_offset(&args.amax, tensor, group), newest = *amax;
   float *scale = (float *)args.scales.data + fo_offset(&args.scales, tensor, group), before = *scale;
-  float *history = (float *)args.history.data + fo_offset_in_group(&args.history, tensor, group, 0);
+  float *history = (float *)args.history.data + fo_offset(&args.history, tensor, group);
   int64_t last = args.history.shape[2] - 1, step = args.history.strides[2];
   uint32_t greatest = 0;
   for (int64_t first = 0; first <= last; first += THREADS) {

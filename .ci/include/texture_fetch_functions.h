@@ -9,4 +9,5 @@
 template <class T>
 __device__ void __stwb(T *address, T value);
 __device__ unsigned __reduce_add_sync(unsigned mask, unsigned value);
+__device__ unsigned __reduce_max_sync(unsigned mask, unsigned value);
 __device__ float2 atomicAdd(float2 *address, float2 value);

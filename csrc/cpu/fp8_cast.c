@@ -178,7 +178,7 @@ static void fp8_update_scales_cpu(const fp8_update_scales_args *args) {
     for (int64_t group = 0; group < args->amax.shape[1]; group++) {
       float *amax = (float *)args->amax.data + fo_offset(&args->amax, tensor, group);
       float *scale = (float *)args->scales.data + fo_offset(&args->scales, tensor, group);
-      float *history = (float *)args->history.data + fo_offset_in_group(&args->history, tensor, group, 0);
+      float *history = (float *)args->history.data + fo_offset(&args->history, tensor, group);
       uint32_t greatest = 0;
       for (int64_t i = 0; i <= last; i++) {
         uint32_t bits = fo_recorded_bits(i < last ? history[(i + 1) * step] : *amax);

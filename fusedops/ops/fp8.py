@@ -7,7 +7,6 @@ Delayed scaling passes `scales`, and an `amax` that the cast raises and `update_
 Current scaling passes `scales=None`. An `amax` is then overwritten, and need be given only to see it or to share it.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fusedops.arrays import Array, Backend
@@ -17,7 +16,7 @@ _RUN = 128
 _ALIGNMENT = 16
 _BLOCK = 32
 
-Weight = Array | Sequence[Array]
+Weight = Array  # or a list of them
 
 
 class Cast(NamedTuple):
