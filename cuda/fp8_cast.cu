@@ -1,8 +1,8 @@
 #include "fp8/patches.cuh"
 #include "ops/fp8_cast.h"
 
-// In place of a format: the kernel reads it from its job, and may round stochastically.
-constexpr int ANY_ROUNDING = -1;
+// In place of a format: the kernel reads it from its job.
+constexpr int ANY_FORMAT = -1;
 
 typedef struct {
   fo_cast cast;
@@ -69,17 +69,9 @@ static __device__ __forceinline__ uint32_t encode_patch(const cast_job &job, con
   float scale = writes ? fo_cast_scale(&cast, patch.group) : 1.0f;
   uint32_t amax = amax_bits<PATCH>(rows);
   if (!writes) return amax;
-  if (FORMAT == ANY_ROUNDING && fo_given(&cast.seed)) {
-    uint64_t key = fo_noise_key(fo_load_index(&cast.seed, 0), cast.salt);
 #pragma unroll
-    for (int i = 0; i < PATCH; i++) {
-      int64_t first = fo_noise_index(&cast, patch.group, patch.row + i, patch.column);
-      codes[i] = encode_row_stochastically(cast.format, scaled(rows[i], scale), key, first, cast.column_step);
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < PATCH; i++)
-      codes[i] = encode_row(FORMAT == ANY_ROUNDING ? cast.format : FORMAT, scaled(rows[i], scale));
+  for (int i = 0; i < PATCH; i++) {
+    codes[i] = encode_row(FORMAT == ANY_FORMAT ? cast.format : FORMAT, scaled(rows[i], scale));
   }
   return amax;
 }
@@ -87,12 +79,12 @@ static __device__ __forceinline__ uint32_t encode_patch(const cast_job &job, con
 static __device__ __forceinline__ void write_inverse_scales(const fo_cast &cast, bool sound) {
 #pragma unroll 1
   for (int64_t group = threadIdx.x; group < cast.inverse_scales.shape[0]; group += CAST_THREADS) {
-    *fo_entry(&cast.inverse_scales, group) = sound ? 1.0f / fo_cast_scale(&cast, group) : NAN;
+    *fo_entry(&cast.inverse_scales, group) = sound ? fo_cast_inverse_scale(&cast, group) : NAN;
   }
 }
 
 template <fo_dtype T, bool WHOLE, int FORMAT>
-static __global__ void __launch_bounds__(CAST_THREADS, T == FO_F32 || FORMAT == ANY_ROUNDING ? 2 : 4)
+static __global__ void __launch_bounds__(CAST_THREADS, T == FO_F32 || FORMAT == ANY_FORMAT ? 2 : 4)
     cast_tiles(const __grid_constant__ cast_job job) {
   __shared__ transposed_tile shared;
   __shared__ uint32_t amax_of_warp[CAST_THREADS / WARP];
@@ -134,8 +126,7 @@ static void launch_tiles(const fo_cast &cast, bool records, const fo_gpu *gpu) {
   fo_dtype dtype = cast.from.values.dtype;
   bool whole = !gpu->portable && in_pieces(cast.from.values, PATCH) && in_pieces(cast.codes, PATCH) &&
                in_pieces(cast.transposed, 16);
-  auto kernel = !whole                   ? kernel_for<false, ANY_ROUNDING>(dtype)
-                : fo_given(&cast.seed)   ? kernel_for<true, ANY_ROUNDING>(dtype)
+  auto kernel = !whole                   ? kernel_for<false, ANY_FORMAT>(dtype)
                 : cast.format == FO_E4M3 ? kernel_for<true, FO_E4M3>(dtype)
                                          : kernel_for<true, FO_E5M2>(dtype);
   bool only_scales = !records && !fo_given(&cast.codes) && !fo_given(&cast.transposed);

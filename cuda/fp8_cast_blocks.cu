@@ -88,9 +88,8 @@ void fp8_round_weight_blocks_cuda(const fp8_round_weight_blocks_args *args, cons
 
 typedef struct {
   fo_cast_rows from;
-  fo_tensor codes, exponents, seed;
+  fo_tensor codes, exponents;
   int format;
-  int64_t salt;
   cast_tiling tiling;
   bool whole;
 } quantizing_job;
@@ -103,16 +102,13 @@ static __global__ void __launch_bounds__(CAST_THREADS, 2) quantize_tiles(const _
   cast_patch patch = own_patch(tile);
   packet<T> rows[PATCH];
   load_patch<T>(job.from, job.tiling, patch, job.whole, rows);
-  bool seeded = fo_given(&job.seed);
-  uint64_t key = seeded ? fo_noise_key(fo_load_index(&job.seed, 0), job.salt) : 0;
   int64_t columns = job.codes.shape[2];
   uint2 codes[PATCH];
 #pragma unroll
   for (int i = 0; i < PATCH; i++) {
     float unit = shared_unit(job.format, amax_bits<1>(rows + i), 1);
     wide_row row = scaled(rows[i], fo_mx_scale(unit));
-    codes[i] = seeded ? encode_row_stochastically(job.format, row, key, (patch.row + i) * columns + patch.column, 1)
-                      : encode_row(job.format, row);
+    codes[i] = encode_row(job.format, row);
     if (threadIdx.x % SHARERS != 0 || i >= patch.height || patch.column >= columns) continue;
     int64_t offset = fo_offset_in_group(&job.exponents, 0, patch.row + i, patch.column / FO_MX_BLOCK);
     ((uint8_t *)job.exponents.data)[offset] = fo_mx_exponent(unit);
@@ -124,8 +120,7 @@ void fp8_quantize_blocks_cuda(const fp8_quantize_blocks_args *args, const fo_gpu
   fo_tensor values = fo_as_one_group(&args->values), codes = fo_as_one_group(&args->codes);
   fo_cast_rows from = fo_weight_to_cast(&values);
   bool whole = !gpu->portable && in_pieces(values, PATCH) && in_pieces(codes, PATCH);
-  quantizing_job job = {
-      from, codes, fo_as_one_group(&args->exponents), args->seed, args->format, args->salt, tiling_of(from), whole};
+  quantizing_job job = {from, codes, fo_as_one_group(&args->exponents), args->format, tiling_of(from), whole};
   auto kernel = by_dtype(values.dtype, quantize_tiles<FO_BF16>, quantize_tiles<FO_F16>, quantize_tiles<FO_F32>);
   launch_early(kernel, {job.tiling.blocks, CAST_THREADS}, gpu, job);
 }

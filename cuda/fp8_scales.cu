@@ -29,6 +29,7 @@ static __global__ void __launch_bounds__(THREADS)
   greatest = __reduce_max_sync(ALL_LANES, of_warp[threadIdx.x]);
   if (threadIdx.x != 0) return;
   *scale = fo_next_scale(&args, headroom, newest, greatest, before);
+  fo_pass_on_overflow(&args, tensor, group, newest);
   *amax = 0.0f;
 }
 

@@ -51,11 +51,11 @@ def _add_up_splits():
 
 
 def _cast_and_multiply_fp8():
-    x, weight, offsets, seed = torch.randn(9, 16), torch.randn(2, 32, 16), torch.tensor([4, 9]), torch.tensor([1])
+    x, weight, offsets = torch.randn(9, 16), torch.randn(2, 32, 16), torch.tensor([4, 9])
     scales, amax = torch.ones(2), torch.zeros(2)
     rows = fp8.cast(DIRECT, x, offsets, scales, amax, gather=torch.arange(9), transposed=True)
-    codes, _, inverse_scales = fp8.cast_weight(DIRECT, weight, scales, amax, transposed=True, seed=seed)
-    fp8.update_scales(DIRECT, amax[None], torch.zeros(1, 2, 4), scales[None])
+    codes, _, inverse_scales = fp8.cast_weight(DIRECT, weight, scales, amax, transposed=True)
+    fp8.update_scales(DIRECT, amax[None], torch.zeros(1, 2, 4), scales[None], inverse_scales=inverse_scales[None])
     fp8.arrange_codes(DIRECT, codes, inverse_scales, transposed=True)
     fp8.dequantize(DIRECT, codes, inverse_scales, torch.float32)
     fp8.product(DIRECT, rows.codes, rows.inverse_scales, codes, inverse_scales, offsets, x.dtype, torch.randn(2, 32))
@@ -63,7 +63,7 @@ def _cast_and_multiply_fp8():
     # Without offsets, for which no length is wrong.
     fp8.round_blocks(DIRECT, x, None, x.dtype, gather=torch.arange(9), along_columns=True)
     fp8.round_weight_blocks(DIRECT, weight, x.dtype, along_columns=True)
-    fp8.dequantize_blocks(DIRECT, *fp8.quantize_blocks(DIRECT, x, seed=seed), x.dtype)
+    fp8.dequantize_blocks(DIRECT, *fp8.quantize_blocks(DIRECT, x), x.dtype)
 
 
 def _product_call(kernel):

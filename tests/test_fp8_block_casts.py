@@ -8,7 +8,7 @@ import torch
 from fusedops.autograd.backend import DIRECT
 from fusedops.ops import fp8
 from tests.support.accuracy import assert_same_bits
-from tests.support.fp8_kernel_checks import FORMATS, check_block_codes, check_rounding, check_weight_rounding, decode
+from tests.support.fp8_kernel_checks import FORMATS, check_block_codes, check_rounding, check_weight_rounding
 from tests.support.memory import guarded_allocations
 from tests.support.product_draws import ProductDraw
 
@@ -61,16 +61,6 @@ def test_either_direction_alone(kernel_device):
     assert_same_bits(
         fp8.round_blocks(DIRECT, x, None, torch.bfloat16, along_rows=False, along_columns=True)[1], both[1]
     )
-
-
-def test_stochastic_rounding(kernel_device):
-    matrix = torch.full((150, 136), 1.03125)  # A quarter of the way from 1 to 1.125.
-    expected, _ = fp8.quantize_blocks(DIRECT, matrix, seed=torch.tensor([3]), salt=4)
-    seed = torch.tensor([3], device=kernel_device)
-    codes, _ = fp8.quantize_blocks(DIRECT, matrix.to(kernel_device), seed=seed, salt=4)
-    assert_same_bits(codes.cpu(), expected)
-    assert decode(codes, "e4m3").unique().tolist() == [256, 288]
-    assert decode(codes, "e4m3").mean().item() == pytest.approx(264, abs=0.4)
 
 
 @pytest.mark.parametrize("ends", [(50, 20, 200), (-5000, 2**40, 7)])

@@ -108,7 +108,7 @@ def test_current_scaling_of_an_extreme_group(kernel_device, odd):
     x = torch.randn(20, 16)
     x[:10], x[3, 5] = 0, odd
     result = check_cast(x.to(kernel_device), offsets_of([10, 10], kernel_device), None, "e4m3")
-    assert result.inverse_scales.isfinite().all()
+    assert result.inverse_scales.isfinite().tolist() == [math.isfinite(odd), True]
 
 
 @pytest.mark.parametrize("ends", [(50, 20, 200), (-1, 50, 200), (50, 100, 201), (-5000, 2**40, 7)])
@@ -139,38 +139,15 @@ def test_a_cast_keeps_the_scale_that_it_was_made_with(device):
     assert (decode(second.codes, "e4m3") == 448).all()
 
 
-def stochastic_codes(weight, format, seed, salt=0, **options):
-    scales, seed = torch.ones(1, device=weight.device), torch.tensor([seed], device=weight.device)
-    return fp8.cast_weight(DIRECT, weight, scales, None, format, seed=seed, salt=salt, **options)
-
-
-@each_format
-def test_stochastic_rounding_is_unbiased_and_picks_a_neighbour(kernel_device, format):
-    grid = decode(torch.arange(0x7C, dtype=torch.uint8), format)
-    picked = torch.tensor([0, 1, 3, 7, 8, 55, 56, 0x7A])
-    low, high = grid[picked, None], grid[picked + 1, None]
-    for share, sign in [(0.0, 1), (0.02, -1), (0.5, 1), (0.9, -1)]:
-        weight = (sign * (low + share * (high - low))).repeat(1, 8192)
-        values = sign * decode(stochastic_codes(weight.to(kernel_device), format, 1).codes[0], format)
-        assert ((values == low) | (values == high)).all()
-        shares = (values == high).float().mean(1)
-        assert ((shares - share).abs() <= 4 * math.sqrt(share * (1 - share) / 8192)).all()
-    extremes = torch.tensor([[math.inf, -1e9, math.nan, -0.0] * 4])
-    assert_same_bits(
-        stochastic_codes(extremes.to(kernel_device), format, 1).codes[0].cpu(), encode(extremes, 1, format)
-    )
-
-
-@each_dtype
-def test_stochastic_bits_depend_only_on_seed_salt_and_index(kernel_device, dtype):
-    weight = torch.randn(1, 144, 160).to(dtype).repeat(2, 1, 1)
-    expected = stochastic_codes(weight, "e4m3", 5, 6).codes
-    for layout in (weight, weight.mT.contiguous().mT):
-        result = stochastic_codes(layout.to(kernel_device), "e4m3", 5, 6, transposed=True)
-        assert_same_bits(result.codes.cpu(), expected)
-        assert_same_bits(result.transposed.cpu(), expected.mT)
-    others = [stochastic_codes(weight, "e4m3", *key).codes[0] for key in [(6, 6), (5, 7), (6, 5)]]
-    assert all((other != expected[0]).float().mean() > 0.2 for other in [*others, expected[1]])
+@pytest.mark.parametrize("current", [False, True])
+def test_an_infinity_is_passed_on_in_its_groups_inverse_scale(kernel_device, current):
+    x, offsets = torch.tensor([[448.0], [math.inf]], device=kernel_device), torch.tensor([1, 2], device=kernel_device)
+    scales, amax, history = x.new_ones(2), x.new_zeros(2), x.new_zeros(2, 4)
+    inverse_scales = fp8.cast(DIRECT, x, offsets, None if current else scales, amax).inverse_scales
+    if not current:
+        fp8.update_scales(DIRECT, amax, history, scales, inverse_scales=inverse_scales)
+    assert_same_bits(inverse_scales.cpu(), torch.tensor([1, math.nan]))
+    assert scales.tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=["fp32", "bf16"])

@@ -36,7 +36,7 @@ def test_weights(kernel_device, width, dtype):
     checks.check_dequantizing(codes[..., :width].clone(), dtype, "e4m3")
     checks.check_weight_rounding(weight, dtype, "e4m3", listed=True)
     checks.check_block_codes(weight[0].clone(), "e4m3")
-    fp8.cast_weight(DIRECT, weight, None, seed=torch.tensor([1], device=kernel_device))
+    fp8.cast_weight(DIRECT, weight, None)
 
 
 def test_scales(kernel_device):

@@ -65,10 +65,8 @@ static uint32_t encode(const fo_cast *cast, int64_t group, int64_t row, int64_t 
   fo_read_cast_row(&cast->from, group, row, start, count, values);
   uint32_t amax = fo_span_amax_bits(count, values);
   if (!fo_given(&cast->codes) && !fo_given(&cast->transposed)) return amax;
-  fo_span_noise noise = {0, fo_noise_index(cast, group, row, start), cast->column_step};
-  if (fo_given(&cast->seed)) noise.key = fo_noise_key(fo_load_index(&cast->seed, 0), cast->salt);
   fo_scale_span(fo_cast_scale(cast, group), count, values);
-  fo_encode_span(cast->format, fo_given(&cast->seed) ? &noise : NULL, count, values, codes);
+  fo_encode_span(cast->format, count, values, codes);
   return amax;
 }
 
@@ -121,7 +119,7 @@ static void run_cast(fo_cast cast) {
     for (int64_t group = 0; sound && group < groups; group++) raise_amax(&cast, group, cast_group(&pass, group));
   }
   for (int64_t group = 0; group < groups; group++) {
-    *fo_entry(&cast.inverse_scales, group) = sound ? 1.0f / fo_cast_scale(&cast, group) : NAN;
+    *fo_entry(&cast.inverse_scales, group) = sound ? fo_cast_inverse_scale(&cast, group) : NAN;
     if (!sound || (current && !writes)) continue;
     uint32_t amax = cast_group(&cast, group);
     if (!current && fo_given(&cast.amax)) raise_amax(&cast, group, amax);
@@ -186,6 +184,7 @@ static void fp8_update_scales_cpu(const fp8_update_scales_args *args) {
         greatest = fo_max_bits(greatest, bits);
       }
       *scale = fo_next_scale(args, exp2f(args->margin), *amax, greatest, *scale);
+      fo_pass_on_overflow(args, tensor, group, *amax);
       *amax = 0.0f;
     }
   }

@@ -97,8 +97,6 @@ static bool fp8_quantize_blocks_check(const fp8_quantize_blocks_args *args, fo_e
 
 static void fp8_quantize_blocks_cpu(const fp8_quantize_blocks_args *args) {
   int64_t columns = args->codes.shape[1];
-  bool seeded = fo_given(&args->seed);
-  uint64_t key = seeded ? fo_noise_key(fo_load_index(&args->seed, 0), args->salt) : 0;
   float values[FO_MX_BLOCK];
   uint8_t codes[FO_MX_BLOCK];
   for (int64_t row = 0; row < args->codes.shape[0]; row++) {
@@ -106,9 +104,8 @@ static void fp8_quantize_blocks_cpu(const fp8_quantize_blocks_args *args) {
       int count = (int)fo_min(FO_MX_BLOCK, columns - start);
       fo_read_row(&args->values, row, start, count, values);
       float unit = unit_of(args->format, count, values);
-      fo_span_noise noise = {key, row * columns + start, 1};
       fo_scale_span(fo_mx_scale(unit), count, values);
-      fo_encode_span(args->format, seeded ? &noise : NULL, count, values, codes);
+      fo_encode_span(args->format, count, values, codes);
       fo_write_bytes(&args->codes, fo_offset(&args->codes, row, start), args->codes.strides[1], count, codes);
       *exponent_of(&args->exponents, row, start) = fo_mx_exponent(unit);
     }

@@ -27,13 +27,8 @@ FO_VECTORISED uint32_t fo_span_amax_bits(int count, const float *values) {
   return bits;
 }
 
-FO_VECTORISED void fo_encode_span(int format, const fo_span_noise *noise, int count, const float *values,
-                                  uint8_t *restrict codes) {
-  if (noise) {
-    for (int i = 0; i < count; i++) {
-      codes[i] = fo_to_fp8_stochastically(format, values[i], fo_noise(noise->key, noise->first + i * noise->step));
-    }
-  } else if (format == FO_E4M3) {
+FO_VECTORISED void fo_encode_span(int format, int count, const float *values, uint8_t *restrict codes) {
+  if (format == FO_E4M3) {
     for (int i = 0; i < count; i++) codes[i] = fo_to_fp8(FO_E4M3, values[i]);
   } else {
     for (int i = 0; i < count; i++) codes[i] = fo_to_fp8(FO_E5M2, values[i]);

@@ -12,14 +12,7 @@ void fo_write_bytes(const fo_tensor *tensor, int64_t offset, int64_t stride, int
 void fo_scale_span(float factor, int count, float *values);
 uint32_t fo_span_amax_bits(int count, const float *values);
 
-// Which noise a span is rounded by: that of `first`, `first + step`, and so on.
-typedef struct {
-  uint64_t key;
-  int64_t first, step;
-} fo_span_noise;
-
-// To the nearest if `noise` is NULL.
-void fo_encode_span(int format, const fo_span_noise *noise, int count, const float *values, uint8_t *codes);
+void fo_encode_span(int format, int count, const float *values, uint8_t *codes);
 
 // Columns `start` to `start + count` of one of a group's rows.
 void fo_read_cast_row(const fo_cast_rows *from, int64_t group, int64_t row, int64_t start, int count, float *values);

@@ -3,7 +3,8 @@
 // `scales` and `amax` have an entry for each group, or one for all. With `scales`, each amax is raised to its group's
 // largest magnitude, and is not cleared first: fp8_update_scales does that. Without them the scaling is current: a
 // first pass overwrites `amax`, which decides the scales. A NaN makes its amax NaN. `inverse_scales` always receives
-// the inverses of the scales used. An output may be padded to a multiple of 16, and is then filled with zero codes.
+// the inverses of the scales used, or NaN where a current amax is not finite. An output may be padded to a multiple of
+// 16, and is then filled with zero codes.
 #pragma once
 
 #include "ops/fp8_cast_math.h"
@@ -23,17 +24,14 @@
   ARG(CHOICE, format, "", FP8_FORMAT_NAMES)
 FO_DECLARE(fp8_cast, FP8_CAST)
 
-// With a `seed`, rounding is stochastic, by bits that depend only on it, `salt` and the value's indices.
 #define FP8_CAST_WEIGHT(ARG)                                  \
   ARG(LIST_IN, weight, "T", "groups? outputs inputs")         \
   ARG(OPTIONAL_IN, scales, "f", "scale_count")                \
-  ARG(OPTIONAL_IN, seed, "i", "1")                            \
   ARG(OPTIONAL_OUT, amax, "f", "amax_count")                  \
   ARG(OPTIONAL_OUT, codes, "b", "groups? outputs width")      \
   ARG(OPTIONAL_OUT, transposed, "b", "groups? inputs height") \
   ARG(OUT, inverse_scales, "f", "groups")                     \
-  ARG(CHOICE, format, "", FP8_FORMAT_NAMES)                   \
-  ARG(INTEGER, salt, "", "")
+  ARG(CHOICE, format, "", FP8_FORMAT_NAMES)
 FO_DECLARE(fp8_cast_weight, FP8_CAST_WEIGHT)
 
 // The same outputs from a weight that is codes already.
@@ -57,22 +55,22 @@ typedef enum { FO_AMAX_MAX, FO_AMAX_MOST_RECENT } fo_amax_rule;
 
 // Delayed scaling's step. Each amax enters its history at the end, pushing out the first, and is cleared.
 // Its scale becomes largest code / (the history's max, or the amax) / 2^margin, unless that divisor is 0.
-// An amax that is not finite leaves its scale alone, and enters as 0.
-#define FP8_UPDATE_SCALES(ARG)                     \
-  ARG(OUT, amax, "f", "tensors? groups")           \
-  ARG(OUT, history, "f", "tensors? groups length") \
-  ARG(OUT, scales, "f", "tensors? groups")         \
-  ARG(CHOICE, format, "", FP8_FORMAT_NAMES)        \
-  ARG(CHOICE, rule, "", FP8_AMAX_RULE_NAMES)       \
+// An amax that is not finite leaves its scale alone, enters as 0, and makes its cast's `inverse_scales` entry NaN.
+#define FP8_UPDATE_SCALES(ARG)                              \
+  ARG(OUT, amax, "f", "tensors? groups")                    \
+  ARG(OUT, history, "f", "tensors? groups length")          \
+  ARG(OUT, scales, "f", "tensors? groups")                  \
+  ARG(OPTIONAL_OUT, inverse_scales, "f", "tensors? groups") \
+  ARG(CHOICE, format, "", FP8_FORMAT_NAMES)                 \
+  ARG(CHOICE, rule, "", FP8_AMAX_RULE_NAMES)                \
   ARG(REAL, margin, "", "")
 FO_DECLARE(fp8_update_scales, FP8_UPDATE_SCALES)
 
 // What the first three kernels have in common. All arrays of values or codes have three dimensions.
 typedef struct {
   fo_cast_rows from;
-  fo_tensor scales, seed, amax, codes, transposed, inverse_scales;
+  fo_tensor scales, amax, codes, transposed, inverse_scales;
   int format;
-  int64_t salt, row_step, column_step;  // the steps number a weight's values, for the noise
 } fo_cast;
 
 static inline fo_cast fo_cast_of_rows(const fp8_cast_args *args) {
@@ -92,15 +90,11 @@ static inline fo_cast fo_cast_of_weight(const fp8_cast_weight_args *args) {
   fo_tensor weight = flip ? fo_transposed(&args->weight, 1) : args->weight;
   fo_cast cast = {.from = fo_weight_to_cast(&weight),
                   .scales = args->scales,
-                  .seed = args->seed,
                   .amax = args->amax,
                   .codes = flip ? args->transposed : args->codes,
                   .transposed = flip ? args->codes : args->transposed,
                   .inverse_scales = args->inverse_scales,
-                  .format = args->format,
-                  .salt = args->salt,
-                  .row_step = flip ? 1 : args->weight.shape[2],
-                  .column_step = flip ? args->weight.shape[2] : 1};
+                  .format = args->format};
   return cast;
 }
 
@@ -125,13 +119,21 @@ FO_INLINE float fo_cast_scale(const fo_cast *cast, int64_t group) {
   return fo_fp8_scale(cast->format, *fo_entry(&cast->amax, group), 1.0f, 1.0f);
 }
 
-FO_INLINE int64_t fo_noise_index(const fo_cast *cast, int64_t group, int64_t row, int64_t column) {
-  return group * cast->from.rows * cast->from.values.shape[2] + row * cast->row_step + column * cast->column_step;
+// Codes saturate, so an amax that is not finite is passed on as an inverse scale of NaN, for a loss scaler to see.
+FO_INLINE float fo_cast_inverse_scale(const fo_cast *cast, int64_t group) {
+  bool overflowed = !fo_given(&cast->scales) && fo_magnitude_bits(*fo_entry(&cast->amax, group)) >= FO_INFINITY_BITS;
+  return overflowed ? NAN : 1.0f / fo_cast_scale(cast, group);
 }
 
 // What an amax adds to its history, as bits.
 FO_INLINE uint32_t fo_recorded_bits(float amax) {
   return fo_magnitude_bits(amax) < FO_INFINITY_BITS ? fo_magnitude_bits(amax) : 0;
+}
+
+FO_INLINE void fo_pass_on_overflow(const fp8_update_scales_args *args, int64_t tensor, int64_t group, float amax) {
+  if (fo_given(&args->inverse_scales) && fo_magnitude_bits(amax) >= FO_INFINITY_BITS) {
+    ((float *)args->inverse_scales.data)[fo_offset(&args->inverse_scales, tensor, group)] = NAN;
+  }
 }
 
 // `greatest` is that of the history, which holds `amax` already.

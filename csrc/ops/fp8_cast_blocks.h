@@ -26,14 +26,11 @@ FO_DECLARE(fp8_round_blocks, FP8_ROUND_BLOCKS)
 FO_DECLARE(fp8_round_weight_blocks, FP8_ROUND_WEIGHT_BLOCKS)
 
 // For parameters: codes, and for each block along a row its unit's biased exponent, 255 standing for NaN.
-// With a `seed`, rounding is stochastic, as in fp8_cast_weight.
-#define FP8_QUANTIZE_BLOCKS(ARG)            \
-  ARG(IN, values, "T", "rows columns")      \
-  ARG(OPTIONAL_IN, seed, "i", "1")          \
-  ARG(OUT, codes, "b", "rows columns")      \
-  ARG(OUT, exponents, "b", "rows blocks")   \
-  ARG(CHOICE, format, "", FP8_FORMAT_NAMES) \
-  ARG(INTEGER, salt, "", "")
+#define FP8_QUANTIZE_BLOCKS(ARG)          \
+  ARG(IN, values, "T", "rows columns")    \
+  ARG(OUT, codes, "b", "rows columns")    \
+  ARG(OUT, exponents, "b", "rows blocks") \
+  ARG(CHOICE, format, "", FP8_FORMAT_NAMES)
 FO_DECLARE(fp8_quantize_blocks, FP8_QUANTIZE_BLOCKS)
 
 #define FP8_DEQUANTIZE_BLOCKS(ARG)       \

@@ -82,37 +82,12 @@ FO_INLINE uint16_t fo_to_fp8_pair(int format, float low, float high) {
 #endif
 }
 
-// Rounds away from zero with a probability equal to the fraction dropped, given uniform `noise`.
-FO_INLINE uint8_t fo_to_fp8_stochastically(int format, float value, uint32_t noise) {
-  fo_fp8_layout layout = fo_layout_of(format);
-  uint32_t bits = fo_saturated_bits(format, value);
-  uint32_t fixed_point = bits < layout.least_normal
-                             ? (uint32_t)(fo_from_bits(bits) * layout.subnormals * (float)(1 << layout.dropped))
-                             : bits - layout.rebase;
-  return fo_signed_code((fixed_point + (noise >> (32 - layout.dropped))) >> layout.dropped, value);
-}
-
 // Every code is exact in fp16.
 FO_INLINE float fo_from_fp8(int format, uint8_t code) {
   if (format == FO_E5M2) return fo_from_f16((uint16_t)(code << 8));
   // Among fp16's bits, subnormals included, the code stands for 2^-8 of its value.
   float value = fo_from_f16((uint16_t)((code & 0x80) << 8 | (code & 0x7f) << 7)) * 256.0f;
   return (code & 0x7f) == FO_FP8_NAN ? NAN : value;
-}
-
-// SplitMix64's finaliser.
-FO_INLINE uint64_t fo_mix_bits(uint64_t bits) {
-  bits = (bits ^ (bits >> 30)) * UINT64_C(0xbf58476d1ce4e5b9);
-  bits = (bits ^ (bits >> 27)) * UINT64_C(0x94d049bb133111eb);
-  return bits ^ (bits >> 31);
-}
-
-FO_INLINE uint64_t fo_noise_key(int64_t seed, int64_t salt) {
-  return fo_mix_bits(fo_mix_bits((uint64_t)seed + 1) + (uint64_t)salt);
-}
-
-FO_INLINE uint32_t fo_noise(uint64_t key, int64_t index) {
-  return (uint32_t)(fo_mix_bits(key + (uint64_t)index * UINT64_C(0x9e3779b97f4a7c15)) >> 32);
 }
 
 // The scale that takes `amax` to the largest code, over `headroom`; or `otherwise` if amax is 0 or not finite.

@@ -127,15 +127,3 @@ static __device__ __forceinline__ uint2 encode_row(int format, const wide_row &r
   for (int j = 0; j < PATCH / 2; j++) pairs[j] = fo_to_fp8_pair(format, element(row, 2 * j), element(row, 2 * j + 1));
   return make_uint2(__byte_perm(pairs[0], pairs[1], 0x5410), __byte_perm(pairs[2], pairs[3], 0x5410));
 }
-
-// By the noise of `first`, `first + step`, and so on.
-static __device__ __noinline__ uint2 encode_row_stochastically(int format, wide_row row, uint64_t key, int64_t first,
-                                                               int64_t step) {
-  uint32_t words[2] = {};
-#pragma unroll
-  for (int j = 0; j < PATCH; j++) {
-    uint32_t code = fo_to_fp8_stochastically(format, element(row, j), fo_noise(key, first + j * step));
-    words[j / 4] |= code << j % 4 * 8;
-  }
-  return make_uint2(words[0], words[1]);
-}

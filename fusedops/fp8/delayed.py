@@ -33,12 +33,17 @@ class DelayedState:
             self.scales_of, self._history_of = self.scales.unbind(), self.history.unbind()
             self.amax_of = torch.zeros_like(self.scales).unbind()
 
-    def advance(self, backend: Backend, role: int) -> None:
-        """Takes in the amax that a cast has left."""
+    def advance(self, backend: Backend, role: int, inverse_scales: Tensor) -> None:
+        """Takes in the amax that a cast has left, and spoils that cast's `inverse_scales` if it overflowed."""
         recipe = self.recipe
         tensors = self.amax_of[role], self._history_of[role], self.scales_of[role]
         fp8.update_scales(
-            backend, *tensors, format_of(recipe.fp8_format, role), recipe.amax_compute_algo, recipe.margin
+            backend,
+            *tensors,
+            format_of(recipe.fp8_format, role),
+            recipe.amax_compute_algo,
+            recipe.margin,
+            inverse_scales,
         )
 
     def load(self, scales: Tensor, history: Tensor) -> "DelayedState":

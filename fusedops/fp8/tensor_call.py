@@ -37,12 +37,10 @@ class TensorCall(Call):
         state = self._state
         amax = backend.empty(like, (self.gemms,), torch.float32) if state is None else state.amax_of[role]
         result = cast(None if state is None else state.scales_of[role], amax)
-        # Codes saturate, so an infinity is passed on as a scale of NaN, for a loss scaler to see: 0 * inf is NaN.
-        result.inverse_scales.add_(amax, alpha=0)
         if state is not None:
             if remember:
                 self._used[role] = state.scales_of[role].clone(), result.inverse_scales
-            state.advance(backend, role)
+            state.advance(backend, role, result.inverse_scales)
         return result
 
     def _cast_rows(

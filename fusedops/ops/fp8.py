@@ -83,17 +83,12 @@ def cast_weight(
     *,
     codes: bool = True,
     transposed: bool = False,
-    seed: Array | None = None,
-    salt: int = 0,
     out: Cast | None = None,
 ) -> Cast:
-    """The forward product takes `codes`, and the input gradient's `transposed`. Those of `out` need not be padded.
-
-    With `seed`, one integer on the weight's device, rounding is stochastic. Each `salt` draws other bits from a seed.
-    """
+    """The forward product takes `codes`, and the input gradient's `transposed`. Those of `out` need not be padded."""
     result = _empty_weight(backend, weight, codes, transposed) if out is None else out
     amax = _amax_for(backend, result, scales, amax)
-    backend.kernels.fp8_cast_weight(weight, scales, seed, amax, *result, format, salt)
+    backend.kernels.fp8_cast_weight(weight, scales, amax, *result, format)
     return result
 
 
@@ -123,12 +118,14 @@ def update_scales(
     format: str = "e4m3",
     rule: str = "max",
     margin: float = 0.0,
+    inverse_scales: Array | None = None,
 ) -> None:
     """Moves each amax to the end of its history, clears it, and sets its scale by `rule`, "max" or "most_recent".
 
     `amax` and `scales` are [tensors, groups] or [groups], and `history` has its length as one dimension more.
+    Where an amax is not finite, the `inverse_scales` of the cast that found it become NaN.
     """
-    backend.kernels.fp8_update_scales(amax, history, scales, format, rule, margin)
+    backend.kernels.fp8_update_scales(amax, history, scales, inverse_scales, format, rule, margin)
 
 
 def round_blocks(
@@ -175,15 +172,13 @@ def quantize_blocks(
     values: Array,
     format: str = "e4m3",
     *,
-    seed: Array | None = None,
-    salt: int = 0,
     out: tuple[Array, Array] | None = None,
 ) -> tuple[Array, Array]:
-    """A matrix as MXFP8's (codes, exponents [rows, blocks of 32]). `seed` and `salt` are as in `cast_weight`."""
+    """A matrix as MXFP8's (codes, exponents [rows, blocks of 32])."""
     if out is None:
         blocks = values.shape[0], (values.shape[-1] + _BLOCK - 1) // _BLOCK
         out = backend.empty(values, values.shape, backend.uint8), backend.empty(values, blocks, backend.uint8)
-    backend.kernels.fp8_quantize_blocks(values, seed, *out, format, salt)
+    backend.kernels.fp8_quantize_blocks(values, *out, format)
     return out
 
 

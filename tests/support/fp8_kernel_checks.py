@@ -55,8 +55,8 @@ def _padded(codes):
     return F.pad(codes, (0, -codes.shape[-1] % 16))
 
 
-def _assert_cast(result, codes, transposed, scales):
-    for name, expected in {"codes": codes, "transposed": transposed, "inverse_scales": 1 / scales}.items():
+def _assert_cast(result, codes, transposed, inverse_scales):
+    for name, expected in {"codes": codes, "transposed": transposed, "inverse_scales": inverse_scales}.items():
         if getattr(result, name) is not None:
             assert_same_bits(getattr(result, name).cpu(), expected, name=name)
 
@@ -69,6 +69,7 @@ class _Scaling:
         amax = amax.max()[None] if shared else amax
         before = torch.rand_like(amax) * 8
         self.amax = before.to(device, copy=True)
+        overflowed = ~amax.isfinite() & (scales is None)
         if scales is None:
             largest = torch.full_like(amax, torch.finfo(FORMATS[format]).max)
             scales = torch.where(amax.isfinite() & (amax > 0), (largest / amax).nan_to_num(), 1)
@@ -76,6 +77,7 @@ class _Scaling:
         else:
             self.expected_amax = torch.maximum(amax, before)
         self.scales = scales.cpu().expand(len(parts))
+        self.inverse_scales = (1 / self.scales).masked_fill(overflowed, torch.nan)
 
     def check(self):
         assert_same_bits(self.amax.cpu(), self.expected_amax, name="amax")
@@ -96,7 +98,7 @@ def check_cast(x, offsets, scales, format, *, gather=None, shared=False, codes=T
         by_rows[begin:end] = _padded(expected)
         runs = F.pad(expected.T, (0, -len(expected) % RUN))
         by_columns[:, place : place + runs.shape[1]] = runs
-    _assert_cast(result, by_rows, by_columns, scaling.scales)
+    _assert_cast(result, by_rows, by_columns, scaling.inverse_scales)
     scaling.check()
     return result
 
@@ -108,7 +110,7 @@ def check_weight_cast(weight, scales, format, *, listed=False, shared=False, cod
         result = fp8.cast_weight(DIRECT, given, scales, scaling.amax, format, codes=codes, transposed=transposed)
     assert (result.codes is not None, result.transposed is not None) == (codes, transposed)
     expected = encode(weight, scaling.scales[:, None, None], format)
-    _assert_cast(result, _padded(expected), _padded(expected.mT), scaling.scales)
+    _assert_cast(result, _padded(expected), _padded(expected.mT), scaling.inverse_scales)
     scaling.check()
     return result
 
