@@ -121,7 +121,7 @@ def check_arranging(codes, *, listed=False):
     with guarded_allocations():
         given = (scattered(codes), scattered(given[1][:, None])) if listed else given
         result = fp8.arrange_codes(DIRECT, *given, transposed=True)
-    _assert_cast(result, _padded(codes.cpu()), _padded(codes.cpu().mT), scales)
+    _assert_cast(result, _padded(codes.cpu()), _padded(codes.cpu().mT), 1 / scales)
 
 
 def check_dequantizing(codes, dtype, format):
