@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from fusedops import nn
 from tests.support.accuracy import assert_same_bits, assert_same_results
 from tests.support.layers import (
     assert_main_grads,
@@ -116,3 +117,11 @@ def test_a_bad_main_grad_is_refused_in_forward_unless_there_is_no_backward(kind,
         forward(layer, x)
     with torch.no_grad():
         assert_same_bits(forward(layer, x), expected)
+
+
+def test_tied_weights_are_refused():
+    layer = nn.GroupedLinear(2, 8, 8, fuse_wgrad_accumulation=True)
+    layer.weight1 = layer.weight0
+    layer.weight0.main_grad = torch.zeros(8, 8)
+    with pytest.raises(ValueError, match="weights 0 and 1 have the same main_grad"):
+        layer(torch.ones(4, 8), [1, 3])

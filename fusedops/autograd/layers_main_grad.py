@@ -32,10 +32,17 @@ class MainGrads:
         self.weights, self.accumulate = weights, not is_first_microbatch
         if not torch.is_grad_enabled():
             return
+        owners: dict[int, int] = {}
         for index, weight in enumerate(weights):
             if weight.requires_grad:
-                _main_grad(weight, index)
-                if is_dynamo_compiling() and hasattr(weight, "grad_added_to_main_grad"):
+                main_grad = _main_grad(weight, index)
+                if not is_dynamo_compiling():
+                    if (owner := owners.setdefault(id(main_grad), index)) != index:
+                        raise ValueError(
+                            f"linear: weights {owner} and {index} have the same main_grad, but one launch writes "
+                            "both gradients; tie a layer's weights only with fuse_wgrad_accumulation off"
+                        )
+                elif hasattr(weight, "grad_added_to_main_grad"):
                     weight.grad_added_to_main_grad = True  # A compiled backward can set no attribute.
 
     def targets(self, needed: Sequence[bool]) -> list[Tensor]:
