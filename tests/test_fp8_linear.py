@@ -216,3 +216,14 @@ def test_bad_input_is_refused_before_any_launch(changes, error, message):
     with recorded_launches() as launches, pytest.raises(error, match=message):
         fp8.fp8_linear(**arguments, call=fp8.Scaling(2).begin(arguments["x"], DelayedScaling()))
     assert not launches
+
+
+@each_recipe
+def test_a_first_microbatch_without_fp8_outdates_the_kept_weights(device, recipe):
+    layer, x = nn.Linear(32, 16, bias=False, device=device), torch.ones(4, 32, device=device)
+    with torch.no_grad(), fp8.fp8_autocast(fp8_recipe=recipe):
+        assert layer(x, is_first_microbatch=True).any()
+        layer.weight.zero_()
+        with fp8.fp8_autocast(enabled=False):
+            layer(x, is_first_microbatch=True)
+        assert not layer(x, is_first_microbatch=False).any()

@@ -53,7 +53,7 @@ class Scaling:
         if position.repeating is not None:
             call = self._original(position, recipe)
         elif recipe is None:
-            call = None
+            call = self._cache.entry = None  # This may be a first microbatch, which outdates the kept weights.
         else:
             call = self._new_call(x, recipe, repeatable=bool(position.recording))
         for record in position.recording:
