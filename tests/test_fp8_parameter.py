@@ -247,3 +247,15 @@ def test_bad_input():
         draw_weight("cpu", False).view(torch.uint8)
     with pytest.raises(ValueError, match=r"\[5\] do not make an FP8 weight"):
         reloaded(Fp8Tensor(torch.zeros(12, 4, dtype=torch.uint8), torch.ones(5), torch.float32))
+
+
+@each_recipe
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_a_value_that_is_not_finite_reaches_the_output(device, recipe, value):
+    layer = _layer(device, recipe)
+    values = layer.weight0.detach().dequantize()
+    values[0, 0] = value
+    with torch.no_grad(), fp8.fp8_autocast(fp8_recipe=recipe):
+        layer.weight0.copy_(values)
+        y = layer(values.new_ones(4, 64), [1, 1, 1, 1])
+    assert y[0, 0].isnan() and y[1:].isfinite().all()
