@@ -227,3 +227,19 @@ def test_a_first_microbatch_without_fp8_outdates_the_kept_weights(device, recipe
         with fp8.fp8_autocast(enabled=False):
             layer(x, is_first_microbatch=True)
         assert not layer(x, is_first_microbatch=False).any()
+
+
+@pytest.mark.parametrize("recipe", [DelayedScaling(), Float8CurrentScaling()], ids=["delayed", "current"])
+@pytest.mark.parametrize("inputs", [32, 41])
+def test_a_late_input_gradient_uses_the_kept_weights(device, recipe, inputs):
+    def input_gradient(first_needs_one):
+        torch.manual_seed(0)
+        layer = nn.BatchedLinear(4, inputs, 24, device=device)
+        x, splits = torch.ones(10, inputs, device=device, requires_grad=True), [3, 1, 4, 2]
+        with fp8.fp8_autocast(fp8_recipe=recipe):
+            layer(x if first_needs_one else x.detach(), splits, is_first_microbatch=True)
+            layer.weight0.detach()[0, 0] = 1
+            layer(x, splits, is_first_microbatch=False).sum().backward()
+        return x.grad
+
+    assert_same_bits(input_gradient(False), input_gradient(True))

@@ -18,10 +18,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusedops.autograd.backend import backend_of
 from fusedops.fp8.delayed import GRADIENT, INPUT, WEIGHT
 from fusedops.fp8.parameter import Fp8Tensor
 from fusedops.fp8.recipe import Recipe
 from fusedops.fp8.recomputation import never_saved
+from fusedops.ops import fp8
 
 Weights = Tensor | Sequence[Tensor]  # [groups?, outputs, inputs] with any strides, or a list of [batch?, ...] ones
 Kept = Sequence[Any]  # `Operand.kept`, as it comes back from `saved_tensors`
@@ -112,9 +114,15 @@ class Call(ABC):
         if not for_input_gradient:
             return entry.operand._replace(transposed=None)
         if entry.operand.transposed is None:
-            late = self._cast_weights(weights, False, True, False)
-            entry.operand = entry.operand._replace(transposed=late.transposed)
+            entry.operand = entry.operand._replace(transposed=self._late_transposed(entry.operand, weights))
         return entry.operand
+
+    def _late_transposed(self, kept: Operand, weights: Sequence[Tensor]) -> Tensor | None:
+        """From the kept codes, if any: a cast of weights that have changed would not match the kept scales."""
+        if kept.plain is None or kept.inverse_scales is None:
+            return self._cast_weights(weights, False, True, False).transposed
+        codes = kept.plain[..., : weights[0].shape[-1]]  # without the padding
+        return fp8.arrange_codes(backend_of(codes), codes, kept.inverse_scales, codes=False, transposed=True).transposed
 
     def _cached_weights(self, weights: Sequence[Tensor], first: bool | None, transposed: bool) -> _CachedWeights | None:
         cache, weight = self._cache, weights[0]
