@@ -138,6 +138,8 @@ def test_another_recipe_than_the_saved_one_is_refused(recipe):
 
 def test_checkpoints_without_scales():
     model = _trained()
+    model.load_state_dict({"first.bias": model.first.bias}, strict=False)
+    assert model.first.scaling.state_dict()
     model.load_state_dict({"first.weight": model.first.weight, "first.bias": model.first.bias}, strict=False)
     assert not model.first.scaling.state_dict() and model.second.scaling.state_dict()
     torch.nn.Linear(WIDTH, WIDTH).load_state_dict(model.first.state_dict())

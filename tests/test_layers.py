@@ -251,7 +251,7 @@ def test_bad_construction(options, message):
         ([100, 100, 50, 0, 0, 0], "adds up to 250 but x has 300 rows"),
         (torch.tensor([300, 1, 0, 0, 0, 0]), "adds up to 301"),
         ([301, -1, 0, 0, 0, 0], r"\[1\] is -1"),
-        ([300], "has 1 groups"),
+        ([300], "has 1 groups but the layer has 6 GEMMs"),
         ([0] * 300, "at most 256"),
         ([50.0] * 6, "integers, not float"),
         ([2**70] * 6, "too large"),

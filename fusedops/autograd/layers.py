@@ -31,6 +31,8 @@ def offsets_of(x: Tensor, m_splits: Sequence[int] | Tensor, gemms: int) -> Tenso
             m_splits = m_splits.tolist()
         else:
             raise TypeError(f"linear: m_splits must be a list or a tensor, not {type(m_splits).__name__}")
+    if getattr(m_splits, "ndim", 1) == 1 and isinstance(m_splits, (list, tuple, Tensor)) and len(m_splits) != gemms:
+        raise ValueError(f"linear: m_splits has {len(m_splits)} groups but the layer has {gemms} GEMMs")
     offsets = backend.empty(x, (gemms,), torch.int32)
     kernel(m_splits, offsets, math.prod(x.shape[:-1]))
     return offsets

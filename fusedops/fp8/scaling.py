@@ -148,8 +148,8 @@ class ScaledModule(torch.nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         start = f"{prefix}fp8."
         own = {key.removeprefix(start): value for key, value in state_dict.items() if key.startswith(start)}
-        # New weights outdate the scales, but a partial load that passes this layer by does not.
-        if own or any(prefix + name in state_dict for name in self._parameters):
+        # New weights outdate the scales, but a partial load that passes them by does not.
+        if own or any(prefix + name in state_dict for name in self._parameters if name.startswith("weight")):
             try:
                 self.scaling.load_state_dict(own)
             except ValueError as error:
