@@ -102,9 +102,9 @@ def test_the_seed_decides_both_runs(tmp_path, compare):
 def test_a_wrong_kernel_fails(factor, folder, compare, capsys, monkeypatch):
     patch = fusedops.hf.patch
 
-    def faulty_patch(model):
+    def faulty_patch(model, **options):
         model.model.norm.register_forward_hook(lambda module, args, y: factor * y)
-        return patch(model)
+        return patch(model, **options)
 
     monkeypatch.setattr(fusedops.hf, "patch", faulty_patch)
     status, result = compare(folder, *SHORT)

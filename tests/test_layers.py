@@ -252,7 +252,7 @@ def test_bad_construction(options, message):
         (torch.tensor([300, 1, 0, 0, 0, 0]), "adds up to 301"),
         ([301, -1, 0, 0, 0, 0], r"\[1\] is -1"),
         ([300], "has 1 groups but the layer has 6 GEMMs"),
-        ([0] * 300, "at most 256"),
+        ([0] * 300, "has 300 groups but"),
         ([50.0] * 6, "integers, not float"),
         ([2**70] * 6, "too large"),
         (torch.tensor(300), "list of integers"),

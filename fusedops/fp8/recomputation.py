@@ -20,7 +20,6 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_t
 
 _CHECKPOINT = vars(torch.utils.checkpoint)
 _FUNCTION = vars(torch.autograd.function)
-_VARARGS = 4  # among a code object's flags
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -55,11 +54,12 @@ def position_of(layer: Hashable) -> Position:
     if task == -1 and torch.is_grad_enabled() and _top_saved_tensors_default_hooks(True) is None:
         return _OUTSIDE
     recording = []
-    callee = sys._getframe(1)
-    while (frame := callee.f_back) is not None:
+    frame = sys._getframe(1)
+    while (caller := frame.f_back) is not None:
+        frame = caller
         if frame.f_globals is _CHECKPOINT:
             name = frame.f_code.co_name
-            if name == "checkpoint" and (steps := frame.f_locals.get("gen")) is not None:
+            if name in ("checkpoint", "_checkpoint_impl") and (steps := frame.f_locals.get("gen")) is not None:
                 recording.append(_record(steps.gi_frame.f_locals["new_frame"], layer))
             elif name == "unpack_hook":
                 variables = frame.f_locals
@@ -67,9 +67,8 @@ def position_of(layer: Hashable) -> Position:
         elif frame.f_globals is _FUNCTION and frame.f_code.co_name.startswith("apply"):
             if isinstance(ctx := _first_argument(frame), BackwardCFunction):
                 return Position(tuple(recording), _record(ctx, layer), task)
-            if isinstance(ctx := _first_argument(callee), BackwardCFunction):
-                recording.append(_record(ctx, layer))
-        callee = frame
+        if frame.f_code.co_name == "forward" and isinstance(ctx := _first_argument(frame), BackwardCFunction):
+            recording.append(_record(ctx, layer))
     return Position(tuple(recording), None if task == -1 else Record(), task)
 
 
@@ -92,8 +91,4 @@ def _record(checkpoint: Any, layer: Hashable) -> Record:
 
 def _first_argument(frame: FrameType) -> Any:
     code = frame.f_code
-    if code.co_argcount:
-        return frame.f_locals.get(code.co_varnames[0])
-    if code.co_flags & _VARARGS:  # a decorator, such as `custom_fwd`
-        return next(iter(frame.f_locals.get(code.co_varnames[code.co_kwonlyargcount], ())), None)
-    return None
+    return frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None

@@ -77,7 +77,8 @@ class Scaling:
             raise TypeError(f"fp8: the input must be a tensor, not {type(x).__name__}")
         state = self._state_for(x, recipe)
         self._has_run = True
-        self._has_run_in_checkpoint |= repeatable
+        # Without grad mode it may be in a reentrant checkpoint of an unknown kind, whose recomputation must raise.
+        self._has_run_in_checkpoint |= repeatable or not torch.is_grad_enabled()
         kind = x.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
         if recipe.mxfp8():
