@@ -56,18 +56,17 @@ def position_of(layer: Hashable) -> Position:
     recording = []
     frame = sys._getframe(1)
     while (caller := frame.f_back) is not None:
-        frame = caller
+        frame, name = caller, caller.f_code.co_name
         if frame.f_globals is _CHECKPOINT:
-            name = frame.f_code.co_name
             if name in ("checkpoint", "_checkpoint_impl") and (steps := frame.f_locals.get("gen")) is not None:
                 recording.append(_record(steps.gi_frame.f_locals["new_frame"], layer))
             elif name == "unpack_hook":
                 variables = frame.f_locals
                 return Position(tuple(recording), _record(variables["frame"], layer), variables["gid"])
-        elif frame.f_globals is _FUNCTION and frame.f_code.co_name.startswith("apply"):
-            if isinstance(ctx := _first_argument(frame), BackwardCFunction):
+        in_backward = frame.f_globals is _FUNCTION and name.startswith("apply")
+        if (in_backward or name == "forward") and isinstance(ctx := _first_argument(frame), BackwardCFunction):
+            if in_backward:
                 return Position(tuple(recording), _record(ctx, layer), task)
-        if frame.f_code.co_name == "forward" and isinstance(ctx := _first_argument(frame), BackwardCFunction):
             recording.append(_record(ctx, layer))
     return Position(tuple(recording), None if task == -1 else Record(), task)
 
