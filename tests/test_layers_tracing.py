@@ -13,7 +13,9 @@ from tests.support.layers import SPLITS, assert_main_grads, build, each_kind, fo
 
 def compiled(layer, backend="aot_eager"):
     torch.compiler.reset()
-    return torch.compile(layer, fullgraph=True, backend=backend)
+    # As in the other tests: Inductor keeps the vector flags of a process's first build.
+    options = {"compile_threads": 1, "cpp.vec_isa_ok": False} if backend == "inductor" else None
+    return torch.compile(layer, fullgraph=True, backend=backend, options=options)
 
 
 def with_main_grads(layer, results):
