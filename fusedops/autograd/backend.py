@@ -66,7 +66,8 @@ def _dispatched(kernel: str) -> Callable[..., None]:
 
 
 def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    return like.new_empty(shape, dtype=dtype)
+    # torch parses these two forms faster than a positional shape or a dtype of None.
+    return like.new_empty(size=shape) if dtype is None else like.new_empty(size=shape, dtype=dtype)
 
 
 def _are_halves(first: Tensor, second: Any) -> bool:
