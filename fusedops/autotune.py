@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fusedops import _C
 from fusedops.arrays import Backend
+from fusedops.autograd.backend import is_capturing, runs_hopper_kernels
 from fusedops.kernel_config import CANDIDATES, DEFAULT, KernelConfig
 
 _ROUNDS = 3
@@ -48,7 +49,7 @@ def _launch_tuned(name: str, kernel: Callable[..., None], *arguments: Any) -> No
         kernel(*operands, config.tile_columns, config.cluster, config.band, tf32)
 
     key = (name, operands[0].device, *map(_bucket, operands))
-    if key not in chosen and not _is_capturing(operands[0]):
+    if key not in chosen and not is_capturing(operands[0]):
         chosen[key] = _fastest(launch, operands[0].device)
     return launch(chosen.get(key, DEFAULT))
 
@@ -63,17 +64,7 @@ def _bucket(operand: Any) -> Any:
 
 
 def _has_tiles(x: Tensor) -> bool:
-    return x.is_cuda and x.itemsize == 2 and x.numel() > 0 and not _C.get_portable() and _is_hopper(x.device)
-
-
-@functools.cache
-def _is_hopper(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) == (9, 0)
-
-
-def _is_capturing(x: Tensor) -> bool:
-    with torch.cuda.device(x.device):
-        return torch.cuda.is_current_stream_capturing()
+    return x.is_cuda and x.itemsize == 2 and x.numel() > 0 and runs_hopper_kernels(x.device)
 
 
 def _fastest(launch: Callable[[KernelConfig], None], device: torch.device) -> KernelConfig:

@@ -211,7 +211,6 @@ def test_autotuning_times_each_product_once_for_a_bucket(device, monkeypatch):
     monkeypatch.setattr(autotune, "chosen", {})
     monkeypatch.setattr(autotune, "_milliseconds", milliseconds)
     monkeypatch.setattr(autotune, "_has_tiles", lambda x: True)
-    monkeypatch.setattr(autotune, "_is_capturing", lambda x: False)
     config, given = small(), EXPLICIT["kernel_config_bwd_dW"]
     theirs = reference_block(config, device)
     for tokens, tuned, timings in ((70, False, 0), (70, True, 4), (128, True, 4), (129, True, 8)):

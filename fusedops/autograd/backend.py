@@ -100,8 +100,23 @@ _capability = functools.cache(torch.cuda.get_device_capability)
 
 
 @torch.compiler.assume_constant_result
-def _runs_hopper_kernels(device: int) -> bool:
-    return _capability(device) == (9, 0) and not _C.get_portable()
+def is_hopper(device: torch.device) -> bool:
+    return _capability(device) == (9, 0)
+
+
+@torch.compiler.assume_constant_result
+def runs_hopper_kernels(device: torch.device) -> bool:
+    return is_hopper(device) and not _C.get_portable()
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    """Whether a CUDA graph is being captured on the current stream of the tensor's device."""
+    if not tensor.is_cuda:
+        return False
+    if tensor.get_device() == torch.cuda.current_device():
+        return torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(tensor.device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def _is_aligned(weight: Tensor) -> bool:
@@ -112,7 +127,7 @@ def _is_aligned(weight: Tensor) -> bool:
 def _shapes_suit_hopper(weights: Sequence[Tensor]) -> bool:
     first = weights[0]
     alike = all(weight.stride() == first.stride() for weight in weights[1:])
-    return alike and _runs_hopper_kernels(first.device.index) and _is_aligned(first)
+    return alike and runs_hopper_kernels(first.device) and _is_aligned(first)
 
 
 def _suit_hopper(weights: Sequence[Tensor]) -> bool:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.autograd.backend import backend_of
+from fusedops.autograd.backend import backend_of, is_capturing
 from fusedops.fp8.delayed import GRADIENT, INPUT, WEIGHT
 from fusedops.fp8.parameter import Fp8Tensor
 from fusedops.fp8.recipe import Recipe
@@ -55,10 +55,6 @@ class WeightCache:
     """The weights that the first microbatch quantised."""
 
     entry: _CachedWeights | None = None
-
-
-def is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def by_gemm(tensor: Tensor, batch: int) -> Tensor:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from fusedops.autograd.backend import is_capturing
 from fusedops.fp8 import delayed
 from fusedops.fp8.block_call import BlockCall
-from fusedops.fp8.call import Call, WeightCache, is_capturing
+from fusedops.fp8.call import Call, WeightCache
 from fusedops.fp8.context import autocast_recipe
 from fusedops.fp8.recipe import DelayedScaling, Recipe
 from fusedops.fp8.recomputation import Position, never_saved, position_of

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from fusedops.autograd.backend import is_hopper
+
 # Where the portable kernel still wins, because launches and passes over memory set the stock time, not the products.
 SMALL_WORK = 2**28  # rows x the elements of one expert
 MANY_EXPERTS = 32
@@ -41,7 +43,7 @@ def slower_reason(
 def _suits_hopper(weights: tuple[Tensor, ...], stacked: bool) -> bool:
     first = weights[0]
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else first.dtype
-    if dtype == torch.float32 or not _is_hopper(first.device):
+    if dtype == torch.float32 or not is_hopper(first.device):
         return False
     for weight in weights:
         if weight.shape[-1] % 8 or weight.shape[-2] % 8:
@@ -54,8 +56,3 @@ def _suits_hopper(weights: tuple[Tensor, ...], stacked: bool) -> bool:
         if not is_dynamo_compiling() and weight.data_ptr() % 16:
             return False
     return True
-
-
-@torch.compiler.assume_constant_result
-def _is_hopper(device: torch.device) -> bool:
-    return torch.cuda.get_device_properties(device).major == 9

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedops.autograd.backend import backend_of
+from fusedops.autograd.backend import backend_of, is_capturing
 from fusedops.autograd.dense import linear
 from fusedops.autograd.function import cast_for_products
 from fusedops.autograd.moe_experts import apply_experts
@@ -126,10 +126,7 @@ def _second_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def _can_overlap(x: Tensor) -> bool:
-    if not x.is_cuda or backend_of(x).traced:
-        return False
-    with torch.cuda.device(x.device):
-        return not torch.cuda.is_current_stream_capturing()
+    return x.is_cuda and not backend_of(x).traced and not is_capturing(x)
 
 
 class Llama4MoE(nn.Module):

@@ -169,7 +169,7 @@ def test_where_ours_is_expected_to_be_slower(hopper, dtype, rows, experts, hidde
     shapes = (experts, 2 * width, hidden), (experts, hidden, width)
     weights = tuple(torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
     with (
-        mock.patch.object(speed, "_is_hopper", lambda device: hopper),
+        mock.patch.object(speed, "is_hopper", lambda device: hopper),
         mock.patch.object(torch.Tensor, "is_cuda", True),
     ):
         assert (speed.slower_reason(rows, experts, weights, **keywords) is not None) == slower
