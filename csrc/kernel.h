@@ -81,7 +81,7 @@ typedef struct fo_kernel {
   struct fo_kernel *next;
 } fo_kernel;
 
-enum { FO_MAX_ARGUMENTS = 24, FO_MAX_LISTS = 4, FO_MAX_ARGS_BYTES = 4096 };
+enum { FO_MAX_ARGUMENTS = 32, FO_MAX_LISTS = 4, FO_MAX_ARGS_BYTES = 4096 };
 
 FO_EXTERN void fo_register(fo_kernel *kernel);
 
