@@ -2,6 +2,7 @@
 
 from fusedops.autograd import backend as backend
 from fusedops.autograd.add_rms_norm import AddRMSNormFunction
+from fusedops.autograd.cross_entropy import CrossEntropyFunction
 from fusedops.autograd.gated_activation import GatedActivationFunction, PackedGatedActivationFunction, SwiGLUFunction
 from fusedops.autograd.grouped_linear import GroupedLinearFunction
 from fusedops.autograd.layer_norm import LayerNormFunction
@@ -12,6 +13,7 @@ from fusedops.autograd.rope import RoPEFunction
 
 __all__ = [
     "AddRMSNormFunction",
+    "CrossEntropyFunction",
     "ExpertsDownFunction",
     "ExpertsUpFunction",
     "GatedActivationFunction",

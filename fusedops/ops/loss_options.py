@@ -1,0 +1,110 @@
+"""What the losses share: their options, their labels, and the reduction over tokens."""
+
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+from fusedops.arrays import Array, Backend
+
+REDUCTIONS = ("mean", "sum", "none")
+
+# The kernels take fp32, in which a smaller cap would become 0, and so mean none.
+_SMALLEST, _LARGEST = 2.0**-126, 2.0**127
+
+
+class Options(NamedTuple):
+    """In the order of the kernels' last arguments. `make_options` checks them."""
+
+    ignore_index: int = -100
+    label_smoothing: float = 0.0
+    softcap: float = 0.0  # 0 for none
+    logit_scale: float = 1.0
+    z_loss: float = 0.0
+
+
+DEFAULT = Options()
+
+
+def _number(op: str, name: str, value: Any, least: float, most: float, wanted: str) -> float:
+    if not isinstance(value, (float, int, Real)):
+        raise TypeError(f"{op}: {name} must be a number, not {type(value).__name__}")
+    number = float(value)
+    if not least <= number <= most:
+        raise ValueError(f"{op}: {name} is {value} but must be {wanted}")
+    return number
+
+
+def make_options(
+    op: str,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    z_loss: float = 0.0,
+) -> Options:
+    """Checks a loss's keywords in the name of `op`. No kernel takes `reduction`, so the result does not hold it."""
+    check_reduction(op, reduction)
+    if not isinstance(ignore_index, (int, Integral)) or isinstance(ignore_index, bool):
+        raise TypeError(f"{op}: ignore_index must be an integer, not {type(ignore_index).__name__}")
+    if not -(2**63) <= ignore_index < 2**63:
+        raise ValueError(f"{op}: ignore_index is {ignore_index} but must fit in 64 bits")
+    return Options(
+        int(ignore_index),
+        _number(op, "label_smoothing", label_smoothing, 0.0, 1.0, "between 0 and 1"),
+        0.0
+        if softcap is None
+        else _number(op, "softcap", softcap, _SMALLEST, _LARGEST, "positive and finite, or None"),
+        _number(op, "logit_scale", logit_scale, -_LARGEST, _LARGEST, "finite"),
+        _number(op, "z_loss", z_loss, 0.0, _LARGEST, "finite and not negative"),
+    )
+
+
+def check_reduction(op: str, reduction: str) -> None:
+    if not isinstance(reduction, str) or reduction not in REDUCTIONS:
+        raise ValueError(f"{op}: reduction is {reduction!r} but must be 'mean', 'sum' or 'none'")
+
+
+def check_labels(op: str, labels: Array, rows: Array, rows_name: str) -> None:
+    """There is one integer label for each of the `rows`. Their device is left for the kernel to check."""
+    if not hasattr(labels, "shape"):
+        raise TypeError(f"{op}: labels must be an array, not {type(labels).__name__}")
+    if rows.ndim == 0:
+        raise ValueError(f"{op}: {rows_name} has shape [] but must have at least one dimension")
+    if not str(labels.dtype).endswith(("int64", "int32")) or "uint" in str(labels.dtype):
+        raise TypeError(f"{op}: labels has dtype {labels.dtype} but must be int32 or int64")
+    if tuple(labels.shape) != tuple(rows.shape[:-1]):
+        raise ValueError(
+            f"{op}: labels has shape {list(labels.shape)} but {rows_name} has leading shape {list(rows.shape[:-1])}"
+        )
+
+
+def by_token(array: Array | None) -> Array | None:
+    """One dimension, as the kernels take it. For a contiguous array this is a view."""
+    if array is None or array.ndim == 1:
+        return array
+    return array.reshape(-1) if hasattr(array, "reshape") else array.__array_namespace__().reshape(array, (-1,))
+
+
+def token_results(
+    backend: Backend, like: Array, labels: Array, return_entropy: bool, return_predicted: bool
+) -> tuple[Array, Array | None, Array | None]:
+    """Room for (losses, entropy, predicted), in the labels' shape. Predictions have the labels' dtype too."""
+    shape = labels.shape
+    return (
+        backend.empty(like, shape, backend.float32),
+        backend.empty(like, shape, backend.float32) if return_entropy else None,
+        backend.empty(like, shape, labels.dtype) if return_predicted else None,
+    )
+
+
+def reduce(
+    backend: Backend, losses: Array, labels: Array, options: Options, reduction: str
+) -> tuple[Array, Array | None]:
+    """(loss, divisor). Only a mean has a divisor: the number of tokens that count, or 1 if there are none."""
+    if reduction == "none":
+        return losses, None
+    total = backend.empty(losses, ())
+    divisor = backend.empty(losses, ()) if reduction == "mean" else None
+    backend.kernels.reduce_losses(by_token(losses), by_token(labels), total, divisor, options.ignore_index)
+    return total, divisor
