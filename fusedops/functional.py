@@ -140,6 +140,47 @@ def add_rms_norm(
     return ops.add_rms_norm.forward(x, residual, weight, eps, offset=offset, weight_in_fp32=weight_in_fp32)
 
 
+def norm_rope(
+    q: Array,
+    k: Array,
+    q_weight: Array | None,
+    k_weight: Array | None,
+    cos: Array,
+    sin: Array,
+    *,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    weight_in_fp32: bool = False,
+    unsqueeze_dim: int = 1,
+    interleaved: bool = False,
+    compute_in_fp32: bool = False,
+) -> tuple[Array, Array]:
+    """rope(rms_norm(q, q_weight), rms_norm(k, k_weight), cos, sin) in one pass, with those two functions' options.
+
+    The norm is over each head's channels, as in Qwen3 and Gemma 3.
+    """
+    if is_torch(q):
+        import fusedops.autograd.rope as adapter
+
+        options = eps, offset, weight_in_fp32, unsqueeze_dim, interleaved, compute_in_fp32
+        tables = adapter.detach_without_grad(cos, sin)
+        return _differentiable("NormRoPEFunction", q, k, q_weight, k_weight, *tables, *options)
+    return ops.norm_rope.forward(
+        q,
+        k,
+        q_weight,
+        k_weight,
+        cos,
+        sin,
+        eps=eps,
+        offset=offset,
+        weight_in_fp32=weight_in_fp32,
+        unsqueeze_dim=unsqueeze_dim,
+        interleaved=interleaved,
+        compute_in_fp32=compute_in_fp32,
+    )
+
+
 def layer_norm(x: Array, weight: Array | None, bias: Array | None, eps: float = 1e-5) -> Array:
     """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias, over the last dimension."""
     if is_torch(x):

@@ -106,6 +106,11 @@ def add_rms_norm(x, residual, weight, eps=1e-6, **options):
     return rms_norm(summed, weight, eps, **options), summed
 
 
+def norm_rope(q, k, q_weight, k_weight, cos, sin, *, eps=1e-6, offset=0.0, weight_in_fp32=False, **options):
+    norm = {"eps": eps, "offset": offset, "weight_in_fp32": weight_in_fp32}
+    return rope(rms_norm(q, q_weight, **norm), rms_norm(k, k_weight, **norm), cos, sin, **options)
+
+
 def layer_norm(x, weight, bias, eps=1e-5):
     if weight is None and bias is not None:
         weight = torch.ones_like(bias)  # Not every PyTorch kernel takes a bias alone.

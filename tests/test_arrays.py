@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fusedops
-from fusedops.ops import add_rms_norm, gated_activation, layer_norm, poly_norm, rms_norm, rope, swiglu
+from fusedops.ops import add_rms_norm, gated_activation, layer_norm, norm_rope, poly_norm, rms_norm, rope, swiglu
 from tests.support.accuracy import as_tuple, assert_results_accurate, assert_same_results, run
 from tests.support.ops import LAYER_NORM, RMS_NORM, SIZES, each_dtype, each_op, each_size, random_grads
 
@@ -26,6 +26,7 @@ BACKWARD = {
     "gelu_tanh": lambda *arrays: gated_activation.backward(*arrays, "gelu_tanh"),
     "packed_gated_activation": lambda *arrays: gated_activation.backward_packed(*arrays, "silu"),
     "rope": lambda dq, dk, q, k, cos, sin: rope.backward(dq, dk, cos, sin),
+    "norm_rope": norm_rope.backward,
     "rms_norm": lambda *arrays: rms_norm.backward(*arrays, 1e-6),
     "add_rms_norm": _add_rms_norm_backward,
     "layer_norm": lambda *arrays: layer_norm.backward(*arrays, 1e-5),

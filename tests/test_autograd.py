@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from tests.support.accuracy import as_tuple, assert_results_accurate, assert_same_results, run
 from tests.support.memory import recorded_allocations, recorded_launches
-from tests.support.ops import ROPE, SIZES, check, each_dtype, each_op, each_size, flat_results, random_grads
+from tests.support.ops import NORM_ROPE, ROPE, SIZES, check, each_dtype, each_op, each_size, flat_results, random_grads
 
 
 def trainable_names(inputs):
@@ -81,7 +81,7 @@ def test_autocast_gives_eager_s_values_and_dtypes(device, op, size, dtype, first
     inputs = op.sample(*size, device=device)
     activations = [name for name in trainable_names(inputs) if name not in op.parameters]
     for name in activations:
-        cast = first_dtype if name == activations[0] or op is ROPE else dtype
+        cast = first_dtype if name == activations[0] or op in (ROPE, NORM_ROPE) else dtype
         inputs[name] = inputs[name].detach().to(cast).requires_grad_()
     check(op, inputs, context=partial(torch.autocast, device, torch.bfloat16))
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fusedops
-from tests.support.ops import NORMS, PACKED, ROPE, SWIGLU, each_of, each_op
+from tests.support.ops import NORM_ROPE, NORMS, PACKED, ROPE, SWIGLU, each_of, each_op
 from tests.support.refusals import assert_refused
 
 
@@ -56,7 +56,7 @@ def test_unsupported_dtype(op, convert, dtype):
     assert_each_input_refused(op, convert, lambda tensor: tensor.detach().to(dtype), TypeError)
 
 
-@each_of([SWIGLU, ROPE])
+@each_of([SWIGLU, ROPE, NORM_ROPE])
 def test_dtypes_that_must_agree(op, convert):
     assert_each_input_refused(op, convert, lambda tensor: tensor.half(), TypeError)
 

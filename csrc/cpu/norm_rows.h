@@ -15,6 +15,8 @@ typedef struct {
   void (*backward_values)(const float *factors, int count, const float *x, float *g);
 } fo_norm_math;
 
+extern const fo_norm_math *const fo_rms_norm_math;  // norm_rope uses it too
+
 void fo_norm_forward_cpu(const fo_norm_math *math, const fo_norm_forward *norm);
 void fo_norm_backward_cpu(const fo_norm_math *math, const fo_norm_backward *norm);
 

@@ -1,45 +1,37 @@
-#include "ops/rope.h"
+#include "cpu/rope.h"
 
 #include <inttypes.h>
 
 #include "cpu/span.h"
 
-static void put_heads_first(fo_tensor *x) {
-  int64_t positions = x->shape[1], position_stride = x->strides[1];
-  x->shape[1] = x->shape[2];
-  x->strides[1] = x->strides[2];
-  x->shape[2] = positions;
-  x->strides[2] = position_stride;
-}
-
-static bool check_against_tables(const char *name, fo_tensor *x, fo_tensor *out, const fo_tensor *table,
-                                 bool heads_first, fo_error *error) {
-  if (fo_given(x) != fo_given(out)) return fo_refuse(error, "%s and %s_out must be given together", name, name);
-  if (!fo_given(x)) return true;
-  if (!heads_first) {
-    put_heads_first(x);
-    put_heads_first(out);
+bool rope_check_against_tables(const char *name, fo_tensor x, const fo_tensor *table, int64_t unsqueeze_dim,
+                               fo_error *error) {
+  int64_t dim = unsqueeze_dim < 0 ? unsqueeze_dim + 4 : unsqueeze_dim;
+  if (dim != 1 && dim != 2) return fo_refuse(error, "unsqueeze_dim is %" PRId64 " but must be 1 or 2", unsqueeze_dim);
+  rope_put_heads_first(&x, unsqueeze_dim);
+  int64_t channels = x.shape[3], width = table->shape[2];
+  if (table->shape[0] != 1 && table->shape[0] != x.shape[0]) {
+    return fo_refuse(error, "cos has a batch of %" PRId64 " but %s has %" PRId64, table->shape[0], name, x.shape[0]);
   }
-  int64_t channels = x->shape[3], width = table->shape[2];
-  if (table->shape[0] != 1 && table->shape[0] != x->shape[0]) {
-    return fo_refuse(error, "cos has a batch of %" PRId64 " but %s has %" PRId64, table->shape[0], name, x->shape[0]);
-  }
-  if (table->shape[1] != x->shape[2]) {
+  if (table->shape[1] != x.shape[2]) {
     return fo_refuse(error, "cos has %" PRId64 " positions but %s has %" PRId64 " (its dimension %d)", table->shape[1],
-                     name, x->shape[2], heads_first ? 2 : 1);
+                     name, x.shape[2], dim == 1 ? 2 : 1);
   }
   if (width % 2 != 0) return fo_refuse(error, "cos has %" PRId64 " columns, which is not even", width);
   return width <= channels + 1 ||
          fo_refuse(error, "cos has %" PRId64 " columns but %s has only %" PRId64 " channels", width, name, channels);
 }
 
+static bool check_side(const char *name, fo_tensor *x, fo_tensor *out, const rope_rotate_args *args, fo_error *error) {
+  if (fo_given(x) != fo_given(out)) return fo_refuse(error, "%s and %s_out must be given together", name, name);
+  if (fo_given(x) && !rope_check_against_tables(name, *x, &args->cos, args->unsqueeze_dim, error)) return false;
+  rope_put_heads_first(x, args->unsqueeze_dim);
+  rope_put_heads_first(out, args->unsqueeze_dim);
+  return true;
+}
+
 static bool rope_rotate_check(rope_rotate_args *args, fo_error *error) {
-  int64_t dim = args->unsqueeze_dim < 0 ? args->unsqueeze_dim + 4 : args->unsqueeze_dim;
-  if (dim != 1 && dim != 2) {
-    return fo_refuse(error, "unsqueeze_dim is %" PRId64 " but must be 1 or 2", args->unsqueeze_dim);
-  }
-  return check_against_tables("q", &args->q, &args->q_out, &args->cos, dim == 1, error) &&
-         check_against_tables("k", &args->k, &args->k_out, &args->cos, dim == 1, error);
+  return check_side("q", &args->q, &args->q_out, args, error) && check_side("k", &args->k, &args->k_out, args, error);
 }
 
 // A span of pairs, by their first and second members.
@@ -107,7 +99,7 @@ static void rotate_all(const rope_rotate_args *args, const fo_tensor *x, const f
   }
 }
 
-static void rope_rotate_cpu(const rope_rotate_args *args) {
+void rope_rotate_cpu(const rope_rotate_args *args) {
   rotate_all(args, &args->q, &args->q_out);
   rotate_all(args, &args->k, &args->k_out);
 }

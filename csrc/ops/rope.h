@@ -24,6 +24,15 @@
   ARG(FLAG, transposed, "", "")
 FO_DECLARE(rope_rotate, ROPE_ROTATE)
 
+static inline void rope_put_heads_first(fo_tensor *x, int64_t unsqueeze_dim) {
+  if (unsqueeze_dim != 2 && unsqueeze_dim != -2) return;
+  int64_t positions = x->shape[1], position_stride = x->strides[1];
+  x->shape[1] = x->shape[2];
+  x->strides[1] = x->strides[2];
+  x->shape[2] = positions;
+  x->strides[2] = position_stride;
+}
+
 // Pair i is channels i * step and i * step + channel_gap, with table columns i * step and i * step + column_gap.
 typedef struct {
   int64_t pairs, step, channel_gap, column_gap;

@@ -7,6 +7,7 @@ from fusedops.autograd.gated_activation import GatedActivationFunction, PackedGa
 from fusedops.autograd.grouped_linear import GroupedLinearFunction
 from fusedops.autograd.layer_norm import LayerNormFunction
 from fusedops.autograd.moe_experts import ExpertsDownFunction, ExpertsUpFunction
+from fusedops.autograd.norm_rope import NormRoPEFunction
 from fusedops.autograd.poly_norm import PolyNormFunction
 from fusedops.autograd.rms_norm import RMSNormFunction
 from fusedops.autograd.rope import RoPEFunction
@@ -19,6 +20,7 @@ __all__ = [
     "GatedActivationFunction",
     "GroupedLinearFunction",
     "LayerNormFunction",
+    "NormRoPEFunction",
     "PackedGatedActivationFunction",
     "PolyNormFunction",
     "RMSNormFunction",

@@ -14,6 +14,11 @@ def detach_without_grad(cos: Any, sin: Any) -> tuple[Any, Any]:
     return (cos.detach(), sin.detach()) if cos.requires_grad or sin.requires_grad else (cos, sin)
 
 
+def refuse_learned_tables(op: str, cos: Tensor, sin: Tensor) -> None:
+    if cos.requires_grad or sin.requires_grad:
+        raise ValueError(f"{op}: {'cos' if cos.requires_grad else 'sin'} requires grad, but tables get no gradient")
+
+
 class RoPEFunction(Function):
     @staticmethod
     def forward(
@@ -29,8 +34,7 @@ class RoPEFunction(Function):
         outputs = rope.forward(
             q, k, cos, sin, unsqueeze_dim=unsqueeze_dim, interleaved=interleaved, compute_in_fp32=compute_in_fp32
         )
-        if cos.requires_grad or sin.requires_grad:
-            raise ValueError(f"rope: {'cos' if cos.requires_grad else 'sin'} requires grad, but tables get no gradient")
+        refuse_learned_tables("rope", cos, sin)
         ctx.save_for_backward(cos, sin)
         ctx.options = unsqueeze_dim, interleaved, compute_in_fp32, q.dtype
         leave_unused_gradients_none(ctx, outputs, (q.requires_grad, k.requires_grad))

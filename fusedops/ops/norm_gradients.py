@@ -30,5 +30,9 @@ def allocate(
     # A tracer would guard on the comparison, and recompile when the token count crossed it.
     if not slots or (not backend.traced and rows <= _FEW_ROWS and slots <= _OWN_SLOTS):
         return dx, dweight, dbias, None
+    return dx, dweight, dbias, allocate_partials(backend, x, rows, slots)
+
+
+def allocate_partials(backend: Backend, like: Array, rows: int, slots: int) -> Array:
     blocks = max(1, min(rows, _MOST_BLOCKS, _MOST_PARTIALS // slots))
-    return dx, dweight, dbias, backend.empty(x, (blocks, slots), dtype=backend.float32)
+    return backend.empty(like, (blocks, slots), dtype=backend.float32)

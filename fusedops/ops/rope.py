@@ -18,7 +18,7 @@ def forward(
 ) -> tuple[Array, Array]:
     backend = backend_of(q, "rope: q")
     dtype = q.dtype if compute_in_fp32 else promoted(backend, q, cos)
-    q_out, k_out = backend.empty_like(q, dtype=dtype), _output_for(k, "rope: k", q, dtype)
+    q_out, k_out = backend.empty_like(q, dtype=dtype), output_for(k, "rope: k", q, dtype)
     backend.kernels.rope_rotate(q, k, cos, sin, q_out, k_out, unsqueeze_dim, interleaved, compute_in_fp32, False)
     return q_out, k_out
 
@@ -42,12 +42,12 @@ def backward(
     first = dq if needed[0] else dk
     backend = backend_of(first, "rope: dq" if needed[0] else "rope: dk")
     q_out = backend.empty_like(dq, dtype=dtype) if needed[0] else None
-    k_out = _output_for(dk, "rope: dk", first, dtype) if needed[1] else None
+    k_out = output_for(dk, "rope: dk", first, dtype) if needed[1] else None
     backend.kernels.rope_rotate(dq, dk, cos, sin, q_out, k_out, unsqueeze_dim, interleaved, compute_in_fp32, True)
     return q_out, k_out
 
 
-def _output_for(k: Array, name: str, q: Array, dtype: Any) -> Array:
+def output_for(k: Array, name: str, q: Array, dtype: Any) -> Array:
     # Another library would not know q's dtype. The kernel refuses the mix.
     backend = backend_of(k, name)
     return backend.empty_like(k, dtype=dtype if type(k.dtype) is type(q.dtype) else None)

@@ -64,6 +64,12 @@ def _sample_rope(rows, width, dtype=torch.float32, device="cpu"):
     return {"q": q.requires_grad_(), "k": k.requires_grad_(), "cos": cos, "sin": sin}
 
 
+def _sample_norm_rope(rows, width, dtype=torch.float32, device="cpu"):
+    q, k, cos, sin = _sample_rope(rows, width, dtype, device).values()
+    weights = {name: randn(width, dtype, device) for name in ("q_weight", "k_weight")}
+    return {"q": q, "k": k, **weights, "cos": cos, "sin": sin}
+
+
 def _op(name, *rest):
     return Op(name, getattr(fusedops, name), getattr(references, name), *rest)
 
@@ -77,13 +83,14 @@ def gated(activation):
 SWIGLU = _op("swiglu", terms.none, _sampler("gate", "up"))
 PACKED = _op("packed_gated_activation", terms.none, _sample_packed)
 ROPE = _op("rope", terms.none, _sample_rope)
+NORM_ROPE = _op("norm_rope", terms.norm_rope, _sample_norm_rope, ("q_weight", "k_weight"))
 RMS_NORM = _op("rms_norm", terms.rms_norm, _sampler("x", weight=None), ("weight",))
 ADD_RMS_NORM = _op("add_rms_norm", terms.add_rms_norm, _sampler("x", "residual", weight=None), ("weight",))
 LAYER_NORM = _op("layer_norm", terms.layer_norm, _sampler("x", weight=None, bias=None), ("weight", "bias"))
 POLY_NORM = _op("poly_norm", terms.poly_norm, _sampler("x", weight=(3,), bias=()), ("weight", "bias"))
 
 NORMS = (RMS_NORM, ADD_RMS_NORM, LAYER_NORM, POLY_NORM)
-OPS = (SWIGLU, gated("gelu_tanh"), PACKED, ROPE, *NORMS)
+OPS = (SWIGLU, gated("gelu_tanh"), PACKED, ROPE, NORM_ROPE, *NORMS)
 
 
 def each_of(ops):

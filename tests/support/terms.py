@@ -6,6 +6,8 @@ keys results. A result that sums nothing has no entry.
 
 import torch
 
+from tests import references
+
 
 def none(grads, *inputs, **options):
     return {}
@@ -40,6 +42,16 @@ def add_rms_norm(grads, x, residual, weight, eps=1e-6, **options):
     terms = rms_norm(grads, x + residual, weight, eps, **options)
     dx = terms["dx"] if grads[1] is None else terms["dx"] + grads[1].abs()
     return {"dx": dx, "dresidual": dx, "dweight": terms["dweight"]}
+
+
+def norm_rope(grads, q, k, q_weight, k_weight, cos, sin, *, eps=1e-6, offset=0.0, weight_in_fp32=False, **options):
+    dys = tuple(torch.zeros_like(x) if dy is None else dy for x, dy in zip((q, k), grads, strict=True))
+    _, dnormed = torch.autograd.functional.vjp(lambda *xs: references.rope(*xs, cos, sin, **options), (q, k), dys)
+    terms = {}
+    for name, x, weight, dy in zip("qk", (q, k), (q_weight, k_weight), dnormed, strict=True):
+        norm = rms_norm([dy], x, weight, eps, offset=offset)
+        terms |= {f"d{name}": norm["dx"], f"d{name}_weight": norm["dweight"]}
+    return terms
 
 
 def layer_norm(grads, x, weight, bias, eps=1e-5):
