@@ -146,6 +146,10 @@ static bool check_rows(const fo_logit_rows *rows, fo_error *error) {
   if (rows->logits.shape[0] != tokens) {
     return fo_refuse(error, "labels has %" PRId64 " tokens but logits has %" PRId64, tokens, rows->logits.shape[0]);
   }
+  if (rows->logits.shape[1] < 1 || rows->logits.shape[1] > INT32_MAX) {
+    return fo_refuse(error, "logits has %" PRId64 " classes but must have from 1 to %d", rows->logits.shape[1],
+                     INT32_MAX);
+  }
   return fo_check_dlosses(&rows->incoming.dlosses, tokens, error) && fo_check_loss_settings(&rows->settings, error);
 }
 
