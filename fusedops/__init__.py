@@ -20,6 +20,7 @@ from fusedops.functional import (
     swiglu,
 )
 from fusedops.kernel_config import KernelConfig
+from fusedops.losses import cross_entropy, linear_cross_entropy, token_log_probs
 from fusedops.ops.gated_activation import ACTIVATIONS
 from fusedops.runtime import portable_kernels
 
@@ -36,10 +37,12 @@ __all__ = [
     "ACTIVATIONS",
     "KernelConfig",
     "add_rms_norm",
+    "cross_entropy",
     "gated_activation",
     "gated_mlp",
     "grouped_linear",
     "layer_norm",
+    "linear_cross_entropy",
     "moe_experts",
     "norm_rope",
     "ops",
@@ -50,6 +53,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "swiglu",
+    "token_log_probs",
 ]
 
 registration.register_experts()

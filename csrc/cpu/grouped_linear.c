@@ -70,7 +70,7 @@ static bool grouped_bias_gradient_check(const grouped_bias_gradient_args *args, 
          (!fo_given(&args->scales) || fo_check_same_rows("scales", &args->scales, ROWS_OF(args, dy, gather), error));
 }
 
-FO_VECTORISED static void sum_rows(const fo_rows *dy, const fo_tensor *scales, int64_t start, int count, float *sums) {
+FO_VECTORISED void fo_sum_rows(const fo_rows *dy, const fo_tensor *scales, int64_t start, int count, float *sums) {
   double totals[FO_SPAN] = {0};
   float values[FO_SPAN];
   for (int64_t i = 0; i < dy->count; i++) {
@@ -94,7 +94,7 @@ static void grouped_bias_gradient_cpu(const grouped_bias_gradient_args *args) {
     fo_rows dy = fo_group_rows(&args->dy, &args->gather, &args->offsets, group);
     for (int64_t start = 0; start < outputs; start += FO_SPAN) {
       int count = fo_span_length(start, outputs);
-      sum_rows(&dy, &args->scales, start, count, sums);
+      fo_sum_rows(&dy, &args->scales, start, count, sums);
       fo_write_row(&args->dbias, group, start, count, sums);
     }
   }

@@ -65,6 +65,7 @@ static void write_block(const fo_product *product, int64_t row, int64_t column, 
       // In turn, since their product could underflow.
       for (int side = 0; side < 2; side++) fo_scale_span(product->inverse_scales[side], count, values);
     }
+    if (product->row_scales) fo_scale_span(product->row_scales[row + i], count, values);
     if (fo_given(&product->bias)) add_to(values, count, bias);
     if (product->accumulate) {
       fo_read_row(&product->c.matrix, to, column, count, before);

@@ -65,9 +65,10 @@ FO_DECLARE(head_loss, HEAD_LOSS)
 FO_DECLARE(head_gradients_of_kept, HEAD_GRADIENTS_OF_KEPT)
 
 // scaled = gradient * gain * dloss / divisor, for gradients that were formed before `dloss` was known.
+// An absent array counts as 1. `gradient` and `scaled` are contiguous.
 #define SCALE_GRADIENT(ARG)            \
   ARG(IN, gradient, "f", "elements")   \
-  ARG(IN, dloss, "f", "1?")            \
+  ARG(OPTIONAL_IN, dloss, "f", "1?")   \
   ARG(OPTIONAL_IN, divisor, "f", "1?") \
   ARG(REAL, gain, "", "")              \
   ARG(OUT, scaled, "T", "elements")

@@ -6,6 +6,7 @@ from fusedops.autograd.cross_entropy import CrossEntropyFunction
 from fusedops.autograd.gated_activation import GatedActivationFunction, PackedGatedActivationFunction, SwiGLUFunction
 from fusedops.autograd.grouped_linear import GroupedLinearFunction
 from fusedops.autograd.layer_norm import LayerNormFunction
+from fusedops.autograd.linear_cross_entropy import LinearCrossEntropyFunction, TokenLossesFunction
 from fusedops.autograd.moe_experts import ExpertsDownFunction, ExpertsUpFunction
 from fusedops.autograd.norm_rope import NormRoPEFunction
 from fusedops.autograd.poly_norm import PolyNormFunction
@@ -20,10 +21,12 @@ __all__ = [
     "GatedActivationFunction",
     "GroupedLinearFunction",
     "LayerNormFunction",
+    "LinearCrossEntropyFunction",
     "NormRoPEFunction",
     "PackedGatedActivationFunction",
     "PolyNormFunction",
     "RMSNormFunction",
     "RoPEFunction",
     "SwiGLUFunction",
+    "TokenLossesFunction",
 ]

@@ -10,12 +10,14 @@ from fusedops.ops import (
     gated_mlp,
     grouped_linear,
     layer_norm,
+    linear_cross_entropy,
     moe_experts,
     norm_rope,
     poly_norm,
     rms_norm,
     rope,
     swiglu,
+    token_log_probs,
 )
 
 __all__ = [
@@ -25,10 +27,12 @@ __all__ = [
     "gated_mlp",
     "grouped_linear",
     "layer_norm",
+    "linear_cross_entropy",
     "moe_experts",
     "norm_rope",
     "poly_norm",
     "rms_norm",
     "rope",
     "swiglu",
+    "token_log_probs",
 ]

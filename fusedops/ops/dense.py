@@ -10,16 +10,20 @@ _LEAST_WORKSPACE, _MOST_WORKSPACE = 2**18, 2**23
 _SPLITS = 16  # A small product is split along its inputs, and each part needs an fp32 copy of the result.
 
 
+def workspace(backend: Backend, like: Array, results: int) -> Array | None:
+    """cuBLASLt's working memory for a product with so many elements in its result. The CPU needs none."""
+    if not backend.on_gpu(like):
+        return None
+    return backend.empty(like, (min(_LEAST_WORKSPACE + _SPLITS * results, _MOST_WORKSPACE),), backend.float32)
+
+
 def product(
     backend: Backend, x: Array, weight: Array, y: Array, bias: Array | None = None, *, accumulate: bool = False
 ) -> Array:
     """Writes x @ weight.T + bias to y, or adds it. All three are matrices; y has the operands' dtype or is fp32."""
-    workspace = None
-    if backend.on_gpu(x):
-        rows, outputs = y.shape
-        room = min(_LEAST_WORKSPACE + _SPLITS * rows * outputs, _MOST_WORKSPACE)
-        workspace = backend.empty(x, (room,), backend.float32)
-    backend.kernels.dense_product(x, weight, bias, y, workspace, accumulate, backend.allows_tf32())
+    rows, outputs = y.shape
+    room = workspace(backend, x, rows * outputs)
+    backend.kernels.dense_product(x, weight, bias, y, room, accumulate, backend.allows_tf32())
     return y
 
 

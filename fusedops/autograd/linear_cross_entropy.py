@@ -1,0 +1,161 @@
+"""The head and its loss. Both Functions take `hidden` as a matrix, and arrays that have been checked.
+
+They are told which gradients are `needed`: `ctx.needs_input_grad` is true under `no_grad` too.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.autograd.backend import backend_of
+from fusedops.autograd.function import Function, call, cast_for_products, first_order, leave_unused_gradients_none
+from fusedops.ops import head as chunked
+from fusedops.ops import linear_cross_entropy as op
+from fusedops.ops.head import Head, Kept
+from fusedops.ops.loss_options import Options, reduce
+
+
+def _mark_outputs(ctx: Any, outputs: Sequence[Tensor | None], differentiable: Sequence[bool]) -> None:
+    constants = [each for each, flag in zip(outputs, differentiable, strict=True) if each is not None and not flag]
+    leave_unused_gradients_none(ctx, constants, [False] * len(constants))
+
+
+class LinearCrossEntropyFunction(Function):
+    """(loss, entropy, predicted, anchor) for a mean or a sum, in three products.
+
+    One chunk is kept for backward. Of several, only the gradients are, which forward forms. The inputs are then not
+    saved, and the empty `anchor` stands for them in the graph, so that a second derivative still raises.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        options: Options,
+        reduction: str,
+        return_entropy: bool,
+        return_predicted: bool,
+        chunk_tokens: int | None,
+        needed: Sequence[bool],
+    ) -> tuple[Tensor | None, ...]:
+        backend, head = backend_of(hidden), Head(hidden, weight, bias, labels)
+        chunk = chunked.chunk_size(hidden, needed[1], chunk_tokens)
+        results = chunked.empty_results(backend, head, return_entropy, return_predicted)
+        ctx.needed, ctx.dtype = needed, hidden.dtype
+        ctx.kept = not any(needed) or (hidden.shape[0] <= chunk and not chunked.is_fp16(hidden))
+        anchor = None
+        saved: tuple[Tensor | None, ...]
+        if ctx.kept:
+            saved = (hidden, weight, bias, *chunked.run(backend, head, options, chunk, results, keep=any(needed)))
+        else:
+            ctx.gain = chunked.early_gain(hidden, options)
+            anchor = backend.empty(hidden, (0,))
+            saved = (anchor, *chunked.early_gradients(backend, head, options, chunk, results, ctx.gain, needed))
+        loss, divisor = reduce(backend, results.losses, labels, options, reduction)
+        ctx.save_for_backward(divisor, *saved)
+        outputs = loss, results.entropy, results.predicted, anchor
+        _mark_outputs(ctx, outputs, (True, False, False, True))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, dloss: Tensor | None, *unused: Tensor | None) -> Any:
+        if dloss is None:
+            return first_order(ctx, (), ())
+        backend = backend_of(dloss)
+        if ctx.kept:
+            divisor, hidden, weight, bias, *kept = ctx.saved_tensors
+            gradients = chunked.kept_gradients(backend, hidden, weight, Kept(*kept), dloss, divisor, ctx.needed)
+            return first_order(ctx, gradients, (dloss, hidden, weight, bias))
+        divisor, anchor, *early = ctx.saved_tensors
+        gradients = chunked.finished_gradients(backend, early, ctx.dtype, ctx.gain, dloss, divisor)
+        return first_order(ctx, gradients, (dloss, anchor))
+
+
+class TokenLossesFunction(Function):
+    """(losses, entropy, predicted), by token. `as_log_probs` negates the losses and gives the entropy a gradient.
+
+    Each token's incoming gradient is needed before anything is summed over tokens, so backward makes the logits again.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        options: Options,
+        as_log_probs: bool,
+        return_entropy: bool,
+        return_predicted: bool,
+        chunk_tokens: int | None,
+        needed: Sequence[bool],
+    ) -> tuple[Tensor | None, ...]:
+        head = Head(hidden, weight, bias, labels)
+        results = chunked.forward_only(
+            backend_of(hidden), head, options, chunk_tokens, return_entropy, return_predicted, negated=as_log_probs
+        )
+        ctx.save_for_backward(*head)
+        ctx.options, ctx.as_log_probs, ctx.chunk_tokens, ctx.needed = options, as_log_probs, chunk_tokens, needed
+        _mark_outputs(ctx, results, (True, as_log_probs, False))
+        return results.losses, results.entropy, results.predicted
+
+    @staticmethod
+    def backward(ctx: Any, dlosses: Tensor | None, dentropy: Tensor | None, _: Tensor | None) -> Any:
+        head = Head(*ctx.saved_tensors)
+        gain, dentropy = (-1.0, dentropy) if ctx.as_log_probs else (1.0, None)
+        gradients = chunked.recomputed_gradients(
+            backend_of(head.hidden), head, ctx.options, ctx.chunk_tokens, dlosses, gain, dentropy, ctx.needed
+        )
+        return first_order(ctx, gradients, (dlosses, dentropy, *head[:3]))
+
+
+def _prepared(
+    name: str, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, chunk_tokens: int | None
+) -> tuple[Head, tuple[bool, ...]]:
+    hidden, weight, bias = cast_for_products(hidden, weight, bias)
+    _, head = op.checked(name, hidden, weight, labels, bias, chunk_tokens)
+    return head, tuple([torch.is_grad_enabled() and each is not None and each.requires_grad for each in head[:3]])
+
+
+def apply(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None,
+    options: Options,
+    reduction: str,
+    return_entropy: bool,
+    return_predicted: bool,
+    chunk_tokens: int | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """(loss, entropy, predicted)."""
+    head, needed = _prepared("linear_cross_entropy", hidden, weight, labels, bias, chunk_tokens)
+    rest = return_entropy, return_predicted, chunk_tokens, needed
+    if reduction == "none":
+        loss, entropy, predicted = call(TokenLossesFunction, *head, options, False, *rest)
+    else:
+        loss, entropy, predicted, _ = call(LinearCrossEntropyFunction, *head, options, reduction, *rest)
+    if entropy is not None:
+        entropy = entropy.detach()  # A traced Function cannot mark it.
+    return loss, entropy, predicted
+
+
+def log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None,
+    options: Options,
+    return_entropy: bool,
+    chunk_tokens: int | None,
+) -> tuple[Tensor, Tensor | None]:
+    """(log-probabilities, entropy)."""
+    head, needed = _prepared("token_log_probs", hidden, weight, labels, bias, chunk_tokens)
+    values, entropy, _ = call(TokenLossesFunction, *head, options, True, return_entropy, False, chunk_tokens, needed)
+    return values, entropy

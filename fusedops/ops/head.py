@@ -1,0 +1,249 @@
+"""The kernels of a language model's head, which work through the tokens in chunks, and the memory that they need.
+
+Here `hidden` is a matrix. The labels and the other arrays by token may have any one shape.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fusedops.arrays import Array, Backend
+from fusedops.ops import dense
+from fusedops.ops.loss_options import Options, by_token, token_results
+
+# Each chunk reads and writes all of an fp32 dweight, which hides behind the products only in a long chunk.
+TRAINED_CHUNK, FROZEN_CHUNK = 4096, 2048
+
+_FACTOR_COLUMNS, _SUM_COLUMNS, _SPARE_SUMS = 64, 128, 2  # as in csrc/ops/linear_cross_entropy.h
+_TILE_ROWS, _TILE_COLUMNS, _BUSY_TILES = 128, 256, 512
+_MOST_SPLITS, _LEAST_SPLIT_CLASSES = 32, 2048
+
+Gradients = tuple[Array | None, Array | None, Array | None]  # (dhidden, dweight, dbias)
+
+
+class Head(NamedTuple):
+    hidden: Array
+    weight: Array
+    bias: Array | None
+    labels: Array
+
+
+class TokenResults(NamedTuple):
+    losses: Array | None = None
+    entropy: Array | None = None
+    predicted: Array | None = None
+
+
+class Kept(NamedTuple):
+    """The last chunk's state. Where there is only one chunk, the gradients can be made from it."""
+
+    order: Array
+    counts: Array
+    factors: Array
+    row_scales: Array
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def chunk_size(hidden: Array, needs_dweight: bool, chunk_tokens: int | None) -> int:
+    tokens, width = hidden.shape
+    if chunk_tokens is None:
+        if not needs_dweight:
+            chunk_tokens = FROZEN_CHUNK
+        elif tokens > TRAINED_CHUNK + width:
+            chunk_tokens = TRAINED_CHUNK
+        else:  # One chunk needs no fp32 dweight, which saves more than its `width` further rows cost.
+            chunk_tokens = tokens
+    return max(tokens, 1) if tokens <= chunk_tokens else chunk_tokens
+
+
+def _parts(backend: Backend, weight: Array, chunk: int) -> Array | None:
+    """dhidden has few tiles and long sums, which are split until the tiles fill the GPU."""
+    if not backend.on_gpu(weight):
+        return None
+    classes, width = weight.shape
+    splits = 1
+    if weight.dtype != backend.float32:
+        tiles = _ceil_div(chunk, _TILE_ROWS) * _ceil_div(width, _TILE_COLUMNS)
+        splits = max(1, min(_ceil_div(_BUSY_TILES, tiles), _MOST_SPLITS, classes // _LEAST_SPLIT_CLASSES))
+    return backend.empty(weight, (splits, chunk, width), backend.float32)
+
+
+def _scratch(backend: Backend, weight: Array, chunk: int, *, packed: bool, parts: bool) -> tuple[Any, ...]:
+    """The kernels' arguments from `packed` to `tf32`."""
+    classes, width = weight.shape
+    return (
+        backend.empty(weight, (chunk, width)) if packed else None,
+        _parts(backend, weight, chunk) if parts else None,
+        dense.workspace(backend, weight, (chunk + classes) * width),
+        weight.dtype == backend.float32 and backend.allows_tf32(),
+    )
+
+
+def _empty_gradients(
+    backend: Backend, hidden: Array, weight: Array, needed: Sequence[bool], dhidden_dtype: Any, dweight_dtype: Any
+) -> Gradients:
+    return (
+        backend.empty(hidden, hidden.shape, dhidden_dtype) if needed[0] else None,
+        backend.empty(hidden, weight.shape, dweight_dtype) if needed[1] else None,
+        backend.empty(hidden, (weight.shape[0],), backend.float32) if needed[2] else None,
+    )
+
+
+def empty_results(backend: Backend, head: Head, entropy: bool = False, predicted: bool = False) -> TokenResults:
+    return TokenResults(*token_results(backend, head.hidden, head.labels, entropy, predicted))
+
+
+def run(
+    backend: Backend,
+    head: Head,
+    options: Options,
+    chunk: int,
+    results: TokenResults,
+    gradients: Gradients = (None, None, None),
+    *,
+    dlosses: Array | None = None,
+    gain: float = 1.0,
+    dentropy: Array | None = None,
+    keep: bool = False,
+) -> Kept:
+    """Fills `results`, and the `gradients` of the sum of gain * dlosses * losses + dentropy * entropy."""
+    hidden, weight = head.hidden, head.weight
+    tokens, classes = hidden.shape[0], weight.shape[0]
+    chunks = 1 if tokens <= chunk else _ceil_div(tokens, chunk)
+    state = Kept(
+        backend.empty(hidden, (tokens,), backend.int32),
+        backend.empty(hidden, (chunks + 1,), backend.int32),
+        backend.empty(hidden, (chunk, _ceil_div(classes, _FACTOR_COLUMNS) * _FACTOR_COLUMNS)),
+        backend.empty(hidden, (chunk,), backend.float32),
+    )
+    sums = None
+    if backend.on_gpu(hidden):
+        sums = backend.empty(hidden, (_ceil_div(classes, _SUM_COLUMNS) + _SPARE_SUMS, chunk), backend.float32)
+    scratch = _scratch(backend, weight, chunk, packed=True, parts=gradients[0] is not None)
+    inputs = hidden, weight, head.bias, by_token(head.labels), by_token(dlosses), None, gain, by_token(dentropy)
+    outputs = [by_token(each) for each in results]
+    backend.kernels.head_loss(*inputs, *outputs, *state, keep, sums, *gradients, *scratch, *options)
+    return state
+
+
+def scaled(
+    backend: Backend,
+    values: Array,
+    dtype: Any,
+    gain: float = 1.0,
+    dloss: Array | None = None,
+    divisor: Array | None = None,
+) -> Array:
+    """values * gain * dloss / divisor, as a new array. `values` is fp32 and contiguous."""
+    result = backend.empty(values, values.shape, dtype)
+    backend.kernels.scale_gradient(by_token(values), dloss, divisor, gain, by_token(result))
+    return result
+
+
+def forward_only(
+    backend: Backend,
+    head: Head,
+    options: Options,
+    chunk_tokens: int | None,
+    entropy: bool,
+    predicted: bool,
+    *,
+    negated: bool = False,
+) -> TokenResults:
+    results = empty_results(backend, head, entropy, predicted)
+    run(backend, head, options, chunk_size(head.hidden, False, chunk_tokens), results)
+    return TokenResults(scaled(backend, results.losses, None, -1.0), *results[1:]) if negated else results
+
+
+def _narrowed(backend: Backend, gradient: Array | None, dtype: Any) -> Array | None:
+    return gradient if gradient is None or gradient.dtype == dtype else scaled(backend, gradient, dtype)
+
+
+def is_fp16(array: Array) -> bool:
+    return str(array.dtype).rpartition(".")[2] == "float16"
+
+
+def kept_gradients(
+    backend: Backend,
+    hidden: Array,
+    weight: Array,
+    kept: Kept,
+    dloss: Array,
+    divisor: Array | None,
+    needed: Sequence[bool],
+) -> Gradients:
+    """In two calls, so that dhidden's parts are gone before dweight is allocated."""
+
+    def launch(gradients: Gradients, for_hidden: bool) -> Gradients:
+        scratch = _scratch(backend, weight, kept.factors.shape[0], packed=not for_hidden, parts=for_hidden)
+        backend.kernels.head_gradients_of_kept(hidden, weight, dloss, divisor, *kept, *gradients, *scratch)
+        return gradients
+
+    dhidden = dweight = dbias = None
+    if needed[0]:
+        dhidden = launch((backend.empty(hidden, hidden.shape), None, None), True)[0]
+    if needed[1] or needed[2]:
+        _, dweight, dbias = launch(_empty_gradients(backend, hidden, weight, (False, *needed[1:]), None, None), False)
+    return dhidden, dweight, _narrowed(backend, dbias, hidden.dtype)
+
+
+def early_gain(hidden: Array, options: Options) -> float:
+    """What gradients are multiplied by while the loss's own is unknown. In fp16, small probabilities would underflow.
+
+    A logit's gradient is at most |logit_scale| (1 + 2 z_loss |lse|), which this keeps finite for an lse up to 4000.
+    """
+    if not is_fp16(hidden):
+        return 1.0
+    gain, growth = 1024.0, max(1.0, abs(options.logit_scale)) * max(1.0, 128 * options.z_loss)
+    while gain * growth > 1024:
+        gain /= 2
+    return gain
+
+
+def early_gradients(
+    backend: Backend,
+    head: Head,
+    options: Options,
+    chunk: int,
+    results: TokenResults,
+    gain: float,
+    needed: Sequence[bool],
+) -> Gradients:
+    """Fills `results`, and returns the fp32 gradients of `gain` times the sum of the losses."""
+    gradients = _empty_gradients(backend, head.hidden, head.weight, needed, backend.float32, backend.float32)
+    run(backend, head, options, chunk, results, gradients, gain=gain)
+    return gradients
+
+
+def finished_gradients(
+    backend: Backend, early: Sequence[Array | None], dtype: Any, gain: float, dloss: Array, divisor: Array | None
+) -> Gradients:
+    """From what `early_gradients` returned for this `gain`."""
+    dhidden, dweight, dbias = (
+        None if each is None else scaled(backend, each, dtype, 1 / gain, dloss, divisor) for each in early
+    )
+    return dhidden, dweight, dbias
+
+
+def recomputed_gradients(
+    backend: Backend,
+    head: Head,
+    options: Options,
+    chunk_tokens: int | None,
+    dlosses: Array | None,
+    gain: float,
+    dentropy: Array | None,
+    needed: Sequence[bool],
+) -> Gradients:
+    """Of the sum of gain * dlosses * losses + dentropy * entropy. A term whose array is None is left out."""
+    hidden = head.hidden
+    chunk = chunk_size(hidden, needed[1], chunk_tokens)
+    dweight_dtype = hidden.dtype if hidden.shape[0] <= chunk else backend.float32
+    gradients = _empty_gradients(backend, hidden, head.weight, needed, None, dweight_dtype)
+    if any(needed):
+        gain = 0.0 if dlosses is None else gain
+        run(backend, head, options, chunk, TokenResults(), gradients, dlosses=dlosses, gain=gain, dentropy=dentropy)
+    dhidden, dweight, dbias = gradients
+    return dhidden, _narrowed(backend, dweight, hidden.dtype), _narrowed(backend, dbias, hidden.dtype)

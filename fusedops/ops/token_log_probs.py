@@ -1,0 +1,48 @@
+"""Each label's log-probability under softmax(hidden @ weight.T + bias), and that distribution's entropy."""
+
+from collections.abc import Sequence
+
+from fusedops.arrays import Array
+from fusedops.ops import head as chunked
+from fusedops.ops.head import Gradients
+from fusedops.ops.linear_cross_entropy import checked, shaped_for
+from fusedops.ops.loss_options import DEFAULT, Options
+from fusedops.ops.operands import require_like
+
+_NAME = "token_log_probs"
+
+
+def forward(
+    hidden: Array,
+    weight: Array,
+    labels: Array,
+    bias: Array | None = None,
+    options: Options = DEFAULT,
+    return_entropy: bool = False,
+    chunk_tokens: int | None = None,
+) -> tuple[Array, Array | None]:
+    """(log-probabilities, entropy)."""
+    backend, head = checked(_NAME, hidden, weight, labels, bias, chunk_tokens)
+    return chunked.forward_only(backend, head, options, chunk_tokens, return_entropy, False, negated=True)[:2]
+
+
+def backward(
+    dlog_probs: Array | None,
+    dentropy: Array | None,
+    hidden: Array,
+    weight: Array,
+    labels: Array,
+    bias: Array | None = None,
+    options: Options = DEFAULT,
+    chunk_tokens: int | None = None,
+    *,
+    needed: Sequence[bool] = (True, True, True),
+) -> Gradients:
+    """(dhidden, dweight, dbias). The incoming gradients are fp32, in the labels' shape, or None for zeros."""
+    backend, head = checked(_NAME, hidden, weight, labels, bias, chunk_tokens)
+    for name, incoming in (("dlog_probs", dlog_probs), ("dentropy", dentropy)):
+        if incoming is not None:
+            require_like(f"{_NAME}: {name}", incoming, labels.shape, backend.float32, hidden, "hidden")
+    needed = needed[0], needed[1], needed[2] and bias is not None
+    gradients = chunked.recomputed_gradients(backend, head, options, chunk_tokens, dlog_probs, -1.0, dentropy, needed)
+    return shaped_for(hidden, gradients)
