@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+import fusedops
 from fusedops import _C
 from fusedops.autograd.backend import DIRECT
 from fusedops.ops import fp8, gate_pass, routing
@@ -66,6 +67,15 @@ def _cast_and_multiply_fp8():
     fp8.dequantize_blocks(DIRECT, *fp8.quantize_blocks(DIRECT, x), x.dtype)
 
 
+def _take_losses():
+    """With no padding and no ignored token, every element of every output is written."""
+    hidden, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((9, 8), (64, 8), (64,)))
+    labels, logged = torch.randint(8, (9,)), {"return_entropy": True, "return_predicted": True}
+    fusedops.cross_entropy(hidden, labels, **logged)[0].backward()
+    for chunk_tokens in (None, 3):
+        fusedops.linear_cross_entropy(hidden, weight, labels, bias, chunk_tokens=chunk_tokens, **logged)[0].backward()
+
+
 def _product_call(kernel):
     """Every row of every output is written."""
     fixed = dict.fromkeys(("gathered", "biased", "scaled", "separate", "all_outputs"), True)
@@ -88,6 +98,7 @@ def _valid_calls():
         _cast_and_multiply_fp8()
         _add_up_splits()
         _pass_through_a_gate()
+        _take_losses()
     return dict(launches) | {kernel: _product_call(kernel) for kernel in PRODUCT_KERNELS}
 
 
@@ -149,7 +160,8 @@ def test_wrong_shape(kernel, wrap, reshape):
     def spoil(array):
         return np.ones(reshape(array.shape), array.dtype)
 
-    assert_each_refused(kernel, wrap, INPUTS + OUTPUTS, spoil, ValueError, but=["history"])  # of any length
+    of_any_length = ["logits"] if kernel == "cross_entropy_forward" else ["history"]
+    assert_each_refused(kernel, wrap, INPUTS + OUTPUTS, spoil, ValueError, but=of_any_length)
 
 
 @each_kernel

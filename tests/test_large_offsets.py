@@ -1,6 +1,7 @@
 """Offsets past 2^31 elements."""
 
 import fcntl
+import itertools
 import math
 
 import numpy as np
@@ -8,8 +9,10 @@ import pytest
 import torch
 
 import fusedops
-from tests.support.accuracy import assert_results_accurate, run
-from tests.support.ops import ADD_RMS_NORM, NORMS, PACKED, ROPE, SWIGLU, check, each_of, each_op
+from tests import loss_references
+from tests.support import head
+from tests.support.accuracy import assert_accurate, assert_results_accurate, run
+from tests.support.ops import ADD_RMS_NORM, NORMS, PACKED, ROPE, SWIGLU, check, each_dtype, each_of, each_op
 
 ROWS, WIDTH = 524289, 4096  # The last row starts at element 2^31.
 ENDS = [0, 1, -2, -1]
@@ -76,6 +79,53 @@ def test_rope(kernel_device, heads):
 
     ours = cut(run(fusedops.rope, inputs, grads))
     assert_results_accurate(ROPE, ours, cut(inputs), [ends_of(grad, dim=-2) for grad in grads])
+
+
+def _eager_head(hidden, weight, labels, bias, dlosses, slices):
+    """Only the softmax is taken in slices: the products' long sums round as they would in one call."""
+    logits, losses = head.logits_of(hidden, weight, bias), []
+    for rows in slices:
+        inputs = {"logits": logits[rows].detach().requires_grad_(), "labels": labels[rows]}
+        results = run(loss_references.cross_entropy, inputs, [dlosses[rows]], reduction="none")
+        losses.append(results["out0"])
+        logits[rows] = results["dlogits"]
+    return {"out0": torch.cat(losses), "dhidden": logits @ weight, "dweight": logits.T @ hidden, "dbias": logits.sum(0)}
+
+
+def _exact_head(hidden, weight, labels, bias, dlosses, slices):
+    """The float64 results, and their terms."""
+    exact, terms = [], []
+    for rows in slices:
+        part = {"hidden": hidden[rows], "weight": weight, "labels": labels[rows], "bias": bias}
+        part, grads = head.placed(part, torch.float64, hidden.device), [dlosses[rows].double()]
+        exact.append(run(head.LOSS.reference, part, grads, reduction="none"))
+        with torch.no_grad():
+            terms.append(head.LOSS.terms(grads, *part.values(), reduction="none"))
+    joins = {"out0": torch.cat, "dhidden": torch.cat, "dweight": sum, "dbias": sum}
+    return [{name: join([part[name] for part in parts]) for name, join in joins.items()} for parts in (exact, terms)]
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("whole_gpu")
+@each_dtype
+def test_linear_cross_entropy(dtype):
+    tokens, classes, share = 16800, 128256, 0.25  # The logits of row 16743 cross 2^31.
+    inputs = head.sample(tokens, 64, classes, dtype, "cuda", ignored=0)
+    inputs["labels"][::840] = -100
+    counted = tokens - 20
+    dlosses, slices = torch.full((tokens,), share, device="cuda"), [slice(i, i + 840) for i in range(0, tokens, 840)]
+    arguments = *(tensor.detach() for tensor in inputs.values()), dlosses, slices
+    by_token = _eager_head(*arguments), *_exact_head(*arguments)
+    averaged = [{**results, "out0": results["out0"].sum() / counted} for results in by_token]
+    cases = [("none", dlosses, by_token), ("mean", dlosses.new_tensor(share * counted), averaged)]
+
+    for portable, chunk_tokens, case in itertools.product((False, True), (None, tokens), cases):
+        reduction, grad, references = case
+        with fusedops.portable_kernels(portable):
+            ours = run(head.LOSS.fused, inputs, [grad], reduction=reduction, chunk_tokens=chunk_tokens)
+        for name, result in ours.items():
+            label = f"{name} of {reduction=}, {chunk_tokens=}, {portable=}"
+            assert_accurate(result, *(results[name] for results in references), name=label)
 
 
 @each_op

@@ -1,0 +1,86 @@
+"""The losses' kernels at small sizes, for compute-sanitizer. See test_sanitize.py."""
+
+import pytest
+import torch
+
+import fusedops
+from tests import loss_references
+from tests.support.accuracy import run
+from tests.support.head import LOG_PROBS, LOSS, MODES, grads_for, mode_options, placed, sample, trained_only
+from tests.support.ops import Op, each_dtype
+from tests.test_sanitize import check_on, pytestmark  # noqa: F401
+
+# The row kernel is compiled with and without a cap, and with and without the sums that only some options need.
+VARIANTS = ({}, {"softcap": 5.0}, {"label_smoothing": 0.1}, {"softcap": 5.0, "z_loss": 0.01, "return_entropy": True})
+
+
+def _logit_terms(grads, logits, labels, **options):
+    """Those of a head whose bias is one token's logits."""
+    nothing = logits.new_zeros(1, 1), logits.new_zeros(logits.shape[1], 1)
+    rows = [LOSS.terms([grads[0][i]], *nothing, labels[i, None], row, **options) for i, row in enumerate(logits)]
+    terms = {name: torch.cat([row[name] for row in rows]) for name in ("out0", "out1")}
+    return terms | {"dlogits": torch.stack([row["dbias"] for row in rows])}
+
+
+CROSS_ENTROPY = Op("cross_entropy", fusedops.cross_entropy, loss_references.cross_entropy, _logit_terms)
+
+
+@each_dtype
+def test_cross_entropy(kernel_device, dtype):
+    """A row for part of a warp, a warp, and a block."""
+    for classes in (7, 203, 1000, 20011):
+        labels = torch.randint(classes, (11,))
+        labels[::4] = -100
+        inputs = {"logits": torch.randn(11, classes).to(dtype).requires_grad_(), "labels": labels}
+        for options in VARIANTS:
+            check_on(kernel_device, CROSS_ENTROPY, inputs, reduction="none", **options)
+    logits, labels = inputs["logits"].detach().to(kernel_device), labels.to(kernel_device)
+    labels[1:3] = torch.tensor([-1, classes])
+    for each in (labels, labels.int()):
+        loss, predicted = fusedops.cross_entropy(logits, each, return_predicted=True)
+        assert loss.cpu().isnan()
+        assert (predicted.cpu()[::4] == -1).all()
+
+
+@each_dtype
+@pytest.mark.parametrize(("width", "classes"), [(41, 203), (72, 4099)])
+def test_each_way_to_the_gradients(kernel_device, dtype, width, classes):
+    inputs = sample(140, width, classes, dtype, ignored=0.3)
+    for mode in MODES:
+        check_on(kernel_device, LOSS, inputs, **mode_options(mode, inputs))
+
+
+def test_options_and_frozen_inputs(kernel_device):
+    inputs = sample(140, 72, 300, torch.bfloat16)
+    for options in VARIANTS[1:]:
+        check_on(kernel_device, LOSS, inputs, **options)
+    check_on(kernel_device, LOG_PROBS, inputs, return_entropy=True, chunk_tokens=60)
+    check_on(kernel_device, LOSS, {**inputs, "bias": None, "labels": inputs["labels"].int()})
+    for names in ((), ["hidden"], ["weight"], ["bias"]):
+        check_on(kernel_device, LOSS, trained_only(inputs, names))
+
+
+def test_a_chunk_that_is_done_again(kernel_device):
+    """A label far below the other logits overflows the exponentials that are taken relative to it."""
+    inputs = sample(140, 72, 300, torch.bfloat16)
+    inputs["bias"].detach()[3], inputs["labels"][7] = -100, 3
+    for mode in ("kept", "formed"):
+        check_on(kernel_device, LOSS, inputs, **mode_options(mode, inputs))
+
+
+def test_many_tokens_and_few_that_count(kernel_device):
+    for tokens, ignored in ((0, 0), (70, 1), (2300, 0.9)):
+        for chunk_tokens in (None, 1000):
+            inputs = sample(tokens, 16, 70, torch.bfloat16, ignored=ignored)
+            check_on(kernel_device, LOSS, inputs, reduction="sum", chunk_tokens=chunk_tokens)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_bad_labels(kernel_device, mode):
+    inputs = sample(20, 72, 300, ignored=0)
+    inputs["labels"][:3] = torch.tensor([-1, 300, 2**40])
+    inputs = placed(inputs, torch.bfloat16, kernel_device)
+    options = mode_options(mode, inputs)
+    dhidden = run(LOSS.fused, inputs, grads_for(inputs, **options), **options)["dhidden"].cpu()
+    assert dhidden[:3].isnan().all()
+    assert dhidden[3:].isfinite().all()
