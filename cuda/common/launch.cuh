@@ -8,6 +8,9 @@ static inline cudaStream_t stream_of(const fo_gpu *gpu) {
   return (cudaStream_t)gpu->stream;
 }
 
+#define FOR_DTYPE(kernel, dtype) \
+  ((dtype) == FO_BF16 ? kernel<FO_BF16> : (dtype) == FO_F16 ? kernel<FO_F16> : kernel<FO_F32>)
+
 // For kernels that loop over their work by the size of the grid.
 static inline unsigned looping_blocks(int64_t items, int threads) {
   return (unsigned)fo_min(fo_ceil_div(items, threads), 1 << 20);

@@ -6,6 +6,7 @@
 #include "gemm/hopper/plan.h"
 
 #if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#include "gemm/hopper/finish_exponentials.cuh"
 #include "gemm/hopper/finish_gate.cuh"
 #include "gemm/hopper/load.cuh"
 #include "gemm/hopper/multiply.cuh"
@@ -18,7 +19,9 @@ DEVICE void finish_tile(const gemm_problem &problem, const gemm_tile &tile, cons
   } else if constexpr (EPILOGUE == GATE_BACKWARD) {
     if (is_swiglu(problem.gate) && !tile.unsound) return finish_gate_backward<T, TILE, true>(problem, tile, result);
     finish_gate_backward<T, TILE, false>(problem, tile, result);
-  } else {
+  } else if constexpr (EPILOGUE == EXPONENTIALS) {
+    finish_exponentials<T, TILE>(problem, tile, result, warps);
+  } else if constexpr (EPILOGUE != STORE_SPLITS) {
     store_tile<T, TILE, EPILOGUE == STORE_ROWS>(problem, tile, result, warps);
   }
 }
@@ -74,8 +77,8 @@ DEVICE void run_block(const gemm_problem &problem) {
   } else if (warp < SERVING_WARPS) {
     finish_tiles<T, TILE, EPILOGUE>(problem, shared, SERVING_WARPS - loaders);
   } else {
-    k_major ? multiply_tiles<T, TILE, over_rows, over_rows>(problem, shared)
-            : multiply_tiles<T, TILE, over_rows, false>(problem, shared);
+    k_major ? multiply_tiles<T, TILE, over_rows, over_rows, EPILOGUE == STORE_SPLITS>(problem, shared)
+            : multiply_tiles<T, TILE, over_rows, false, EPILOGUE == STORE_SPLITS>(problem, shared);
   }
 }
 #endif
@@ -98,6 +101,10 @@ static inline bool launch_tiles(gemm_kernel for_256, gemm_kernel for_128, bool o
   launch_early(wide ? for_256 : for_128, {grid.blocks, GEMM_THREADS, bytes, (unsigned)problem.cluster}, gpu, problem);
   return true;
 }
+
+// These are `launch_gemm` for the plain epilogues, whose kernels are compiled only in linear.cu.
+bool launch_product(gemm_problem &problem, fo_dtype dtype, gemm_settings settings, const fo_gpu *gpu);
+bool launch_weight_gradient(gemm_problem &problem, fo_dtype dtype, gemm_settings settings, const fo_gpu *gpu);
 
 template <epilogue EPILOGUE>
 static bool launch_gemm(gemm_problem &problem, fo_dtype dtype, gemm_settings settings, const fo_gpu *gpu) {

@@ -2,12 +2,20 @@
 #include "gemm/hopper.h"
 #include "gemm/hopper/kernel.cuh"
 
+bool launch_product(gemm_problem &problem, fo_dtype dtype, gemm_settings settings, const fo_gpu *gpu) {
+  return launch_gemm<STORE_ROWS>(problem, dtype, settings, gpu);
+}
+
+bool launch_weight_gradient(gemm_problem &problem, fo_dtype dtype, gemm_settings settings, const fo_gpu *gpu) {
+  return launch_gemm<STORE_WEIGHT_GRADIENT>(problem, dtype, settings, gpu);
+}
+
 bool launch_on_hopper(const grouped_product_args &args, const fo_gpu *gpu) {
   gemm_problem problem = {.zero_rest = args.zero_rest, .out_rows = (uint32_t)args.y.shape[0]};
   return set_left(args.x, args.gather, args.offsets, &problem) && set_weights(args.weight, NULL, &problem) &&
          view_bias(args.bias, &problem) && view_rows(args.y, &problem.out) &&
          view_indices(args.scatter, &problem.scatter) &&
-         launch_gemm<STORE_ROWS>(problem, args.x.dtype, {COPY_GEMM_SETTINGS(&args)}, gpu);
+         launch_product(problem, args.x.dtype, {COPY_GEMM_SETTINGS(&args)}, gpu);
 }
 
 bool launch_on_hopper(const grouped_weight_gradient_args &args, const fo_gpu *gpu) {
@@ -19,5 +27,5 @@ bool launch_on_hopper(const grouped_weight_gradient_args &args, const fo_gpu *gp
   problem.out_transposed = transposed != x_is_left;
   return set_left(x_is_left ? args.x : args.dy, x_is_left ? args.x_gather : args.dy_gather, args.offsets, &problem) &&
          set_right_rows(x_is_left ? args.dy : args.x, &problem) &&
-         launch_gemm<STORE_WEIGHT_GRADIENT>(problem, args.x.dtype, {COPY_GEMM_SETTINGS(&args)}, gpu);
+         launch_weight_gradient(problem, args.x.dtype, {COPY_GEMM_SETTINGS(&args)}, gpu);
 }

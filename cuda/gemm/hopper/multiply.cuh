@@ -111,15 +111,17 @@ DEVICE void for_each_tile(const gemm_problem &problem, gemm_shared<TILE> &shared
   }
 }
 
-template <fo_dtype T, int TILE, bool OVER_ROWS, bool RIGHT_K_MAJOR>
+template <fo_dtype T, int TILE, bool OVER_ROWS, bool RIGHT_K_MAJOR, bool SPLIT>
 DEVICE void multiply_tiles(const gemm_problem &problem, gemm_shared<TILE> &shared) {
-  bool in_fp32 = !OVER_ROWS && problem.out_dtype == FO_F32;
+  bool in_fp32 = SPLIT || (!OVER_ROWS && problem.out_dtype == FO_F32);
+  bool in_segments = !OVER_ROWS && in_fp32 && !problem.rounded_later;
   auto make = [&](const gemm_tile &tile, int warpgroup, ring_place *at, uint32_t *parity, float *sums) {
-    int segment = in_fp32 ? SEGMENT : tile.depth, left = tile.depth;
+    int segment = in_segments ? SEGMENT : tile.depth, left = tile.depth;
 #pragma unroll 1
     do {
       multiply_tile<T, TILE, OVER_ROWS, RIGHT_K_MAJOR>(problem, shared, warpgroup, min(left, segment), at, sums);
-      if (in_fp32 && tile.depth > SEGMENT) set_aside<TILE>(shared.result, sums, left == tile.depth, left <= SEGMENT);
+      if (in_segments && tile.depth > SEGMENT)
+        set_aside<TILE>(shared.result, sums, left == tile.depth, left <= SEGMENT);
       left -= segment;
     } while (!OVER_ROWS && left > 0);
     deliver<T, TILE, OVER_ROWS>(problem, shared, tile, in_fp32, parity, sums);

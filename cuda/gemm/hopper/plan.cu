@@ -21,21 +21,22 @@ typedef struct {
   bool transposed;
 } dense_view;
 
-static bool view_matrices(const fo_tensor &tensor, dense_view *view) {
+static bool view_matrices(const fo_tensor &tensor, dense_view *view, bool any_columns = false) {
   int64_t item = fo_item_size(tensor.dtype);
   int inner = tensor.strides[2] == 1 ? 2 : 1, outer = 3 - inner;
   *view = {(char *)tensor.data,          tensor.dtype,        tensor.shape[0],
            tensor.shape[outer],          tensor.shape[inner], item * tensor.strides[0],
            item * tensor.strides[outer], inner == 1};
-  return tensor.strides[inner] == 1 && (uintptr_t)tensor.data % 16 == 0 && view->columns % PACKET == 0 &&
-         is_usable(view->columns, 16) && is_usable(view->rows, view->pitch) && view->pitch <= UINT32_MAX &&
-         view->groups > 0 && view->groups <= INT32_MAX && (view->groups == 1 || is_usable(2, view->group_pitch));
+  return tensor.strides[inner] == 1 && (uintptr_t)tensor.data % 16 == 0 &&
+         (any_columns || view->columns % PACKET == 0) && is_usable(view->columns, 16) &&
+         is_usable(view->rows, view->pitch) && view->pitch <= UINT32_MAX && view->groups > 0 &&
+         view->groups <= INT32_MAX && (view->groups == 1 || is_usable(2, view->group_pitch));
 }
 
-static bool view_matrix(const fo_tensor &matrix, dense_view *view) {
+static bool view_matrix(const fo_tensor &matrix, dense_view *view, bool any_columns = false) {
   fo_tensor stack = {
       matrix.data, matrix.dtype, 0, {1, matrix.shape[0], matrix.shape[1]}, {0, matrix.strides[0], matrix.strides[1]}};
-  return view_matrices(stack, view) && !view->transposed;
+  return view_matrices(stack, view, any_columns) && !view->transposed;
 }
 
 bool view_rows(const fo_tensor &matrix, matrix_rows *rows) {
@@ -100,7 +101,7 @@ static bool encode_map(const dense_view &view, CUtensorMap *map) {
   static decltype(&cuTensorMapEncodeTiled) found;
   auto encode = __atomic_load_n(&found, __ATOMIC_RELAXED);
   if (!encode) __atomic_store_n(&found, encode = DRIVER_FUNCTION(cuTensorMapEncodeTiled), __ATOMIC_RELAXED);
-  cuuint64_t pitch = view.rows > 1 ? view.pitch : 2 * view.columns;
+  cuuint64_t pitch = view.rows > 1 ? view.pitch : fo_ceil_div(view.columns, PACKET) * 16;
   cuuint64_t sizes[] = {(cuuint64_t)view.columns, (cuuint64_t)view.rows, (cuuint64_t)view.groups};
   cuuint64_t pitches[] = {pitch, view.groups > 1 ? (cuuint64_t)view.group_pitch : pitch * view.rows};
   cuuint32_t box[] = {BOX, BOX, 1}, steps[] = {1, 1, 1};
@@ -112,8 +113,8 @@ static bool encode_map(const dense_view &view, CUtensorMap *map) {
 bool set_left(const fo_tensor &matrix, const fo_tensor &gather, const fo_tensor &offsets, gemm_problem *problem) {
   dense_view view;
   int64_t rows = fo_indexed_rows(&matrix, &gather);
-  if (matrix.dtype == FO_F32 || !view_matrix(matrix, &view) || !view_indices(gather, &problem->gather) ||
-      !is_usable(rows, 16))
+  if (matrix.dtype == FO_F32 || !view_matrix(matrix, &view, problem->any_classes) ||
+      !view_indices(gather, &problem->gather) || !is_usable(rows, 16))
     return false;
   problem->offsets = offsets, problem->rows = (int)rows;
   problem->height = problem->depth = (int)view.columns;
@@ -131,8 +132,8 @@ static bool set_right(const dense_view &view, gemm_problem *problem) {
 bool set_weights(const fo_tensor &given, const fo_tensor *up, gemm_problem *problem) {
   fo_tensor first = given;
   dense_view view, up_view;
-  if (!unlist(&first, &problem->weight_numbers) || !view_matrices(first, &view) || first.shape[1] % PACKET ||
-      !set_right(view, problem))
+  if (!unlist(&first, &problem->weight_numbers) || !view_matrices(first, &view) ||
+      (first.shape[1] % PACKET && !problem->any_classes) || !set_right(view, problem))
     return false;
   problem->groups = (int)given.shape[0], problem->width = (int)first.shape[1];
   problem->right_k_major = !view.transposed, problem->paired = up != NULL;
@@ -179,7 +180,7 @@ static uint32_t *count_for(cudaStream_t stream) {
 }
 
 static int64_t column_tiles_of(const gemm_problem &problem, int64_t tile_columns) {
-  return fo_ceil_div(problem.width, problem.paired ? tile_columns / 2 : tile_columns);
+  return fo_ceil_div(problem.width, problem.paired ? tile_columns / 2 : tile_columns) * fo_max(problem.splits, 1);
 }
 
 gemm_grid plan_tiles(gemm_settings wanted, bool over_rows, const fo_gpu *gpu, gemm_problem *problem) {

@@ -7,6 +7,7 @@
 
 #include <cuda.h>
 
+#include "loss/exponentials.cuh"
 #include "ops/fp8_product.h"
 #include "ops/grouped_gate.h"
 
@@ -19,7 +20,7 @@ enum {
   GEMM_THREADS = 32 * (SERVING_WARPS + MULTIPLYING_WARPS),
 };
 
-typedef enum { STORE_ROWS, STORE_WEIGHT_GRADIENT, GATE_FORWARD, GATE_BACKWARD } epilogue;
+typedef enum { STORE_ROWS, STORE_WEIGHT_GRADIENT, GATE_FORWARD, GATE_BACKWARD, EXPONENTIALS, STORE_SPLITS } epilogue;
 
 typedef struct {
   char *data;      // NULL for none
@@ -47,9 +48,11 @@ typedef struct {
   int groups, rows;          // `rows` is what the groups divide
   int height, width, depth;  // a weight gradient has no fixed depth, and a product no fixed height
   int column_tiles, band, cluster;
+  int splits;  // of K, each `depth` deep, with fp32 results of their own; they count among the column tiles
   uint32_t *claimed_tiles;  // zero before and after the kernel; NULL to deal tiles out in turn
   bool right_k_major, zero_rest;
-  bool paired;  // a tile's halves are the same columns of gate and of up
+  bool any_classes;  // the padding of the loss's factors lets their rows end within a packet
+  bool paired;       // a tile's halves are the same columns of gate and of up
 
   const int32_t *gather;  // with it, `gathered` is read in place of `left`
   const char *gathered;
@@ -62,11 +65,14 @@ typedef struct {
   const int32_t *scatter;
   uint32_t out_rows;
   bool out_transposed, accumulate;
+  bool rounded_later;  // the fp32 result is on its way to 16 bits, and its offsets are sound
 
   fo_gate gate;
   int gate_columns;
   matrix_rows hidden, pre, dscales;
   const float *scales;
+
+  row_exponentials exponentials;
 
   bool in_fp8;
   group_scales inverse_scales[2];

@@ -22,6 +22,7 @@ DEVICE uint32_t row_tiles_of(const gemm_problem &problem, int group_rows) {
 
 template <bool OVER_ROWS>
 DEVICE uint32_t turns_of(const gemm_problem &problem, int group_rows) {
+  if (!OVER_ROWS && group_rows == 0 && problem.accumulate && problem.rounded_later) return 0;
   return (row_tiles_of<OVER_ROWS>(problem, group_rows) * problem.column_tiles + problem.cluster - 1) >>
          (problem.cluster - 1);
 }
@@ -88,6 +89,10 @@ DEVICE gemm_tile tile_of_turn(const gemm_problem &problem, uint32_t turn, int ra
   }
   if (index >= row_tiles * problem.column_tiles) return tile;
   fo_tile_place place = fo_place_tile(index, row_tiles, problem.column_tiles, problem.band);
+  if (OVER_ROWS && problem.splits > 1) {
+    uint32_t across = (problem.width + TILE - 1) / TILE, split = place.column / across;
+    tile.first_k = (int)split * problem.depth, place.column -= split * across;
+  }
   tile.first_row = (OVER_ROWS ? begin : 0) + place.row * TILE_ROWS;
   tile.rows = min((OVER_ROWS ? end : problem.height) - tile.first_row, TILE_ROWS);
   tile.first_column = place.column * (problem.paired ? TILE / 2 : TILE);

@@ -76,6 +76,7 @@ DEVICE void write_in_fp32(const gemm_problem &problem, const gemm_tile &tile, co
   int64_t down = problem.out_transposed ? 4 : problem.out.pitch,
           across = problem.out_transposed ? problem.out.pitch : 4;
   char *to = problem.out.data + (tile.first_row + row) * down + column * across;
+  if (OVER_ROWS && problem.splits > 1) to += tile.first_k / problem.depth * problem.out_group_pitch;
   if (!OVER_ROWS) to += number_of(problem.weight_numbers, tile.group) * problem.out_group_pitch;
 #pragma unroll
   for (int j = 0; j < TILE / 8; j++, to += 8 * across) {

@@ -1,0 +1,54 @@
+// The fused loss's three products on the Hopper kernel, which reads on the device how many of a chunk's rows count.
+#include <stdlib.h>
+#include "gemm/hopper.h"
+#include "gemm/hopper/kernel.cuh"
+#include "products.h"
+#define KNOB(name, usual) (getenv(name) ? atoi(getenv(name)) : (usual))
+
+static bool set_counted_left(const fo_tensor &matrix, const int32_t *count, gemm_problem *problem) {
+  problem->any_classes = true;
+  return set_left(matrix, {}, {(void *)count, FO_I32, 0, {1}}, problem);
+}
+
+static bool set_logits(const fo_head_chunk &chunk, const fo_tensor &bias, const int32_t *count, gemm_problem *problem) {
+  problem->out_rows = (uint32_t)chunk.factors.shape[0];
+  fo_tensor padded = chunk.factors;
+  padded.shape[1] = fo_ceil_div(padded.shape[1], FO_FACTOR_COLUMNS) * FO_FACTOR_COLUMNS;
+  return set_counted_left(chunk.packed, count, problem) && set_weights(fo_as_one_group(&chunk.weight), NULL, problem) &&
+         view_bias(fo_given(&bias) ? fo_as_one_group(&bias) : bias, problem) && view_rows(padded, &problem->out);
+}
+
+bool logits_on_hopper(const fo_head_chunk &chunk, const fo_tensor &bias, const int32_t *count, const fo_gpu *gpu) {
+  gemm_problem problem = {};
+  return set_logits(chunk, bias, count, &problem) && launch_product(problem, chunk.weight.dtype, {}, gpu);
+}
+
+bool exponentials_on_hopper(const fo_head_chunk &chunk, const fo_tensor &bias, const row_exponentials &rows,
+                            bool stored, const fo_gpu *gpu) {
+  gemm_problem problem = {.exponentials = rows};
+  if (!set_logits(chunk, bias, chunk.count, &problem)) return false;
+  if (!stored) problem.out = {};
+  return launch_tiles(hopper_gemm<FO_BF16, 256, EXPONENTIALS>, hopper_gemm<FO_BF16, 128, EXPONENTIALS>, true, problem,
+                      {0, KNOB("C1", 0), KNOB("B1", 0)}, gpu);
+}
+
+bool dhidden_parts_on_hopper(const fo_head_chunk &chunk, const fo_gpu *gpu) {
+  fo_tensor weight = fo_transposed(&chunk.weight, 0);
+  gemm_problem problem = {.splits = (int)chunk.parts.shape[0], .out_dtype = FO_F32};
+  if (!set_counted_left(chunk.factors, chunk.count, &problem) ||
+      !set_weights(fo_as_one_group(&weight), NULL, &problem) ||
+      !view_rows(fo_group_part(&chunk.parts, 0), &problem.out))
+    return false;
+  // The blocks of a cluster keep step, so all splits are equally deep. What lies past the last class loads as zeros.
+  problem.depth = (int)fo_ceil_div(problem.depth, (int64_t)problem.splits * BOX) * BOX;
+  problem.out_group_pitch = chunk.parts.strides[0] * (int64_t)sizeof(float);
+  return launch_gemm<STORE_SPLITS>(problem, weight.dtype, {0, KNOB("C2", 0), KNOB("B2", 0)}, gpu);
+}
+
+bool dweight_on_hopper(const fo_head_chunk &chunk, const fo_gpu *gpu) {
+  gemm_problem problem = {.accumulate = chunk.accumulate, .rounded_later = true};
+  bool transposed;
+  return view_dweight(fo_as_one_group(&chunk.dweight), &problem, &transposed) && !transposed &&
+         set_counted_left(chunk.factors, chunk.count, &problem) && set_right_rows(chunk.packed, &problem) &&
+         launch_weight_gradient(problem, chunk.weight.dtype, {0, KNOB("C3", 0), KNOB("B3", 0)}, gpu);
+}
