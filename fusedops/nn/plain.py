@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-# Tokens x hidden x intermediate, for about 2 ms of a training step on Hopper. With less the GPU waits for the host,
+# Tokens x hidden x intermediate, for about 1 ms of a training step on Hopper. With less the GPU waits for the host,
 # where torch's Linears, whose backward runs no Python, are quicker than `gated_mlp`.
-LEAST_GPU_WORK: float = 2**36
+LEAST_GPU_WORK: float = 2**35
 
 
 def is_observed(module: nn.Module) -> bool:
