@@ -255,8 +255,18 @@ def test_numpy_arrays_that_c_cannot_read(kernel):
     assert_each_refused(kernel, numpy, roles, lambda a: a.astype(a.dtype.newbyteorder()), TypeError, but=of_bytes)
 
 
-@each_kernel
-@pytest.mark.parametrize("other", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+def _has_several_arrays(kernel):
+    return sum(role in INPUTS + OUTPUTS for _, role, _, _ in _C.KERNELS[kernel]) > 1
+
+
+@pytest.mark.parametrize(
+    ("kernel", "other"),
+    [(kernel, "meta") for kernel in sorted(_C.KERNELS)]
+    + [
+        pytest.param(kernel, "cuda", marks=pytest.mark.cuda)
+        for kernel in sorted(filter(_has_several_arrays, _C.KERNELS))
+    ],
+)
 def test_one_array_on_another_device(kernel, other):
     def move(array):
         return torch.from_numpy(array).to(other)
