@@ -1,137 +1,22 @@
 // q and k in one launch.
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <type_traits>
-
-#include "common/divider.cuh"
 #include "common/launch.cuh"
-#include "common/packet.cuh"
-#include "ops/rope.h"
+#include "rope/rotation.cuh"
 
-enum { THREADS = 128, SLOT = 2 * PACKET, LONGEST_RUN = 1024 };
-
-// A slot is a thread's two packets of a head: eight pairs, or sixteen channels that pass through.
-// A group is the heads that one thread takes. A block stays within q or within k, which are sides 0 and 1.
-// Every sequence takes its turn at a run of positions before the next run starts, so that the tables stay in L2.
-typedef struct {
-  divider slots, groups[2], run, sequences;
-  uint32_t rotated_slots, positions, channels, q_blocks;
-  bool heads_adjacent;  // in memory, rather than positions; neighbouring threads follow suit
-} rope_grid;
-
-// Where element i of a slot's sixteen has its partner.
-template <bool INTERLEAVED>
-static __device__ __forceinline__ int partner_of(int i) {
-  return i ^ (INTERLEAVED ? 1 : PACKET);
-}
-
-// A slot's share of the tables, for any mix of dtypes.
-template <fo_dtype T, fo_dtype Y, bool INTERLEAVED>
-struct rotation_in_fp32 {
-  float cosines[SLOT], cross[SLOT];
-  bool round_products;
-
-  __device__ void load(const rope_rotate_args &args, int64_t cos_at, int64_t sin_at, uint32_t gap) {
-    load_reused(args.cos, cos_at, cosines);
-    load_reused(args.cos, cos_at + gap, cosines + PACKET);
-    load_reused(args.sin, sin_at, cross);
-    load_reused(args.sin, sin_at + gap, cross + PACKET);
-    round_products = Y != FO_F32 && !args.compute_in_fp32;
-#pragma unroll
-    for (int a = 0; a < SLOT; a++) {
-      int b = partner_of<INTERLEAVED>(a);
-      if (b < a) continue;
-      rope_pair factors = rope_cross_factors(cross[a], cross[b], args.transposed);
-      cross[a] = factors.a;
-      cross[b] = factors.b;
-    }
-  }
-
-  __device__ void apply(bool rotated, const packet<T> *slot, packet<Y> *results) const {
-    float values[SLOT], sums[SLOT];
-    unpack(slot[0], values);
-    unpack(slot[1], values + PACKET);
-    auto rotate = [&](fo_dtype products) {
-#pragma unroll
-      for (int i = 0; i < SLOT; i++) {
-        sums[i] = rope_value(products, values[i], cosines[i], values[partner_of<INTERLEAVED>(i)], cross[i]);
-      }
-    };
-    if (!rotated) {
-#pragma unroll
-      for (int i = 0; i < SLOT; i++) sums[i] = values[i];
-    } else if (round_products) {
-      rotate(Y);
-    } else {
-      rotate(FO_F32);
-    }
-    results[0] = pack<Y>(sums);
-    results[1] = pack<Y>(sums + PACKET);
-  }
-};
-
-// The same where everything has one 16-bit dtype. Its paired instructions round each product and sum just as eager
-// does.
-template <fo_dtype T, bool INTERLEAVED>
-struct rotation_in_pairs {
-  using pair = std::conditional_t<T == FO_BF16, __nv_bfloat162, __half2>;
-  packet<T> cosines[2], cross[2];
-
-  static __device__ uint32_t partners(const packet<T> *slot, int half, int word) {
-    return INTERLEAVED ? __byte_perm(slot[half].word[word], 0, 0x1032) : slot[1 - half].word[word];
-  }
-
-  __device__ void load(const rope_rotate_args &args, int64_t cos_at, int64_t sin_at, uint32_t gap) {
-    packet<T> sines[2];
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-      cosines[half] = load_packet<T>(args.cos.data, cos_at + half * gap);
-      sines[half] = load_packet<T>(args.sin.data, sin_at + half * gap);
-    }
-#pragma unroll
-    for (int i = 0; i < PACKET; i++) {
-      int half = i / 4, word = i % 4;
-      uint32_t signs_of_a = INTERLEAVED ? 0x8000u : half == 0 ? 0x80008000u : 0u;
-      cross[half].word[word] = args.transposed ? partners(sines, half, word) ^ signs_of_a ^ 0x80008000u
-                                               : sines[half].word[word] ^ signs_of_a;
-    }
-  }
-
-  __device__ void apply(bool rotated, const packet<T> *slot, packet<T> *results) const {
-#pragma unroll
-    for (int i = 0; i < PACKET; i++) {
-      int half = i / 4, word = i % 4;
-      uint32_t own = slot[half].word[word], other = partners(slot, half, word);
-      pair sum = __hadd2_rn(__hmul2_rn((const pair &)own, (const pair &)cosines[half].word[word]),
-                            __hmul2_rn((const pair &)other, (const pair &)cross[half].word[word]));
-      results[half].word[word] = rotated ? (const uint32_t &)sum : own;
-    }
-  }
-};
+enum { THREADS = 128 };
 
 template <fo_dtype T, fo_dtype Y, bool INTERLEAVED, int HEADS, class Rotation>
 static __global__ __launch_bounds__(THREADS) void rope_packets(const __grid_constant__ rope_rotate_args args,
                                                                const __grid_constant__ rope_grid grid) {
   await_previous_kernel();
-  bool in_k = blockIdx.x >= grid.q_blocks;
-  uint32_t index = (blockIdx.x - (in_k ? grid.q_blocks : 0)) * THREADS + threadIdx.x, group, position;
-  uint32_t slot = take_digit(&index, grid.slots);
-  if (grid.heads_adjacent) {
-    group = take_digit(&index, grid.groups[in_k]);
-    position = take_digit(&index, grid.run);
-  } else {
-    position = take_digit(&index, grid.run);
-    group = take_digit(&index, grid.groups[in_k]);
-  }
-  uint32_t sequence = take_digit(&index, grid.sequences), first_head = group * HEADS;
-  position += index * grid.run.divisor;
+  bool in_k = blockIdx.x >= grid.blocks[0];
+  uint32_t index = (blockIdx.x - (in_k ? grid.blocks[0] : 0)) * THREADS + threadIdx.x;
+  auto [slot, group, sequence, position] = rope_place_of(grid, in_k, index);
+  uint32_t first_head = group * HEADS;
   if (position >= grid.positions) return;
 
   const fo_tensor &x = in_k ? args.k : args.q, &out = in_k ? args.k_out : args.q_out;
   int heads = (int)(x.shape[1] - first_head);
-  bool rotated = slot < grid.rotated_slots, split = rotated && !INTERLEAVED;
-  uint32_t channel = slot * (split ? (int)PACKET : (int)SLOT), gap = split ? grid.rotated_slots * PACKET : PACKET;
+  auto [channel, gap, rotated] = rope_slot_of<INTERLEAVED>(grid, slot);
   bool has_second = channel + gap < grid.channels;
 
   packet<T> loaded[HEADS][2] = {};
@@ -158,7 +43,7 @@ static __global__ __launch_bounds__(THREADS) void rope_packets(const __grid_cons
 
 // A thread takes one pair, or one channel that passes through.
 static __global__ void rope_portable(const __grid_constant__ rope_rotate_args args, int64_t tokens, int64_t channels) {
-  rope_pairing pairing = rope_pairing_of(&args, channels);
+  rope_pairing pairing = rope_pairing_of(&args.cos, channels, args.interleaved);
   int64_t items = channels - pairing.pairs, heads = args.q.shape[1] + args.k.shape[1], positions = args.cos.shape[1];
   for (int64_t i = (int64_t)blockIdx.x * THREADS + threadIdx.x; i < tokens * heads * items;
        i += (int64_t)gridDim.x * THREADS) {
@@ -190,26 +75,12 @@ static __global__ void rope_portable(const __grid_constant__ rope_rotate_args ar
 
 template <fo_dtype T, fo_dtype Y, int HEADS, class Halves, class Interleaved>
 static bool launch_rotation(const rope_rotate_args &args, const fo_tensor &x, const fo_gpu *gpu) {
-  bool heads_adjacent = llabs(x.strides[1]) <= llabs(x.strides[2]);
-  int64_t runs = heads_adjacent ? fo_ceil_div(x.shape[2], LONGEST_RUN) : 1, run = fo_ceil_div(x.shape[2], runs);
-  int64_t slots = fo_ceil_div(x.shape[3], SLOT), group_threads = x.shape[0] * runs * run * slots;
-  int64_t q_groups = fo_ceil_div(args.q.shape[1], HEADS), k_groups = fo_ceil_div(args.k.shape[1], HEADS);
-  if (group_threads * (q_groups + k_groups) > INT32_MAX - THREADS || x.shape[3] > INT32_MAX) return false;
-  rope_grid grid = {
-      .slots = divider_of(slots),
-      .groups = {divider_of(fo_max(q_groups, 1)), divider_of(fo_max(k_groups, 1))},
-      .run = divider_of(run),
-      .sequences = divider_of(x.shape[0]),
-      .rotated_slots = (uint32_t)(args.cos.shape[2] / SLOT),
-      .positions = (uint32_t)x.shape[2],
-      .channels = (uint32_t)x.shape[3],
-      .q_blocks = (uint32_t)fo_ceil_div(group_threads * q_groups, THREADS),
-      .heads_adjacent = heads_adjacent,
-  };
+  rope_grid grid;
+  int64_t slots = fo_ceil_div(x.shape[3], SLOT);
+  if (!plan_rope_grid<THREADS, HEADS>(x, args.cos, args.q.shape[1], args.k.shape[1], slots, &grid)) return false;
   auto kernel =
       args.interleaved ? rope_packets<T, Y, true, HEADS, Interleaved> : rope_packets<T, Y, false, HEADS, Halves>;
-  unsigned blocks = grid.q_blocks + (unsigned)fo_ceil_div(group_threads * k_groups, THREADS);
-  launch_early(kernel, {blocks, THREADS}, gpu, args, grid);
+  launch_early(kernel, {grid.blocks[0] + grid.blocks[1], THREADS}, gpu, args, grid);
   return true;
 }
 

@@ -57,7 +57,7 @@ FO_INLINE void rotate_loop(fo_dtype products, int count, const pair_span *cosine
 
 FO_VECTORISED static void rotate_token(const rope_rotate_args *args, const fo_tensor *x, const fo_tensor *out,
                                        int64_t sequence, int64_t position) {
-  rope_pairing pairing = rope_pairing_of(args, x->shape[3]);
+  rope_pairing pairing = rope_pairing_of(&args->cos, x->shape[3], args->interleaved);
   fo_dtype products = args->compute_in_fp32 ? FO_F32 : out->dtype;
   pair_span cosines, cross, values;
   for (int64_t start = 0; start < pairing.pairs; start += FO_SPAN) {

@@ -108,3 +108,9 @@ static inline fo_norm_backward norm_rope_weight_sums(const norm_rope_backward_ar
   return (fo_norm_backward){
       .dweight = args->dq_weight, .dbias = args->dk_weight, .partials = args->partials, .eps = args->eps};
 }
+
+// Where a block keeps its sums for the weight of q or of k.
+FO_INLINE float *norm_rope_partials(const norm_rope_problem *problem, bool in_k, int64_t block) {
+  int64_t first_slot = in_k ? problem->sides[0].dweight.shape[0] : 0;
+  return (float *)problem->partials.data + block * problem->partials.shape[1] + first_slot;
+}

@@ -38,12 +38,12 @@ typedef struct {
   int64_t pairs, step, channel_gap, column_gap;
 } rope_pairing;
 
-FO_INLINE rope_pairing rope_pairing_of(const rope_rotate_args *args, int64_t channels) {
-  int64_t width = args->cos.shape[2], pairs = fo_min(width, channels) / 2;
-  rope_pairing interleaved = {pairs, 2, 1, 1};
+FO_INLINE rope_pairing rope_pairing_of(const fo_tensor *table, int64_t channels, bool interleaved) {
+  int64_t width = table->shape[2], pairs = fo_min(width, channels) / 2;
+  rope_pairing neighbours = {pairs, 2, 1, 1};
   // An odd number of channels comes with tables one wider, whose second half does not line up with the channels'.
   rope_pairing halves = {pairs, 1, pairs, width > channels ? 0 : pairs};
-  return args->interleaved ? interleaved : halves;
+  return interleaved ? neighbours : halves;
 }
 
 FO_INLINE int64_t rope_head_offset(const fo_tensor *x, int64_t sequence, int64_t head, int64_t position) {

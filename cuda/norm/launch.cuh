@@ -4,10 +4,8 @@
 #include "common/launch.cuh"
 #include "norm/backward.cuh"
 #include "norm/forward.cuh"
+#include "norm/partials.h"
 #include "norm/portable.cuh"
-
-// With no blocks, writes zeros.
-void launch_add_up_partials(const fo_norm_backward &norm, int blocks, const fo_gpu *gpu);
 
 // The block shapes that row_sum.cuh allows.
 static inline dim3 block_for(int64_t columns, int packets, int least_threads) {
