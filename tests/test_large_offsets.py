@@ -12,7 +12,7 @@ import fusedops
 from tests import loss_references
 from tests.support import head
 from tests.support.accuracy import assert_accurate, assert_results_accurate, run
-from tests.support.ops import ADD_RMS_NORM, NORMS, PACKED, ROPE, SWIGLU, check, each_dtype, each_of, each_op
+from tests.support.ops import ADD_RMS_NORM, NORM_ROPE, NORMS, PACKED, ROPE, SWIGLU, check, each_dtype, each_of, each_op
 
 ROWS, WIDTH = 524289, 4096  # The last row starts at element 2^31.
 ENDS = [0, 1, -2, -1]
@@ -79,6 +79,25 @@ def test_rope(kernel_device, heads):
 
     ours = cut(run(fusedops.rope, inputs, grads))
     assert_results_accurate(ROPE, ours, cut(inputs), [ends_of(grad, dim=-2) for grad in grads])
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("whole_gpu")
+@both_cuda_kernels
+def test_norm_rope(kernel_device):
+    q, k = (gpu_randn(1, ROWS, count, 128).transpose(1, 2).requires_grad_() for count in (32, 1))
+    inputs = NORM_ROPE.sample(1, 128, torch.bfloat16, kernel_device)
+    inputs |= {"q": q, "k": k, "cos": gpu_randn(ROWS, 128), "sin": gpu_randn(ROWS, 128)}
+    grads = [torch.zeros_like(q), torch.zeros_like(k)]
+    for grad in grads:
+        grad[:, :, :2].normal_()
+        grad[:, :, -2:].normal_()
+
+    def cut(tensors):
+        return {name: ends_of(t, dim=-2) if t.ndim > 1 else t for name, t in tensors.items()}
+
+    ours = cut(run(fusedops.norm_rope, inputs, grads))
+    assert_results_accurate(NORM_ROPE, ours, cut(inputs), [ends_of(grad, dim=-2) for grad in grads])
 
 
 def _eager_head(hidden, weight, labels, bias, dlosses, slices):

@@ -13,6 +13,7 @@ from tests import references
 from tests.support.accuracy import assert_results_accurate, run
 from tests.support.ops import (
     ADD_RMS_NORM,
+    NORM_ROPE,
     NORMS,
     PACKED,
     RMS_NORM,
@@ -67,6 +68,20 @@ def test_rope(kernel_device, dtype):
                 check_on(kernel_device, ROPE, inputs, interleaved=interleaved, compute_in_fp32=compute_in_fp32)
     for name in "qk":
         check_on(kernel_device, ROPE, frozen(ROPE.sample(5, 64, dtype), [name]))
+
+
+@each_dtype
+def test_norm_rope(kernel_device, dtype):
+    for head_dim, rotary, interleaved in ((128, 128, False), (72, 32, False), (256, 64, True), (41, 42, False)):
+        for table_dtype, weight_dtype in ((dtype, dtype), (torch.float32, dtype), (torch.float32, torch.float32)):
+            inputs = NORM_ROPE.sample(5, head_dim, dtype)
+            inputs |= {name: torch.randn(2, 5, rotary).to(table_dtype) for name in ("cos", "sin")}
+            inputs |= {name: randn(head_dim, weight_dtype) for name in NORM_ROPE.parameters}
+            check_on(kernel_device, NORM_ROPE, inputs, interleaved=interleaved)
+    inputs = NORM_ROPE.sample(35, 64, dtype)
+    check_on(kernel_device, NORM_ROPE, inputs, offset=1.0, weight_in_fp32=True, compute_in_fp32=True)
+    for names in (["q", "q_weight"], ["k", "q_weight"], NORM_ROPE.parameters):
+        check_on(kernel_device, NORM_ROPE, frozen(inputs, names))
 
 
 @each_of(NORMS)

@@ -29,23 +29,30 @@ struct head_group {
     return head < heads && slot.channel + half * slot.gap < channels;
   }
 
-  __device__ int64_t offset(const fo_tensor &x, int head, int half) const {
-    return rope_head_offset(&x, place.sequence, place.group * HEADS, place.position) + head * x.strides[1] +
-           (slot.channel + half * slot.gap);
+  // Of the slot of the group's first head.
+  __device__ int64_t start(const fo_tensor &x) const {
+    int64_t offset = rope_head_offset(&x, place.sequence, place.group * HEADS, place.position) + slot.channel;
+    asm volatile("" : "+l"(offset));  // or the compiler works it out again for every packet
+    return offset;
   }
 
   template <fo_dtype T>
   __device__ void load(const fo_tensor &x, packet<T> (*values)[2]) const {
-    FOR_EACH(head, HEADS) FOR_EACH(half, 2) {
-      values[head][half] = {};
-      if (has(head, half)) values[head][half] = load_packet<T>(x.data, offset(x, head, half));
+    int64_t from = start(x);
+    FOR_EACH(head, HEADS) {
+      FOR_EACH(half, 2) {
+        values[head][half] = {};
+        if (has(head, half)) values[head][half] = load_packet<T>(x.data, from + half * slot.gap);
+      }
+      from += x.strides[1];
     }
   }
 
   template <fo_dtype T>
-  __device__ void store(const fo_tensor &x, int head, const packet<T> *values) const {
+  __device__ void store(const fo_tensor &x, int64_t start, int head, const packet<T> *values) const {
+    int64_t to = start + head * x.strides[1];
     FOR_EACH(half, 2) {
-      if (has(head, half)) store_packet(x.data, offset(x, head, half), values[half]);
+      if (has(head, half)) store_packet(x.data, to + half * slot.gap, values[half]);
     }
   }
 
@@ -74,7 +81,8 @@ static __device__ __forceinline__ void load_scales(const fo_tensor &weight, floa
   }
   if (offset == 0.0f) return;
   FOR_EACH(i, SLOT) scales[i] += offset;
-  if (dtype != FO_F32) FOR_EACH(i, SLOT) scales[i] = fo_round(dtype, scales[i]);
+  if (dtype == FO_BF16) FOR_EACH(i, SLOT) scales[i] = fo_round(FO_BF16, scales[i]);
+  if (dtype == FO_F16) FOR_EACH(i, SLOT) scales[i] = fo_round(FO_F16, scales[i]);
 }
 
 template <fo_dtype T>
@@ -103,6 +111,7 @@ static __global__ __launch_bounds__(FORWARD_THREADS) void norm_rope_forward_pack
   float scales[SLOT];
   load_scales(side.weight, problem.offset, problem.weight_in_fp32 ? FO_F32 : side.weight.dtype, group.slot, scales);
 
+  int64_t to = group.start(side.y);
   FOR_EACH(head, HEADS) {
     float values[SLOT], sum = 0.0f, factor;
     unpack_slot(x[head], values);
@@ -116,7 +125,7 @@ static __global__ __launch_bounds__(FORWARD_THREADS) void norm_rope_forward_pack
     packet<Y> y[2];
     pack_slot(values, normed);
     rotation.apply(group.slot.rotated, normed, y);
-    group.store(side.y, head, y);
+    group.store(side.y, to, head, y);
   }
 }
 
@@ -128,12 +137,12 @@ static __device__ __forceinline__ void store_partials(const rope_grid &grid, rop
   __syncthreads();  // k's sums follow q's
   FOR_EACH(half, 2) staged[(first + half * slot.gap) / PACKET] = pack<FO_F32>(sums + half * PACKET);
   __syncthreads();
+  const uint32_t *words = (const uint32_t *)staged;
+  int heads = (int)divide(BACKWARD_THREADS, grid.slots);
   for (uint32_t channel = threadIdx.x; channel < grid.channels; channel += BACKWARD_THREADS) {
     double total = 0;  // in fp32, a hundred like values would all round the same way
 #pragma unroll 8
-    for (uint32_t at = channel; at < BACKWARD_THREADS * SLOT; at += lanes * SLOT) {
-      total += element(staged[at / PACKET], at % PACKET);
-    }
+    for (int head = 0; head < heads; head++) total += fo_from_bits(words[head * lanes * SLOT + channel]);
     partials[channel] = (float)total;
   }
 }
@@ -162,6 +171,7 @@ static __global__ __launch_bounds__(BACKWARD_THREADS, BACKWARD_BLOCKS_PER_SM) vo
       packet<N> dnormed[HEADS][2];
       FOR_EACH(head, HEADS) rotation.apply(slot.rotated, dy[head], dnormed[head]);
 
+      int64_t to = group.start(side.dx);
       FOR_EACH(head, HEADS) {
         float values[SLOT], g[SLOT], sums[rms_backward_sums] = {}, factors[FO_NORM_MAX_FACTORS];
         unpack_slot(x[head], values);
@@ -176,7 +186,7 @@ static __global__ __launch_bounds__(BACKWARD_THREADS, BACKWARD_BLOCKS_PER_SM) vo
         }
         packet<T> dx[2];
         pack_slot(g, dx);
-        if (fo_given(&side.dx)) group.store(side.dx, head, dx);
+        if (fo_given(&side.dx)) group.store(side.dx, to, head, dx);
       }
     }
     if (fo_given(&side.dweight)) store_partials(grid, slot, dweight, norm_rope_partials(&problem, in_k, blockIdx.x));
