@@ -16,6 +16,7 @@ VARIANTS = (
     "tuned",  # Llama 4 with autotuning, and its shared expert on a second stream
     "bf16",  # the same call without FP8
     "current",  # FP8 with current scaling in place of delayed
+    "two-ops",  # rms_norm and then rope, in place of norm_rope
     "separate-add",  # an ordinary weight gradient, which is then added to main_grad
 )
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import fusedops
-from benchmarks.cases.base import Case, Op, leaf, liger
+from benchmarks.cases.base import Case, Op, Variant, leaf, liger
 from benchmarks.targets import OfCeiling, Speedup
 from tests import references
 
@@ -26,6 +26,21 @@ def _rope_inputs(device, tokens, batch, q_heads, k_heads, head_dim):
     q, k = (leaf(device, batch, seq, heads, head_dim).detach().transpose(1, 2) for heads in (q_heads, k_heads))
     tables = references.rope_tables(torch.arange(seq, device=device)[None], head_dim, torch.bfloat16)
     return [q.requires_grad_(), k.requires_grad_(), *tables]
+
+
+def _norm_rope_inputs(device, tokens, head_dim, **sizes):
+    q, k, cos, sin = _rope_inputs(device, tokens, head_dim=head_dim, **sizes)
+    return [q, k, leaf(device, head_dim), leaf(device, head_dim), cos, sin]
+
+
+def _norm_then_rope(norm, rope):
+    """In Qwen3's order: the norms come before the transposition, so their rows are contiguous."""
+
+    def call(q, k, q_weight, k_weight, cos, sin):
+        normed = (norm(x.transpose(1, 2), weight).transpose(1, 2) for x, weight in ((q, q_weight), (k, k_weight)))
+        return rope(*normed, cos, sin)
+
+    return call
 
 
 def _passes(count):
@@ -69,6 +84,14 @@ RMS_NORM = Op(
     native=lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-6),
     liger=lambda x, weight: liger("rms_norm", "LigerRMSNormFunction")(x, weight, 1e-6),
 )
+NORM_ROPE = Op(
+    inputs=_norm_rope_inputs,
+    ours=fusedops.norm_rope,
+    eager=_norm_then_rope(references.rms_norm, references.rope),
+    traffic=lambda q, k, *rest: 5 * (q.nbytes + k.nbytes),
+    liger=_norm_then_rope(RMS_NORM.liger, ROPE.liger),
+    variants={"two-ops": Variant(_norm_then_rope(fusedops.rms_norm, fusedops.rope))},
+)
 ADD_RMS_NORM = Op(
     inputs=_rows(2, 1),
     ours=fusedops.add_rms_norm,
@@ -92,6 +115,7 @@ POLY_NORM = Op(
 )
 
 _LLAMA_HEADS = {"q_heads": 32, "k_heads": 8, "head_dim": 128}
+_QWEN3 = {"batch": 8, "head_dim": 128}
 _TINY = (Speedup(1.5, over="liger"), Speedup(0.85))
 
 CASES = [
@@ -100,6 +124,8 @@ CASES = [
     Case("rms_norm 65536x4096", RMS_NORM, 65536, {"width": 4096}, (OfCeiling(0.95),)),
     Case("rms_norm 2097152x128", RMS_NORM, 2097152, {"width": 128}, (OfCeiling(0.95),)),
     Case("poly_norm 32768x8192", POLY_NORM, 32768, {"width": 8192}, (OfCeiling(0.93),)),
+    Case("norm_rope 8x2048 16+8", NORM_ROPE, 8 * 2048, {"q_heads": 16, "k_heads": 8, **_QWEN3}, (OfCeiling(0.93),)),
+    Case("norm_rope 8x2048 32+4", NORM_ROPE, 8 * 2048, {"q_heads": 32, "k_heads": 4, **_QWEN3}, (OfCeiling(0.93),)),
     Case("tiny swiglu 8x1024", SWIGLU, 8, {"width": 1024}, _TINY, host_bound=True),
     Case("tiny rope 1x8", ROPE, 8, {"batch": 1, **_LLAMA_HEADS}, _TINY, host_bound=True),
     Case("tiny rms_norm 8x4096", RMS_NORM, 8, {"width": 4096}, _TINY, host_bound=True),
