@@ -95,9 +95,15 @@ static __device__ __forceinline__ void pack_slot(const float *values, packet<T> 
   FOR_EACH(half, 2) packets[half] = pack<T>(values + half * PACKET);
 }
 
+// As many as fit without spilling registers.
+constexpr int forward_blocks_per_sm(int heads, bool interleaved) {
+  return heads == 4 && !interleaved ? 5 : 4;
+}
+
 // T is the dtype of q and k, N that of the normed heads, and Y that of the results.
 template <fo_dtype T, fo_dtype N, fo_dtype Y, bool INTERLEAVED, int HEADS, class Rotation>
-static __global__ __launch_bounds__(FORWARD_THREADS) void norm_rope_forward_packets(
+static __global__
+__launch_bounds__(FORWARD_THREADS, forward_blocks_per_sm(HEADS, INTERLEAVED)) void norm_rope_forward_packets(
     const __grid_constant__ norm_rope_problem problem, const __grid_constant__ rope_grid grid, fo_norm_row row) {
   bool in_k = blockIdx.x >= grid.blocks[0];
   const norm_rope_side &side = problem.sides[in_k];
