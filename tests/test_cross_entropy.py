@@ -110,7 +110,9 @@ def test_known_gradients(kernel_device, masked):
 
     labels = torch.tensor([0, 1, 2], device=kernel_device)
     for tokens, expected in ((1, 0.346574), (3, 1.039721)):  # A trainer's own token count, of 4.
-        assert_values(fusedops.cross_entropy(padded(*[[0.0] * 4] * tokens), labels[:tokens], reduction="sum") / 4, expected)
+        assert_values(
+            fusedops.cross_entropy(padded(*[[0.0] * 4] * tokens), labels[:tokens], reduction="sum") / 4, expected
+        )
 
     logits = padded([0.0, math.log(3)])
     loss = fusedops.cross_entropy(logits, labels[:1])

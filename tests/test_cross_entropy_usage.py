@@ -53,7 +53,9 @@ def test_only_the_loss_is_differentiable(device):
 @each_reduction
 def test_the_loss_can_be_changed_in_place_and_backward_can_run_twice(device, reduction):
     logits, labels = sample(6, 10, device=device).values()
-    loss, expected = (fusedops.cross_entropy(logits.view(2, 3, 10), labels.view(2, 3), reduction=reduction) for _ in "ab")
+    loss, expected = (
+        fusedops.cross_entropy(logits.view(2, 3, 10), labels.view(2, 3), reduction=reduction) for _ in "ab"
+    )
     loss /= 4
     for _ in range(2):
         ours, wanted = (torch.autograd.grad(each.sum(), logits, retain_graph=True)[0] for each in (loss, expected / 4))
@@ -71,7 +73,9 @@ def test_a_second_derivative_raises(device):
 def test_the_token_count_can_change_without_recompiling(device, options):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(lambda *inputs: fusedops.cross_entropy(*inputs, **options), fullgraph=True, backend=counter)
+    compiled = torch.compile(
+        lambda *inputs: fusedops.cross_entropy(*inputs, **options), fullgraph=True, backend=counter
+    )
     for tokens in (5, 19, 700, 4):
         logits, labels = sample(2 * tokens, 32, torch.bfloat16, device).values()
         inputs = {"logits": logits.detach().view(2, tokens, 32).requires_grad_(), "labels": labels.view(2, tokens)}

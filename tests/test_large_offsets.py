@@ -12,6 +12,7 @@ import fusedops
 from tests import loss_references
 from tests.support import head
 from tests.support.accuracy import assert_accurate, assert_results_accurate, run
+from tests.support.losses import CROSS_ENTROPY
 from tests.support.ops import ADD_RMS_NORM, NORM_ROPE, NORMS, PACKED, ROPE, SWIGLU, check, each_dtype, each_of, each_op
 
 ROWS, WIDTH = 524289, 4096  # The last row starts at element 2^31.
@@ -100,6 +101,21 @@ def test_norm_rope(kernel_device):
     assert_results_accurate(NORM_ROPE, ours, cut(inputs), [ends_of(grad, dim=-2) for grad in grads])
 
 
+@pytest.mark.cuda
+@pytest.mark.usefixtures("whole_gpu")
+@both_cuda_kernels
+@each_dtype
+def test_cross_entropy(kernel_device, dtype):
+    tokens, classes = 16800, 128256  # Row 16743 crosses element 2^31.
+    logits = torch.empty(tokens, classes, dtype=dtype, device=kernel_device).normal_(0, 3).requires_grad_()
+    labels, dlosses = torch.randint(classes, (tokens,), device=kernel_device), torch.randn(tokens, device=kernel_device)
+    labels[::7] = -100
+    ours = run(fusedops.cross_entropy, {"logits": logits, "labels": labels}, [dlosses], reduction="none")
+    for rows in (slice(start, start + 420) for start in range(0, tokens, 420)):
+        part, inputs = {name: t[rows] for name, t in ours.items()}, {"logits": logits[rows], "labels": labels[rows]}
+        assert_results_accurate(CROSS_ENTROPY, part, inputs, [dlosses[rows]], reduction="none")
+
+
 def _eager_head(hidden, weight, labels, bias, dlosses, slices):
     """Only the softmax is taken in slices: the products' long sums round as they would in one call."""
     logits, losses = head.logits_of(hidden, weight, bias), []
@@ -147,7 +163,7 @@ def test_linear_cross_entropy(dtype):
             assert_accurate(result, *(results[name] for results in references), name=label)
 
 
-@each_op
+@each_of([*OPS, CROSS_ENTROPY])
 def test_a_stride_past_2_to_the_31_on_the_cpu(op, tmp_path):
     stride = 2**31 + 64
     inputs = op.sample(2, 64, torch.bfloat16)
