@@ -7,6 +7,7 @@ import platform
 import torch
 
 import fusedops
+from benchmarks.cases.base import liger_tunes_experts
 from benchmarks.targets import OURS, PEERS, is_met
 
 _VERDICTS = {True: "met", False: "MISSED", None: "unknown"}
@@ -27,9 +28,10 @@ def describe_machine(device):
             "python": platform.python_version(),
             "torch": torch.__version__,
             "cuda": torch.version.cuda,
-            **{name: _version(name) for name in ("fusedops", "triton", "transformers", "liger-kernel")},
+            **{name: _version(name) for name in ("fusedops", "triton", "transformers", "peft", "liger-kernel")},
         },
         "build": fusedops.runtime.build_info(),
+        "liger_tunes_experts": liger_tunes_experts(),
     }
 
 
@@ -38,6 +40,8 @@ def record(case, result, judged):
     targets = case.targets if judged else ()
     return {
         **dataclasses.asdict(result),
+        "title": case.title,
+        "host_bound": case.host_bound,
         "share_of_ceiling": result.share_of_ceiling(),
         "speedup_over_best_peer": result.speedup(),
         "lowest_peer_mib": result.lowest_peer_mib(),
@@ -63,10 +67,24 @@ def _cell(value, template):
     return f"{'-' if value is None else template.format(value):>9}"
 
 
+def _by_contender(figures, template):
+    return ", ".join(f"{name} {template.format(value)}" for name, value in figures.items())
+
+
+def _remarks(notes, errors):
+    return [f"    {name}: {' '.join(text.split())[:600]}" for name, text in (*notes.items(), *errors.items())]
+
+
+def warmed(result):
+    line = f"{result.case:<{_NAME_WIDTH}}{_by_contender(result.first_step_s, '{:.1f} s')}".rstrip()
+    return "\n".join([line, *_remarks(result.notes, result.errors)])
+
+
 def row(entry, contenders):
+    failed = entry["errors"].keys() - entry["ms"].keys()
     cells = [
         *(
-            f"{'failed':>9}" if name in entry["errors"] else _cell(entry["ms"].get(name), "{:.3f}")
+            f"{'failed':>9}" if name in failed else _cell(entry["ms"].get(name), "{:.3f}")
             for name in _columns(contenders)
         ),
         _cell(entry["share_of_ceiling"], "{:.1%}"),
@@ -78,5 +96,9 @@ def row(entry, contenders):
     lines = [f"{entry['case']:<{_NAME_WIDTH}}{''.join(cells)}  {verdicts}".rstrip()]
     if variants := [f"{name} {ms:.3f}" for name, ms in entry["ms"].items() if name not in _columns(contenders)]:
         lines.append(f"    {OURS} as: {', '.join(variants)}")
-    lines += [f"    {name}: {' '.join(error.split())[:200]}" for name, error in entry["errors"].items()]
-    return "\n".join(lines)
+    if entry["first_loss"]:
+        details = ("peak MiB", "peak_mib", "{:.0f}"), ("first step, s", "first_step_s", "{:.2f}")
+        for label, key, template in (*details, ("first loss", "first_loss", "{:.4f}")):
+            if entry[key]:
+                lines.append(f"    {label}: {_by_contender(entry[key], template)}")
+    return "\n".join(lines + _remarks(entry["notes"], entry["errors"]))

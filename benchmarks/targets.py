@@ -15,15 +15,18 @@ class Result:
     ms: dict[str, float] = field(default_factory=dict)
     spread: dict[str, float] = field(default_factory=dict)  # The rounds' interquartile range over their median.
     peak_mib: dict[str, float] = field(default_factory=dict)
+    first_step_s: dict[str, float] = field(default_factory=dict)  # Whole steps only, as is the loss.
+    first_loss: dict[str, float] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
 
     def share_of_ceiling(self):
         return self.limit_ms / self.ms[OURS] if OURS in self.ms else None
 
-    def speedup(self, peer=None):
-        """How many times faster we are than `peer`, or than the best peer. None if either was not timed."""
+    def speedup(self, peer=None, of=OURS):
+        """How many times faster `of` is than `peer`, or than the best peer. None if either was not timed."""
         times = [ms for name, ms in self.ms.items() if name == peer or (peer is None and name in PEERS)]
-        return min(times) / self.ms[OURS] if times and OURS in self.ms else None
+        return min(times) / self.ms[of] if times and of in self.ms else None
 
     def lowest_peer_mib(self):
         return min((mib for name, mib in self.peak_mib.items() if name in PEERS), default=None)
@@ -48,26 +51,29 @@ class Speedup:
 
     least: float
     over: str | None = None
+    of: str = OURS  # Or one of our variants.
 
     def value(self, result):
-        return result.speedup(self.over)
+        return result.speedup(self.over, self.of)
 
     def __str__(self):
-        return f"{self.least:g}x {self.over or 'best'}"
+        target = f"{self.least:g}x {self.over or 'best'}"
+        return target if self.of == OURS else f"{self.of} {target}"
 
 
 @dataclass(frozen=True)
 class Memory:
-    """Peak at no more than this multiple of the lowest peer's memory."""
+    """Peak at no more than this multiple of a contender's memory, by default the lowest peer's."""
 
     most: float
+    over: str | None = None
 
     def value(self, result):
-        lowest = result.lowest_peer_mib()
-        return result.peak_mib[OURS] / lowest if lowest and OURS in result.peak_mib else None
+        theirs = result.peak_mib.get(self.over) if self.over else result.lowest_peer_mib()
+        return result.peak_mib[OURS] / theirs if theirs and OURS in result.peak_mib else None
 
     def __str__(self):
-        return f"{self.most:g}x memory"
+        return f"{self.most:g}x {self.over} memory" if self.over else f"{self.most:g}x memory"
 
 
 def is_met(target, result):

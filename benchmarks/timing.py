@@ -1,5 +1,6 @@
 """Clocks, peak memory and the device's two ceilings."""
 
+import gc
 import statistics
 import time
 
@@ -8,9 +9,10 @@ import torch
 BATCH_MS = 8.0  # Long enough to hide the clock's own cost, short enough for contenders to share the card's moods.
 
 
-def time_batch(step, calls, device):
+def time_batch(step, calls, device, lead_in=True):
     """Milliseconds a call, over `calls` back-to-back calls."""
-    step()  # Untimed: keeps the GPU busy while the host queues the first timed call.
+    if lead_in:
+        step()  # Untimed: keeps the GPU busy while the host queues the first timed call.
     if device == "cpu":
         began = time.perf_counter()
         for _ in range(calls):
@@ -23,6 +25,16 @@ def time_batch(step, calls, device):
     end.record()
     end.synchronize()
     return start.elapsed_time(end) / calls
+
+
+def time_first_call(step, device):
+    """Seconds by the wall clock, and what `step` returned."""
+    wait = torch.cuda.synchronize if device == "cuda" else torch.cpu.synchronize
+    wait()
+    began = time.perf_counter()
+    value = step()
+    wait()
+    return time.perf_counter() - began, value
 
 
 def calls_per_batch(step, device):
@@ -43,6 +55,23 @@ def peak_mib(step):
     before = torch.cuda.memory_allocated()
     step()
     return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def held_mib():
+    """The GPU memory in use, once nothing unreachable holds any."""
+    gc.collect()
+    return torch.cuda.memory_allocated() / 2**20
+
+
+def allocator_retries():
+    """How often the allocator has had to hand its cache back to find room, which stalls the call that asked."""
+    return torch.cuda.memory_stats().get("num_alloc_retries", 0)
+
+
+def release_memory():
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _median_ms(step, device):

@@ -1,5 +1,5 @@
 """The list of cases, a file for each family."""
 
-from benchmarks.cases import experts, fp8, layers, linear, llama4, memory_bound
+from benchmarks.cases import experts, fp8, layers, linear, llama4, loss, memory_bound, steps
 
-CASES = [*memory_bound.CASES, *linear.CASES, *experts.CASES, *llama4.CASES, *layers.CASES, *fp8.CASES]
+CASES = [case for family in (memory_bound, linear, experts, llama4, layers, fp8, loss, steps) for case in family.CASES]

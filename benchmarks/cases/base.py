@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
@@ -18,14 +19,18 @@ VARIANTS = (
     "current",  # FP8 with current scaling in place of delayed
     "two-ops",  # rms_norm and then rope, in place of norm_rope
     "separate-add",  # an ordinary weight gradient, which is then added to main_grad
+    "all-labels",  # the same loss with no label ignored
+    "fp8",  # a model patched with delayed scaling
 )
+LIGER_TUNING = "LIGER_FUSED_MOE_AUTOTUNE"  # Liger reads this from the environment when it is imported.
 
 
 @dataclass(frozen=True)
 class Built:
     """A contender that is set up outside the timing: `build` takes the inputs, and returns the function of them.
 
-    If the function has an attribute `leaves`, those tensors are differentiated too.
+    If the function has an attribute `leaves`, those tensors are differentiated too. If it has `review`, that is
+    called after the last round: it returns a note on the contender's figures, or raises if they are not to be trusted.
     """
 
     build: Callable
@@ -43,17 +48,20 @@ class Op:
 
     inputs: Callable  # (device, tokens, **sizes) -> tensors; those that require grad are differentiated
     ours: Callable | Built
-    eager: Callable | Built  # Also what torch.compile is given.
+    eager: Callable | Built  # Also what torch.compile is given, unless there is `compiled`.
     traffic: Callable  # The fewest bytes that a step can move.
     flops: Callable = lambda *inputs: 0
     native: Callable | Built | None = None  # PyTorch's own fused call.
     bmm: Callable | Built | None = None
-    liger: Callable | None = None
+    liger: Callable | Built | None = None
+    compiled: Built | None = None  # For a contender that chooses which parts to compile.
     variants: dict[str, Variant] = field(default_factory=dict)
     only_if_named: tuple = ()  # Contenders that take minutes to start.
     shares_inputs: bool = False  # Only where no contender overwrites them.
     trains: bool = True  # Otherwise a step is forward alone.
+    whole_step: bool = False  # The call trains by itself and returns its loss. Its memory includes the inputs.
     cpu_sizes: dict = field(default_factory=dict)  # These replace a case's on the CPU.
+    warm_sizes: dict = field(default_factory=dict)  # And these under --warm: cheaper, but with the same kernels.
 
 
 @dataclass(frozen=True)
@@ -65,12 +73,18 @@ class Case:
     targets: tuple = ()
     host_bound: bool = False  # Host timings swing, so these get many more rounds.
     without: tuple = ()  # Contenders that this case leaves out.
+    rounds: int | None = None  # By default the runner chooses.
+    title: str | None = None  # Its label in the chart.
 
 
 @cache
 def liger(module, function):
     """Imported at first use, since Liger-Kernel is optional."""
     return getattr(importlib.import_module(f"liger_kernel.ops.{module}"), function).apply
+
+
+def liger_tunes_experts():
+    return os.environ.get(LIGER_TUNING, "1").lower() not in ("0", "false", "no")
 
 
 def leaf(device, *shape, dtype=torch.bfloat16):
