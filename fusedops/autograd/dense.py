@@ -2,7 +2,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedops.autograd.function import Function, call, cast_for_products, first_order
+from fusedops.autograd.function import Function, call, cast_for_products, first_order, leave_unused_gradients_none
 from fusedops.ops import dense
 
 
@@ -17,6 +17,26 @@ class LinearFunction(Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, weight = ctx.saved_tensors
         return first_order(ctx, dense.backward(dy, x, weight, needed=ctx.needs_input_grad), (dy, x, weight))
+
+
+class SharedInputFunction(Function):
+    """Several linear layers of one x, given as weight, bias, weight, ... Backward sums dx inside the products."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *parameters: Tensor | None) -> tuple[Tensor, ...]:
+        weights, needed = parameters[::2], ctx.needs_input_grad
+        outputs = tuple([dense.forward(x, *parameters[at : at + 2]) for at in range(0, len(parameters), 2)])
+        ctx.save_for_backward(x if any(needed[1::2]) else None, *weights)
+        ctx.x_shape = x.shape
+        differentiable = [needed[0] or needed[at] or needed[at + 1] for at in range(1, len(needed), 2)]
+        leave_unused_gradients_none(ctx, outputs, differentiable)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor | None) -> Any:
+        x, *weights = ctx.saved_tensors
+        gradients = dense.backward_shared(dys, x, ctx.x_shape, weights, ctx.needs_input_grad)
+        return first_order(ctx, gradients, (*dys, x, *weights))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

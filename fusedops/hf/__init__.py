@@ -10,6 +10,7 @@ from .base import Patch, Survey, patch_of
 from .expert_list import ExpertListPatch
 from .experts import ExpertsPatch
 from .fp8 import Fp8State
+from .layers import join_layers
 from .llama4 import Llama4Patch
 from .mlp import MLPPatch
 from .norm import NormPatch
@@ -73,6 +74,7 @@ def patch(
         block.install()
         for kind in counted:
             report.counts[kind] += 1
+    join_layers(model, report.joins, attention=rope)
     return report
 
 

@@ -8,6 +8,8 @@ from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 
+from fusedops.nn.plain import has_hooks
+
 from .fp8 import Fp8State
 from .guards import Settings, changed_setting
 from .probe import UnrecognisedError, failures_as_unrecognised
@@ -86,6 +88,17 @@ class Patch:
             return self.fall_back(reason, module, args, kwargs)
         return self.run(module, args, kwargs)
 
+    def is_whole_call(self, module: nn.Module) -> bool:
+        """Whether calling `module` would come straight to `run`, so that its kernel may be launched from elsewhere."""
+        own = module.__dict__.get("forward")
+        return (
+            isinstance(own, MethodType)
+            and own.__self__ is self
+            and type(module).forward is self.examined
+            and not has_hooks(module)
+            and changed_setting(module, self.settings) is None
+        )
+
     def fall_back(self, reason: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.count_fallback(reason)
         return type(module).forward(module, *args, **kwargs)
@@ -150,7 +163,7 @@ class Patch:
 
 def patch_of(module: nn.Module) -> Patch | None:
     # Not getattr: wrappers such as PeftModel answer with the attributes of what they wrap.
-    block = vars(module).get(_ATTRIBUTE)
+    block = module.__dict__.get(_ATTRIBUTE)
     return block if block is not None and block.owner() is module else None
 
 

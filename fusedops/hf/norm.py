@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from . import norm_probe, probe
 from .base import Patch, Survey
 from .guards import DTYPES, unsupported
+from .norm_probe import Formula
 from .probe import UnrecognisedError
 
 
@@ -39,23 +40,37 @@ class NormPatch(Patch):
         if len(args) + len(kwargs) != 1 or (kwargs and self.input_name not in kwargs):
             return self.fall_back("the call has further arguments", module, args, kwargs)
         x = args[0] if args else kwargs[self.input_name]
-        # Read at every call: FSDP, offloading and DataParallel put other tensors under these names.
-        parameters = [getattr(module, name) for name, _ in self.shapes]
-        if reason := unsupported(x, *parameters) or self._misfit(x, parameters):
-            return self.fall_back(reason, module, args, kwargs)
-
-        device_type = "cuda" if x.is_cuda else "cpu"
-        autocast = device_type if torch.is_autocast_enabled(device_type) else None
-        case = self.cases.get((x.dtype, parameters[0].dtype if parameters else None, autocast))
-        if case is None:
-            return self.fall_back(f"no kernel rounds as it does on {x.dtype} with these weights", module, args, kwargs)
-        formula, dtype = case
+        served = self.serve(module, x)
+        if isinstance(served, str):
+            return self.fall_back(served, module, args, kwargs)
+        formula, dtype, parameters = served
         self.tally.count_fused()
         y = norm_probe.apply(formula, x, *parameters)
         # Under CUDA's autocast our LayerNorm gives fp32, as torch's does; one written out by hand may cast back.
         return y if y.dtype == dtype else y.to(dtype)
 
-    def _misfit(self, x: torch.Tensor, parameters: list[torch.Tensor]) -> str | None:
+    @property
+    def is_rms_norm(self) -> bool:
+        return any(formula.op == "rms_norm" for formula, _ in self.cases.values())
+
+    def serve(self, module: nn.Module, x: Any, *others: Any) -> tuple[Formula, torch.dtype, list[Tensor]] | str:
+        """The formula, the result's dtype and the parameters for `x`, or why there are none.
+
+        `others` are further tensors for the same kernel.
+        """
+        # Read at every call: FSDP, offloading and DataParallel put other tensors under these names.
+        own: dict[str, Any] = module._parameters
+        parameters = [own[name] if name in own else getattr(module, name) for name, _ in self.shapes]
+        if reason := unsupported(x, *parameters, *others) or self._misfit(x, parameters):
+            return reason
+        device_type = "cuda" if x.is_cuda else "cpu"
+        autocast = device_type if torch.is_autocast_enabled(device_type) else None
+        case = self.cases.get((x.dtype, parameters[0].dtype if parameters else None, autocast))
+        if case is None:
+            return f"no kernel rounds as it does on {x.dtype} with these weights"
+        return case[0], case[1], parameters
+
+    def _misfit(self, x: Tensor, parameters: list[Tensor]) -> str | None:
         if x.ndim == 0 or (self.width is not None and x.shape[-1] != self.width):
             return "the input's width is not the norm's"
         for index, (name, shape) in enumerate(self.shapes):

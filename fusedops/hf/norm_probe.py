@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 import fusedops
+from fusedops.autograd.function import call
+from fusedops.autograd.rms_norm import RMSNormFunction
 
 from . import probe
 from .guards import DTYPES
@@ -31,7 +33,7 @@ class Formula(NamedTuple):
 def apply(formula: Formula, x: Tensor, weight: Any = None, bias: Any = None) -> Tensor:
     op, eps, offset, weight_in_fp32 = formula
     if op == "rms_norm":
-        return fusedops.rms_norm(x, weight, eps, offset=offset, weight_in_fp32=weight_in_fp32)
+        return call(RMSNormFunction, x, weight, eps, offset, weight_in_fp32)
     if op == "layer_norm":
         return fusedops.layer_norm(x, weight, bias, eps)
     return fusedops.poly_norm(x, weight, bias, eps)

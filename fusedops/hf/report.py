@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch.compiler import is_dynamo_compiling
 
+from .join_tally import JoinTally
+
 
 class PatchError(RuntimeError):
     """Under strict=True, a block or a call could not be fused."""
@@ -57,6 +59,7 @@ class Report:
         self.left: list[Left] = []
         self.kept: list[Left] = []
         self.calls = calls
+        self.joins = JoinTally()
 
     def left_lines(self) -> list[str]:
         return _lines(self.left)
@@ -73,7 +76,7 @@ class Report:
             if self.counts[kind]:
                 lines.append(f"  {kind}: {tally.fused} fused, {tally.fell_back} fell back")
                 lines += [f"    {count} x {reason}" for reason, count in tally.reasons.most_common()]
-        return "\n".join(lines)
+        return "\n".join(lines + self.joins.lines())
 
     __repr__ = __str__
 

@@ -1,10 +1,9 @@
 """RoPE. It is a global function of the modeling file, so the attention's own forward is rebuilt over other globals."""
 
-import dis
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,16 +13,18 @@ from . import rope_probe
 from .base import Patch, Survey
 from .guards import unsupported
 from .probe import UnrecognisedError, failures_as_unrecognised, neutral_state
+from .rebuild import Plan, RebuiltForward, RebuiltPatch, globals_used
 from .report import Tally
 
 # The name only says which functions are worth a trial.
 _NAMES = re.compile(r"_?apply\w*(rotary|rope)")
 
 
-class RoPEPatch(Patch):
+class RoPEPatch(RebuiltPatch):
     kind = "rope"
+    rebuilt: "RotatingForward"
 
-    def __init__(self, module: nn.Module, rebuilt: "RebuiltForward") -> None:
+    def __init__(self, module: nn.Module, rebuilt: "RotatingForward") -> None:
         super().__init__(module, rebuilt.tally)
         self.rebuilt = rebuilt
 
@@ -32,13 +33,6 @@ class RoPEPatch(Patch):
         # One for all the layers of a class, so that torch.compile can share one graph between them.
         rebuilt = survey.once(type(module), lambda: _examine(type(module), survey.tally))
         return None if rebuilt is None else cls(module, rebuilt)
-
-    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        rebuilt = self.rebuilt
-        for name, value in rebuilt.copied:
-            if rebuilt.source.get(name) is not value:
-                return self.fall_back(f"the global `{name}` was replaced after patching", module, args, kwargs)
-        return rebuilt.forward(module, *args, **kwargs)
 
 
 class FusedRotation:
@@ -49,26 +43,38 @@ class FusedRotation:
         self.tally = tally
         self.form, self.names, self.understood, self.default_dim, self.cases = rope_probe.examine(stock)
 
-    def rotate(self, *args: Any, **kwargs: Any) -> Any:
-        inputs, dim = (args, self.default_dim) if len(args) == 4 and not kwargs else self._bind(args, kwargs)
-        reason = "the call has other arguments" if inputs is None else unsupported(*inputs)
-        if inputs is not None and reason is None:
-            q, k, cos, sin = inputs
-            spare = self._spare_channels(dim, q, k, cos, sin)
-            in_fp32 = self.cases.get((q.dtype, cos.dtype, spare > 0))
-            if spare < 0:
-                reason = "q, k and the tables have shapes that the kernel does not take"
-            elif in_fp32 is None or k.dtype != q.dtype or sin.dtype != cos.dtype:
-                reason = "no kernel rotates as it does with these dtypes and widths"
-            elif (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
-                reason = "the tables require grad"
-            else:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs, dim = self.bind(args, kwargs)
+        if inputs is None:
+            reason = "the call has other arguments"
+        elif (unfit := unsupported(*inputs)) is not None:
+            reason = unfit
+        else:
+            in_fp32, reason = self.case(dim, inputs[0].dtype, inputs[1].dtype, *inputs)
+            if in_fp32 is not None:
                 self.tally.count_fused()
-                return rope_probe.apply(self.form, in_fp32, dim, q, k, cos, sin)
-        self.tally.count_fallback(str(reason))
+                return rope_probe.apply(self.form, in_fp32, dim, *inputs)
+        self.tally.count_fallback(reason)
         return self.stock(*args, **kwargs)
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...] | None, int]:
+    def case(
+        self, dim: int, q_dtype: torch.dtype, k_dtype: torch.dtype, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
+    ) -> tuple[bool | None, str]:
+        """The kernel's `compute_in_fp32`, or None and why it cannot serve. Only the shapes of q and k are read."""
+        spare = self._spare_channels(dim, q, k, cos, sin)
+        if spare < 0:
+            return None, "q, k and the tables have shapes that the kernel does not take"
+        in_fp32 = self.cases.get((q_dtype, cos.dtype, spare > 0))
+        if in_fp32 is None or k_dtype != q_dtype or sin.dtype != cos.dtype:
+            return None, "no kernel rotates as it does with these dtypes and widths"
+        if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
+            return None, "the tables require grad"
+        return in_fp32, ""
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...] | None, int]:
+        """(q, k, cos, sin), or None if the call has an argument that the kernel lacks; and the heads' dimension."""
+        if len(args) == 4 and not kwargs:
+            return args, self.default_dim
         given = {**dict(zip(self.names, args, strict=False)), **kwargs}
         dim = given.get("unsqueeze_dim", self.default_dim)
         if len(given) != len(args) + len(kwargs) or dim not in (1, 2) or any(n not in self.understood for n in given):
@@ -89,42 +95,43 @@ class FusedRotation:
         return width - rotated
 
 
-class RebuiltForward:
-    """A class's forward, with its decorators, over a private copy of its globals in which the rotations are fused."""
+class RotatingForward(RebuiltForward):
+    """An attention's forward, with its rotations fused. `known` saves examining them again."""
 
-    def __init__(self, owner: type[nn.Module], tally: Tally) -> None:
-        self.owner = owner
+    def __init__(
+        self,
+        owner: type[nn.Module],
+        tally: Tally,
+        plan: Plan | None = None,
+        known: dict[str, FusedRotation] | None = None,
+    ) -> None:
         self.tally = tally
-        body = inspect.unwrap(owner.forward)
-        self.source = body.__globals__
-        if any(_globals_used(body.__code__, "STORE_GLOBAL")):
-            raise UnrecognisedError("its forward assigns to a global")
-        used = dict.fromkeys(_globals_used(body.__code__))
-        self.copied = tuple((name, self.source[name]) for name in used if name in self.source)
-
-        # Given `__name__`, Dynamo would look the names up in the real module.
-        private = {name: value for name, value in self.source.items() if name != "__name__"}
-        for name in _rotations(body):
-            try:
-                with failures_as_unrecognised():
-                    private[name] = FusedRotation(self.source[name], tally).rotate
-            except UnrecognisedError as reason:
-                raise UnrecognisedError(f"`{name}` has no kernel: {reason}") from None
-        self.forward = _rebuild(owner.forward, private)
+        self.rotations = known or dict(_fused_rotations(inspect.unwrap(owner.forward), tally))
+        super().__init__(owner, self.rotations, plan)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.owner, self.tally)
+        return _restore, (self.owner, self.tally, self.plan)
 
 
-def _restore(owner: type[nn.Module], tally: Tally) -> RebuiltForward:
-    """Functions cannot be pickled or copied, so a copy examines the class afresh."""
+def _restore(owner: type[nn.Module], tally: Tally, plan: Plan | None = None) -> RotatingForward:
+    """Functions cannot be pickled or copied, so a copy examines the class afresh. Saved models name this function."""
     with neutral_state():
-        return RebuiltForward(owner, tally)
+        return RotatingForward(owner, tally, plan)
 
 
-def _examine(owner: type[nn.Module], tally: Tally) -> RebuiltForward | None:
+def _fused_rotations(body: FunctionType, tally: Tally) -> Iterator[tuple[str, FusedRotation]]:
+    for name in _rotations(body):
+        try:
+            with failures_as_unrecognised():
+                rotation = FusedRotation(body.__globals__[name], tally)
+        except UnrecognisedError as reason:
+            raise UnrecognisedError(f"`{name}` has no kernel: {reason}") from None
+        yield name, rotation
+
+
+def _examine(owner: type[nn.Module], tally: Tally) -> RotatingForward | None:
     if _rotations(inspect.getattr_static(owner, "forward", None)):
-        return RebuiltForward(owner, tally)
+        return RotatingForward(owner, tally)
     for name, member in vars(owner).items():
         if rotations := _rotations(member):
             raise UnrecognisedError(f"it calls `{rotations[0]}` from `{name}`, not from its forward")
@@ -135,29 +142,5 @@ def _rotations(method: Any) -> list[str]:
     body = inspect.unwrap(method) if isinstance(method, FunctionType) else None
     if not isinstance(body, FunctionType):
         return []
-    names = dict.fromkeys(_globals_used(body.__code__))
+    names = dict.fromkeys(globals_used(body.__code__))
     return [name for name in names if _NAMES.match(name) and callable(body.__globals__.get(name))]
-
-
-def _globals_used(code: CodeType, opname: str = "LOAD_GLOBAL") -> Iterator[str]:
-    yield from (instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == opname)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _globals_used(constant, opname)
-
-
-def _rebuild(function: Any, private: dict[str, Any]) -> FunctionType:
-    """A copy of `function` whose innermost body sees `private` as its globals."""
-    if not isinstance(function, FunctionType):
-        raise UnrecognisedError("its forward has a decorator that cannot be rebuilt")
-    inner = getattr(function, "__wrapped__", None)
-    scope, cells = private, function.__closure__
-    if inner is not None:
-        if not any(cell.cell_contents is inner for cell in cells or ()):
-            raise UnrecognisedError("its forward has a decorator that cannot be rebuilt")
-        scope, replacement = function.__globals__, CellType(_rebuild(inner, private))
-        cells = tuple(replacement if cell.cell_contents is inner else cell for cell in cells or ())
-    # Dynamo keeps compiled frames on the code object, and those of the stock function belong to other globals.
-    rebuilt = FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, cells)
-    rebuilt.__kwdefaults__ = function.__kwdefaults__
-    return rebuilt

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-import fusedops
+from fusedops.autograd.function import call
+from fusedops.autograd.rope import RoPEFunction, detach_without_grad
 
 from . import probe
 from .guards import DTYPES
@@ -31,11 +32,16 @@ _FORMS = (Form(False, "whole"), Form(True, "whole"), Form(True, "spread"), Form(
 
 
 def apply(form: Form, in_fp32: bool, dim: int, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return call(RoPEFunction, q, k, *detach_without_grad(*whole_tables(form, cos, sin)), dim, form.interleaved, in_fp32)
+
+
+def whole_tables(form: Form, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """With a column for each channel, as the kernels read them."""
     if form.tables == "spread":
         cos, sin = (table[..., : table.shape[-1] // 2].repeat_interleave(2, dim=-1) for table in (cos, sin))
     elif form.tables == "half":
         cos, sin = torch.cat((cos, cos), dim=-1), torch.cat((sin, sin), dim=-1)
-    return fusedops.rope(q, k, cos, sin, unsqueeze_dim=dim, interleaved=form.interleaved, compute_in_fp32=in_fp32)
+    return cos, sin
 
 
 class Finding(NamedTuple):

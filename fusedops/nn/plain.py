@@ -1,6 +1,6 @@
 """When a projection's weight may be read in place of calling it. Asked at every call, as wrappers can come any time."""
 
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,8 @@ from torch.nn.modules import module as torch_module
 # Tokens x hidden x intermediate, for about 1 ms of a training step on Hopper. With less the GPU waits for the host,
 # where torch's Linears, whose backward runs no Python, are quicker than `gated_mlp`.
 LEAST_GPU_WORK: float = 2**35
+
+_LINEAR_FORWARD = nn.Linear.forward
 
 
 def is_observed(module: nn.Module) -> bool:
@@ -55,3 +57,24 @@ def mlp_weights(x: object, *projections: nn.Module | None) -> list[Tensor] | Non
     if torch.jit.is_tracing():  # It would miss the down product, which is launched outside its autograd node.
         return None
     return plain_weights(*projections)
+
+
+def shared_input_parameters(x: object, *projections: Any) -> list[Tensor | None] | None:
+    """Each one's weight and bias in turn, if one autograd node should serve these projections of `x`."""
+    outputs = 0
+    for projection in projections:
+        if type(projection) is not nn.Linear:
+            return None
+        outputs += projection.out_features
+    # Together, q, k and v are about half as wide as their layer's MLP.
+    if not is_plain(x) or (x.is_cuda and 2 * x.numel() * outputs < LEAST_GPU_WORK):
+        return None
+    if nn.Linear.forward is not _LINEAR_FORWARD:
+        return None
+    parameters: list[Tensor | None] = []
+    for projection in projections:
+        own = projection._parameters
+        if is_observed(projection) or own.get("weight") is None or "bias" not in own:
+            return None
+        parameters += [own["weight"], own["bias"]]
+    return parameters

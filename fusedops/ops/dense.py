@@ -58,6 +58,37 @@ def backward(
     if needed[1]:
         dweight = weight_gradient(backend, dy, backend.dense_rows(as_matrix(x)), weight)
     if needed[2]:
-        dbias = backend.empty(x, (weight.shape[0],))
-        backend.kernels.grouped_bias_gradient(dy, None, None, None, dbias)
+        dbias = _bias_gradient(backend, dy)
     return dx, dweight, dbias
+
+
+def backward_shared(
+    dys: Sequence[Array | None],
+    x: Array | None,
+    x_shape: Sequence[int],
+    weights: Sequence[Array],
+    needed: Sequence[bool],
+) -> tuple[Array | None, ...]:
+    """For several products of one x: dx, then each one's dweight and dbias. Only the weights' gradients need x."""
+    backend = backend_of(weights[0], "linear: weight")
+    rows = None if x is None else backend.dense_rows(as_matrix(x))
+    dx = None
+    gradients: list[Array | None] = []
+    for index, (dy, weight) in enumerate(zip(dys, weights, strict=True)):
+        if dy is None:
+            gradients += [None, None]
+            continue
+        dy = backend.dense_rows(as_matrix(dy))
+        if needed[0]:
+            accumulate = dx is not None
+            dx = dx if accumulate else backend.empty(dy, x_shape)
+            product(backend, dy, weight.T, as_matrix(dx), accumulate=accumulate)
+        gradients.append(weight_gradient(backend, dy, rows, weight) if needed[1 + 2 * index] else None)
+        gradients.append(_bias_gradient(backend, dy) if needed[2 + 2 * index] else None)
+    return dx, *gradients
+
+
+def _bias_gradient(backend: Backend, dy: Array) -> Array:
+    dbias = backend.empty(dy, (dy.shape[1],))
+    backend.kernels.grouped_bias_gradient(dy, None, None, None, dbias)
+    return dbias

@@ -89,8 +89,9 @@ def fused_nodes(model, device):
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
     functions = [getattr(node, "_forward_cls", type) for node in seen]
-    # Some ops have a second node, for their down projection.
-    return sum(each.__module__.startswith("fusedops") and "Down" not in each.__name__ for each in functions)
+    # Some blocks have a second node, for their down projection or for q, k and v.
+    ours = [each.__name__ for each in functions if each.__module__.startswith("fusedops")]
+    return sum("Down" not in name and "SharedInput" not in name for name in ours)
 
 
 def twins(module, **options):

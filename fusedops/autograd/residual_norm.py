@@ -1,0 +1,32 @@
+from typing import Any
+
+from torch import Tensor
+
+from fusedops.autograd.function import Function, first_order, leave_unused_gradients_none
+from fusedops.ops import add_rms_norm, rms_norm
+
+
+class ResidualNormFunction(Function):
+    """(rms_norm(x), x), so that the norm's backward kernel adds the gradient that comes by way of the second.
+
+    That one is a view, which autograd does not allow to be written to.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, eps: float, offset: float, weight_in_fp32: bool
+    ) -> tuple[Tensor, Tensor]:
+        outputs = rms_norm.forward(x, weight, eps, offset=offset, weight_in_fp32=weight_in_fp32), x.view_as(x)
+        ctx.save_for_backward(x, weight)
+        ctx.eps, ctx.offset = eps, offset
+        leave_unused_gradients_none(ctx, outputs, (True, True))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, dresidual: Tensor | None) -> Any:
+        x, weight = ctx.saved_tensors
+        gradients = dresidual, None
+        if dy is not None:
+            needed = ctx.needs_input_grad
+            gradients = add_rms_norm.backward(dy, dresidual, x, weight, ctx.eps, offset=ctx.offset, needed=needed)
+        return first_order(ctx, gradients, (dy, dresidual, x, weight))

@@ -1,0 +1,128 @@
+"""What a rewritten forward calls. Each helper runs its blocks as one op if it can, and otherwise as they were written."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fusedops.autograd.add_rms_norm import AddRMSNormFunction
+from fusedops.autograd.dense import SharedInputFunction
+from fusedops.autograd.function import call, cast_for_products
+from fusedops.autograd.residual_norm import ResidualNormFunction
+from fusedops.nn.plain import shared_input_parameters
+
+from . import norm_probe, rope_probe
+from .base import patch_of
+from .guards import unsupported, unsupported_mix
+from .join_tally import JoinTally
+from .norm import NormPatch
+from .report import Tally
+from .rope import FusedRotation
+
+
+class _Norm(NamedTuple):
+    """A call of a patched RMSNorm that is yet to be made."""
+
+    formula: norm_probe.Formula
+    dtype: torch.dtype  # of the result
+    weight: Tensor | None
+    tally: Tally
+
+
+class Deferred(NamedTuple):
+    tensor: Any
+    norm: _Norm | None  # None: `tensor` has been through the module
+
+
+class Joins:
+    def __init__(self, tally: JoinTally) -> None:
+        self.tally = tally
+
+    def add_norm(self, a: Any, b: Any, module: Any, may_view: bool) -> tuple[Any, Any]:
+        """(module(a + b), a + b)."""
+        norm = _norm_call(module, a, b)
+        # Mixed dtypes and odd strides would get the slow kernel, and a sum laid out otherwise than torch's.
+        if norm is not None and a.dtype == b.dtype and a.shape == b.shape and a.is_contiguous() and b.is_contiguous():
+            self.tally.count("add_norm", True)
+            norm.tally.count_fused()
+            return call(AddRMSNormFunction, a, b, norm.weight, *norm.formula[1:])
+        x = a + b
+        joined = _with_residual(module, x) if may_view else None
+        self.tally.count("add_norm", joined is not None)
+        return (module(x), x) if joined is None else joined
+
+    def residual_norm(self, x: Any, module: Any) -> tuple[Any, Any]:
+        """(module(x), x)."""
+        joined = _with_residual(module, x)
+        self.tally.count("residual_norm", joined is not None)
+        return (module(x), x) if joined is None else joined
+
+    def defer_norm(self, module: Any, x: Any) -> Deferred:
+        """module(x), or x and a norm that is still owed. In four dimensions it commutes with `transpose(1, 2)`."""
+        norm = _norm_call(module, x)
+        return Deferred(module(x), None) if norm is None or x.ndim != 4 else Deferred(x, norm)
+
+    def norm_rope(
+        self, rotation: FusedRotation, q_owed: Deferred, k_owed: Deferred, q: Any, k: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """rotation(q, k, ...), after the norms that they are owed."""
+        q_norm, k_norm = q_owed.norm, k_owed.norm
+        joined = None
+        if q_norm is not None and k_norm is not None:
+            joined = _norm_rope(rotation, q_norm, k_norm, *rotation.bind((q, k, *args), kwargs))
+        self.tally.count("norm_rope", joined is not None)
+        return rotation(_settle(q_norm, q), _settle(k_norm, k), *args, **kwargs) if joined is None else joined
+
+    def project(self, x: Any, *projections: Any) -> tuple[Tensor, ...] | None:
+        """Each projection of x, or None to have the forward call them itself."""
+        parameters = shared_input_parameters(x, *projections)
+        if parameters is None or not _fit_products(x, parameters):
+            self.tally.count("qkv", False)
+            return None
+        self.tally.count("qkv", True)
+        return call(SharedInputFunction, *cast_for_products(x, *parameters))
+
+
+def _norm_call(module: Any, x: Any, *others: Any) -> _Norm | None:
+    """What module(x) would do, if that is nothing but to launch our RMSNorm."""
+    patch = patch_of(module) if isinstance(module, nn.Module) else None
+    if not isinstance(patch, NormPatch) or not patch.is_whole_call(module):
+        return None
+    served = patch.serve(module, x, *others)
+    if isinstance(served, str) or served[0].op != "rms_norm":
+        return None
+    formula, dtype, parameters = served
+    return _Norm(formula, dtype, parameters[0] if parameters else None, patch.tally)
+
+
+def _with_residual(module: Any, x: Any) -> tuple[Tensor, Tensor] | None:
+    # The gain is all in x's gradient.
+    if not (isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()):
+        return None
+    if (norm := _norm_call(module, x)) is None:
+        return None
+    norm.tally.count_fused()
+    return call(ResidualNormFunction, x, norm.weight, *norm.formula[1:])
+
+
+def _settle(norm: _Norm | None, x: Any) -> Any:
+    if norm is None:
+        return x
+    norm.tally.count_fused()
+    return norm_probe.apply(norm.formula, x, norm.weight)
+
+
+def _norm_rope(
+    rotation: FusedRotation, q_norm: _Norm, k_norm: _Norm, inputs: tuple[Any, ...] | None, dim: int
+) -> tuple[Tensor, Tensor] | None:
+    return None
+
+
+def _fit_products(x: Tensor, parameters: list[Any]) -> bool:
+    given = [parameter for parameter in parameters if parameter is not None]
+    if unsupported(x, *given) or unsupported_mix(x, *given) or x.ndim == 0:
+        return False
+    for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
+        if weight.shape[1:] != x.shape[-1:] or (bias is not None and bias.shape != weight.shape[:1]):
+            return False
+    return True

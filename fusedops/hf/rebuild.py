@@ -1,0 +1,94 @@
+"""A class's own forward, rebuilt for the patched instances: some globals exchanged, some statements rewritten."""
+
+import dis
+import inspect
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from types import CellType, CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from . import peephole
+from .base import Patch
+from .probe import UnrecognisedError, failures_as_unrecognised
+from .source import Source
+
+
+class Plan(NamedTuple):
+    """What to rewrite a forward for."""
+
+    children: peephole.Children
+    helpers: object  # a Joins
+
+
+class RebuiltForward:
+    """With its decorators, over a private copy of its globals in which `rotations` take the place of the stock ones."""
+
+    def __init__(self, owner: type[nn.Module], rotations: Mapping[str, Any], plan: Plan | None) -> None:
+        self.owner = owner
+        self.plan = plan
+        body = inspect.unwrap(owner.forward)
+        self.source = body.__globals__
+        if any(globals_used(body.__code__, "STORE_GLOBAL")):
+            raise UnrecognisedError("its forward assigns to a global")
+        used = dict.fromkeys(globals_used(body.__code__))
+        self.copied = tuple((name, self.source[name]) for name in used if name in self.source)
+
+        # Given `__name__`, Dynamo would look the names up in the real module.
+        private = {name: value for name, value in self.source.items() if name != "__name__"} | dict(rotations)
+        code = body.__code__
+        self.sites: Counter[str] = Counter()
+        if plan is not None:
+            code, self.sites = _rewritten(body, plan.children, rotations)
+            private[peephole.HELPERS] = plan.helpers
+        self.forward = _rebuild(owner.forward, private, code)
+
+
+class RebuiltPatch(Patch):
+    rebuilt: RebuiltForward
+
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        rebuilt = self.rebuilt
+        for name, value in rebuilt.copied:
+            if rebuilt.source.get(name) is not value:
+                return self.fall_back(f"the global `{name}` was replaced after patching", module, args, kwargs)
+        return rebuilt.forward(module, *args, **kwargs)
+
+
+def _rewritten(
+    body: FunctionType, children: peephole.Children, rotations: Mapping[str, Any]
+) -> tuple[CodeType, Counter[str]]:
+    """The code and its sites. Without a source to trust, the code as it is: joining is never owed."""
+    try:
+        with failures_as_unrecognised():
+            source = Source(body)
+            sites = peephole.rewrite(source.definition, body.__code__, children, rotations)
+            code = source.compile() if sites else None
+    except UnrecognisedError:
+        code = None
+    return (body.__code__, Counter()) if code is None else (code, sites)
+
+
+def globals_used(code: CodeType, opname: str = "LOAD_GLOBAL") -> Iterator[str]:
+    yield from (instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == opname)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from globals_used(constant, opname)
+
+
+def _rebuild(function: Any, private: dict[str, Any], body: CodeType) -> FunctionType:
+    """A copy of `function` whose innermost code is `body`, and sees `private` as its globals."""
+    if not isinstance(function, FunctionType):
+        raise UnrecognisedError("its forward has a decorator that cannot be rebuilt")
+    inner = getattr(function, "__wrapped__", None)
+    code, scope, cells = body, private, function.__closure__
+    if inner is not None:
+        if not any(cell.cell_contents is inner for cell in cells or ()):
+            raise UnrecognisedError("its forward has a decorator that cannot be rebuilt")
+        code, scope, replacement = function.__code__, function.__globals__, CellType(_rebuild(inner, private, body))
+        cells = tuple(replacement if cell.cell_contents is inner else cell for cell in cells or ())
+    # Dynamo keeps compiled frames on the code object, and those of the stock function belong to other globals.
+    rebuilt = FunctionType(code.replace(), scope, function.__name__, function.__defaults__, cells)
+    rebuilt.__kwdefaults__ = function.__kwdefaults__
+    return rebuilt
