@@ -1,4 +1,4 @@
-"""What a rewritten forward calls. Each helper runs its blocks as one op if it can, and otherwise as they were written."""
+"""What a rewritten forward calls. Each helper runs its blocks as one op if it can, or else as they were written."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from fusedops.autograd.add_rms_norm import AddRMSNormFunction
 from fusedops.autograd.dense import SharedInputFunction
 from fusedops.autograd.function import call, cast_for_products
+from fusedops.autograd.norm_rope import NormRoPEFunction
 from fusedops.autograd.residual_norm import ResidualNormFunction
+from fusedops.autograd.rope import detach_without_grad
 from fusedops.nn.plain import shared_input_parameters
 
 from . import norm_probe, rope_probe
@@ -18,6 +20,8 @@ from .join_tally import JoinTally
 from .norm import NormPatch
 from .report import Tally
 from .rope import FusedRotation
+
+_MOST_CHANNELS = 4096  # NORM_ROPE_MOST_CHANNELS
 
 
 class _Norm(NamedTuple):
@@ -115,7 +119,22 @@ def _settle(norm: _Norm | None, x: Any) -> Any:
 def _norm_rope(
     rotation: FusedRotation, q_norm: _Norm, k_norm: _Norm, inputs: tuple[Any, ...] | None, dim: int
 ) -> tuple[Tensor, Tensor] | None:
-    return None
+    if inputs is None or q_norm.formula != k_norm.formula or unsupported(*inputs):
+        return None
+    q, k, cos, sin = inputs
+    q_weight, k_weight = q_norm.weight, k_norm.weight
+    if q.dtype != k.dtype or q.shape[3] > _MOST_CHANNELS:
+        return None
+    if getattr(q_weight, "dtype", None) != getattr(k_weight, "dtype", None):
+        return None
+    in_fp32, _ = rotation.case(dim, q_norm.dtype, k_norm.dtype, q, k, cos, sin)
+    if in_fp32 is None:
+        return None
+    for tally in (q_norm.tally, k_norm.tally, rotation.tally):
+        tally.count_fused()
+    tables = detach_without_grad(*rope_probe.whole_tables(rotation.form, cos, sin))
+    options = *q_norm.formula[1:], dim, rotation.form.interleaved, in_fp32
+    return call(NormRoPEFunction, q, k, q_weight, k_weight, *tables, *options)
 
 
 def _fit_products(x: Tensor, parameters: list[Any]) -> bool:

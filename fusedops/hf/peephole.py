@@ -199,8 +199,16 @@ class _Rules:
                 return all(map(self._is_inert, arguments))
             case ast.Call(ast.Attribute(owner, method)) if not is_name(owner, self.self_name):
                 allowed = method in _RESHAPES
+            case ast.Call(ast.Attribute(), [argument], []) if self._is_projected(argument):
+                allowed = True  # Whatever the child is, it is given only a new tensor.
             case ast.Call():
                 allowed = self._calls(node, self.children.norms | self.children.projections)
             case _:
                 allowed = isinstance(node, (*_SIMPLE, *_ARITHMETIC, ast.Load))
         return allowed and all(map(self._is_inert, ast.iter_child_nodes(node)))
+
+    def _is_projected(self, node: ast.AST) -> bool:
+        match node:
+            case ast.Call(ast.Attribute(owner, method)) if method in _RESHAPES:
+                return self._is_projected(owner)
+        return self._calls(node, self.children.projections)

@@ -10,7 +10,7 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 class Source:
-    """Edit `definition`, then `compile`. The file may have changed since import, so it must first give the live code."""
+    """Edit `definition`, then `compile`. The file may have changed since import, so it must give the live code."""
 
     def __init__(self, function: FunctionType) -> None:
         self.live = function.__code__

@@ -35,11 +35,15 @@ def is_plain(tensor: object) -> TypeGuard[Tensor]:
     return (type(tensor) is nn.Parameter or type(tensor) is Tensor) and tensor.layout == torch.strided
 
 
+def _is_plain_linear(module: nn.Module | None) -> TypeGuard[nn.Linear]:
+    return type(module) is nn.Linear and nn.Linear.forward is _LINEAR_FORWARD and not is_observed(module)
+
+
 def plain_weights(*projections: nn.Module | None) -> list[Tensor] | None:
     """Their weights, if calling each would do nothing but multiply by it."""
     weights = []
     for projection in projections:
-        if type(projection) is not nn.Linear or is_observed(projection):
+        if not _is_plain_linear(projection):
             return None
         parameters = projection._parameters
         weight = parameters.get("weight")
@@ -69,12 +73,10 @@ def shared_input_parameters(x: object, *projections: Any) -> list[Tensor | None]
     # Together, q, k and v are about half as wide as their layer's MLP.
     if not is_plain(x) or (x.is_cuda and 2 * x.numel() * outputs < LEAST_GPU_WORK):
         return None
-    if nn.Linear.forward is not _LINEAR_FORWARD:
-        return None
     parameters: list[Tensor | None] = []
     for projection in projections:
         own = projection._parameters
-        if is_observed(projection) or own.get("weight") is None or "bias" not in own:
+        if not _is_plain_linear(projection) or own.get("weight") is None or "bias" not in own:
             return None
         parameters += [own["weight"], own["bias"]]
     return parameters
