@@ -13,7 +13,7 @@ from tests import loss_references
 from tests.support import head
 from tests.support.accuracy import assert_accurate, assert_results_accurate, run
 from tests.support.losses import CROSS_ENTROPY
-from tests.support.ops import ADD_RMS_NORM, NORM_ROPE, NORMS, PACKED, ROPE, SWIGLU, check, each_dtype, each_of, each_op
+from tests.support.ops import ADD_RMS_NORM, NORM_ROPE, NORMS, OPS, PACKED, ROPE, SWIGLU, check, each_dtype, each_of
 
 ROWS, WIDTH = 524289, 4096  # The last row starts at element 2^31.
 ENDS = [0, 1, -2, -1]

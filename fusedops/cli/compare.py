@@ -110,6 +110,7 @@ def _write_json(path: Path, comparison: Comparison) -> None:
         "left": [block._asdict() for block in report.left],
         "kept": [block._asdict() for block in report.kept],
         "calls": {kind: {"fused": calls.fused, "fell_back": calls.fell_back} for kind, calls in report.calls.items()},
+        "logits_built": report.logits_built,
         "stock": dataclasses.asdict(comparison.stock),
         "patched": dataclasses.asdict(comparison.patched),
         "largest_gap": max(comparison.gaps),

@@ -12,11 +12,12 @@ from .experts import ExpertsPatch
 from .fp8 import Fp8State
 from .layers import join_layers
 from .llama4 import Llama4Patch
+from .loss import LossPatch
 from .mlp import MLPPatch
 from .norm import NormPatch
 from .probe import UnrecognisedError, neutral_state
 from .projection import ProjectionPatch, linear_layers
-from .report import Left, PatchError, Report, Tally
+from .report import Left, PatchError, Report
 from .rope import RoPEPatch
 
 __all__ = ["PatchError", "Report", "patch", "unpatch"]
@@ -28,6 +29,7 @@ KINDS: list[type[Patch]] = [
     ExpertsPatch,
     Llama4Patch,
     ExpertListPatch,
+    LossPatch,
 ]
 
 
@@ -37,23 +39,26 @@ def patch(
     rope: bool = True,
     norm: bool = True,
     moe: bool = True,
+    loss: bool = True,
     *,
     fp8: Recipe | None = None,
     strict: bool = False,
 ) -> Report:
-    """Make the gated MLPs, rotary embeddings, norms and experts of `model`, or of one block, run on fused kernels.
+    """Make the gated MLPs, rotary embeddings, norms, experts and loss of `model`, or of one block, run on fused kernels.
 
     Only these instances change: no class, global or parameter does. A block that is not recognised stays as it is,
     and a call that the kernels cannot serve runs the block's own code; the report lists both. With `strict`, either
     raises PatchError instead. Patching again replaces the earlier patch.
 
+    With `loss`, a call with labels computes `outputs.logits` only if and when they are read.
+
     With a recipe as `fp8`, the attention and MLP projections and the experts multiply in FP8, with fresh scales.
     """
     _require_module("patch", model)
     recipe = None if fp8 is None else recipe_or_default("patch: fp8", fp8)
-    wanted = {"mlp": mlp, "rope": rope, "norm": norm, "moe": moe}
+    wanted = {"mlp": mlp, "rope": rope, "norm": norm, "moe": moe, "loss": loss}
     kinds: list[type[Patch]] = KINDS if recipe is None else [*KINDS, ProjectionPatch]
-    report = Report({kind.kind: Tally(kind.kind, strict) for kind in kinds})
+    report = Report({kind.kind: kind.tally_type(kind.kind, strict) for kind in kinds})
     surveys = {kind: Survey(report.calls[kind.kind]) for kind in KINDS if wanted[kind.kind]}
 
     with neutral_state():
@@ -67,7 +72,7 @@ def patch(
 
     unpatch(model)
     for block in blocks:
-        counted = {block.kind}
+        counted = {block.kind} if block.counted else set()
         if recipe is not None and block.fp8_weights:
             block.fp8 = Fp8State(recipe, report.calls["fp8"], block.fp8_weights)
             counted.add("fp8")

@@ -49,6 +49,8 @@ class Patch:
     kind: ClassVar[str]
     fp8_weights: ClassVar[tuple[str, ...]] = ()  # Names for the scales of each weight that it can multiply in FP8.
     fp8: Fp8State | None = None
+    tally_type: ClassVar[type[Tally]] = Tally
+    counted = True  # False for a patch that serves a block which another patch is counted for.
 
     def __init__(self, module: nn.Module, tally: Tally, settings: Settings = ()) -> None:
         # Weak, or the cycle would hold weights (and each step's DataParallel replicas) until the next collection.
@@ -76,10 +78,14 @@ class Patch:
         """How many GEMMs each of `fp8_weights` may turn out to be. Sharding can leave that open until a call."""
         return [1]
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def module(self) -> Any:
         module = self.owner()
         if module is None:
             raise ReferenceError("this patched forward has outlived its module: keep a reference to the module")
+        return module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
         if not self.installed:  # still reachable through a wrapper that somebody put around it
             return type(module).forward(module, *args, **kwargs)
         if type(module).forward is not self.examined:
@@ -111,7 +117,7 @@ class Patch:
     def require_stock_forward(self) -> None:
         """The class's forward is what was examined, so it must be what the instance runs."""
         module = self.owner()
-        current = vars(module).get(_forward_slot(module))
+        current = vars(module).get(forward_slot(module))
         if current is None or current == MethodType(type(module).forward, module):
             return
         earlier = patch_of(module)
@@ -125,7 +131,7 @@ class Patch:
         self.installed = True
 
     def take_forward(self, module: nn.Module) -> None:
-        vars(module)[_forward_slot(module)] = self.forward
+        vars(module)[forward_slot(module)] = self.forward
 
     def remove(self) -> None:
         module = self.owner()
@@ -167,6 +173,6 @@ def patch_of(module: nn.Module) -> Patch | None:
     return block if block is not None and block.owner() is module else None
 
 
-def _forward_slot(module: nn.Module) -> str:
+def forward_slot(module: nn.Module) -> str:
     """accelerate's hooks own `forward`, and call `_old_forward` once they have moved the weights into place."""
     return "_old_forward" if "_hf_hook" in vars(module) and "_old_forward" in vars(module) else "forward"

@@ -47,6 +47,20 @@ class Tally:
         if not is_dynamo_compiling():
             self.reasons[reason] += 1
 
+    def lines(self) -> list[str]:
+        return [f"  {self.kind}: {self.fused} fused, {self.fell_back} fell back", *_causes(self.reasons)]
+
+
+class LossTally(Tally):
+    """`built` also counts, by cause, the times that real logits were computed for a call with labels."""
+
+    def __init__(self, kind: str, strict: bool) -> None:
+        super().__init__(kind, strict)
+        self.built: Counter[str] = Counter()
+
+    def lines(self) -> list[str]:
+        return [*super().lines(), f"  logits: {self.built.total()} built", *_causes(self.built)]
+
 
 class Report:
     """`counts[kind]` blocks were patched, those in `left` were not, and `calls[kind]` keeps counting their calls.
@@ -61,6 +75,11 @@ class Report:
         self.calls = calls
         self.joins = JoinTally()
 
+    @property
+    def logits_built(self) -> int:
+        """How many times real logits were computed for a call with labels, during it or later."""
+        return sum(tally.built.total() for tally in self.calls.values() if isinstance(tally, LossTally))
+
     def left_lines(self) -> list[str]:
         return _lines(self.left)
 
@@ -74,11 +93,14 @@ class Report:
             lines.append("Calls so far, outside torch.compile:")
         for kind, tally in self.calls.items():
             if self.counts[kind]:
-                lines.append(f"  {kind}: {tally.fused} fused, {tally.fell_back} fell back")
-                lines += [f"    {count} x {reason}" for reason, count in tally.reasons.most_common()]
+                lines += tally.lines()
         return "\n".join(lines + self.joins.lines())
 
     __repr__ = __str__
+
+
+def _causes(counts: Counter[str]) -> list[str]:
+    return [f"    {count} x {reason}" for reason, count in counts.most_common()]
 
 
 def _lines(blocks: list[Left]) -> list[str]:

@@ -1,0 +1,55 @@
+"""The `forward` of a whole model, which other libraries look into as they never do a block's."""
+
+import inspect
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from .base import patch_of
+
+
+class BoundForward:
+    """Passes for a method of the model, without the reference to it that would make a cycle.
+
+    Trainers and `generate` choose a model's inputs by its signature, and accelerate binds `__func__` to it again.
+    """
+
+    __slots__ = ("__weakref__", "patch")  # `functools.wraps` would copy a `__dict__`.
+    __name__ = "forward"
+
+    def __init__(self, patch: Any) -> None:
+        self.patch = patch
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.patch.run(self.patch.module(), args, kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BoundForward) and other.patch is self.patch
+
+    def __hash__(self) -> int:
+        return id(self.patch)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The patch comes later, as state: it refers to the model, whose attributes are still being restored.
+        return BoundForward, (None,), (None, {"patch": self.patch})
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        module = self.patch.module()
+        return inspect.signature(self.patch.inner or MethodType(type(module).forward, module))
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        if self.patch.inner is not None:  # That one is bound to this model for good.
+            raise AttributeError("__func__")
+
+        def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            patch: Any = patch_of(self)  # A copy of the model has a patch of its own.
+            if patch is None or patch.inner is not None:
+                return type(self).forward(self, *args, **kwargs)
+            return patch.run(self, args, kwargs)
+
+        forward.__signature__ = inspect.signature(type(self.patch.module()).forward)  # type: ignore[attr-defined]
+        return forward

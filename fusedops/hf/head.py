@@ -1,0 +1,105 @@
+"""The head of a language model, which returns lazy logits while the model is being called with labels."""
+
+import threading
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from fusedops.nn.plain import has_hooks
+
+from .base import Patch, forward_slot, patch_of
+from .guards import unsupported, unsupported_mix
+from .lazy_logits import defer, is_fsdp_hook
+from .logit_sources import Call, HeadSource
+from .probe import UnrecognisedError
+from .report import Tally
+
+
+class Scope:
+    """A running call, with what its logits must not keep alive."""
+
+    def __init__(self, model: nn.Module, head: nn.Module | None, call: Call) -> None:
+        self.model, self.head, self.call = model, head, call
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.scope: Scope | None = None
+
+
+state = _ThreadState()
+
+
+class HeadPatch(Patch):
+    kind = "loss"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        if state.scope is None:
+            return type(module).forward(module, *args, **kwargs)
+        return self.run(module, args, kwargs)
+
+    @torch.compiler.disable
+    def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        scope = state.scope
+        if scope is None or scope.head is not module:
+            return type(module).forward(module, *args, **kwargs)
+        reason = "the head's call has further arguments" if len(args) != 1 or kwargs else self._must_be_called(module)
+        if reason is None:
+            weight, bias = module.weight, module.bias
+            inputs = (args[0], weight) if bias is None else (args[0], weight, bias)
+            reason = unsupported(*inputs) or unsupported_mix(*inputs) or _misfit(*inputs)
+            if reason is None:
+                return defer(HeadSource(scope.call, module, inputs))
+        scope.call.count_built(reason)
+        return type(module).forward(module, *args, **kwargs)
+
+    def _must_be_called(self, module: nn.Module) -> str | None:
+        attributes = vars(module)
+        if type(module).forward is not self.examined or attributes.get(forward_slot(module)) != self.forward:
+            return "something else has replaced the head's forward"
+        if has_hooks(module) and not _has_only_fsdp_hooks(module):
+            return "the head has hooks"
+        if "parametrizations" in module._modules:
+            return "the head's weight is parametrized"
+        hook = attributes.get("_hf_hook")
+        if hook is not None and any(getattr(each, "offload", False) for each in getattr(hook, "hooks", (hook,))):
+            return "the head's weight is offloaded"
+        return None
+
+
+def head_of(model: Any) -> nn.Module | None:
+    head = model.get_output_embeddings()
+    return head if isinstance(head, nn.Module) else model._modules.get("lm_head")
+
+
+def take_head(head: nn.Module | None, tally: Tally) -> str | None:
+    """Patch `head` unless it is patched, or say why not. Resizing the vocabulary or merging adapters gives a new one."""
+    if head is not None and isinstance(patch_of(head), HeadPatch):
+        return None
+    if head is None or type(head).forward is not nn.Linear.forward or patch_of(head) is not None:
+        return f"the head is a {type(head).__module__}.{type(head).__name__}, not a plain torch.nn.Linear"
+    patch = HeadPatch(head, tally)
+    try:
+        patch.require_stock_forward()
+    except UnrecognisedError:
+        return "something else has replaced the head's forward"
+    patch.install()
+    return None
+
+
+def _has_only_fsdp_hooks(module: nn.Module) -> bool:
+    others = (
+        *(module._backward_hooks, module._backward_pre_hooks),
+        *(torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks),
+        *(torch_module._global_backward_hooks, torch_module._global_backward_pre_hooks),
+    )
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return not any(others) and all(map(is_fsdp_hook, hooks))
+
+
+def _misfit(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> str | None:
+    fits = weight.ndim == 2 and weight.numel() > 0 and hidden.shape[-1:] == weight.shape[1:]
+    return None if fits and (bias is None or bias.shape == weight.shape[:1]) else "the head's shapes do not fit"

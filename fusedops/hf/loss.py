@@ -1,0 +1,191 @@
+"""The head and the loss of a language model, fused without a copy of its forward.
+
+While the model is called with labels its head returns lazy logits. The model's own code scales, caps and reshapes
+them, its own loss function shifts the labels and divides by the trainer's count, and only `F.cross_entropy` is ours.
+"""
+
+import inspect
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+import fusedops
+
+from . import probe
+from .base import Patch, Survey, forward_slot, patch_of
+from .bound_forward import BoundForward
+from .guards import unsupported
+from .head import Scope, head_of, state, take_head
+from .lazy_logits import LazyLogits, defer
+from .logit_sources import Call, RealSource
+from .probe import UnrecognisedError
+from .report import LossTally
+
+_SLOT = "_loss_function"  # where transformers' `loss_function` property looks first
+
+
+class LossPatch(Patch):
+    kind = "loss"
+    tally_type = LossTally
+    tally: LossTally
+
+    def __init__(self, module: Any, survey: Survey, head: nn.Module, position: int) -> None:
+        super().__init__(module, survey.tally)
+        self.position = position  # of `labels` among the forward's arguments
+        self.inner: Callable[..., Any] | None = None  # a forward that the instance had already
+        self.loss_type = getattr(module, "loss_type", None)
+        self.function: Callable[..., Any] = module.loss_function
+        self.function_was_set = _SLOT in vars(module)
+        if isinstance(earlier := getattr(self.function, "__self__", None), LossPatch):
+            self.function, self.function_was_set = earlier.function, earlier.function_was_set
+        survey.once(self.function, lambda: _require_causal_loss(self.function))
+        # A vision-language model may share its head with a whole language model inside it.
+        self.counted = survey.once(head, lambda: self) is self
+
+    @classmethod
+    def recognise(cls, module: nn.Module, survey: Survey) -> Patch | None:
+        if not (hasattr(type(module), "loss_function") and hasattr(type(module), "get_output_embeddings")):
+            return None
+        with probe.failures_as_unrecognised():
+            names = list(inspect.signature(type(module).forward).parameters)[1:]
+            if "labels" not in names:
+                return None
+            if (head := head_of(module)) is None:
+                raise UnrecognisedError("it has no single head")
+            return cls(module, survey, head, names.index("labels"))
+
+    @classmethod
+    def resembles(cls, module: nn.Module) -> bool:
+        return hasattr(type(module), "generate")
+
+    @property
+    def forward(self) -> BoundForward:  # type: ignore[override]
+        return BoundForward(self)
+
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        labels = args[self.position] if len(args) > self.position else kwargs.get("labels")
+        idle = not self.installed or (labels is None and state.scope is None)
+        if idle or (is_dynamo_compiling() and _needs_one_graph()):
+            return self._stock(module, args, kwargs)
+        return self._scoped(module, labels is not None, args, kwargs)
+
+    def _stock(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return type(module).forward(module, *args, **kwargs) if self.inner is None else self.inner(*args, **kwargs)
+
+    # Dynamo leaves this frame alone and compiles the model's forward, up to the head.
+    @torch.compiler.disable(recursive=False)
+    def _scoped(self, module: nn.Module, labelled: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer = state.scope
+        state.scope = scope = self._enter(module, labelled, outer)
+        call = None if scope is None or scope is outer else scope.call
+        try:
+            output = self._stock(module, args, kwargs)
+        finally:
+            state.scope = outer
+            if call is not None:
+                call.running = False
+        if call is not None:
+            self._count(call)
+        return output
+
+    @torch.compiler.disable
+    def _enter(self, module: nn.Module, labelled: bool, outer: Scope | None) -> Scope | None:
+        head = head_of(module)
+        if outer is not None and outer.head is head and outer.model is not module:
+            return outer
+        if not labelled:
+            return None
+        if getattr(module, "loss_type", None) != self.loss_type:  # It names another function now.
+            self._restore_function(module)
+        call = Call(self.tally)
+        if reason := take_head(head, self.tally):
+            call.count_built(reason)
+        return Scope(module, head, call)
+
+    @torch.compiler.disable
+    def _count(self, call: Call) -> None:
+        if call.fused:
+            self.tally.count_fused()
+        else:
+            self.tally.count_fallback(call.obstacle or "the model took no cross-entropy of its head's logits")
+
+    def loss_function(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's own. Real logits are made lazy for it, so that it copies nothing."""
+        if state.scope is None:
+            return self.function(*args, **kwargs)
+        return self._loss_in_scope(args, kwargs)
+
+    @torch.compiler.disable
+    def _loss_in_scope(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert state.scope is not None
+        call = state.scope.call
+        logits = args[0] if args else kwargs.get("logits")
+        if isinstance(logits, LazyLogits):
+            if not logits.plan.built:
+                return self.function(*args, **kwargs)
+            logits = logits.view_as(logits)
+        if isinstance(logits, Tensor) and logits.ndim > 0 and unsupported(logits) is None:
+            if call.obstacle is None:
+                call.count_built("the model did not call its head")
+            lazy = defer(RealSource(call, logits))
+            args, kwargs = ((lazy, *args[1:]), kwargs) if args else (args, {**kwargs, "logits": lazy})
+        return self.function(*args, **kwargs)
+
+    def require_stock_forward(self) -> None:
+        """Any forward will do: this one calls it."""
+
+    def take_forward(self, module: nn.Module) -> None:
+        attributes, slot = vars(module), forward_slot(module)
+        if attributes.get(slot) != MethodType(type(module).forward, module):
+            self.inner = attributes.get(slot)
+        attributes.update({slot: self.forward, _SLOT: self.loss_function})
+        take_head(head_of(module), self.tally)
+
+    def remove(self) -> None:
+        module = self.module()
+        for slot in ("forward", "_old_forward"):
+            if self.inner is not None and vars(module).get(slot) == self.forward:
+                vars(module)[slot] = self.inner
+        self._restore_function(module)
+        super().remove()
+
+    def _restore_function(self, module: nn.Module) -> None:
+        if vars(module).get(_SLOT) == self.loss_function:
+            del vars(module)[_SLOT]
+            if self.function_was_set:
+                vars(module)[_SLOT] = self.function
+
+    def replicate(self) -> nn.Module:
+        replica = super().replicate()
+        twin = patch_of(replica)
+        assert twin is not None
+        for slot in ("forward", "_old_forward"):
+            if vars(replica).get(slot) == self.forward:
+                vars(replica)[slot] = twin.forward
+        return replica
+
+
+def _require_causal_loss(function: Callable[..., Any]) -> None:
+    """It must be the mean cross-entropy against the next token, and must get there without reading lazy logits."""
+    logits = 3 * probe.noise((2, 4, 7), 0)
+    labels = torch.tensor([[1, 4, -100, 2], [0, 6, 3, 5]])
+    shifted = torch.tensor([[4, -100, 2, -100], [6, 3, 5, -100]])
+    call = Call(LossTally("loss", strict=False))
+    with torch.random.fork_rng(devices=()):
+        found = probe.with_gradients(lambda x: function(defer(RealSource(call, x)), labels, vocab_size=7), logits)
+    expected = probe.with_gradients(lambda x: fusedops.cross_entropy(x, shifted), logits)
+    if not (call.fused and probe.close(expected, found)):
+        raise UnrecognisedError("its loss_function is not the cross-entropy of a causal language model")
+
+
+@torch.compiler.assume_constant_result
+def _needs_one_graph() -> bool:
+    """Whether the trace in progress forbids the graph break that lazy logits need."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.utils import _get_error_on_graph_break
+
+    return bool(InstructionTranslator.current_tx().one_graph or _get_error_on_graph_break())
