@@ -39,7 +39,8 @@ def test_with_no_arguments(compare, capsys):
     output, progress = capsys.readouterr()
     assert status == 0
     assert result["device"] == ("cuda" if torch.cuda.is_available() else "cpu")
-    assert result["counts"] == {"mlp": 4, "rope": 4, "norm": 9, "moe": 0}
+    assert result["counts"] == {"mlp": 4, "rope": 4, "norm": 9, "moe": 0, "loss": 1}
+    assert result["logits_built"] == 0
     for kind, count in result["counts"].items():
         assert result["calls"][kind] == {"fused": count * result["steps"], "fell_back": 0}
     for name in ("stock", "patched"):
@@ -51,7 +52,7 @@ def test_with_no_arguments(compare, capsys):
     # Weights, gradients and Adam's two moments are a floor; fused blocks save fewer activations on top of it.
     floor = 4 * result["parameters"] * getattr(torch, result["dtype"]).itemsize
     assert floor < result["patched"]["peak_memory_bytes"] < result["stock"]["peak_memory_bytes"]
-    assert "Patched: 4 mlp, 4 rope, 9 norm, 0 moe" in output
+    assert "Patched: 4 mlp, 4 rope, 9 norm, 0 moe, 1 loss" in output
     assert "The curves agree" in output
     assert "100%" in progress
 

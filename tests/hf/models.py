@@ -41,6 +41,12 @@ def tiny(model_type="llama", device="cpu", dtype=torch.float32, **changes):
     return model.to(device).train()
 
 
+def small(model_type="llama", device="cpu", dtype=torch.float32, **changes):
+    return tiny(model_type, device, dtype, num_hidden_layers=1, **changes)
+
+
+LOSS_ONLY = {"mlp": False, "rope": False, "norm": False, "moe": False}
+
 MOE_CONFIGS = {
     "mixtral": {"num_local_experts": 4, "router_jitter_noise": 0.05},
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "norm_topk_prob": False},
@@ -52,7 +58,7 @@ MOE_CONFIGS = {
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "llama4_text": {"num_local_experts": 4, "num_experts_per_tok": 1, "intermediate_size_mlp": 80},
 }
-MOE_ONLY = {"mlp": False, "rope": False, "norm": False}
+MOE_ONLY = {"mlp": False, "rope": False, "norm": False, "loss": False}
 
 
 def tiny_moe(model_type, device="cpu", dtype=torch.float32, **changes):
@@ -116,6 +122,16 @@ def step(model, device="cpu", **options):
     return {**results, **routers, **gradients(model)}
 
 
+def train_step(model, device="cpu", **options):
+    """As `step`, but nothing reads the logits."""
+    model.zero_grad()
+    torch.manual_seed(2)
+    ids = tokens(device)
+    loss = model(**{"input_ids": ids, "labels": ids, "use_cache": False, **options})[0]
+    loss.backward()
+    return {"loss": loss.detach(), **gradients(model)}
+
+
 def block_step(block, x):
     block.zero_grad()
     x = x.detach().clone().requires_grad_()
@@ -147,10 +163,18 @@ def assert_as_accurate(ours, stock, exact, dtype):
 
 
 def calls(report):
-    """(fused, fell back) for each kind that has been called."""
-    return {kind: (c.fused, c.fell_back) for kind, c in report.calls.items() if c.fused or c.fell_back}
+    """(fused, fell back) for each kind of block that has been called. The loss needs labels too: see `losses`."""
+    called = {kind: (c.fused, c.fell_back) for kind, c in report.calls.items() if c.fused or c.fell_back}
+    return {kind: counts for kind, counts in called.items() if kind != "loss"}
+
+
+def losses(report):
+    """(fused, fell back, logits built)."""
+    return report.calls["loss"].fused, report.calls["loss"].fell_back, report.logits_built
 
 
 def assert_all_fused(report, passes=1):
     assert any(report.counts.values())
-    assert calls(report) == {kind: (passes * count, 0) for kind, count in report.counts.items() if count}, report
+    blocks = {kind: count for kind, count in report.counts.items() if count and kind != "loss"}
+    assert calls(report) == {kind: (passes * count, 0) for kind, count in blocks.items()}, report
+    assert not report.calls["loss"].fell_back, report

@@ -17,7 +17,8 @@ from fusedops.hf import PatchError
 
 from .models import LAYERS, assert_all_fused, assert_same, calls, fused_nodes, pickled, step, tiny, tokens, twins
 
-COUNTS = {"mlp": LAYERS, "rope": LAYERS, "norm": 2 * LAYERS + 1, "moe": 0}
+BLOCKS = {"mlp": LAYERS, "rope": LAYERS, "norm": 2 * LAYERS + 1, "moe": 0}
+COUNTS = {**BLOCKS, "loss": 1}
 
 
 def attributes(model):
@@ -32,7 +33,7 @@ def test_patch_is_local_and_reversible(device):
 
     report = fusedops.patch(model)
     assert report.counts == COUNTS
-    assert fused_nodes(model, device) == sum(COUNTS.values())
+    assert fused_nodes(model, device) == sum(BLOCKS.values())
     assert fused_nodes(other, device) == 0
     assert shared == [dict(vars(owner)) for owner in (modeling_llama, *map(type, model.modules()))]
     assert list(model.state_dict()) == state
@@ -52,7 +53,7 @@ def test_patching_again_replaces_the_patch(device):
     assert report.counts == COUNTS
     assert_same(step(model, device), step(stock, device))
     assert_all_fused(report)
-    assert fusedops.patch(model, mlp=False, norm=False).counts == {"mlp": 0, "rope": LAYERS, "norm": 0, "moe": 0}
+    assert fusedops.patch(model, mlp=False, norm=False).counts == {**COUNTS, "mlp": 0, "norm": 0}
     assert fused_nodes(model, device) == LAYERS
 
 
@@ -60,7 +61,7 @@ def test_one_block(device):
     model = tiny(device=device)
     stock = copy.deepcopy(model)
     report = fusedops.patch(model.model.layers[1])
-    assert report.counts == {"mlp": 1, "rope": 1, "norm": 2, "moe": 0}
+    assert report.counts == {"mlp": 1, "rope": 1, "norm": 2, "moe": 0, "loss": 0}
     assert_same(step(model, device), step(stock, device))
     assert_all_fused(report)
 
@@ -73,7 +74,7 @@ def test_a_copy_is_patched_and_independent(duplicate, device):
         parameter.detach().zero_()
     fusedops.unpatch(model)
     assert_same(step(clone, device), step(stock, device))
-    assert fused_nodes(clone, device) == sum(COUNTS.values())
+    assert fused_nodes(clone, device) == sum(BLOCKS.values())
     assert calls(report) == {}
     fusedops.unpatch(clone)
     assert fused_nodes(clone, device) == 0
@@ -130,7 +131,7 @@ def test_hooks_removed_after_patching(device):
     accelerate.hooks.add_hook_to_module(model.model.norm, accelerate.hooks.ModelHook())
     fusedops.patch(model)
     accelerate.hooks.remove_hook_from_module(model.model.norm)
-    assert fused_nodes(model, device) == sum(COUNTS.values())
+    assert fused_nodes(model, device) == sum(BLOCKS.values())
     fusedops.unpatch(model)
     assert fused_nodes(model, device) == 0
 

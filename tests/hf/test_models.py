@@ -14,6 +14,7 @@ from .models import (
     assert_as_accurate,
     assert_same,
     calls,
+    losses,
     step,
     tiny,
     tokens,
@@ -39,7 +40,7 @@ MODELS = {
 def test_loss_and_gradients_match_stock(name, device):
     model_type, changes, mlps, ropes, norms = MODELS[name]
     stock, model, report = twins(tiny(model_type, device, **changes), strict=True)
-    assert report.counts == {"mlp": mlps * LAYERS, "rope": ropes * LAYERS, "norm": norms * LAYERS + 1, "moe": 0}
+    assert report.counts == {"mlp": mlps * LAYERS, "rope": ropes * LAYERS, "norm": norms * LAYERS + 1, "moe": 0, "loss": 1}
     exact = step(stock, device)
     assert_same(step(model, device), exact)
 
@@ -52,6 +53,7 @@ def test_loss_and_gradients_match_stock(name, device):
     exact = step(copy.deepcopy(stock).float(), device)
     assert_as_accurate(step(model, device), step(stock, device), exact, torch.bfloat16)
     assert_all_fused(report, passes=3)
+    assert losses(report) == (3, 0, 3)
 
 
 def test_mixtral_without_its_moe_blocks(device):
@@ -59,7 +61,7 @@ def test_mixtral_without_its_moe_blocks(device):
     assert_same(step(model, device), step(stock, device))
     # transformers 5 keeps all the experts in two tensors, and has no MLP modules.
     mlps = 4 * LAYERS if TRANSFORMERS_4 else 0
-    assert report.counts == {"mlp": mlps, "rope": LAYERS, "norm": 2 * LAYERS + 1, "moe": 0}
+    assert report.counts == {"mlp": mlps, "rope": LAYERS, "norm": 2 * LAYERS + 1, "moe": 0, "loss": 1}
     assert_all_fused(report)
 
 
@@ -72,7 +74,7 @@ def test_half_width_tables_of_gpt_oss(device):
 def test_ungated_mlps_are_left_and_reported(device):
     stock, model, report = twins(tiny("gpt_neox", device))
     assert_same(step(model, device), step(stock, device))
-    assert report.counts == {"mlp": 0, "rope": LAYERS, "norm": 2 * LAYERS + 1, "moe": 0}
+    assert report.counts == {"mlp": 0, "rope": LAYERS, "norm": 2 * LAYERS + 1, "moe": 0, "loss": 1}
     assert "mlp: 2 x GPTNeoXMLP (gpt_neox.layers.0.mlp, ...): it has no gate" in str(report)
     assert_all_fused(report)
 
@@ -122,5 +124,6 @@ def test_float64_falls_back(device):
     stock, model, report = twins(tiny("llama", device))
     ours, expected = step(model.double(), device), step(stock.double(), device)
     assert_same(ours, expected)
-    assert calls(report) == {kind: (0, count) for kind, count in report.counts.items() if count}
+    assert calls(report) == {kind: (0, count) for kind, count in report.counts.items() if count and kind != "loss"}
+    assert losses(report) == (0, 1, 1)
     assert "5 x an input is torch.float64" in str(report)

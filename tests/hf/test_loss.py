@@ -1,0 +1,279 @@
+"""The fused head and loss give the stock model's result, and the report shows that they ran."""
+
+import copy
+import gc
+import threading
+import weakref
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+import fusedops
+from fusedops import fp8
+from fusedops.cli.training import peak_cpu_bytes
+from fusedops.hf import PatchError
+
+from .models import (
+    LOSS_ONLY,
+    VOCAB,
+    assert_as_accurate,
+    assert_same,
+    losses,
+    small,
+    tiny,
+    tiny_moe,
+    tokens,
+    train_step,
+    twins,
+)
+
+BART = {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 32}
+MODELS = {
+    "plain": ("llama", {}),
+    "tied": ("llama", {"tie_word_embeddings": True}),
+    "soft cap": ("gemma2", {"final_logit_softcapping": 1.5}),
+    "multiplied": ("cohere", {"logit_scale": 0.3}),
+    "divided": ("granite", {"logits_scaling": 4.0}),
+    "bias": ("phi", {}),
+    "contiguous": ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 64}),
+    "a head within a head": ("bert", {"is_decoder": True}),
+    "CrossEntropyLoss": ("bart", BART),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_models(name, device):
+    model_type, changes = MODELS[name]
+    stock, model, report = twins(small(model_type, device, **changes).eval(), **LOSS_ONLY, strict=True)
+    assert report.counts == {"mlp": 0, "rope": 0, "norm": 0, "moe": 0, "loss": 1}
+    exact = train_step(stock, device)
+    assert_same(train_step(model, device), exact)
+    with torch.autocast(device, torch.bfloat16):
+        assert_as_accurate(train_step(model, device), train_step(stock, device), exact, torch.bfloat16)
+    stock, model = stock.bfloat16(), model.bfloat16()
+    exact = train_step(copy.deepcopy(stock).float(), device)
+    assert_as_accurate(train_step(model, device), train_step(stock, device), exact, torch.bfloat16)
+    ids = tokens(device)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            ours, expected = ({"loss": each(input_ids=ids, labels=ids).loss} for each in (model, stock))
+        assert_as_accurate(ours, expected, exact, torch.bfloat16)
+    assert losses(report) == (5, 0, 0)
+    assert "loss: 5 fused, 0 fell back\n  logits: 0 built" in str(report)
+
+
+def test_router_loss(device):
+    stock, model, report = twins(tiny_moe("mixtral", device, output_router_logits=True, router_aux_loss_coef=0.5))
+    assert_same(train_step(model, device), train_step(stock, device))
+    assert losses(report) == (1, 0, 0)
+
+
+def test_arguments_of_the_loss(device):
+    stock, model, report = twins(small(device=device), **LOSS_ONLY, strict=True)
+    ids = tokens(device)
+    cases = [
+        {"num_items_in_batch": 50},
+        {"num_items_in_batch": torch.tensor(50)},  # on the host
+        {"shift_labels": ids.flip(1)},
+        {"ignore_index": int(ids[0, 3])},
+        {"labels": ids.masked_fill(ids % 2 == 0, -100)},
+        {"labels": ids.cpu()},
+        {"labels": ids[:, -5:], "logits_to_keep": 5},
+        {"labels": ids[:, :2], "logits_to_keep": torch.tensor([1, 7], device=device)},
+        {"return_dict": False},
+    ]
+    for options in cases:
+        assert_same(train_step(model, device, **options), train_step(stock, device, **options))
+    assert losses(report) == (len(cases), 0, 0)
+
+
+def test_labels_by_position_and_none(device):
+    _, model, report = twins(small(device=device), **LOSS_ONLY)
+    ids = tokens(device)
+    assert type(model(ids).logits) is type(model(ids, labels=None).logits) is torch.Tensor
+    assert type(model.lm_head(torch.ones(64, device=device))) is torch.Tensor
+    assert losses(report) == (0, 0, 0)
+    model(ids, None, None, None, None, ids)
+    assert losses(report) == (1, 0, 0)
+
+
+class Custom(transformers.LlamaForCausalLM):
+    """A model with its own way from the head to the loss."""
+
+    def forward(self, input_ids, labels=None, use_cache=False):
+        return (self.way(self.lm_head(self.model.embed_tokens(input_ids)), labels),)
+
+
+def flat(logits, labels, **options):
+    return cross_entropy(logits.reshape(-1, logits.shape[-1]), labels.reshape(-1), **options)
+
+
+def in_place(logits, labels):
+    view = logits.view(-1, VOCAB)
+    logits[..., 0] = -9.0
+    return flat(view, labels)
+
+
+def written_after_scaling(logits, labels):
+    scaled = logits * 2
+    logits.zero_()
+    return flat(scaled, labels)
+
+
+# name: (the way, fused calls, times that logits are built)
+WAYS = {
+    "scales round a cap": (lambda x, y: flat(3 * (2 * torch.tanh(x * 5 / 2)).float() / 4, y), 1, 0),
+    "shifted": (lambda x, y: flat(x[..., :-1, :].contiguous(), y[..., 1:]), 1, 0),
+    "masked": (lambda x, y: flat(x[:, 1:][y[:, 1:] > 30], y[:, 1:][y[:, 1:] > 30]), 1, 0),
+    "one position": (lambda x, y: flat(x[:, -1], y[:, -1]), 1, 0),
+    "padded vocabulary": (lambda x, y: flat(x[..., :50], y % 50), 1, 0),
+    "smoothed, by token": (lambda x, y: flat(x, y, label_smoothing=0.1, reduction="none").square().sum(), 1, 0),
+    "z-loss": (lambda x, y: flat(x, y) + x.logsumexp(-1).square().mean(), 1, 1),
+    "two caps": (lambda x, y: flat(x.tanh().tanh(), y), 0, 2),
+    "last columns": (lambda x, y: flat(x[..., 46:], y % 50), 0, 1),
+    "negated": (lambda x, y: flat(x * -1, y), 0, 1),
+    "class weights": (lambda x, y: flat(x, y, weight=torch.arange(VOCAB).to(x.device).float()), 0, 1),
+    "transposed": (lambda x, y: cross_entropy(x.transpose(1, 2), y), 0, 1),
+    "written to": (in_place, 1, 1),
+    "written to after scaling": (written_after_scaling, 1, 1),
+}
+
+
+@pytest.mark.parametrize("name", WAYS)
+def test_ways_from_the_head_to_the_loss(name, device):
+    way, fused, built = WAYS[name]
+    model = Custom(small().config).to(device)
+    model.way = way
+    stock, model, report = twins(model, **LOSS_ONLY)
+    assert_same(train_step(model, device), train_step(stock, device))
+    assert losses(report) == (fused, 1 - fused, built), report
+    if not fused:
+        fusedops.patch(model, **LOSS_ONLY, strict=True)
+        with pytest.raises(PatchError, match=r"loss: .* read the logits in the model's forward"):
+            train_step(model, device)
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_custom_loss_function(patch_first, device):
+    def unshifted(logits, labels, **_):
+        return flat(logits, labels) + logits.mean()
+
+    model = small(device=device)
+    stock = copy.deepcopy(model)
+    report = fusedops.patch(model) if patch_first else None
+    stock.loss_function = model.loss_function = unshifted
+    if report is None:
+        assert "loss_function is not the cross-entropy of a causal" in str(fusedops.patch(model))
+    assert_same(train_step(model, device), train_step(stock, device))
+    fusedops.unpatch(model)
+    assert model.loss_function is unshifted
+
+
+def test_loss_type_changed_after_patching(device):
+    stock, model, _ = twins(small(device=device), **LOSS_ONLY)
+    stock.loss_type = model.loss_type = "ForMaskedLM"
+    assert_same(train_step(model, device), train_step(stock, device))
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def replace_forward(head):
+    head.forward = lambda x, inner=head.forward: inner(x) + 1
+
+
+HEADS = {
+    "has hooks": lambda head: head.register_forward_hook(lambda module, args, output: output.flip(-1)),
+    "head has hooks": lambda head: head.register_full_backward_pre_hook(lambda module, dy: (2 * dy[0],)),
+    "parametrized": lambda head: nn.utils.parametrize.register_parametrization(head, "weight", nn.Tanh()),
+    "head's forward": replace_forward,
+    "the head": lambda head: setattr(head, "__class__", Doubled),
+}
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+@pytest.mark.parametrize("reason", HEADS)
+def test_a_head_that_must_be_called(reason, patch_first, device):
+    model = small(device=device)
+    stock = copy.deepcopy(model)
+    report = fusedops.patch(model, strict=True) if patch_first else None
+    for each in (stock, model):
+        HEADS[reason](each.lm_head)
+    report = report or fusedops.patch(model, strict=True)
+    assert_same(train_step(model, device), train_step(stock, device))
+    assert losses(report) == (1, 0, 1)
+    assert reason in str(report)
+
+
+def test_real_logits_get_no_fp32_copy():
+    stock, model, _ = twins(small(dtype=torch.bfloat16, vocab_size=8192), **LOSS_ONLY)
+    model.lm_head.register_forward_hook(lambda *args: None)
+    ids = tokens(shape=(2, 32))
+    with torch.no_grad():
+        assert peak_cpu_bytes(lambda: model(ids, labels=ids)) < 1.5 * ids.numel() * 8192 * 2
+        assert peak_cpu_bytes(lambda: stock(ids, labels=ids)) > 3 * ids.numel() * 8192 * 2
+
+
+def test_a_new_head_is_fused_too(device):
+    stock, model, report = twins(small(device=device), **LOSS_ONLY)
+    names = [set(vars(module)) for module in stock.modules()]
+    for each in (stock, model):
+        torch.manual_seed(5)
+        each.set_output_embeddings(nn.Linear(64, VOCAB, device=device))
+    assert_same(train_step(model, device), train_step(stock, device))
+    assert losses(report) == (1, 0, 0)
+    fusedops.unpatch(model)
+    assert all(set(vars(module)) <= before for module, before in zip(model.modules(), names, strict=True))
+
+
+def test_fp8_leaves_the_head_and_fuses_the_loss(device):
+    _, model, report = twins(small(device=device, dtype=torch.bfloat16), fp8=fp8.Float8CurrentScaling())
+    ours = train_step(model, device)["loss"]
+    assert losses(report) == (1, 0, 0)
+    assert [block.name for block in report.kept] == ["lm_head"]
+    fusedops.patch(model, loss=False, fp8=fp8.Float8CurrentScaling())
+    torch.testing.assert_close(ours, train_step(model, device)["loss"], rtol=2**-8, atol=0)
+
+
+def test_an_exception_leaves_nothing_lazy():
+    _, model, _ = twins(small(), **LOSS_ONLY)
+    with pytest.raises(ValueError, match="batch_size"):
+        model(tokens(), labels=tokens()[:, :3])
+    assert type(model.lm_head(torch.ones(64))) is torch.Tensor
+
+
+def test_other_calls_during_a_call_with_labels():
+    stock, model, report = twins(small(), **LOSS_ONLY)
+    other = copy.deepcopy(model)
+    seen = []
+
+    def meanwhile(*_):
+        handle.remove()
+        thread = threading.Thread(target=lambda: seen.append(model.lm_head(torch.ones(64))))
+        thread.start()
+        thread.join()
+        seen.extend(each(tokens()).logits for each in (model, other))
+        model(tokens(), labels=tokens())
+
+    handle = model.model.register_forward_hook(meanwhile)
+    assert_same(train_step(model), train_step(stock))
+    assert [type(each) for each in seen] == [torch.Tensor] * 3
+    assert losses(report) == (2, 0, 0)
+
+
+def test_outputs_are_freed_without_the_collector():
+    _, model, _ = twins(tiny("gemma2"), **LOSS_ONLY)
+    gc.collect()
+    gc.disable()
+    try:
+        output = model(tokens(), labels=tokens())
+        source = weakref.ref(output.logits.plan.source)
+        del output
+        assert source() is None
+    finally:
+        gc.enable()
