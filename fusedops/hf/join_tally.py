@@ -18,8 +18,8 @@ class JoinTally:
             (self.joined if joined else self.apart)[kind] += 1
 
     def lines(self) -> list[str]:
-        lines = [
-            f"  {kind}: {sites} sites; {self.joined[kind]} calls joined, {self.apart[kind]} apart"
-            for kind, sites in sorted(self.sites.items())
-        ]
+        lines = []
+        for kind in sorted(self.sites + self.joined + self.apart):
+            sites = f"{self.sites[kind]} sites; " if kind in self.sites else ""
+            lines.append(f"  {kind}: {sites}{self.joined[kind]} calls joined, {self.apart[kind]} apart")
         return ["Joined within layers:", *lines] if lines else []

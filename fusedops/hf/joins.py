@@ -13,7 +13,7 @@ from fusedops.autograd.residual_norm import ResidualNormFunction
 from fusedops.autograd.rope import detach_without_grad
 from fusedops.nn.plain import shared_input_parameters
 
-from . import norm_probe, rope_probe
+from . import lora, norm_probe, rope_probe
 from .base import patch_of
 from .guards import unsupported, unsupported_mix
 from .join_tally import JoinTally
@@ -85,6 +85,10 @@ class Joins:
             return None
         self.tally.count("qkv", True)
         return call(SharedInputFunction, *cast_for_products(x, *parameters))
+
+    def linear(self, projection: Any, x: Any) -> Any:
+        """projection(x)."""
+        return lora.project(self.tally, projection, x)
 
 
 def _norm_call(module: Any, x: Any, *others: Any) -> _Norm | None:

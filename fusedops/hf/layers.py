@@ -4,9 +4,11 @@ from typing import Any
 
 from torch import nn
 
+from . import lora
 from .base import Survey, patch_of
 from .join_tally import JoinTally
 from .joins import Joins
+from .mlp import MLPPatch
 from .norm import NormPatch
 from .peephole import LEAST_PROJECTIONS, Children
 from .probe import UnrecognisedError, failures_as_unrecognised
@@ -50,12 +52,15 @@ def join_layers(model: nn.Module, tally: JoinTally, attention: bool) -> None:
     helpers = Joins(tally)
     survey = Survey(Tally(LayerPatch.kind, strict=False))
     for module in model.modules():
+        if isinstance(block := patch_of(module), MLPPatch):
+            block.joins = tally
         children = _children(module, attention)
-        if (children.norms or children.share_input) and not _is_model(module):
+        if (children.norms or children.share_input or children.may_adapt) and not _is_model(module):
             try:
                 tally.sites += _join(module, Plan(children, helpers), survey).sites
             except UnrecognisedError:
                 continue
+    del tally.sites[lora.KIND]  # Every projection is one, with an adapter or not.
 
 
 def _join(module: nn.Module, plan: Plan, survey: Survey) -> RebuiltForward:
@@ -83,7 +88,9 @@ def _children(module: nn.Module, attention: bool) -> Children:
             norms.add(name)
         elif isinstance(child._modules.get("base_layer", child), nn.Linear):
             projections.add(name)
-    return Children(frozenset(norms), frozenset(projections), attention and len(projections) >= LEAST_PROJECTIONS)
+    share_input = attention and len(projections) >= LEAST_PROJECTIONS
+    may_adapt = share_input or isinstance(patch_of(module), RoPEPatch)
+    return Children(frozenset(norms), frozenset(projections), share_input, may_adapt)
 
 
 def _is_model(module: nn.Module) -> bool:

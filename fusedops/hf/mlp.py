@@ -1,7 +1,7 @@
 """Gated MLPs.
 
 Plain projections make one `gated_mlp`. Any others are called as modules, so that adapters, hooks, quantisation and
-sharding keep working, and only the activation is fused.
+sharding keep working, and only the activation and plain LoRA are fused.
 """
 
 import functools
@@ -13,9 +13,10 @@ from torch import Tensor, nn
 import fusedops
 from fusedops.nn.plain import is_observed, mlp_weights
 
-from . import activation, probe
+from . import activation, lora, probe
 from .base import Patch, Survey
 from .guards import Settings, changed_setting, unsupported
+from .join_tally import JoinTally
 from .mlp_graph import read_structure
 from .probe import UnrecognisedError
 
@@ -25,6 +26,7 @@ _CHILDREN = ({"gate_proj", "up_proj", "down_proj"}, {"gate_up_proj", "down_proj"
 
 class MLPPatch(Patch):
     kind = "mlp"
+    joins = JoinTally()  # The report's takes its place. This one serves a model that was pickled without any.
 
     def __init__(self, module: nn.Module, survey: Survey) -> None:
         self.input_name = probe.input_name(module)
@@ -65,7 +67,10 @@ class MLPPatch(Patch):
             self.tally.count_fused()
             return y
         hidden = self._packed(module, x) if len(self.inputs) == 1 else self._separate(module, x)
-        return getattr(module, self.down)(hidden)
+        return self._project(module, self.down, hidden)
+
+    def _project(self, module: nn.Module, name: str, x: Any) -> Any:
+        return lora.project(self.joins, getattr(module, name), x)
 
     def _child_needed(self, child: nn.Module | None) -> str | None:
         if child is None or type(child) is not self.child_type:
@@ -90,10 +95,10 @@ class MLPPatch(Patch):
 
     def _separate(self, module: nn.Module, x: Any) -> Tensor:
         # In the stock order, so that adapters with dropout draw the same random numbers.
-        return self._combine(module, getattr(module, self.inputs[0])(x), getattr(module, self.inputs[1])(x))
+        return self._combine(module, self._project(module, self.inputs[0], x), self._project(module, self.inputs[1], x))
 
     def _packed(self, module: nn.Module, x: Any) -> Tensor:
-        both = getattr(module, self.inputs[0])(x)
+        both = self._project(module, self.inputs[0], x)
         if self.gate_first and unsupported(both) is None and both.shape[-1] % 2 == 0:
             self.tally.count_fused()
             return fusedops.packed_gated_activation(both, self.activation)

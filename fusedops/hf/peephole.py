@@ -28,6 +28,7 @@ class Children(NamedTuple):
     norms: frozenset[str]  # patched as RMSNorms
     projections: frozenset[str]
     share_input: bool  # whether projections of one input are to be joined
+    may_adapt: bool  # whether projections are to be called through the helper that fuses their adapters
 
 
 def rewrite(
@@ -46,6 +47,8 @@ def rewrite(
             while index < len(block):
                 rule(block, index)
                 index += 1
+    if children.may_adapt:
+        rules.adapters(definition)
     return rules.sites
 
 
@@ -139,6 +142,13 @@ class _Rules:
         modules = ", ".join(ast.unparse(call.func) for _, call in calls)
         block[index:index] = statements(f"_fusedops_projected = {HELPERS}.project({x}, {modules})", block[index])
         self.sites["qkv"] += 1
+
+    def adapters(self, definition: ast.FunctionDef) -> None:
+        """self.projection(x), wherever it stands."""
+        for node in list(ast.walk(definition)):
+            if self._calls(node, self.children.projections):
+                node.func, node.args = expression(f"{HELPERS}.linear", node), [node.func, *node.args]
+                self.sites["lora"] += 1
 
     def _alias(self, block: list[ast.stmt], index: int, x: str) -> str | None:
         match block[index : index + 1]:

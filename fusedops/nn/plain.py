@@ -35,7 +35,7 @@ def is_plain(tensor: object) -> TypeGuard[Tensor]:
     return (type(tensor) is nn.Parameter or type(tensor) is Tensor) and tensor.layout == torch.strided
 
 
-def _is_plain_linear(module: nn.Module | None) -> TypeGuard[nn.Linear]:
+def is_plain_linear(module: nn.Module | None) -> TypeGuard[nn.Linear]:
     return type(module) is nn.Linear and nn.Linear.forward is _LINEAR_FORWARD and not is_observed(module)
 
 
@@ -43,7 +43,7 @@ def plain_weights(*projections: nn.Module | None) -> list[Tensor] | None:
     """Their weights, if calling each would do nothing but multiply by it."""
     weights = []
     for projection in projections:
-        if not _is_plain_linear(projection):
+        if not is_plain_linear(projection):
             return None
         parameters = projection._parameters
         weight = parameters.get("weight")
@@ -76,7 +76,7 @@ def shared_input_parameters(x: object, *projections: Any) -> list[Tensor | None]
     parameters: list[Tensor | None] = []
     for projection in projections:
         own = projection._parameters
-        if not _is_plain_linear(projection) or own.get("weight") is None or "bias" not in own:
+        if not is_plain_linear(projection) or own.get("weight") is None or "bias" not in own:
             return None
         parameters += [own["weight"], own["bias"]]
     return parameters

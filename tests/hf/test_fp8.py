@@ -102,7 +102,14 @@ def test_the_head_and_the_routers_stay(model_type):
 def test_the_report():
     model = tiny()
     report = fusedops.patch(model, fp8=DELAYED, strict=True)
-    assert report.counts == {"mlp": LAYERS, "rope": LAYERS, "norm": 2 * LAYERS + 1, "moe": 0, "loss": 1, "fp8": 7 * LAYERS}
+    assert report.counts == {
+        "mlp": LAYERS,
+        "rope": LAYERS,
+        "norm": 2 * LAYERS + 1,
+        "moe": 0,
+        "loss": 1,
+        "fp8": 7 * LAYERS,
+    }
     with pytest.raises(PatchError, match=r"fp8: strict=True.*float64"):
         model.model.layers[0].self_attn.q_proj.double()(torch.ones(64, dtype=torch.float64))
     assert "fp8" not in fusedops.patch(model).counts

@@ -127,7 +127,7 @@ def test_lora_keeps_all_but_the_projections_joined(device):
     stock, model, report = twins(peft.get_peft_model(tiny("qwen3", device), config).train(), strict=True)
     assert_same(step(model, device), step(stock, device))
     # The first layer's input needs no gradient.
-    assert report.joins.joined == {"add_norm": LAYERS, "norm_rope": LAYERS, "residual_norm": LAYERS - 1}
+    assert report.joins.joined == {**each(["add_norm", "norm_rope"]), "residual_norm": LAYERS - 1, "lora": 7 * LAYERS}
 
 
 @pytest.mark.parametrize("trained", ["k_proj.weight", "v_proj.bias", "q_norm", "input_layernorm", "embed_tokens"])

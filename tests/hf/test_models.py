@@ -40,7 +40,13 @@ MODELS = {
 def test_loss_and_gradients_match_stock(name, device):
     model_type, changes, mlps, ropes, norms = MODELS[name]
     stock, model, report = twins(tiny(model_type, device, **changes), strict=True)
-    assert report.counts == {"mlp": mlps * LAYERS, "rope": ropes * LAYERS, "norm": norms * LAYERS + 1, "moe": 0, "loss": 1}
+    assert report.counts == {
+        "mlp": mlps * LAYERS,
+        "rope": ropes * LAYERS,
+        "norm": norms * LAYERS + 1,
+        "moe": 0,
+        "loss": 1,
+    }
     exact = step(stock, device)
     assert_same(step(model, device), exact)
 

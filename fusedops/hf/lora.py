@@ -1,0 +1,111 @@
+"""PEFT's plain LoRA layer as one op. Patched blocks ask at every call, so it may be added before or after the patch."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from fusedops.autograd.backend import DIRECT, backend_of
+from fusedops.autograd.function import cast_for_products
+from fusedops.autograd.lora import lora_linear
+from fusedops.nn.plain import is_observed, is_plain_linear, plain_weights
+
+from .guards import unsupported, unsupported_mix
+from .join_tally import JoinTally
+from .probe import UnrecognisedError, failures_as_unrecognised, neutral_state
+
+KIND = "lora"
+
+_known_forwards: dict[Any, bool] = {}
+
+
+def project(tally: JoinTally, layer: Any, x: Any) -> Any:
+    """layer(x)."""
+    if type(layer) is nn.Linear or is_dynamo_compiling() or not _is_lora(type(layer)):
+        return layer(x)
+    y = _fused(layer, x)
+    tally.count(KIND, y is not None)
+    return layer(x) if y is None else y
+
+
+@functools.cache
+def _is_lora(layer_type: type) -> bool:
+    return (layer_type.__module__, layer_type.__name__) == ("peft.tuners.lora.layer", "Linear")
+
+
+def _fused(layer: Any, x: Any) -> Tensor | None:
+    name = _sole_adapter(layer)
+    children = layer._modules
+    if name is None or is_observed(layer) or not is_plain_linear(base := children["base_layer"]):
+        return None
+    down, dropout = children["lora_A"][name], children["lora_dropout"][name]
+    adapter, scale = plain_weights(down, children["lora_B"][name]), layer.scaling[name]
+    weight, bias = base.weight, base.bias
+    frozen = [weight] if bias is None else [weight, bias]
+    if adapter is None or not isinstance(scale, int | float) or not _suit_kernels(x, frozen, *adapter):
+        return None
+    if not _follows_formula(layer, name):
+        return None
+    a, b = adapter
+    low = None if _passes_through(dropout) else down(dropout(x.to(a.dtype)))  # The stock call draws the stock mask.
+    return lora_linear(*cast_for_products(x, weight, bias), a if low is None else None, low, b, scale)
+
+
+def _sole_adapter(layer: Any) -> str | None:
+    """Its name, if just one is applied, and that is no variant such as DoRA."""
+    if layer.disable_adapters or layer.merged or not getattr(layer, "cast_input_dtype_enabled", True):
+        return None
+    names = [name for name in layer.active_adapters if name in layer.lora_A]
+    if len(names) != 1 or names[0] in getattr(layer, "lora_variant", ()) or layer.use_dora.get(names[0]):
+        return None
+    return names[0]
+
+
+def _suit_kernels(x: Any, frozen: list[Tensor], a: Tensor, b: Tensor) -> bool:
+    if unsupported(x, *frozen, a, b) or unsupported_mix(x, *frozen) or backend_of(x) is not DIRECT:
+        return False
+    if any(each.requires_grad for each in frozen):
+        return False
+    weight = frozen[0]
+    if x.shape[-1:] != weight.shape[1:] or (b.shape[0], a.shape[-1]) != weight.shape or a.shape[0] != b.shape[-1]:
+        return False
+    # fp16 has too little range to hold the parts of an fp32 value.
+    exact = b.dtype is x.dtype or (x.dtype is torch.bfloat16 and b.dtype is torch.float32)
+    return a.dtype is b.dtype and (exact or torch.is_autocast_enabled(x.device.type))
+
+
+def _passes_through(dropout: nn.Module) -> bool:
+    idle = type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not (dropout.training and dropout.p))
+    return idle and not is_observed(dropout)
+
+
+def _follows_formula(layer: Any, name: str) -> bool:
+    """Tried once for each forward that the class has had, since releases of PEFT and other libraries change it."""
+    forward = type(layer).forward
+    if forward not in _known_forwards:
+        try:
+            with neutral_state(), torch.no_grad(), failures_as_unrecognised():
+                _known_forwards[forward] = _passes_trial(layer, name)
+        except UnrecognisedError:
+            _known_forwards[forward] = False
+    return _known_forwards[forward]
+
+
+def _passes_trial(layer: Any, name: str) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    x, weight, a, b = (torch.randn(shape, generator=generator) for shape in ((3, 5), (4, 5), (2, 5), (4, 2)))
+    stand_in = copy.copy(layer)
+    children = {"lora_A": _holding(a), "lora_B": _holding(b), "lora_dropout": nn.Tanh()}
+    tables = {key: nn.ModuleDict({name: child}) for key, child in children.items()}
+    vars(stand_in).update(_modules={**layer._modules, **tables, "base_layer": _holding(weight)}, scaling={name: 1.5})
+    ours = lora_linear(x, weight, None, None, stand_in.lora_A[name](x.tanh()), b, 1.5)
+    return torch.allclose(type(layer).forward(stand_in, x), ours, rtol=1e-4, atol=1e-5)
+
+
+def _holding(weight: Tensor) -> nn.Linear:
+    linear = nn.Linear(*reversed(weight.shape), bias=False, device="meta")
+    linear.weight = nn.Parameter(weight)
+    return linear
