@@ -97,7 +97,7 @@ def _norm_call(module: Any, x: Any, *others: Any) -> _Norm | None:
     if not isinstance(patch, NormPatch) or not patch.is_whole_call(module):
         return None
     served = patch.serve(module, x, *others)
-    if isinstance(served, str) or served[0].op != "rms_norm":
+    if isinstance(served, str) or served[0].op != "rms_norm" or (patch.contiguous and not x.is_contiguous()):
         return None
     formula, dtype, parameters = served
     return _Norm(formula, dtype, parameters[0] if parameters else None, patch.tally)

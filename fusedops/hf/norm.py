@@ -14,6 +14,7 @@ from .probe import UnrecognisedError
 
 class NormPatch(Patch):
     kind = "norm"
+    contiguous = False  # for models that were pickled without it
 
     def __init__(self, module: nn.Module, survey: Survey) -> None:
         self.input_name = probe.input_name(module)
@@ -22,6 +23,7 @@ class NormPatch(Patch):
         self.shapes = tuple(finding.shapes.items())
         self.width = finding.width
         self.cases = finding.cases
+        self.contiguous = finding.contiguous
         for dtype in {parameter.dtype for parameter in module.parameters()}.intersection(DTYPES):
             if (dtype, dtype, None) not in self.cases:
                 raise UnrecognisedError(f"in {dtype} it rounds where no kernel does")
@@ -45,7 +47,7 @@ class NormPatch(Patch):
             return self.fall_back(served, module, args, kwargs)
         formula, dtype, parameters = served
         self.tally.count_fused()
-        y = norm_probe.apply(formula, x, *parameters)
+        y = norm_probe.apply(formula, x.contiguous() if self.contiguous else x, *parameters)
         # Under CUDA's autocast our LayerNorm gives fp32, as torch's does; one written out by hand may cast back.
         return y if y.dtype == dtype else y.to(dtype)
 

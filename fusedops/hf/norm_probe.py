@@ -48,6 +48,7 @@ class Finding(NamedTuple):
     width: int | None  # None: any
     cases: dict[Case, tuple[Formula, torch.dtype]]  # with the result's dtype; a case that is missing falls back
     read: set[str]
+    contiguous: bool  # whether its result is, where the kernels' would be laid out as a transposed input is
 
 
 def examine(module: nn.Module) -> Finding:
@@ -66,7 +67,8 @@ def examine(module: nn.Module) -> Finding:
     for case in itertools.product(DTYPES, DTYPES if shapes else [None], (None, "cpu", "cuda")):
         if (match := trial.match(formulas, case)) is not None:
             cases[case] = match
-    return Finding(shapes, width, cases, trial.read)
+    transposed = probe.noise((3, 2, trial.width), 0).transpose(0, 1)
+    return Finding(shapes, width, cases, trial.read, trial.stock(transposed, *trial.parameters).is_contiguous())
 
 
 class _NormOperations(probe.OnlyOperations):

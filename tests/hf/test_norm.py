@@ -194,3 +194,12 @@ def test_a_device_with_no_kernels():
     _, norm, report = twins(LlamaRMSNorm(WIDTH).to("meta"))
     assert norm(torch.empty(2, WIDTH, device="meta")).is_meta
     assert calls(report) == {"norm": (0, 1)}
+
+
+@pytest.mark.parametrize("name", [*RMS_NORMS, *OTHERS])
+def test_a_transposed_input_gives_a_result_laid_out_as_stocks(name, device):
+    """Idefics 3 calls `view` on it."""
+    stock, module, report = twins((RMS_NORMS | OTHERS)[name]().to(device))
+    for x in torch.randn(5, 3, WIDTH, device=device).transpose(0, 1), torch.randn(3, WIDTH, 5, device=device).mT:
+        assert module(x).is_contiguous() or not stock(x).is_contiguous()
+    assert_all_fused(report, passes=2)
