@@ -41,6 +41,13 @@ class BoundForward:
         return inspect.signature(self.patch.inner or MethodType(type(module).forward, module))
 
     @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """accelerate follows these to take its mixed precision off, and binds the last one to the model."""
+        if self.patch.inner is None:
+            raise AttributeError("__wrapped__")
+        return self.patch.inner
+
+    @property
     def __func__(self) -> Callable[..., Any]:
         if self.patch.inner is not None:  # That one is bound to this model for good.
             raise AttributeError("__func__")

@@ -72,7 +72,16 @@ class HeadPatch(Patch):
 
 def head_of(model: Any) -> nn.Module | None:
     head = model.get_output_embeddings()
-    return head if isinstance(head, nn.Module) else model._modules.get("lm_head")
+    head = head if isinstance(head, nn.Module) else model._modules.get("lm_head")
+    return _active_copy(head) if head is not None and "modules_to_save" in head._modules else head
+
+
+def _active_copy(wrapper: Any) -> nn.Module:
+    """The head to which PEFT's `modules_to_save` passes a call."""
+    if has_hooks(wrapper):
+        return wrapper
+    copies, names = wrapper.modules_to_save, () if wrapper.disable_adapters else wrapper.active_adapters
+    return copies[names[0]] if names and names[0] in copies else wrapper.original_module
 
 
 def take_head(head: nn.Module | None, tally: Tally) -> str | None:

@@ -114,7 +114,7 @@ def flat(logits, labels, **options):
 def in_place(logits, labels):
     view = logits.view(-1, VOCAB)
     logits[..., 0] = -9.0
-    return flat(view, labels)
+    return cross_entropy(view, labels.view(-1))
 
 
 def written_after_scaling(logits, labels):
@@ -132,7 +132,7 @@ WAYS = {
     "padded vocabulary": (lambda x, y: flat(x[..., :50], y % 50), 1, 0),
     "smoothed, by token": (lambda x, y: flat(x, y, label_smoothing=0.1, reduction="none").square().sum(), 1, 0),
     "z-loss": (lambda x, y: flat(x, y) + x.logsumexp(-1).square().mean(), 1, 1),
-    "two caps": (lambda x, y: flat(x.tanh().tanh(), y), 0, 2),
+    "two caps": (lambda x, y: flat(x.tanh().tanh(), y), 0, 1),
     "last columns": (lambda x, y: flat(x[..., 46:], y % 50), 0, 1),
     "negated": (lambda x, y: flat(x * -1, y), 0, 1),
     "class weights": (lambda x, y: flat(x, y, weight=torch.arange(VOCAB).to(x.device).float()), 0, 1),
@@ -212,11 +212,11 @@ def test_a_head_that_must_be_called(reason, patch_first, device):
 
 def test_real_logits_get_no_fp32_copy():
     stock, model, _ = twins(small(dtype=torch.bfloat16, vocab_size=8192), **LOSS_ONLY)
-    model.lm_head.register_forward_hook(lambda *args: None)
-    ids = tokens(shape=(2, 32))
+    ids, logits = tokens(shape=(2, 32)), torch.randn(2, 32, 8192, dtype=torch.bfloat16)
+    stock.lm_head.forward = model.lm_head.forward = lambda x: logits  # A bf16 product may have fp32 scratch of its own.
     with torch.no_grad():
-        assert peak_cpu_bytes(lambda: model(ids, labels=ids)) < 1.5 * ids.numel() * 8192 * 2
-        assert peak_cpu_bytes(lambda: stock(ids, labels=ids)) > 3 * ids.numel() * 8192 * 2
+        assert peak_cpu_bytes(lambda: model(ids, labels=ids)) < logits.nbytes / 2
+        assert peak_cpu_bytes(lambda: stock(ids, labels=ids)) > 3 * logits.nbytes
 
 
 def test_a_new_head_is_fused_too(device):

@@ -78,6 +78,19 @@ def test_accelerates_mixed_precision(patch_first, accelerator):
 
 
 @pytest.mark.parametrize("patch_first", [False, True])
+def test_accelerate_takes_its_mixed_precision_off(patch_first, accelerator):
+    model = small()
+    expected = train_step(model)
+    for action in (accelerator.prepare, fusedops.patch)[:: -1 if patch_first else 1]:
+        action(model)
+    accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    assert_same(train_step(model), expected)
+    report = fusedops.patch(model, strict=True)
+    assert_same(train_step(model), expected)
+    assert losses(report) == (1, 0, 0)
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
 @pytest.mark.parametrize("offload", [False, True])
 def test_device_hooks(offload, patch_first, device):
     model = small(device=device)
@@ -101,7 +114,7 @@ def test_device_hooks(offload, patch_first, device):
     [
         ({"target_modules": ["q_proj"]}, 0),
         ({"target_modules": ["q_proj", "lm_head"]}, 1),
-        ({"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}, 1),
+        ({"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}, 0),
     ],
 )
 def test_lora(options, built, patch_first, device):
@@ -116,6 +129,10 @@ def test_lora(options, built, patch_first, device):
     report = report or fusedops.patch(model, **LOSS_ONLY)
     assert_same(train_step(model, device), train_step(stock, device))
     assert (report.counts["loss"], *losses(report)) == (1, 1, 0, built)
+    ids = tokens(device)
+    with model.disable_adapter(), stock.disable_adapter():
+        assert_same(*({"loss": each(ids, labels=ids).loss} for each in (model, stock)))
+    assert losses(report) == (2, 0, 2 * built)
 
 
 def test_vision_language_model(device):
