@@ -11,6 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 import fusedops
 from fusedops import fp8
 from fusedops.hf import PatchError
+from fusedops.hf.base import patch_of
 from tests.support.accuracy import assert_same_results
 from tests.support.fp8_reference import RECIPES, Reference, assert_expected
 from tests.support.memory import recorded_launches
@@ -92,7 +93,7 @@ def test_the_head_and_the_routers_stay(model_type):
     ]
     assert len(stay) == 1 + LAYERS * {"llama": 0, "qwen2_moe": 2}.get(model_type, 1)
     for name, module in stay:
-        assert "forward" not in vars(module)
+        assert patch_of(module).fp8 is None if name == "lm_head" else "forward" not in vars(module)
         if isinstance(module, torch.nn.Linear):
             assert ("head" if name == "lm_head" else "router") in kept.pop(name)
     assert all("experts are not patched" in reason for reason in kept.values())
