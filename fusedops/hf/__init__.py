@@ -44,7 +44,7 @@ def patch(
     fp8: Recipe | None = None,
     strict: bool = False,
 ) -> Report:
-    """Make the gated MLPs, rotary embeddings, norms, experts and loss of `model`, or of one block, run on fused kernels.
+    """Make the gated MLPs, rotary embeddings, norms, experts and loss of a model or a block run on fused kernels.
 
     Only these instances change: no class, global or parameter does. A block that is not recognised stays as it is,
     and a call that the kernels cannot serve runs the block's own code; the report lists both. With `strict`, either

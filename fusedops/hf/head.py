@@ -85,7 +85,7 @@ def _active_copy(wrapper: Any) -> nn.Module:
 
 
 def take_head(head: nn.Module | None, tally: Tally) -> str | None:
-    """Patch `head` unless it is patched, or say why not. Resizing the vocabulary or merging adapters gives a new one."""
+    """Patch `head` unless it is patched, or say why not. Resizing or merging adapters gives a model a new head."""
     if head is not None and isinstance(patch_of(head), HeadPatch):
         return None
     if head is None or type(head).forward is not nn.Linear.forward or patch_of(head) is not None:
