@@ -66,6 +66,12 @@ def _setting(op, contender):
     return op.variants[contender].context() if contender in op.variants else contextlib.nullcontext()
 
 
+def _crowding(case, device):
+    if not case.crowded or device != "cuda":
+        return contextlib.nullcontext()
+    return importlib.import_module("benchmarks.busy").busy_multiprocessors()
+
+
 @contextlib.contextmanager
 def _reporting_failure(result, contender):
     try:
@@ -142,7 +148,7 @@ def _take_turns(case, entrants, device, rounds, result):
         # In a new order each time: a card at its power limit runs faster after a contender that let it rest.
         for contender, (_, step, calls) in order.sample(list(entrants.items()), len(entrants)):
             if contender not in result.errors:
-                with _reporting_failure(result, contender), _setting(case.op, contender):
+                with _reporting_failure(result, contender), _setting(case.op, contender), _crowding(case, device):
                     samples[contender].append(timing.time_batch(step, calls, device, lead_in))
 
     for contender, times in samples.items():

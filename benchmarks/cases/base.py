@@ -74,6 +74,7 @@ class Case:
     host_bound: bool = False  # Host timings swing, so these get many more rounds.
     without: tuple = ()  # Contenders that this case leaves out.
     rounds: int | None = None  # By default the runner chooses.
+    crowded: bool = False  # Another stream keeps some of the GPU busy during the rounds.
     title: str | None = None  # Its label in the chart.
 
 

@@ -89,6 +89,8 @@ CASES = [
     Case("experts qwen3", EXPERTS, 16384, _QWEN3, (Speedup(1.5), Memory(1.05))),
     Case("experts fine-grained", EXPERTS, 24576, _FINE, (Speedup(1.8), Memory(1.05))),
     Case("experts skewed", EXPERTS, 16384, {**_QWEN3, "skewed": True}, without=("portable",)),
+    Case("experts busy qwen3", EXPERTS, 16384, _QWEN3, without=("portable",), crowded=True),
+    Case("experts busy mixtral", EXPERTS, 8192, MIXTRAL, without=("portable",), crowded=True),
     *(_against_default(f"tokens {tokens}", tokens) for tokens in (1, 16, 256, 4096)),
     *(_against_default(f"decode {tokens}", tokens, DECODE) for tokens in (1, 16)),
     _against_default("decode 256", 256, DECODE, without=("bmm",)),  # That copies a weight for each slot: 18 GiB.
