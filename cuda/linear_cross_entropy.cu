@@ -39,13 +39,32 @@ static bool run_softmax(const head_loss_args &args, const fo_head_chunk &chunk, 
   return scaled;
 }
 
+// The label's term dwarfs the others, and each one that is added after it is rounded to its size. That shows in fp32,
+// where the sum is therefore made from shorter ones.
+static int64_t classes_a_sum(const fo_head_chunk &chunk) {
+  constexpr int64_t most_sums = 32;
+  int64_t classes = chunk.weight.shape[0];
+  return chunk.weight.dtype != FO_F32 || chunk.tf32 ? classes : fo_ceil_div(classes, most_sums * PACKET) * PACKET;
+}
+
 static void form_dhidden(const fo_head_chunk &chunk, const fo_gpu *gpu) {
   if (tries_hopper(gpu) && dhidden_parts_on_hopper(chunk, gpu)) {
     return combine_parts(chunk, (int)chunk.parts.shape[0], gpu);
   }
   fo_tensor part = fo_group_part(&chunk.parts, 0);
   part.shape[0] = chunk.factors.shape[0];
-  multiply_densely(chunk, {.x = chunk.factors, .weight = fo_transposed(&chunk.weight, 0), .y = part}, gpu);
+  fo_tensor weight = fo_transposed(&chunk.weight, 0);
+  int64_t classes = weight.shape[1], step = classes_a_sum(chunk);
+  for (int64_t first = 0; first < classes; first += step) {
+    int64_t count = fo_min(step, classes - first);
+    dense_product_args product = {
+        .x = fo_columns(&chunk.factors, first, count),
+        .weight = fo_columns(&weight, first, count),
+        .y = part,
+        .accumulate = first > 0,
+    };
+    multiply_densely(chunk, product, gpu);
+  }
   combine_parts(chunk, 1, gpu);
 }
 

@@ -67,6 +67,13 @@ def test_a_long_sum_of_tokens(kernel_device, reduction):
     check(CROSS_ENTROPY, sample(100_003, 4, torch.bfloat16, kernel_device), reduction=reduction)
 
 
+def test_full_smoothing_keeps_the_labels_small_gradient(kernel_device):
+    """It is p - 1 / classes, which the way through p - 1 would round at the size of 1."""
+    inputs = {"logits": torch.randn(40, 8200, device=kernel_device, requires_grad=True)}
+    inputs["labels"] = torch.arange(40, device=kernel_device)
+    check(CROSS_ENTROPY, inputs, reduction="none", label_smoothing=1.0)
+
+
 @pytest.mark.parametrize("seed", range(27))
 def test_any_layout(kernel_device, seed):
     draw = Draw(seed, kernel_device)

@@ -24,7 +24,7 @@ typedef struct {
 #define LOSS_SETTINGS_OF(args) \
   { (args)->ignore_index, (args)->label_smoothing, (args)->softcap, (args)->logit_scale, (args)->z_loss }
 
-// `normalisers` holds max(z) and log(sum(exp(z - max(z)))): their sum would lose the second beside a large first.
+// `normalisers` holds max(z) and sum(exp(z - max(z))) - 1: the logsumexp would lose the second beside a large first.
 #define CROSS_ENTROPY_FORWARD(ARG)                \
   ARG(IN, logits, "T", "... classes")             \
   ARG(IN, labels, "i", "tokens")                  \

@@ -128,14 +128,15 @@ typedef struct {
 
 typedef struct {
   float peak, log_sum;
+  float excess;      // the sum of shares, less the peak's 1; both the sum and its log come from it accurately
   float mean_depth;  // weighted by p, so that entropy = log_sum - mean_depth
 } fo_softmax;
 
 FO_INLINE fo_softmax fo_softmax_of(fo_row_sums sums, fo_row_label label) {
   float depth = label.label < 0 ? -INFINITY : sums.label_z - sums.peak;
   float share = fo_share(depth), sum = sums.shares + share;
-  float log_sum = depth == 0.0f ? log1pf(sums.shares) : logf(sum);
-  return (fo_softmax){sums.peak, log_sum, (sums.weighted + share * fo_finite_depth(depth)) / sum};
+  float excess = depth == 0.0f ? sums.shares : sum - 1.0f;
+  return (fo_softmax){sums.peak, log1pf(excess), excess, (sums.weighted + share * fo_finite_depth(depth)) / sum};
 }
 
 FO_INLINE float fo_row_loss(const fo_logit_rows *rows, fo_row_sums sums, fo_softmax softmax) {
@@ -150,7 +151,8 @@ FO_INLINE float *fo_normaliser(const fo_logit_rows *rows, int64_t token, int whi
 }
 
 FO_INLINE fo_softmax fo_load_softmax(const fo_logit_rows *rows, int64_t token) {
-  return (fo_softmax){*fo_normaliser(rows, token, 0), *fo_normaliser(rows, token, 1), 0.0f};
+  float excess = *fo_normaliser(rows, token, 1);
+  return (fo_softmax){*fo_normaliser(rows, token, 0), log1pf(excess), excess, 0.0f};
 }
 
 FO_INLINE void fo_store_row_results(const fo_logit_rows *rows, fo_row_label label, fo_row_sums sums, fo_softmax softmax,
@@ -163,24 +165,23 @@ FO_INLINE void fo_store_row_results(const fo_logit_rows *rows, fo_row_label labe
   }
   if (!fo_given(&rows->normalisers)) return;
   *fo_normaliser(rows, label.token, 0) = label.ignored ? 0.0f : softmax.peak;
-  *fo_normaliser(rows, label.token, 1) = label.ignored ? 0.0f : softmax.log_sum;
+  *fo_normaliser(rows, label.token, 1) = label.ignored ? 0.0f : softmax.excess;
 }
 
-// dlogit = slope * (share * (per_share + per_depth * depth) - uniform), less slope * (dloss - smoothed) at the label.
+// dlogit = slope * (share * (per_share + per_depth * depth) - uniform), less slope * on_label at the label.
 typedef struct {
   float peak, log_sum;
-  float dloss;      // times the map's scale, as are the rest
+  float on_label;   // what label smoothing leaves of dloss; times the map's scale, as are the rest
   float per_share;  // everything that is proportional to p
-  float extra;      // the part of `per_share` that comes from z_loss and the entropy
+  float extra;      // the part of `per_share` that is not `on_label`'s
   float per_depth;  // from the entropy
   float uniform;    // from label smoothing, for every class
-  float smoothed;   // what label smoothing takes off the label
 } fo_row_gradient;
 
 FO_INLINE fo_row_gradient fo_row_gradient_of(const fo_logit_rows *rows, fo_row_label label, fo_softmax softmax) {
   const fo_loss_settings *settings = &rows->settings;
   float dloss = label.label < 0 ? NAN : settings->logit_scale * fo_incoming_at(&rows->incoming, label.token);
-  float inverse_sum = expf(-softmax.log_sum), extra = 0.0f, per_depth = 0.0f;
+  float inverse_sum = 1.0f / (1.0f + softmax.excess), extra = 0.0f, per_depth = 0.0f;
   if (settings->z_loss > 0.0f) extra = dloss * (2.0f * settings->z_loss * (softmax.peak + softmax.log_sum));
   if (fo_given(&rows->dentropy)) {
     // log(p) + entropy = depth - mean_depth
@@ -192,12 +193,11 @@ FO_INLINE fo_row_gradient fo_row_gradient_of(const fo_logit_rows *rows, fo_row_l
   return (fo_row_gradient){
       .peak = softmax.peak,
       .log_sum = softmax.log_sum,
-      .dloss = dloss,
+      .on_label = dloss * (1.0f - settings->label_smoothing),
       .per_share = (dloss + extra) * inverse_sum,
-      .extra = extra * inverse_sum,
+      .extra = (smoothed + extra) * inverse_sum,
       .per_depth = per_depth,
       .uniform = smoothed / (float)rows->logits.shape[1],
-      .smoothed = smoothed,
   };
 }
 
@@ -211,9 +211,8 @@ FO_INLINE float fo_class_gradient(const fo_row_gradient *row, bool plain, fo_map
 // p - 1 comes from log(p), since p itself may have rounded to 1.
 FO_INLINE float fo_label_gradient(const fo_row_gradient *row, fo_mapped_logit logit) {
   float depth = logit.z - row->peak;
-  float rest =
-      fo_share(depth) * (row->extra + row->per_depth * fo_finite_depth(depth)) + (row->smoothed - row->uniform);
-  return logit.slope * (row->dloss * expm1f(depth - row->log_sum) + rest);
+  float rest = fo_share(depth) * (row->extra + row->per_depth * fo_finite_depth(depth)) - row->uniform;
+  return logit.slope * (row->on_label * expm1f(depth - row->log_sum) + rest);
 }
 
 // The end of `reduce_losses`. With no token counted, the mean is 0 / 0.

@@ -14,7 +14,7 @@ from fusedops.ops.loss_options import Options, by_token, token_results
 TRAINED_CHUNK, FROZEN_CHUNK = 4096, 2048
 
 _FACTOR_COLUMNS, _SUM_COLUMNS, _SPARE_SUMS = 64, 128, 2  # as in csrc/ops/linear_cross_entropy.h
-_TILE_ROWS, _TILE_COLUMNS, _BUSY_TILES = 128, 256, 512
+_TILE_ROWS, _TILE_COLUMNS, _BUSY_TILES = 128, 256, 256
 _MOST_SPLITS, _LEAST_SPLIT_CLASSES = 32, 2048
 
 Gradients = tuple[Array | None, Array | None, Array | None]  # (dhidden, dweight, dbias)

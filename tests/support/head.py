@@ -54,7 +54,12 @@ def trained_only(inputs, names):
 
 def logits_of(hidden, weight, bias):
     """From a matrix: for other layouts, `F.linear` may round once more before it adds the bias."""
-    logits = F.linear(hidden.reshape(-1, hidden.shape[-1]), weight, bias)
+    rows, (classes, width) = hidden.reshape(-1, hidden.shape[-1]), weight.shape
+    logits = F.linear(rows, weight, bias)
+    if logits.is_cuda and logits.itemsize == 2 and classes % 8 and not width % 8:
+        # For such a vocabulary cuBLAS may round each part of a sum, too. With whole packets it rounds once.
+        padded = F.pad(weight, (0, 0, 0, -classes % 8)), None if bias is None else F.pad(bias, (0, -classes % 8))
+        logits.detach().copy_(F.linear(rows, *padded).detach()[:, :classes])
     return logits.reshape(*hidden.shape[:-1], weight.shape[0])
 
 

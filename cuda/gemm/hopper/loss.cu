@@ -1,9 +1,7 @@
 // The fused loss's three products on the Hopper kernel, which reads on the device how many of a chunk's rows count.
-#include <stdlib.h>
 #include "gemm/hopper.h"
 #include "gemm/hopper/kernel.cuh"
 #include "products.h"
-#define KNOB(name, usual) (getenv(name) ? atoi(getenv(name)) : (usual))
 
 static bool set_counted_left(const fo_tensor &matrix, const int32_t *count, gemm_problem *problem) {
   problem->any_classes = true;
@@ -14,8 +12,10 @@ static bool set_logits(const fo_head_chunk &chunk, const fo_tensor &bias, const 
   problem->out_rows = (uint32_t)chunk.factors.shape[0];
   fo_tensor padded = chunk.factors;
   padded.shape[1] = fo_ceil_div(padded.shape[1], FO_FACTOR_COLUMNS) * FO_FACTOR_COLUMNS;
+  fo_tensor biases = fo_given(&bias) ? fo_as_one_group(&bias) : bias;
+  biases.shape[1] = padded.shape[1];  // The kernel reads no further than the last class.
   return set_counted_left(chunk.packed, count, problem) && set_weights(fo_as_one_group(&chunk.weight), NULL, problem) &&
-         view_bias(fo_given(&bias) ? fo_as_one_group(&bias) : bias, problem) && view_rows(padded, &problem->out);
+         view_bias(biases, problem) && view_rows(padded, &problem->out);
 }
 
 bool logits_on_hopper(const fo_head_chunk &chunk, const fo_tensor &bias, const int32_t *count, const fo_gpu *gpu) {
@@ -29,7 +29,7 @@ bool exponentials_on_hopper(const fo_head_chunk &chunk, const fo_tensor &bias, c
   if (!set_logits(chunk, bias, chunk.count, &problem)) return false;
   if (!stored) problem.out = {};
   return launch_tiles(hopper_gemm<FO_BF16, 256, EXPONENTIALS>, hopper_gemm<FO_BF16, 128, EXPONENTIALS>, true, problem,
-                      {0, KNOB("C1", 0), KNOB("B1", 0)}, gpu);
+                      {}, gpu);
 }
 
 bool dhidden_parts_on_hopper(const fo_head_chunk &chunk, const fo_gpu *gpu) {
@@ -42,7 +42,7 @@ bool dhidden_parts_on_hopper(const fo_head_chunk &chunk, const fo_gpu *gpu) {
   // The blocks of a cluster keep step, so all splits are equally deep. What lies past the last class loads as zeros.
   problem.depth = (int)fo_ceil_div(problem.depth, (int64_t)problem.splits * BOX) * BOX;
   problem.out_group_pitch = chunk.parts.strides[0] * (int64_t)sizeof(float);
-  return launch_gemm<STORE_SPLITS>(problem, weight.dtype, {0, KNOB("C2", 0), KNOB("B2", 0)}, gpu);
+  return launch_gemm<STORE_SPLITS>(problem, weight.dtype, {}, gpu);
 }
 
 bool dweight_on_hopper(const fo_head_chunk &chunk, const fo_gpu *gpu) {
@@ -50,5 +50,5 @@ bool dweight_on_hopper(const fo_head_chunk &chunk, const fo_gpu *gpu) {
   bool transposed;
   return view_dweight(fo_as_one_group(&chunk.dweight), &problem, &transposed) && !transposed &&
          set_counted_left(chunk.factors, chunk.count, &problem) && set_right_rows(chunk.packed, &problem) &&
-         launch_weight_gradient(problem, chunk.weight.dtype, {0, KNOB("C3", 0), KNOB("B3", 0)}, gpu);
+         launch_weight_gradient(problem, chunk.weight.dtype, {}, gpu);
 }

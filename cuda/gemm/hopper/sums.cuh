@@ -21,10 +21,11 @@ DEVICE void add_bias(const gemm_problem &problem, const gemm_tile &tile, bool bi
     if (j == TILE / 16 && problem.paired) bias += item * (problem.width - TILE / 2), room += TILE / 2;
     if (j % 8 == 0) __syncwarp();  // or all the loads come first, and spill
     packet<T> pair = {{biased ? 0 : ~0u, biased ? 0 : ~0u}};
-    if (biased && 8 * j < room) {
+    if (biased && 8 * j + 1 < room) {
 #pragma unroll
       for (int word = 0; word < item / 2; word++) pair.word[word] = ((const uint32_t *)(bias + 8 * item * j))[word];
     }
+    if (item == 2 && biased && 8 * j + 1 == room) pair.word[0] = *(const uint16_t *)(bias + 8 * item * j);
     sums[4 * j] += element(pair, 0), sums[4 * j + 1] += element(pair, 1);
     sums[4 * j + 2] += element(pair, 0), sums[4 * j + 3] += element(pair, 1);
   }
@@ -89,8 +90,10 @@ DEVICE void write_in_fp32(const gemm_problem &problem, const gemm_tile &tile, co
         atomicAdd(first, pair.x), atomicAdd(second, pair.y);
       } else if (problem.accumulate) {
         atomicAdd((float2 *)first, pair);
-      } else {
+      } else if (problem.out_transposed) {
         *first = pair.x, *second = pair.y;
+      } else {
+        *(float2 *)first = pair;
       }
     }
   }
