@@ -1,0 +1,105 @@
+"""One training step of a tiny model of one type, stock and patched, and what the report says of it."""
+
+import copy
+import warnings
+from typing import NamedTuple
+
+import torch
+import transformers
+from torch.utils._pytree import tree_map_only
+from transformers.models.auto import modeling_auto
+
+import fusedops
+
+from .batches import VISION_LANGUAGE, image_batch, text_batch
+from .models import gradients
+from .shrinking import tiny_model
+
+KINDS = ("loss", "rope", "norm", "mlp", "moe")
+WITH_IMAGES = " with images"
+
+CLASS_NAMES = dict(sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items())) | {
+    model_type + WITH_IMAGES: class_name
+    for model_type, class_name in sorted(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.items())
+    if model_type in VISION_LANGUAGE
+}
+
+
+class Outcome(NamedTuple):
+    # By kind: "yes" if every block and call was fused, "part" if some were, "no" if none was, "" without such blocks.
+    marks: dict[str, str]
+    joins: list[str]
+    reasons: list[str]  # for whatever was not fused
+    differences: list[str]
+    untested: str = ""  # why the stock model took no step
+
+
+def examine(name, device="cpu"):
+    """`name` is a key of CLASS_NAMES."""
+    with warnings.catch_warnings(), torch.backends.cudnn.flags(enabled=False):  # cuDNN would convolve in TF32.
+        warnings.simplefilter("ignore")
+        try:
+            stock = tiny_model(getattr(transformers, CLASS_NAMES[name]))
+            batch = (image_batch if name.endswith(WITH_IMAGES) else text_batch)(stock)
+            model = copy.deepcopy(stock.to(device))  # before the step, in which some models change their weights
+            expected = _step(stock, batch)
+        except Exception as error:
+            return Outcome({}, [], [], [], f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
+        report = fusedops.patch(model)
+        differences = _differences(_step(model, batch), expected)
+        differences += _differences_in_bf16(model, stock, batch)
+    marks = {kind: _mark(report, kind) for kind in KINDS}
+    joins = sorted(join for join, count in report.joins.joined.items() if count)
+    return Outcome(marks, joins, _reasons(report), differences)
+
+
+def _step(model, batch):
+    def placed(value):
+        return value.to(model.device, model.dtype if value.is_floating_point() else value.dtype, copy=True)
+
+    model.zero_grad()
+    torch.manual_seed(2)
+    output = model(**tree_map_only(torch.Tensor, placed, batch))
+    loss = output.loss if "labels" in batch else output.logits.float().square().mean()
+    loss.backward()
+    results = {"loss": loss.detach(), **gradients(model)}
+    if not all(each.isfinite().all() for each in results.values()):
+        raise FloatingPointError("the loss or a gradient is not finite")
+    return results
+
+
+def _differences(ours, stock):
+    """Beyond the order of fp32 sums. A gradient that is 0 in theory, such as a key bias's, holds only noise."""
+    noise = 1e-6 * max(each.norm() for name, each in stock.items() if name != "loss")
+    found = [f"{name} has no gradient" for name in stock.keys() - ours.keys()]
+    for name, value in ours.items():
+        expected = stock.get(name, torch.zeros_like(value))  # An expert that no token chose may have none.
+        error = (value - expected).norm()
+        if value.dtype != expected.dtype or value.shape != expected.shape or error > 1e-4 * expected.norm() + noise:
+            found.append(f"{name} is off by {error:.1e} in {expected.norm():.1e}")
+    return found
+
+
+def _differences_in_bf16(model, stock, batch):
+    """Chiefly to have these calls in the report. One rounding can send a token to another expert, so it is coarse."""
+    try:
+        expected = _step(stock.bfloat16(), batch)["loss"].item()
+    except RuntimeError:  # The stock model cannot.
+        return []
+    found = _step(model.bfloat16(), batch)["loss"].item()
+    return [] if abs(found - expected) <= 0.03 * expected else [f"the loss in bf16 is {found}, not {expected}"]
+
+
+def _mark(report, kind):
+    tally = report.calls[kind]
+    missed = tally.fell_back or any(block.kind == kind for block in report.left)
+    if kind == "loss":
+        missed = missed or report.logits_built
+    return ("part" if missed else "yes") if tally.fused else "no" if missed else ""
+
+
+def _reasons(report):
+    found = [(block.kind, block.reason) for block in report.left]
+    found += [(kind, reason) for kind in KINDS for reason in report.calls[kind].reasons]
+    found += [("loss", reason) for reason in report.calls["loss"].built]
+    return [f"{kind}: {reason}" for kind, reason in sorted(set(found))]
