@@ -1,5 +1,6 @@
 """What the autograd Functions share."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -8,6 +9,8 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
+from fusedops.autograd import checkpoint_tags
+
 
 class Function(torch.autograd.Function):
     apply_in_c: ClassVar[Callable[..., Any]]
@@ -15,11 +18,16 @@ class Function(torch.autograd.Function):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         cls.apply_in_c = super(torch.autograd.Function, cls).apply  # type: ignore[misc]
+        if cls.forward.__code__.co_flags & inspect.CO_VARARGS:
+            # Where no gradient is needed, Dynamo leaves ctx out if the arguments happen to number the parameters.
+            cls.forward.__signature__ = inspect.Signature()  # type: ignore[attr-defined]
 
 
 def call(function: type[Function], *arguments: Any) -> Any:
     """`function.apply`, without the Python half of it, which only tracers need and which costs as much as a launch."""
     if is_dynamo_compiling():
+        if checkpoint_tags.are_lost():
+            checkpoint_tags.pass_on()
         return function.apply(*_distinct(arguments))
     if _are_functorch_transforms_active():
         return function.apply(*arguments)
