@@ -109,6 +109,15 @@ def runs_hopper_kernels(device: torch.device) -> bool:
     return is_hopper(device) and not _C.get_portable()
 
 
+@torch.compiler.assume_constant_result
+def needs_one_graph() -> bool:
+    """Whether the trace in progress forbids graph breaks."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.utils import _get_error_on_graph_break
+
+    return bool(InstructionTranslator.current_tx().one_graph or _get_error_on_graph_break())
+
+
 def is_capturing(tensor: Tensor) -> bool:
     """Whether a CUDA graph is being captured on the current stream of the tensor's device."""
     if not tensor.is_cuda:

@@ -77,10 +77,7 @@ def _weight_gradients(
     needed = ctx.needs_input_grad[_SETTINGS : _SETTINGS + count]
     targets, accumulate = main_grads.targets(needed), main_grads.accumulate
     if is_dynamo_compiling():
-        # Inductor misplaces a kernel's output that is a view into a larger input, as a main_grad usually is.
-        gradients = _new_gradients(backend, dy, x, offsets, count, batch, torch.float32)
-        for target, gradient in zip(targets, gradients, strict=True):
-            target.copy_(target + gradient if accumulate else gradient)
+        main_grads.take(targets, _new_gradients(backend, dy, x, offsets, count, batch, torch.float32))
     elif offsets is None:
         dense.product(backend, dy.T, x.T, targets[0], accumulate=accumulate)
     else:

@@ -51,6 +51,11 @@ class MainGrads:
         like = next(iter(found.values()))
         return [found[index] if needed[index] else torch.empty_like(like) for index in range(len(self.weights))]
 
+    def take(self, targets: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        """For compiled code: Inductor misplaces a kernel's output that is a view into a larger input, as these are."""
+        for target, gradient in zip(targets, gradients, strict=True):
+            target.copy_(target + gradient if self.accumulate else gradient)
+
     def stand_ins(self, needed: Sequence[bool]) -> list[Tensor | None]:
         """What backward returns for the weights: None, or for Megatron's, a tensor that makes its hook run."""
         return [

@@ -33,12 +33,12 @@ class BlockCall(Call):
     def product(
         self, x: Operand, weight: Operand, offsets: Tensor | None, bias: Weights | None, dtype: torch.dtype
     ) -> Tensor:
-        return _multiply(x, weight.plain, offsets, bias).to(dtype)
+        return _multiply(x, weight.plain, offsets, bias, dtype)
 
     def input_gradient(
         self, dy: Operand, weight: Kept, offsets: Tensor | None, inputs: int, dtype: torch.dtype
     ) -> Tensor:
-        return _multiply(dy, weight[0].mT, offsets, None).to(dtype)
+        return _multiply(dy, weight[0].mT, offsets, None, dtype)
 
     def weight_gradient(
         self, dy: Operand, x: Kept, offsets: Tensor | None, out: Weights, *, accumulate: bool = False
@@ -46,5 +46,7 @@ class BlockCall(Call):
         products.weight_gradient(backend_of(x[0]), dy.transposed, x[0], offsets, out, accumulate=accumulate)
 
 
-def _multiply(x: Operand, weight: Any, offsets: Tensor | None, bias: Weights | None) -> Tensor:
-    return products.grouped(backend_of(weight), x.plain, weight, offsets, bias, zero_rest=True)
+def _multiply(x: Operand, weight: Any, offsets: Tensor | None, bias: Weights | None, dtype: torch.dtype) -> Tensor:
+    y = products.grouped(backend_of(weight), x.plain, weight, offsets, bias, zero_rest=True)
+    # Dynamo gives zero gradients to a Function whose result comes from a cast that does nothing.
+    return y if y.dtype == dtype else y.to(dtype)

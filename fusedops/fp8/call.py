@@ -68,6 +68,8 @@ class Call(ABC):
     A checkpoint's recomputation gets the same object again, and its casts then repeat the first ones.
     """
 
+    traced = False  # made for a compiled graph, which keeps no weights between calls
+
     def __init__(self, recipe: Recipe, gemms: int, dtype: torch.dtype, cache: WeightCache) -> None:
         self.recipe, self.gemms = recipe, gemms
         self.dtype = dtype  # of the result: autocast's, or else the input's
@@ -100,7 +102,9 @@ class Call(ABC):
     ) -> Operand:
         """Only `is_first_microbatch=False` reuses the cast of an earlier call, which must have said True or False."""
         weights = [weights] if isinstance(weights, Tensor) else weights
-        if self._has_cast_weights:
+        if self.traced:
+            entry = None
+        elif self._has_cast_weights:
             entry = None if self._cached is None else self._cached()
         else:
             entry = self._cached_weights(weights, is_first_microbatch, for_input_gradient)
@@ -112,6 +116,9 @@ class Call(ABC):
         if entry.operand.transposed is None:
             entry.operand = entry.operand._replace(transposed=self._late_transposed(entry.operand, weights))
         return entry.operand
+
+    def forget_weights(self) -> None:
+        self._cache.entry = None
 
     def _late_transposed(self, kept: Operand, weights: Sequence[Tensor]) -> Tensor | None:
         """From the kept codes, if any: a cast of weights that have changed would not match the kept scales."""

@@ -19,7 +19,7 @@ _RULES = ("max", "most_recent")
 
 
 def format_of(fp8_format: Format, role: int) -> str:
-    return fp8_format.value[role == GRADIENT]
+    return fp8_format.value[1 if role == GRADIENT else 0]
 
 
 class DelayedState:

@@ -14,7 +14,7 @@ from fusedops.autograd.backend import backend_of
 from fusedops.autograd.function import Function, call, cast_for_products, first_order
 from fusedops.fp8.call import Call, Kept, Operand
 from fusedops.fp8.recipe import Recipe, recipe_or_default
-from fusedops.fp8.scaling import EAGER_ONLY, Scaling
+from fusedops.fp8.scaling import Scaling
 from fusedops.ops import gate_pass
 from fusedops.ops.moe_experts_checks import check_like_x, check_routing, check_weights
 from fusedops.ops.products import Gate
@@ -37,9 +37,9 @@ class _Step:
 
 
 def _gradient_layout(weight: Tensor, step: _Step) -> Tensor:
-    """Holds no memory, since the weight may be a stack that was made for this pass."""
+    """Holds no memory, since the weight may be a stack that was made for this pass. A compiler sees to that itself."""
     dtype = weight.dtype if weight.dtype == torch.float32 else step.call.dtype
-    return torch.empty_like(weight, dtype=dtype, device="meta")
+    return torch.empty_like(weight, dtype=dtype, device=weight.device if step.call.traced else "meta")
 
 
 def _weight_gradient(ctx: Any, dy: Operand, x: Kept, offsets: Tensor) -> Tensor:
@@ -55,9 +55,9 @@ def _bias_gradient(dy: Tensor, offsets: Tensor, gather: Tensor | None = None) ->
     return dbias
 
 
-def _unsaved_sources() -> Tensor:
+def _unsaved_sources() -> Tensor | None:
     """Stands for the tensors that were kept only as codes, so that a second derivative raises."""
-    return torch.empty(0, device="cpu", requires_grad=True)
+    return torch.empty(0, device="cpu", requires_grad=True) if torch.is_grad_enabled() else None
 
 
 class Fp8ExpertsUpFunction(Function):
@@ -158,7 +158,6 @@ class Fp8ExpertsDownFunction(Function):
         return first_order(ctx, gradients, (dout, pre, _unsaved_sources()))
 
 
-@torch.compiler.disable(reason=EAGER_ONLY)
 def fp8_experts(
     x: Tensor,
     gate_up: Tensor,

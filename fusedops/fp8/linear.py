@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fusedops.autograd.backend import backend_of
-from fusedops.autograd.function import Function, cast_for_products, first_order
+from fusedops.autograd.function import Function, cast_for_products, first_order, leave_unused_gradients_none
 from fusedops.autograd.function import call as apply
 from fusedops.autograd.layers_main_grad import MainGrads
 from fusedops.fp8.call import Call, Kept, Operand, by_gemm
@@ -44,7 +44,7 @@ def fp8_linear(
     [batch, outputs]. `offsets` holds each GEMM's end row, and is None for a lone GEMM. Autocast is followed here, so
     pass the parameters themselves. With `main_grads`, each trainable weight's gradient goes to its `main_grad`.
     """
-    run = _run_eagerly if is_dynamo_compiling() else _run
+    run = _run_eagerly if is_dynamo_compiling() and not call.traced else _run
     return run(x, weights, biases or (), offsets, call, is_first_microbatch, main_grads)
 
 
@@ -115,7 +115,7 @@ class Fp8LinearFunction(Function):
         bias = [each.view(call.gemms // count, -1) for each in biases]
         y, anchor = call.product(x8, w8, offsets, bias or None, call.dtype), x.new_empty(0)
         ctx.save_for_backward(offsets, anchor, *x8.kept, *w8.kept)
-        ctx.set_materialize_grads(False)
+        leave_unused_gradients_none(ctx, (y, anchor), (True, True))
         ctx.options, ctx.bias_shape = options, biases[0].shape if biases else None
         ctx.weight_shape, ctx.weight_is_transposed = weights[0].shape, weights[0].stride(-1) > weights[0].stride(-2)
         ctx.dweight_dtype = call.dtype if weights[0].dtype == call.dtype else torch.float32
@@ -148,11 +148,17 @@ def _weight_gradients(
     ctx: Any, dy: Tensor, dy8: Operand, x: Kept, offsets: Tensor | None, needed: Sequence[bool]
 ) -> Sequence[Tensor | None]:
     call, main_grads = ctx.options.call, ctx.options.main_grads
-    if main_grads is not None:
-        targets = [by_gemm(target, call.gemms // len(needed)) for target in main_grads.targets(needed)]
-        call.weight_gradient(dy8, x, offsets, targets, accumulate=main_grads.accumulate)
-        return main_grads.stand_ins(needed)
     backend, outputs, inputs = backend_of(dy), dy.shape[1], ctx.weight_shape[-1]
+    if main_grads is not None:
+        targets = main_grads.targets(needed)
+        if call.traced:
+            joined = backend.empty(dy, (call.gemms, outputs, inputs), torch.float32)
+            call.weight_gradient(dy8, x, offsets, joined)
+            main_grads.take(targets, joined.view(len(needed), *ctx.weight_shape).unbind())
+        else:
+            targets = [by_gemm(target, call.gemms // len(needed)) for target in targets]
+            call.weight_gradient(dy8, x, offsets, targets, accumulate=main_grads.accumulate)
+        return main_grads.stand_ins(needed)
     # In the weights' layout, or autograd would copy them. A transposed [batch * outputs, inputs] cannot be matched.
     if ctx.weight_is_transposed and ctx.weight_shape[-2] == outputs:
         joined = backend.empty(dy, (call.gemms, inputs, outputs), ctx.dweight_dtype).mT

@@ -16,6 +16,7 @@ import torch.utils.checkpoint
 from torch._C import _current_graph_task_id, _len_torch_dispatch_stack
 from torch._C._autograd import _top_saved_tensors_default_hooks  # type: ignore[attr-defined]
 from torch.autograd.function import BackwardCFunction
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 _CHECKPOINT = vars(torch.utils.checkpoint)
@@ -76,7 +77,8 @@ def never_saved(function: Callable[_Arguments, _Result]) -> Callable[_Arguments,
 
     @functools.wraps(function)
     def hidden(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
-        if _len_torch_dispatch_stack() and type(_get_current_dispatch_mode()).__module__ == _CHECKPOINT["__name__"]:
+        watched = not is_dynamo_compiling() and _len_torch_dispatch_stack()
+        if watched and type(_get_current_dispatch_mode()).__module__ == _CHECKPOINT["__name__"]:
             with _pop_mode_temporarily():
                 return hidden(*arguments, **options)
         return function(*arguments, **options)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fusedops.autograd.backend import is_capturing
-from fusedops.fp8 import delayed
+from fusedops.autograd.backend import is_capturing, needs_one_graph
+from fusedops.fp8 import delayed, traced
 from fusedops.fp8.block_call import BlockCall
 from fusedops.fp8.call import Call, WeightCache
 from fusedops.fp8.context import autocast_recipe
@@ -16,7 +16,7 @@ from fusedops.fp8.recipe import DelayedScaling, Recipe
 from fusedops.fp8.recomputation import Position, never_saved, position_of
 from fusedops.fp8.tensor_call import TensorCall
 
-EAGER_ONLY = "fusedops runs FP8 layers outside the compiled graph, so fullgraph=True cannot be used with FP8"
+EAGER_ONLY = "without fullgraph=True, fusedops runs layers under fp8_autocast outside the compiled graph"
 
 
 class Scaling:
@@ -28,6 +28,8 @@ class Scaling:
     def __init__(self, gemms: int = 1) -> None:
         self.gemms = gemms
         self._has_run = self._has_run_in_checkpoint = False
+        self._handle = traced.new_handle(self)
+        self.compiled_call: TensorCall | None = None  # the last delayed call that a compiled graph began
         self.reset()
 
     def reset(self) -> None:
@@ -42,14 +44,17 @@ class Scaling:
         Layers must not ask `fp8_autocast` themselves: a checkpoint's recomputation runs outside it, and gets the
         original call's answer and scales from here. A given `recipe` holds whatever the context says.
         """
-        recipe = recipe or autocast_recipe()
+        chosen = recipe or autocast_recipe()
         if not is_dynamo_compiling():
-            return self._begin(x, recipe)
-        if recipe is None and not self._has_run_in_checkpoint:
+            return self.begin_eagerly(x, chosen)
+        if chosen is None and not self._has_run_in_checkpoint:
             return None
-        return _begin_eagerly(self, x, recipe)
+        # A graph is chosen by the context, so only a graph break lets a recomputation outside it have the recipe.
+        if recipe is None and not needs_one_graph():
+            return _begin_outside_graph(self, x, chosen)
+        return traced.begin(x, _result_dtype(x), chosen, self.gemms, self._handle)
 
-    def _begin(self, x: Tensor, recipe: Recipe | None) -> Call | None:
+    def begin_eagerly(self, x: Tensor, recipe: Recipe | None) -> Call | None:
         position = position_of(self)
         if position.repeating is not None:
             call = self._original(position, recipe)
@@ -74,14 +79,10 @@ class Scaling:
         )
 
     def _new_call(self, x: Tensor, recipe: Recipe, repeatable: bool) -> Call:
-        if not isinstance(x, Tensor):
-            raise TypeError(f"fp8: the input must be a tensor, not {type(x).__name__}")
-        state = self._state_for(x, recipe)
+        dtype, state = _result_dtype(x), self._state_for(x, recipe)
         self._has_run = True
         # Without grad mode it may be in a reentrant checkpoint of an unknown kind, whose recomputation must raise.
         self._has_run_in_checkpoint |= repeatable or not torch.is_grad_enabled()
-        kind = x.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
         if recipe.mxfp8():
             return BlockCall(recipe, self.gemms, dtype, self._cache)
         return TensorCall(recipe, self.gemms, dtype, self._cache, state, repeatable)
@@ -131,7 +132,14 @@ class Scaling:
         self._just_loaded = saved["just_loaded"]
 
 
-_begin_eagerly = torch.compiler.disable(Scaling._begin, reason=EAGER_ONLY)
+_begin_outside_graph = torch.compiler.disable(Scaling.begin_eagerly, reason=EAGER_ONLY)
+
+
+def _result_dtype(x: Tensor) -> torch.dtype:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"fp8: the input must be a tensor, not {type(x).__name__}")
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
 
 class ScaledModule(torch.nn.Module):

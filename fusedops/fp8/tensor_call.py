@@ -14,7 +14,7 @@ from fusedops.fp8.parameter import Fp8Tensor
 from fusedops.fp8.recipe import Recipe
 from fusedops.ops import fp8
 
-_Caster = Callable[[Tensor | None, Tensor | None], fp8.Cast]  # of (scales, amax)
+Caster = Callable[[Tensor | None, Tensor | None], fp8.Cast]  # of (scales, amax)
 
 
 class TensorCall(Call):
@@ -28,9 +28,17 @@ class TensorCall(Call):
         repeatable: bool,
     ) -> None:
         super().__init__(recipe, gemms, dtype, cache)
-        self._state, self._repeatable = state, repeatable
+        self._state, self.repeatable = state, repeatable
 
-    def _scaled(self, backend: Backend, role: int, like: Tensor, cast: _Caster, remember: bool) -> fp8.Cast:
+    def remembers(self, role: int) -> bool:
+        return role in self._used
+
+    def next_scales(self, role: int) -> Tensor:
+        """The delayed scales that `scaled` would give to a cast."""
+        assert self._state is not None
+        return self._used[role][0] if role in self._used else self._state.scales_of[role]
+
+    def scaled(self, backend: Backend, role: int, like: Tensor, cast: Caster, remember: bool) -> fp8.Cast:
         if role in self._used:
             scales, inverse_scales = self._used[role]
             return cast(scales, None)._replace(inverse_scales=inverse_scales)
@@ -54,7 +62,7 @@ class TensorCall(Call):
                 backend, matrix, offsets, scales, amax, format, gather=gather, codes=plain, transposed=transposed
             )
 
-        result = self._scaled(backend, role, matrix, cast, self._repeatable and role != GRADIENT)
+        result = self.scaled(backend, role, matrix, cast, self.repeatable and role != GRADIENT)
         return Operand(*result, (matrix if gather is None else gather).shape[0])
 
     def _cast_weights(self, weights: Sequence[Tensor], plain: bool, transposed: bool, cached: bool) -> Operand:
@@ -71,7 +79,7 @@ class TensorCall(Call):
         def cast(scales: Tensor | None, amax: Tensor | None) -> fp8.Cast:
             return fp8.cast_weight(backend, values, scales, amax, codes=plain, transposed=transposed)
 
-        return Operand(*self._scaled(backend, WEIGHT, values[0], cast, cached or self._repeatable), values[0].shape[-2])
+        return Operand(*self.scaled(backend, WEIGHT, values[0], cast, cached or self.repeatable), values[0].shape[-2])
 
     def product(
         self, x: Operand, weight: Operand, offsets: Tensor | None, bias: Weights | None, dtype: torch.dtype

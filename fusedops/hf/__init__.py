@@ -74,7 +74,7 @@ def patch(
     for block in blocks:
         counted = {block.kind} if block.counted else set()
         if recipe is not None and block.fp8_weights:
-            block.fp8 = Fp8State(recipe, report.calls["fp8"], block.fp8_weights)
+            block.fp8 = Fp8State(recipe, report.calls["fp8"], block.fp8_weights, block.gemm_counts()[0])
             counted.add("fp8")
         block.install()
         for kind in counted:

@@ -8,25 +8,30 @@ from torch import Tensor
 
 from fusedops.fp8.experts import fp8_experts
 from fusedops.fp8.recipe import Recipe
-from fusedops.fp8.scaling import EAGER_ONLY, Scaling
+from fusedops.fp8.scaling import Scaling
 
 from .report import Tally
 
 
-class Fp8State:
-    def __init__(self, recipe: Recipe, tally: Tally, weights: Sequence[str]) -> None:
-        self.recipe, self.tally = recipe, tally
-        self.scalings = {weight: Scaling() for weight in weights}
+@torch.compiler.disable(reason="with FP8 experts on several ranks, call the model once before compiling it")
+def _recount(scaling: Scaling, experts: int) -> None:
+    """Only a call shows how many of the experts are on this rank."""
+    if not scaling.state_dict():
+        scaling.gemms = experts
 
-    @torch.compiler.disable(reason=EAGER_ONLY)
+
+class Fp8State:
+    def __init__(self, recipe: Recipe, tally: Tally, weights: Sequence[str], gemms: int) -> None:
+        self.recipe, self.tally = recipe, tally
+        self.scalings = {weight: Scaling(gemms) for weight in weights}
+
     def experts(
         self, x: Tensor, gate_up: Tensor, down: Tensor, index: Tensor, scores: Tensor, **options: Any
     ) -> Tensor:
         first, second = self.scalings.values()
         count = down.shape[0]
         for scaling in (first, second):
-            # Only a call shows how many of the experts are on this rank.
-            if scaling.gemms != count and not scaling.state_dict():
-                scaling.gemms = count
+            if scaling.gemms != count:
+                _recount(scaling, count)
         self.tally.count_fused()
         return fp8_experts(x, gate_up, down, index, scores, (first, second), self.recipe, **options)

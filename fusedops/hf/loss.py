@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 import fusedops
+from fusedops.autograd.backend import needs_one_graph
 
 from . import probe
 from .base import Patch, Survey, forward_slot, patch_of
@@ -69,7 +70,7 @@ class LossPatch(Patch):
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         labels = args[self.position] if len(args) > self.position else kwargs.get("labels")
         idle = not self.installed or (labels is None and state.scope is None)
-        if idle or (is_dynamo_compiling() and _needs_one_graph()):
+        if idle or (is_dynamo_compiling() and needs_one_graph()):
             return self._stock(module, args, kwargs)
         return self._scoped(module, labels is not None, args, kwargs)
 
@@ -180,12 +181,3 @@ def _require_causal_loss(function: Callable[..., Any]) -> None:
     expected = probe.with_gradients(lambda x: fusedops.cross_entropy(x, shifted), logits)
     if not (call.fused and probe.close(expected, found)):
         raise UnrecognisedError("its loss_function is not the cross-entropy of a causal language model")
-
-
-@torch.compiler.assume_constant_result
-def _needs_one_graph() -> bool:
-    """Whether the trace in progress forbids the graph break that lazy logits need."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-    from torch._dynamo.utils import _get_error_on_graph_break
-
-    return bool(InstructionTranslator.current_tx().one_graph or _get_error_on_graph_break())

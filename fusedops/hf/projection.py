@@ -8,11 +8,9 @@ from collections.abc import Iterator
 from types import MethodType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fusedops.fp8.linear import fp8_linear
-from fusedops.fp8.scaling import EAGER_ONLY
 from fusedops.nn.plain import has_hooks, is_plain
 
 from .base import Patch, patch_of
@@ -41,7 +39,6 @@ class ProjectionPatch(Patch):
         super().__init__(module, tally)
         self.require_stock_forward()
 
-    @torch.compiler.disable(reason=EAGER_ONLY)
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if len(args) + len(kwargs) != 1 or (kwargs and "input" not in kwargs):
             return self.fall_back("the call has further arguments", module, args, kwargs)
