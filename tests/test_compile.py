@@ -1,48 +1,98 @@
-"""Every op traces under torch.compile(fullgraph=True), forward and backward."""
+"""Every op and module under torch.compile(fullgraph=True), forward and backward."""
 
 import dataclasses
+import inspect
 from functools import partial
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import fusedops
-from tests.support.accuracy import assert_same_results, run
-from tests.support.ops import (
-    ADD_RMS_NORM,
-    LAYER_NORM,
-    PACKED,
-    RMS_NORM,
-    ROPE,
-    SWIGLU,
-    each_op,
-    gated,
-    randn,
-    random_grads,
-)
+from fusedops.autograd.backend import DISPATCHED
+from tests.support.accuracy import as_tuple, assert_same_results, run
+from tests.support.cases import CASES, cases, state_of
+from tests.support.compiler import INDUCTOR, Graphs, compile_whole
+from tests.support.ops import ADD_RMS_NORM, LAYER_NORM, PACKED, RMS_NORM, ROPE, SWIGLU, gated, randn, random_grads
+
+each_compiled_case = cases(*(case.name for case in CASES if case.compiles))
 
 
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
+def test_everything_public_has_a_case():
+    functions = {name for name in fusedops.__all__ if inspect.isfunction(getattr(fusedops, name))}
+    public = functions - {"portable_kernels"} | set(fusedops.nn.__all__)
+    assert not public - {case.name.partition("-")[0] for case in CASES}
+    assert {type(case.recipe) for case in CASES} >= set(fusedops.fp8.Recipe.__subclasses__())
+
+
+def assert_steps_match(case, device, monkeypatch, counts, wrap=lambda built: built, **options):
+    """A compiled step at each token count has the bits of an eager one, and leaves the same state."""
+    case.choose_paths(monkeypatch)
+    monkeypatch.setattr(DISPATCHED, "on_gpu", lambda tensor: True)  # The GPU's scratch sizes are the hardest to trace.
+    like = 32, torch.bfloat16, device
+    ours, eager = case.build(*like), case.build(*like)
+    compiled, other = compile_whole(wrap(ours), **options), case.sample(7, *like)
+
+    def with_any_count(*inputs):
+        for tensor, small in zip(inputs, other.values(), strict=True):
+            for dim in range(tensor.ndim):
+                if tensor.shape[dim] != small.shape[dim]:
+                    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        return compiled(*inputs)
+
+    for tokens in counts:
+        arguments = case.draw(tokens, *like)
+        assert_same_results(case.step(ours, *arguments, with_any_count), case.step(eager, *arguments))
+        assert_same_results(state_of(ours), state_of(eager))
+
+
+@each_compiled_case
+def test_one_graph_serves_every_token_count(device, case, monkeypatch):
+    graphs = Graphs()
+    assert_steps_match(case, device, monkeypatch, (19, 700, 50, 256), backend=graphs)
+    (forward,), (backward,) = graphs.forward, graphs.backward
+    assert "ops.fusedops." in forward and "ops.fusedops." in backward
+
+
+@each_compiled_case
+@torch.no_grad()
+def test_without_grad_mode(case, monkeypatch):
+    """Dynamo then takes another way through an autograd Function."""
+    case.choose_paths(monkeypatch)
+    like = 32, torch.float32, "cpu"
+    inputs, functions = case.sample(19, *like).values(), (compile_whole(case.build(*like), "eager"), case.build(*like))
+    with case.context():
+        assert_same_results(*(dict(enumerate(as_tuple(function(*inputs)))) for function in functions))
+
+
+@cases("gated_mlp", "gated_mlp-epilogue", "moe_experts-gpt_oss", "linear_cross_entropy", "fp8_experts-delayed")
+def test_inductor(device, case, monkeypatch):
+    """It plans buffers and strides itself, and trusts what the kernels' schemas say that they write."""
+    assert_steps_match(case, device, monkeypatch, (19, 300), **INDUCTOR)
+
+
+def _recompute_everything(*arguments, **options):
+    return CheckpointPolicy.PREFER_RECOMPUTE
+
+
+@pytest.mark.parametrize("selective", [False, True], ids=["plain", "selective"])
+@cases("gated_mlp", "Linear-delayed")
+def test_a_checkpoint_inside_the_graph(case, selective, monkeypatch):
+    """Kernels run again in backward, but scales move only once."""
+    contexts = {"context_fn": partial(create_selective_checkpoint_contexts, _recompute_everything)} if selective else {}
+    graphs = Graphs()
+
+    def wrap(built):
+        return lambda *inputs: checkpoint(lambda *inputs: built(*inputs), *inputs, use_reentrant=False, **contexts)
+
+    assert_steps_match(case, "cpu", monkeypatch, (19, 50), wrap, backend=graphs)
+    kernel, count = ("fp8_cast_weight", 1) if case.recipe else ("dense_product", 2 + 6)
+    assert graphs.backward[0].count(f"ops.fusedops.{kernel}.") == count
 
 
 def assert_compiles(op, inputs, **options):
     grads = random_grads(op, inputs, **options)
-    compiled = torch.compile(lambda *args, **kwargs: op.fused(*args, **kwargs), fullgraph=True, backend="aot_eager")
-    assert_same_results(run(compiled, inputs, grads, **options), run(op.fused, inputs, grads, **options))
-
-
-@each_op
-def test_the_token_count_can_change_without_recompiling(device, op):
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(lambda *tensors: op.fused(*tensors), fullgraph=True, backend=counter)
-    for tokens in (5, 19, 700, 4):
-        inputs = op.sample(tokens, 32, torch.bfloat16, device)
-        grads = random_grads(op, inputs)
-        assert_same_results(run(compiled, inputs, grads), run(op.fused, inputs, grads))
-    assert counter.frame_count <= 2  # One for the first count, and one for all the others.
+    assert_same_results(run(compile_whole(op.fused), inputs, grads, **options), run(op.fused, inputs, grads, **options))
 
 
 def test_optional_and_frozen_inputs(device):
@@ -75,8 +125,7 @@ def test_autocast(device):
 def test_one_tensor_given_twice(device, block):
     """Dynamo, left to itself, loses one of the two gradients or refuses to trace."""
     inputs, grads = {"x": randn((2, 3, 5, 32), device=device)}, [torch.randn(2, 3, 5, 32, device=device)]
-    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
-    assert_same_results(run(compiled, inputs, grads), run(block, inputs, grads))
+    assert_same_results(run(compile_whole(block), inputs, grads), run(block, inputs, grads))
 
 
 def test_halves_of_one_tensor(device):
@@ -92,11 +141,8 @@ def every_op(x, residual, weight, poly_weight, poly_bias, cos, sin):
     return fusedops.poly_norm(fusedops.packed_gated_activation(gated_heads, "gelu"), poly_weight, poly_bias)
 
 
-def test_inductor(device):
-    """Inductor plans buffers and strides itself, and trusts what the kernels' schemas say that they write."""
-    # No pool of compiler processes, and no trial builds to probe the CPU: both take longer than this graph does.
-    options = {"compile_threads": 1, "cpp.vec_isa_ok": False}
-    compiled = torch.compile(every_op, fullgraph=True, dynamic=True, options=options)
+def test_inductor_on_a_chain_with_every_size_symbolic(device):
+    compiled = compile_whole(every_op, dynamic=True, **INDUCTOR)
     for tokens in (5, 19):
         shapes = {"x": (2, tokens, 64), "residual": (2, tokens, 64), "weight": (64,), "w": (3,), "b": ()}
         inputs = {name: randn(shape, device=device) for name, shape in shapes.items()}

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import fusedops
 from fusedops import _C, ops
@@ -18,7 +17,6 @@ from tests.support.memory import recorded_allocations, recorded_launches
 from tests.support.ops import check, each_dtype, random_grads
 from tests.support.refusals import assert_refused
 from tests.test_arrays import from_numpy, to_numpy
-from tests.test_cuda import overwrite
 
 LOGGED = {"return_entropy": True, "return_predicted": True}
 
@@ -69,21 +67,6 @@ def test_a_second_derivative_raises(device):
         dlogits.square().sum().backward()
 
 
-@pytest.mark.parametrize("options", [{}, {"reduction": "none", **ALL_OPTIONS, **LOGGED}], ids=["plain", "all"])
-def test_the_token_count_can_change_without_recompiling(device, options):
-    torch.compiler.reset()
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(
-        lambda *inputs: fusedops.cross_entropy(*inputs, **options), fullgraph=True, backend=counter
-    )
-    for tokens in (5, 19, 700, 4):
-        logits, labels = sample(2 * tokens, 32, torch.bfloat16, device).values()
-        inputs = {"logits": logits.detach().view(2, tokens, 32).requires_grad_(), "labels": labels.view(2, tokens)}
-        grads = random_grads(CROSS_ENTROPY, inputs, **options)
-        assert_same_results(run(compiled, inputs, grads), run(fusedops.cross_entropy, inputs, grads, **options))
-    assert counter.frame_count <= 2  # One for the first count, and one for all the others.
-
-
 @each_dtype
 @each_reduction
 def test_numpy(dtype, reduction):
@@ -102,20 +85,6 @@ def test_numpy_numbers_serve_as_options():
     logits, labels = sample(7, 10).values()
     ours = fusedops.cross_entropy(logits, labels, ignore_index=np.int64(-100), softcap=np.float32(2), logit_scale=3)
     assert_same_bits(ours, fusedops.cross_entropy(logits, labels, softcap=2.0, logit_scale=3.0))
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("classes", [10, 9001])
-def test_a_captured_graph_replays_on_new_data(classes):
-    """Capture fails on any synchronisation, and a launch on another stream would be left out of the graph."""
-    inputs, new_inputs = (sample(67, classes, torch.bfloat16, "cuda") for _ in range(2))
-    new_inputs["labels"][::2] = -100
-    grads, graph = random_grads(CROSS_ENTROPY, inputs), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        replayed = run(fusedops.cross_entropy, inputs, grads)
-    overwrite(inputs.values(), new_inputs.values())
-    graph.replay()
-    assert_same_results(replayed, check(CROSS_ENTROPY, new_inputs, grads).ours)
 
 
 @pytest.mark.cuda

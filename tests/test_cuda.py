@@ -1,32 +1,13 @@
-"""Streams, graphs and devices."""
+"""Streams and devices."""
 
 import pytest
 import torch
 
 from tests.support.accuracy import assert_same_results, run
+from tests.support.graphs import overwrite
 from tests.support.ops import SIZES, check, each_op, each_size, random_grads
 
 pytestmark = pytest.mark.cuda
-
-
-def overwrite(targets, sources):
-    for target, source in zip(targets, sources, strict=True):
-        target.detach().copy_(source.detach())
-
-
-@each_op
-@each_size
-def test_a_captured_graph_replays_on_new_data(op, size):
-    """Capture fails on any synchronisation, and a launch on another stream would be left out of the graph."""
-    inputs, new_inputs = (op.sample(*size, torch.bfloat16, "cuda") for _ in range(2))
-    grads, new_grads = (random_grads(op, inputs) for _ in range(2))
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):  # With no warm-up of the op.
-        replayed = run(op.fused, inputs, grads)
-
-    overwrite([*inputs.values(), *grads], [*new_inputs.values(), *new_grads])
-    graph.replay()
-    assert_same_results(replayed, check(op, new_inputs, new_grads).ours)
 
 
 @each_op

@@ -226,22 +226,3 @@ def test_bad_arguments_move_no_scale():
     with pytest.raises(TypeError, match="recipe must be a DelayedScaling"):
         fp8_experts(x, gate_up, down, index, scores, scalings, "delayed")
     assert not any(scaling.state_dict() for scaling in scalings)
-
-
-@pytest.mark.cuda
-@each_recipe
-def test_a_captured_step_follows_new_routing(recipe):
-    """Capture fails on any synchronisation with the host."""
-    sample, options = FORMS["gpt_oss"]
-    inputs = sample(200, 64, torch.bfloat16, "cuda")
-    grads = [torch.randn_like(inputs["x"])]
-    captured, eager = layer(recipe, **options), layer(recipe, **options)
-    for function in (captured, eager):
-        run(function, inputs, grads)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = run(captured, inputs, grads)
-    for _ in range(2):
-        inputs["top_k_index"].random_(EXPERTS)
-        graph.replay()
-        assert_same_results(results, run(eager, inputs, grads))

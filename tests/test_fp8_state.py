@@ -1,4 +1,4 @@
-"""Scales: how they are saved, moved and protected, and how they fare in CUDA graphs and under torch.compile."""
+"""Scales: how they are saved, moved and protected, and how they fare in CUDA graphs."""
 
 import copy
 import functools
@@ -187,47 +187,11 @@ def test_a_loss_scaler_skips_a_step_that_overflows(device, recipe):
     assert skipped == [True, False]
 
 
-@pytest.mark.parametrize("wrap", ["plain", "reentrant"])
-def test_compiled_models_run_fp8_outside_the_graph(wrap):
-    torch.compiler.reset()
-    model = Model()
-    expected = train(copy.deepcopy(model), None, range(3))
-    model.compile(backend="eager")
-    model(batch(0, "cpu"))  # A graph without FP8 must not be taken for one with it.
-    assert_same_results(train(model, None, range(3), WRAPS[wrap]), expected)
-
-
-def test_fullgraph_is_refused_only_with_fp8_on():
-    torch.compiler.reset()
-    compiled, x = torch.compile(_trained(), fullgraph=True, backend="eager"), batch(0, "cpu")
-    compiled(x)
-    with fp8.fp8_autocast(), pytest.raises(Exception, match="fullgraph=True cannot be used with FP8"):
-        compiled(x)
-
-
 def _graph_step(layer, recipe, x, splits):
     with fp8.fp8_autocast(fp8_recipe=recipe):
         y = layer(x, splits)
     gradients = torch.autograd.grad(y, [x, *layer.parameters()], y.detach())
     return dict(enumerate((y.detach(), *gradients)))
-
-
-@pytest.mark.cuda
-@each_recipe
-def test_a_cuda_graph_follows_the_data_and_moves_the_scales(recipe):
-    layer = nn.GroupedLinear(2, WIDTH, WIDTH, params_dtype=torch.bfloat16, device="cuda")
-    x = torch.randn(300, WIDTH, dtype=torch.bfloat16, device="cuda", requires_grad=True)
-    splits = torch.tensor([150, 150], device="cuda")
-    _graph_step(layer, recipe, x, splits)
-    eager, graph = copy.deepcopy(layer), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = _graph_step(layer, recipe, x, splits)
-    for sizes in ([0, 300], [299, 1], [100, 200]):
-        splits.copy_(torch.tensor(sizes))
-        x.data.normal_(0, 1 + sizes[0])
-        graph.replay()
-        expected = _graph_step(eager, recipe, x.detach().requires_grad_(), splits)
-        assert_same_results(results | layer.state_dict(), expected | eager.state_dict())
 
 
 def test_captures_that_would_go_stale_are_refused(monkeypatch):

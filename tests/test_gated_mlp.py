@@ -124,17 +124,6 @@ def test_other_modes_give_the_same_result(device, epilogue, mode):
         assert torch.equal(fusedops.gated_mlp(*inputs), expected)
 
 
-def test_inductor(device, epilogue):
-    """It must see that two products write the halves of one buffer, and that one adds to another's result."""
-    torch.compiler.reset()
-    options = {"compile_threads": 1, "cpp.vec_isa_ok": False}
-    compiled = torch.compile(fusedops.gated_mlp, fullgraph=True, dynamic=True, options=options)
-    for tokens in (5, 19):
-        inputs = GATED_MLP.sample(1, 32, device=device) | {"x": randn((2, tokens, 32), device=device)}
-        grads = random_grads(GATED_MLP, inputs)
-        assert_same_results(run(compiled, inputs, grads), run(fusedops.gated_mlp, inputs, grads))
-
-
 @pytest.fixture
 def as_on_hopper(monkeypatch):
     """The rule and the workspace as on that card, whatever the device."""

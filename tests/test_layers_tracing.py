@@ -8,14 +8,13 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from tests.support.accuracy import assert_same_bits, assert_same_results
+from tests.support.compiler import INDUCTOR
 from tests.support.layers import SPLITS, assert_main_grads, build, each_kind, forward, named, sample, step
 
 
 def compiled(layer, backend="aot_eager"):
     torch.compiler.reset()
-    # As in the other tests: Inductor keeps the vector flags of a process's first build.
-    options = {"compile_threads": 1, "cpp.vec_isa_ok": False} if backend == "inductor" else None
-    return torch.compile(layer, fullgraph=True, backend=backend, options=options)
+    return torch.compile(layer, fullgraph=True, **(INDUCTOR if backend == "inductor" else {"backend": backend}))
 
 
 def with_main_grads(layer, results):
@@ -24,21 +23,19 @@ def with_main_grads(layer, results):
 
 
 @each_kind
-@pytest.mark.parametrize("autocast", [False, True])
-def test_compile(device, kind, autocast):
-    layer = build(kind, dtype=torch.float32, device=device, bias=autocast)
+def test_compile_under_autocast(device, kind):
+    layer = build(kind, dtype=torch.float32, device=device)
     x, dy = sample(layer, 3, 100)
-    context = partial(torch.autocast, device, torch.bfloat16, autocast)
-    arguments = x, dy.bfloat16() if autocast else dy, SPLITS, context
+    context = partial(torch.autocast, device, torch.bfloat16)
+    arguments = x, dy.bfloat16(), SPLITS, context
     assert_same_results(step(compiled(layer), *arguments), step(layer, *arguments))
 
 
-@pytest.mark.parametrize("as_tensor", [False, True])
-def test_splits_change_without_recompiling(device, as_tensor):
+def test_a_list_of_splits_changes_without_recompiling(device):
     layer, counter = build("batched", device=device, gemms=4), CompileCounterWithBackend("aot_eager")
     function = compiled(layer, counter)
     for splits in ([2, 3, 4, 5], [7, 6, 9, 8], [0, 1, 0, 50], [9, 9, 9, 0]):
-        arguments = *sample(layer, sum(splits)), torch.tensor(splits, device=device) if as_tensor else splits
+        arguments = *sample(layer, sum(splits)), splits
         assert_same_results(step(function, *arguments), step(layer, *arguments))
     assert counter.frame_count <= 2
 

@@ -15,6 +15,7 @@ from fusedops.autograd.backend import DIRECT, DISPATCHED
 from fusedops.ops import linear_cross_entropy
 from fusedops.ops.loss_options import make_options
 from tests.support.accuracy import assert_results_accurate, assert_same_bits, assert_same_results, run
+from tests.support.compiler import INDUCTOR
 from tests.support.head import (
     LOSS,
     TRAINABLE,
@@ -30,7 +31,6 @@ from tests.support.memory import recorded_allocations, recorded_launches
 from tests.support.ops import check, each_dtype
 from tests.support.refusals import assert_refused
 from tests.test_arrays import from_numpy, to_numpy
-from tests.test_cuda import overwrite
 
 
 def gradients_asked_for(launches):
@@ -137,21 +137,6 @@ def test_checkpointing(mode, reentrant):
         assert_same_bits(inputs[name].grad, expected[f"d{name}"], name=name)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("kernel_device", ["cuda", "cuda-portable"], indirect=True)
-@each_mode
-def test_a_captured_graph_replays_with_other_labels(kernel_device, mode):
-    inputs, new_inputs = usual_sample("cuda", ignored=0), usual_sample("cuda", ignored=0.7)
-    options = mode_options(mode, inputs)
-    grads, new_grads = (grads_for(inputs, **options) for _ in range(2))
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        replayed = run(LOSS.fused, inputs, grads, **options)
-    overwrite([*inputs.values(), *grads], [*new_inputs.values(), *new_grads])
-    graph.replay()
-    assert_results_accurate(LOSS, replayed, new_inputs, new_grads, **options)
-
-
 @pytest.fixture
 def compiler():
     """Fresh, and with the GPU's scratch arrays on the CPU too: their sizes are the hardest to trace."""
@@ -199,7 +184,7 @@ def test_inductor(device):
     inputs = {name: tensor.to(device, torch.bfloat16).requires_grad_() for name, tensor in inputs.items()}
     inputs["labels"] = torch.randint(70, (2, 5), device=device)
     grads = [torch.randn((), device=device), torch.randn((), device=device), None, torch.randn(2, 5, device=device)]
-    compiled = torch.compile(flat, fullgraph=True, options={"compile_threads": 1, "cpp.vec_isa_ok": False})
+    compiled = torch.compile(flat, fullgraph=True, **INDUCTOR)
     assert_same_results(run(compiled, inputs, grads), run(flat, inputs, grads))
 
 

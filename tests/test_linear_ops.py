@@ -82,14 +82,8 @@ def test_twenty_runs_give_the_same_bits(kernel_device, op):
         assert_same_results(run(op.fused, inputs, grads), first)
 
 
-def test_compiles_once_for_all_token_counts(device, op):
-    torch.compiler.reset()
-    test_compile.test_the_token_count_can_change_without_recompiling(device, op)
-
-
 @pytest.mark.parametrize("op", [(GROUPED_LINEAR, False), (GATED_MLP, True)], indirect=True, ids=["grouped", "mlp"])
 def test_compiles_under_autocast_with_a_frozen_weight(device, op):
-    torch.compiler.reset()
     inputs = op.sample(40, 32, device=device)
     inputs[op.parameters[0]].requires_grad_(False)
     test_compile.assert_compiles(op, inputs, context=lambda: torch.autocast(device, torch.bfloat16))
@@ -98,11 +92,10 @@ def test_compiles_under_autocast_with_a_frozen_weight(device, op):
 @pytest.mark.cuda
 @each_size
 @each_test(
-    test_cuda.test_a_captured_graph_replays_on_new_data,
     test_cuda.test_inputs_made_on_a_side_stream,
     test_cuda.test_tensors_on_a_device_that_is_not_current,
 )
-def test_streams_graphs_and_devices(op, size, shared_test):
+def test_streams_and_devices(op, size, shared_test):
     shared_test(op, size)
 
 

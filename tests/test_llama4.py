@@ -263,15 +263,6 @@ def test_graph_capture_turns_off_the_second_stream_and_timing(monkeypatch):
     assert not autotune.chosen
 
 
-def test_compiles_with_every_option(device):
-    config = small()
-    options = {"overlap_router_shared": True, "permute_x": True, "autotune": True, "kernel_config_fwd": CANDIDATES[1]}
-    block, inputs = copy_of(reference_block(config, device), config, **options), sample(40, config, device)
-    torch.compiler.reset()
-    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
-    assert_same_results(results_of(block, *inputs, compiled), results_of(block, *inputs))
-
-
 def test_a_projection_that_is_not_plain_is_called(device):
     config = small()
     theirs, inputs = reference_block(config, device, torch.float32), sample(40, config, device, torch.float32)

@@ -1,4 +1,4 @@
-"""The experts under autograd, autocast, checkpointing, compilation, graphs and streams."""
+"""The experts under autograd, autocast, checkpointing, compilation and streams."""
 
 import itertools
 from functools import partial
@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
@@ -14,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from fusedops.autograd.backend import DIRECT
 from tests.moe_references import GPT_OSS, MOE, ROUTED, sample_moe, transposed
 from tests.support.accuracy import assert_results_accurate, assert_same_bits, assert_same_results, run
+from tests.support.compiler import compile_whole
+from tests.support.graphs import overwrite
 from tests.support.memory import recorded_launches
 from tests.support.ops import check, each_of, flat_results, random_grads
 
@@ -137,57 +138,13 @@ def test_what_is_kept_for_backward_and_for_how_long(device, op):
     assert alive() == []
 
 
-def compiled(function, **options):
-    torch.compiler.reset()
-    return torch.compile(lambda *args, **kwargs: function(*args, **kwargs), fullgraph=True, **options)
-
-
-@each_form
-def test_the_token_count_can_change_without_recompiling(device, op):
-    counter = CompileCounterWithBackend("aot_eager")
-    function = compiled(op.fused, backend=counter)
-    for tokens in (5, 19, 2100, 4):
-        inputs = op.sample(tokens, 32, torch.bfloat16, device)
-        grads = random_grads(op, inputs)
-        assert_same_results(run(function, inputs, grads), run(op.fused, inputs, grads))
-    assert counter.frame_count <= 2
-
-
 @pytest.mark.parametrize("trainable", [("x", "top_k_weights", "gate_up_bias", "down_bias"), ("down",)], ids=str)
 def test_compiling_with_biases_frozen_inputs_and_autocast(device, trainable):
     inputs = transposed(sample_moe(19, 32, device=device, bias=True))
     inputs = {name: tensor.detach().requires_grad_(name in trainable) for name, tensor in inputs.items()}
     options = {"context": partial(torch.autocast, device, torch.bfloat16), **GPT_OSS}
-    grads, function = random_grads(MOE, inputs, **options), compiled(MOE.fused, backend="aot_eager")
+    grads, function = random_grads(MOE, inputs, **options), compile_whole(MOE.fused)
     assert_same_results(run(function, inputs, grads, **options), run(MOE.fused, inputs, grads, **options))
-
-
-def test_inductor(device):
-    """It plans buffers and strides itself, and trusts what the kernels' schemas say that they write."""
-    inputs = transposed(sample_moe(19, 32, torch.bfloat16, device))
-    function = compiled(MOE.fused, options={"compile_threads": 1, "cpp.vec_isa_ok": False})
-    grads = random_grads(MOE, inputs)
-    assert_same_results(run(function, inputs, grads), run(MOE.fused, inputs, grads))
-
-
-def overwrite(inputs, new_inputs):
-    for name, tensor in inputs.items():
-        tensor.detach().copy_(new_inputs[name].detach())
-
-
-@pytest.mark.cuda
-@each_form
-@pytest.mark.parametrize(("tokens", "hidden"), [(300, 17), (300, 256), (5000, 64)], ids=str)
-def test_a_captured_graph_replays_with_other_group_sizes(op, tokens, hidden):
-    inputs, new_inputs = (op.sample(tokens, hidden, torch.bfloat16, "cuda", experts=2, k=1) for _ in range(2))
-    new_inputs["top_k_index"].fill_(1)
-    grads = random_grads(op, inputs)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):  # With no warm-up of the op.
-        replayed = run(op.fused, inputs, grads)
-    overwrite(inputs, new_inputs)
-    graph.replay()
-    assert_same_results(replayed, check(op, new_inputs, grads).ours)
 
 
 @pytest.mark.cuda
@@ -200,7 +157,7 @@ def test_inputs_made_on_a_side_stream(op):
     with torch.cuda.stream(torch.cuda.Stream()):
         run(op.fused, inputs, grads)  # Fills this stream's memory pool: a fresh allocation could synchronise.
         torch.cuda._sleep(20_000_000)  # About 10 ms, in which a kernel on another stream would read the old values.
-        overwrite(inputs, late_inputs)
+        overwrite(inputs.values(), late_inputs.values())
         ours = run(op.fused, inputs, grads)
     torch.cuda.synchronize()
     assert_same_results(ours, expected)

@@ -1,35 +1,33 @@
 """A patched model compiles as one graph, once."""
 
+import copy
+
 import pytest
 import torch
-from torch._dynamo.backends.common import aot_autograd
 
 import fusedops
+from tests.support.compiler import INDUCTOR, Graphs
+from tests.support.fp8_reference import RECIPES
 
-from .models import MOE_CONFIGS, TRANSFORMERS_4, assert_same, step, tiny, tiny_moe, twins
-
-
-class Backend:
-    """Runs graphs as they are, and keeps the forward ones."""
-
-    def __init__(self):
-        self.graphs = []
-
-    def __call__(self, graph, inputs):
-        return aot_autograd(fw_compiler=self.keep, bw_compiler=self.box)(graph, inputs)
-
-    def keep(self, graph, inputs):
-        self.graphs.append(graph.code)
-        return self.box(graph, inputs)
-
-    def box(self, graph, inputs):
-        return torch._functorch.aot_autograd.make_boxed_func(graph.forward)
+from .models import (
+    MOE_CONFIGS,
+    TRANSFORMERS_4,
+    assert_same,
+    fp8_model,
+    losses,
+    step,
+    tiny,
+    tiny_moe,
+    tokens,
+    train_step,
+    twins,
+)
 
 
 @pytest.fixture
 def backend():
     torch.compiler.reset()
-    yield Backend()
+    yield Graphs()
     torch.compiler.reset()
 
 
@@ -42,9 +40,72 @@ def test_fullgraph(model_type, activation, backend, device):
     for _ in range(2):
         assert_same(step(model, device), expected)
         model.model.norm(torch.ones(1, 64, device=device))  # an eager call moves the counters
-    (graph,) = backend.graphs
+    (graph,) = backend.forward
     for op in (activation, "rope", "rms_norm"):
         assert f"torch.ops.fusedops.{op}" in graph
+
+
+def step_of_length(model, device, length):
+    ids = tokens(device, (2, length))
+    torch._dynamo.maybe_mark_dynamic(ids, 1)
+    return train_step(model, device, input_ids=ids, labels=ids)
+
+
+def one_layer(model_type, device):
+    """Without jitter, since a compiler draws other random numbers."""
+    jitter = {"router_jitter_noise": 0.0} if model_type == "mixtral" else {}
+    return fp8_model(model_type, device, num_hidden_layers=1, **jitter)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True], ids=["breaks_allowed", "fullgraph"])
+@pytest.mark.parametrize(("model_type", "kernel"), [("llama", "activation_backward"), ("mixtral", "gate_backward")])
+def test_a_whole_model_with_its_loss_at_any_length(model_type, kernel, fullgraph, backend, device):
+    """The loss is fused outside the graph. Where there may be nothing outside it, the loss is the model's own."""
+    stock, model, report = twins(one_layer(model_type, device), strict=True)
+    model.compile(backend=backend, fullgraph=fullgraph)
+    compilations = []
+    for length in (12, 7, 31):
+        assert_same(step_of_length(model, device, length), step_of_length(stock, device, length))
+        compilations.append(len(backend.forward))
+    assert compilations == [compilations[0]] * 3
+    (graph,) = (code for code in backend.backward if "ops.fusedops." in code)
+    assert all(name in graph for name in (kernel, "rope_rotate", "rms_norm_backward"))
+    assert losses(report) == (0 if fullgraph else 3, 0, 0)
+
+
+def test_inductor(backend, device):
+    stock, model, report = twins(one_layer("mixtral", device), strict=True)
+    model.compile(**INDUCTOR)
+    assert_same(train_step(model, device), train_step(stock, device))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        train_step(model, device)
+    ran = {event.name for event in profile.events()}  # Eager calls would pass the dispatcher by.
+    assert {f"fusedops::{name}" for name in ("grouped_gate_backward", "rope_rotate", "add_rms_norm_forward")} <= ran
+    assert losses(report) == (2, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "recipe", "reentrant"),
+    [("mixtral", "delayed", False), ("llama", "delayed", True), ("llama4_text", "current", None)],
+)
+def test_fp8_layers_share_a_full_graph(model_type, recipe, reentrant, backend):
+    """Also inside checkpoints, whose recomputations run the graph again and must move no scale."""
+    eager = fp8_model(model_type, router_jitter_noise=0.0)
+    fusedops.patch(eager, fp8=RECIPES[recipe], loss=False)
+    model = copy.deepcopy(eager)
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for layer in model.model.layers:
+        layer.forward = torch.compile(layer.forward, backend=backend, fullgraph=True)
+    for _ in range(2):
+        assert_same(step(model), step(eager))
+    torch.testing.assert_close(scales_of(model), scales_of(eager), rtol=1e-5, atol=0)
+    assert len(backend.forward) == (2 if reentrant else 1)  # Its first pass is without grad mode.
+    assert "ops.fusedops.fp8_weight_gradient" in backend.backward[0]
+
+
+def scales_of(model):
+    return {name: entry["scaling"] for name, entry in fusedops.fp8.state_dict(model)["weights"].items()}
 
 
 def test_layers_share_a_graph(backend, device):
@@ -52,7 +113,7 @@ def test_layers_share_a_graph(backend, device):
     for layer in model.model.layers:
         layer.compile(backend=backend, fullgraph=True)
     assert_same(step(model, device), step(stock, device))
-    assert len(backend.graphs) == 1
+    assert len(backend.forward) == 1
 
 
 def test_unpatching_and_new_settings_reach_a_compiled_block(backend, device):
@@ -60,13 +121,13 @@ def test_unpatching_and_new_settings_reach_a_compiled_block(backend, device):
     x = torch.randn(3, 16, device=device)
     compiled = torch.compile(lambda x: norm(x), backend=backend, fullgraph=True)
     assert_same({"y": compiled(x)}, {"y": stock(x)})
-    assert "fusedops" in backend.graphs[-1]
+    assert "fusedops" in backend.forward[-1]
     stock[0].eps = norm[0].eps = 0.5
     assert_same({"y": compiled(x)}, {"y": stock(x)})
-    assert "fusedops" not in backend.graphs[-1]
+    assert "fusedops" not in backend.forward[-1]
     fusedops.unpatch(norm)
     assert_same({"y": compiled(x)}, {"y": stock(x)})
-    assert "fusedops" not in backend.graphs[-1]
+    assert "fusedops" not in backend.forward[-1]
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -85,7 +146,7 @@ def test_moe_layers_share_a_full_graph(model_type, backend, device):
     for layer in model.model.layers:
         layer.compile(backend=backend, fullgraph=True)
     assert_same(step(model, device), step(stock, device))
-    (graph,) = backend.graphs
+    (graph,) = backend.forward
     assert "torch.ops.fusedops.grouped_gate_forward" in graph
     assert not report.calls["moe"].fell_back
 
@@ -99,4 +160,4 @@ if not TRANSFORMERS_4:
             for each in (stock, model):
                 each.model.layers[0].mlp.experts.limit = limit
             assert_same(step(model, device), step(stock, device))
-            assert "torch.ops.fusedops.grouped_gate_forward" in backend.graphs[-1]
+            assert "torch.ops.fusedops.grouped_gate_forward" in backend.forward[-1]

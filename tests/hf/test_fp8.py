@@ -230,13 +230,3 @@ def test_autocast_and_generation(model_type, device):
     generate = functools.partial(model.eval().generate, max_new_tokens=2, min_new_tokens=2, do_sample=False)
     assert generate(tokens(device)).shape == (2, 14)
     assert report.calls["fp8"].fell_back == 0
-
-
-def test_a_compiled_layer_runs_fp8_outside_its_graphs():
-    model = fp8_model("mixtral", num_hidden_layers=1, router_jitter_noise=0.0)
-    fusedops.patch(model, fp8=DELAYED)
-    compiled = copy.deepcopy(model)
-    torch.compiler.reset()
-    compiled.model.layers[0].compile(backend="eager")
-    for _ in range(2):
-        assert_same_results(step(compiled), step(model))
