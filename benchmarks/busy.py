@@ -1,4 +1,4 @@
-"""Keeps some multiprocessors busy from another stream, as a collective that overlaps the step would. It needs Triton."""
+"""Keeps some multiprocessors busy from another stream, as an overlapping collective would. It needs Triton."""
 
 import contextlib
 import functools

@@ -47,7 +47,23 @@ static int64_t classes_a_sum(const fo_head_chunk &chunk) {
   return chunk.weight.dtype != FO_F32 || chunk.tf32 ? classes : fo_ceil_div(classes, most_sums * PACKET) * PACKET;
 }
 
+// With no `parts`, the product is rounded straight into dhidden, and scaled there.
+static void form_dhidden_in_place(const fo_head_chunk &chunk, const fo_gpu *gpu) {
+  fo_tensor weight = fo_transposed(&chunk.weight, 0);
+  grouped_product_args product = {
+      .x = chunk.factors,
+      .weight = fo_as_one_group(&weight),
+      .offsets = {(void *)chunk.count, FO_I32, 0, {1}},
+      .scatter = {(void *)chunk.order, FO_I32, 0, {chunk.factors.shape[0]}, {1}},
+      .y = chunk.dhidden,
+      .tf32 = chunk.tf32,
+  };
+  if (chunk.factors.shape[0] > 0) grouped_product_cuda(&product, gpu);
+  combine_parts(chunk, 0, gpu);
+}
+
 static void form_dhidden(const fo_head_chunk &chunk, const fo_gpu *gpu) {
+  if (!fo_given(&chunk.parts)) return form_dhidden_in_place(chunk, gpu);
   if (tries_hopper(gpu) && dhidden_parts_on_hopper(chunk, gpu)) {
     return combine_parts(chunk, (int)chunk.parts.shape[0], gpu);
   }

@@ -56,7 +56,7 @@ def test_a_sum_without_a_bias_and_with_a_class_ignored(kernel_device, dtype, mod
 
 @each_dtype
 @pytest.mark.parametrize(
-    ("width", "classes"), [(16, 1), (64, 7), (1, 130), (41, 1000), (72, 1000), (520, 1003), (8, 6211)]
+    ("width", "classes"), [(16, 1), (64, 7), (1, 130), (41, 1000), (72, 1000), (520, 1003), (8, 6211), (4104, 200)]
 )
 def test_any_width_and_vocabulary(kernel_device, dtype, width, classes):
     inputs = sample(SIZES[kernel_device][0] // 2, width, classes, dtype, kernel_device)

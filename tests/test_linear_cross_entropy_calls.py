@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedops
 from fusedops.autograd.backend import DIRECT, DISPATCHED
-from fusedops.ops import linear_cross_entropy
+from fusedops.ops import head, linear_cross_entropy
 from fusedops.ops.loss_options import make_options
 from tests.support.accuracy import assert_results_accurate, assert_same_bits, assert_same_results, run
 from tests.support.compiler import INDUCTOR
@@ -60,7 +60,7 @@ def test_no_grad_costs_no_gradient_work(device, mode):
 
 @pytest.mark.parametrize(
     ("tokens", "trained", "chunk"),
-    [(5, TRAINABLE, 5), (4104, TRAINABLE, 4104), (4105, TRAINABLE, 4096), (4104, (), 2048)],
+    [(5, TRAINABLE, 5), (4112, TRAINABLE, 4112), (4113, TRAINABLE, 4096), (4104, (), 2048)],
 )
 def test_default_chunks(tokens, trained, chunk):
     inputs = trained_only(sample(tokens, 8, 3), ("hidden", *trained))
@@ -95,6 +95,17 @@ def test_backward_frees_what_forward_saved(mode):
     assert shapes == ([(45, 256)] if mode == "kept" else [(45, 24), (203, 24)])
     loss.backward()
     assert all(each() is None for each in large)
+
+
+def test_dhidden_may_take_the_memory_of_hidden(monkeypatch):
+    hidden, *others = usual_sample("cpu").values()
+    temporary = hidden + 1
+    storage, loss = weakref.ref(temporary.untyped_storage()), LOSS.fused(temporary, *others)
+    del temporary
+    seen, gradient = [storage() is not None], head.kept_hidden_gradient
+    monkeypatch.setattr(head, "kept_hidden_gradient", lambda *each: (seen.append(storage()), gradient(*each))[1])
+    loss.backward()
+    assert seen == [True, None]
 
 
 @each_mode
@@ -252,7 +263,7 @@ def test_the_kernel_refuses_arrays_that_break_its_contract():
     with mock.patch.object(DIRECT, "on_gpu", lambda tensor: True), recorded_launches() as launches:
         LOSS.fused(*inputs.values(), chunk_tokens=5)
     good = named(launches[0])
-    contiguous = ("order", "counts", "factors", "row_scales", "sums", "dhidden", "dweight", "dbias", "packed", "parts")
+    contiguous = ("order", "counts", "factors", "row_scales", "sums", "dhidden", "dbias", "packed", "parts")
     spoiled = [(name, _spread(good[name])) for name in (*contiguous, "workspace")]
     spoiled += [(name, good[name].long()) for name in ("order", "counts")]
     spoiled += [(name, good[name][1:]) for name in ("counts", "sums", "parts")]

@@ -43,7 +43,7 @@ def test_cross_entropy(kernel_device, dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize(("width", "classes"), [(41, 203), (72, 4099)])
+@pytest.mark.parametrize(("width", "classes"), [(41, 203), (72, 4099), (4104, 72)])
 def test_each_way_to_the_gradients(kernel_device, dtype, width, classes):
     inputs = sample(140, width, classes, dtype, ignored=0.3)
     for mode in MODES:

@@ -61,6 +61,9 @@ static bool check_head(const head_arguments *args, bool kept, fo_error *error) {
     return fo_refuse(error, "factors has %" PRId64 " rows, too few to keep %" PRId64 " tokens", chunk, tokens);
   }
   if (kept && args->hidden.dtype == FO_F16) return fo_refuse_type(error, "factors cannot be kept in float16");
+  if (fo_given(&args->dhidden) && args->dhidden.dtype != args->hidden.dtype && !fo_given(&args->parts)) {
+    return fo_refuse(error, "parts is needed for a dhidden of another dtype than hidden's");
+  }
   return fo_check_dlosses(&args->dlosses, tokens, error) && check_int32("order", &args->order, error) &&
          check_int32("counts", &args->counts, error) &&
          check_size("counts", args->counts.shape[0], "items", chunks + 1, error) &&
@@ -69,8 +72,8 @@ static bool check_head(const head_arguments *args, bool kept, fo_error *error) {
          check_gradient_dtype("dhidden", &args->dhidden, args->hidden.dtype, error) &&
          check_gradient_dtype("dweight", &args->dweight, chunks == 1 ? args->hidden.dtype : FO_F32, error) &&
          CONTIGUOUS(order, 1) && CONTIGUOUS(counts, 1) && CONTIGUOUS(factors, 2) && CONTIGUOUS(row_scales, 1) &&
-         CONTIGUOUS(dhidden, 2) && CONTIGUOUS(dweight, 2) && CONTIGUOUS(dbias, 1) && CONTIGUOUS(packed, 2) &&
-         CONTIGUOUS(parts, 3) && CONTIGUOUS(workspace, 1);
+         CONTIGUOUS(dhidden, 2) && CONTIGUOUS(dbias, 1) && CONTIGUOUS(packed, 2) && CONTIGUOUS(parts, 3) &&
+         CONTIGUOUS(workspace, 1);
 }
 
 static bool head_loss_check(const head_loss_args *args, fo_error *error) {

@@ -3,7 +3,7 @@
 //
 // The tokens that count are put first, so that ignored ones fill the last chunks and cost no products. For a chunk's
 // row r, the gradient of its logits is row_scales[r] * factors[r]. That leaves a kernel free to store exponentials
-// before their sum is known. The other arrays of a chunk are scratch memory, and a CPU kernel gets only `packed` of
+// before their sum is known. The other arrays of a chunk are scratch memory, and a CPU kernel uses only `packed` of
 // them.
 #pragma once
 
@@ -22,7 +22,8 @@ enum {
   ARG(ROLE, factors, "T", "chunk padded") \
   ARG(ROLE, row_scales, "f", "chunk")
 
-// All are contiguous. `dweight` is T only where there is one chunk, and otherwise fp32, as `dbias` always is.
+// All but `dweight` are contiguous. It is T only where there is one chunk, and otherwise fp32, as `dbias` always is.
+// Without `parts`, a GPU rounds dhidden both before and after it scales the rows.
 #define HEAD_GRADIENTS(ARG)                                                                              \
   ARG(OPTIONAL_OUT, dhidden, "G", "tokens width")                                                        \
   ARG(OPTIONAL_OUT, dweight, "W", "classes width")                                                       \
@@ -54,7 +55,8 @@ enum {
 FO_DECLARE(head_loss, HEAD_LOSS)
 
 // The gradients from the one chunk that `head_loss` kept, times dlosses / divisor.
-// It is not for fp16, in which a row of `hidden` times its scale could underflow.
+// Only dweight needs the values of `hidden`. It is not for fp16, in which a row of `hidden` times its scale could
+// underflow.
 #define HEAD_GRADIENTS_OF_KEPT(ARG)     \
   ARG(IN, hidden, "T", "tokens width")  \
   ARG(IN, weight, "T", "classes width") \

@@ -96,6 +96,7 @@ static __global__ void __launch_bounds__(THREADS)
   for_each_run(0, chunk.factors.shape[0], chunk.hidden.shape[1], [&](int64_t row, int64_t column, int count) {
     float totals[PACKET] = {}, values[PACKET];
     if (row < *chunk.count) {
+      if (splits == 0) load_run<T>(chunk.dhidden, {chunk.order[row], column, count, whole}, totals);
       for (int split = 0; split < splits; split++) {
         load_run<FO_F32>(parts, {split * chunk.parts.shape[1] + row, column, count, whole}, values);
         for (int i = 0; i < PACKET; i++) totals[i] += values[i];

@@ -13,7 +13,8 @@ void pack_rows(const fo_head_chunk &chunk, bool scaled, const fo_gpu *gpu);
 void prepare_exponentials(const head_loss_args &args, const fo_head_chunk &chunk, int32_t *redone, const fo_gpu *gpu);
 void normalise_exponentials(const head_loss_args &args, const fo_head_chunk &chunk, int32_t *redone, const fo_gpu *gpu);
 
-// Adds up the first `splits` of `parts`, and scales and scatters the rows into `dhidden`.
+// Adds up the first `splits` of `parts`, and scales and scatters the rows into `dhidden`. With none, scales those
+// that are there.
 void combine_parts(const fo_head_chunk &chunk, int splits, const fo_gpu *gpu);
 
 void clear_uncounted_factors(const fo_head_chunk &chunk, const fo_gpu *gpu);

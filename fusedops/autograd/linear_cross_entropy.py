@@ -68,9 +68,14 @@ class LinearCrossEntropyFunction(Function):
             return first_order(ctx, (), ())
         backend = backend_of(dloss)
         if ctx.kept:
-            divisor, hidden, weight, bias, *kept = ctx.saved_tensors
-            gradients = chunked.kept_gradients(backend, hidden, weight, Kept(*kept), dloss, divisor, ctx.needed)
-            return first_order(ctx, gradients, (dloss, hidden, weight, bias))
+            divisor, hidden, weight, bias, *state = ctx.saved_tensors
+            kept, incoming = Kept(*state), (dloss, divisor)
+            dweight, dbias = chunked.kept_parameter_gradients(backend, hidden, weight, kept, incoming, ctx.needed)
+            if not backend.traced and not torch.is_grad_enabled():
+                ctx.maybe_clear_saved_tensors()  # unless the graph is retained
+                hidden = None
+            dhidden = chunked.kept_hidden_gradient(backend, weight, kept, incoming) if ctx.needed[0] else None
+            return first_order(ctx, (dhidden, dweight, dbias), (dloss, hidden, weight, bias))
         divisor, anchor, *early = ctx.saved_tensors
         gradients = chunked.finished_gradients(backend, early, ctx.dtype, ctx.gain, dloss, divisor)
         return first_order(ctx, gradients, (dloss, anchor))

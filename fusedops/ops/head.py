@@ -15,9 +15,11 @@ TRAINED_CHUNK, FROZEN_CHUNK = 4096, 2048
 
 _FACTOR_COLUMNS, _SUM_COLUMNS, _SPARE_SUMS = 64, 128, 2  # as in csrc/ops/linear_cross_entropy.h
 _TILE_ROWS, _TILE_COLUMNS, _BUSY_TILES = 128, 256, 256
+_WIDE = 4096  # From here on, half of dweight's columns are multiplied as fast as all of them.
 _MOST_SPLITS, _LEAST_SPLIT_CLASSES = 32, 2048
 
 Gradients = tuple[Array | None, Array | None, Array | None]  # (dhidden, dweight, dbias)
+Incoming = tuple[Array, Array | None]  # (dloss, divisor)
 
 
 class Head(NamedTuple):
@@ -51,32 +53,33 @@ def chunk_size(hidden: Array, needs_dweight: bool, chunk_tokens: int | None) -> 
     if chunk_tokens is None:
         if not needs_dweight:
             chunk_tokens = FROZEN_CHUNK
-        elif tokens > TRAINED_CHUNK + width:
+        elif tokens > TRAINED_CHUNK + 2 * width:
             chunk_tokens = TRAINED_CHUNK
-        else:  # One chunk needs no fp32 dweight, which saves more than its `width` further rows cost.
+        else:  # One chunk needs no fp32 dweight, which is as large as its further rows, and takes time.
             chunk_tokens = tokens
     return max(tokens, 1) if tokens <= chunk_tokens else chunk_tokens
 
 
-def _parts(backend: Backend, weight: Array, chunk: int) -> Array | None:
-    """dhidden has few tiles and long sums, which are split until the tiles fill the GPU."""
-    if not backend.on_gpu(weight):
-        return None
+def _parts(backend: Backend, weight: Array, chunk: int, dhidden: Array, on_hopper: bool) -> Array | None:
+    """dhidden may have few tiles and long sums, which are split until the tiles fill the GPU."""
     classes, width = weight.shape
-    splits = 1
-    if weight.dtype != backend.float32:
+    on_gpu, splits = backend.on_gpu(weight), 1
+    if on_gpu and weight.dtype != backend.float32:
         tiles = _ceil_div(chunk, _TILE_ROWS) * _ceil_div(width, _TILE_COLUMNS)
         splits = max(1, min(_ceil_div(_BUSY_TILES, tiles), _MOST_SPLITS, classes // _LEAST_SPLIT_CLASSES))
+    if dhidden.dtype == weight.dtype and (not on_gpu or (on_hopper and splits == 1 and not is_fp16(weight))):
+        return None
     return backend.empty(weight, (splits, chunk, width), backend.float32)
 
 
-def _scratch(backend: Backend, weight: Array, chunk: int, *, packed: bool, parts: bool) -> tuple[Any, ...]:
+def _scratch(backend: Backend, weight: Array, chunk: int, packed: bool, dhidden: Array | None) -> tuple[Any, ...]:
     """The kernels' arguments from `packed` to `tf32`."""
     classes, width = weight.shape
+    on_hopper = backend.on_gpu(weight) and weight.dtype != backend.float32 and backend.suit_hopper((weight,))
     return (
         backend.empty(weight, (chunk, width)) if packed else None,
-        _parts(backend, weight, chunk) if parts else None,
-        dense.workspace(backend, weight, (chunk + classes) * width),
+        None if dhidden is None else _parts(backend, weight, chunk, dhidden, on_hopper),
+        None if on_hopper else dense.workspace(backend, weight, (chunk + classes) * width),
         weight.dtype == backend.float32 and backend.allows_tf32(),
     )
 
@@ -121,7 +124,7 @@ def run(
     sums = None
     if backend.on_gpu(hidden):
         sums = backend.empty(hidden, (_ceil_div(classes, _SUM_COLUMNS) + _SPARE_SUMS, chunk), backend.float32)
-    scratch = _scratch(backend, weight, chunk, packed=True, parts=gradients[0] is not None)
+    scratch = _scratch(backend, weight, chunk, True, gradients[0])
     inputs = hidden, weight, head.bias, by_token(head.labels), by_token(dlosses), None, gain, by_token(dentropy)
     outputs = [by_token(each) for each in results]
     backend.kernels.head_loss(*inputs, *outputs, *state, keep, sums, *gradients, *scratch, *options)
@@ -165,28 +168,32 @@ def is_fp16(array: Array) -> bool:
     return str(array.dtype).rpartition(".")[2] == "float16"
 
 
-def kept_gradients(
-    backend: Backend,
-    hidden: Array,
-    weight: Array,
-    kept: Kept,
-    dloss: Array,
-    divisor: Array | None,
-    needed: Sequence[bool],
-) -> Gradients:
-    """In two calls, so that dhidden's parts are gone before dweight is allocated."""
+def kept_parameter_gradients(
+    backend: Backend, hidden: Array, weight: Array, kept: Kept, incoming: Incoming, needed: Sequence[bool]
+) -> tuple[Array | None, Array | None]:
+    """(dweight, dbias). A step's memory peaks here, so the scaled copy of a wide `hidden` is made a half at a time."""
+    _, dweight, dbias = _empty_gradients(backend, hidden, weight, (False, *needed[1:]), None, None)
 
-    def launch(gradients: Gradients, for_hidden: bool) -> Gradients:
-        scratch = _scratch(backend, weight, kept.factors.shape[0], packed=not for_hidden, parts=for_hidden)
-        backend.kernels.head_gradients_of_kept(hidden, weight, dloss, divisor, *kept, *gradients, *scratch)
-        return gradients
+    def launch(hidden: Array, weight: Array, dweight: Array | None, dbias: Array | None) -> None:
+        scratch = _scratch(backend, weight, kept.factors.shape[0], True, None)
+        backend.kernels.head_gradients_of_kept(hidden, weight, *incoming, *kept, None, dweight, dbias, *scratch)
 
-    dhidden = dweight = dbias = None
-    if needed[0]:
-        dhidden = launch((backend.empty(hidden, hidden.shape), None, None), True)[0]
-    if needed[1] or needed[2]:
-        _, dweight, dbias = launch(_empty_gradients(backend, hidden, weight, (False, *needed[1:]), None, None), False)
-    return dhidden, dweight, _narrowed(backend, dbias, hidden.dtype)
+    if dweight is not None and hidden.shape[1] >= _WIDE and not backend.traced:
+        half = _ceil_div(hidden.shape[1], 2 * _TILE_COLUMNS) * _TILE_COLUMNS
+        launch(hidden[:, :half], weight[:, :half], dweight[:, :half], dbias)
+        launch(hidden[:, half:], weight[:, half:], dweight[:, half:], None)
+    elif needed[1] or needed[2]:
+        launch(hidden, weight, dweight, dbias)
+    return dweight, _narrowed(backend, dbias, hidden.dtype)
+
+
+def kept_hidden_gradient(backend: Backend, weight: Array, kept: Kept, incoming: Incoming) -> Array:
+    """It does without `hidden`, whose memory it may then take."""
+    dhidden = backend.empty(weight, (kept.order.shape[0], weight.shape[1]))
+    shaped_as_hidden = weight[:1].expand_as(dhidden)
+    scratch = _scratch(backend, weight, kept.factors.shape[0], False, dhidden)
+    backend.kernels.head_gradients_of_kept(shaped_as_hidden, weight, *incoming, *kept, dhidden, None, None, *scratch)
+    return dhidden
 
 
 def early_gain(hidden: Array, options: Options) -> float:
