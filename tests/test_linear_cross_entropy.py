@@ -81,6 +81,14 @@ def test_a_vocabulary_of_128256(kernel_device, dtype):
     check_mode("formed", inputs, **OPTIONS["all"])
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("ignored", [0.3, 1])
+def test_enough_tiles_to_round_dhidden_in_place(ignored):
+    inputs = sample(4200, 4104, 1000, torch.bfloat16, "cuda", ignored=ignored)
+    for options in ({"reduction": "sum"}, {"reduction": "none", "chunk_tokens": 2048}):
+        check_mode("kept", inputs, **options)
+
+
 @each_mode
 def test_strided_inputs(kernel_device, mode):
     tokens, width, classes = SIZES[kernel_device]

@@ -158,7 +158,7 @@ def compiler():
 
 @pytest.mark.usefixtures("compiler")
 @pytest.mark.parametrize(
-    ("reduction", "counts", "graphs"), [("mean", (5, 150, 4104, 4105, 9000), 2), ("none", (4105, 9000), 1)]
+    ("reduction", "counts", "graphs"), [("mean", (5, 150, 4112, 4113, 9000), 2), ("none", (4113, 9000), 1)]
 )
 def test_the_token_count_can_change_without_recompiling(device, reduction, counts, graphs):
     options = {"reduction": reduction, "return_entropy": True}
@@ -260,14 +260,22 @@ def _spread(tensor):
 
 def test_the_kernel_refuses_arrays_that_break_its_contract():
     inputs = sample(12, 8, 70, torch.bfloat16)
-    with mock.patch.object(DIRECT, "on_gpu", lambda tensor: True), recorded_launches() as launches:
+    with (
+        mock.patch.multiple(DIRECT, on_gpu=lambda tensor: True, suit_hopper=lambda weights: False),
+        recorded_launches() as launches,
+    ):
         LOSS.fused(*inputs.values(), chunk_tokens=5)
     good = named(launches[0])
     contiguous = ("order", "counts", "factors", "row_scales", "sums", "dhidden", "dbias", "packed", "parts")
     spoiled = [(name, _spread(good[name])) for name in (*contiguous, "workspace")]
     spoiled += [(name, good[name].long()) for name in ("order", "counts")]
     spoiled += [(name, good[name][1:]) for name in ("counts", "sums", "parts")]
-    spoiled += [("factors", good["factors"][:, :70].contiguous()), ("packed", None), ("dlosses", torch.ones(2))]
+    spoiled += [
+        ("factors", good["factors"][:, :70].contiguous()),
+        ("packed", None),
+        ("parts", None),
+        ("dlosses", torch.ones(2)),
+    ]
     spoiled += [("dweight", good["dweight"].bfloat16()), ("dhidden", good["dhidden"].half())]
     for name, value in spoiled:
         assert_refused(DIRECT.kernels.head_loss, list({**good, name: value}.values()), name)

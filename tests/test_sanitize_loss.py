@@ -50,6 +50,11 @@ def test_each_way_to_the_gradients(kernel_device, dtype, width, classes):
         check_on(kernel_device, LOSS, inputs, **mode_options(mode, inputs))
 
 
+def test_dhidden_rounded_in_place(kernel_device, monkeypatch):
+    monkeypatch.setattr(fusedops.ops.head, "_BUSY_TILES", 1)
+    check_on(kernel_device, LOSS, sample(140, 72, 200, torch.bfloat16, ignored=0.3))
+
+
 def test_options_and_frozen_inputs(kernel_device):
     inputs = sample(140, 72, 300, torch.bfloat16)
     for options in VARIANTS[1:]:

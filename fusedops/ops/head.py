@@ -64,18 +64,20 @@ def _parts(backend: Backend, weight: Array, chunk: int, dhidden: Array, on_hoppe
     """dhidden may have few tiles and long sums, which are split until the tiles fill the GPU."""
     classes, width = weight.shape
     on_gpu, splits = backend.on_gpu(weight), 1
-    if on_gpu and weight.dtype != backend.float32:
-        tiles = _ceil_div(chunk, _TILE_ROWS) * _ceil_div(width, _TILE_COLUMNS)
-        splits = max(1, min(_ceil_div(_BUSY_TILES, tiles), _MOST_SPLITS, classes // _LEAST_SPLIT_CLASSES))
-    if dhidden.dtype == weight.dtype and (not on_gpu or (on_hopper and splits == 1 and not is_fp16(weight))):
+    tiles = _ceil_div(chunk, _TILE_ROWS) * _ceil_div(width, _TILE_COLUMNS)
+    if dhidden.dtype == weight.dtype and (not on_gpu or (on_hopper and tiles >= _BUSY_TILES and not is_fp16(weight))):
         return None
+    if on_gpu and weight.dtype != backend.float32:
+        splits = max(1, min(_ceil_div(_BUSY_TILES, tiles), _MOST_SPLITS, classes // _LEAST_SPLIT_CLASSES))
     return backend.empty(weight, (splits, chunk, width), backend.float32)
 
 
 def _scratch(backend: Backend, weight: Array, chunk: int, packed: bool, dhidden: Array | None) -> tuple[Any, ...]:
     """The kernels' arguments from `packed` to `tf32`."""
     classes, width = weight.shape
-    on_hopper = backend.on_gpu(weight) and weight.dtype != backend.float32 and backend.suit_hopper((weight,))
+    # A traced call takes the way that serves any token count.
+    may_ask = backend.on_gpu(weight) and weight.dtype != backend.float32 and not backend.traced
+    on_hopper = may_ask and backend.suit_hopper((weight,))
     return (
         backend.empty(weight, (chunk, width)) if packed else None,
         None if dhidden is None else _parts(backend, weight, chunk, dhidden, on_hopper),
