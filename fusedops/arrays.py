@@ -40,7 +40,7 @@ def backend_of(array: Array, name: str = "the input") -> Backend:
     if is_torch(array):
         import fusedops.autograd.backend as adapter
 
-        return adapter.backend_of(array)
+        return adapter.backend_of(array, name)
     if isinstance(array, np.ndarray):
         return _NUMPY
     cupy = sys.modules.get("cupy")

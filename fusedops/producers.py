@@ -1,9 +1,10 @@
-"""What the binding needs to know about each array library. It calls these two functions."""
+"""What the binding needs to know about each array library. It calls `describe` and `export`."""
 
 import sys
 from typing import Any
 
 DLPACK_CUDA_DEVICES = (2, 13)
+NO_DTENSORS = "only the elementwise ops, norms and RoPE take DTensors: pass its to_local() or full_tensor()"
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's name for it, and a valid handle too
 
 
@@ -20,9 +21,24 @@ def describe(kind: type) -> tuple[Any, Any, Any] | None:
     exchange = getattr(kind, "__dlpack_c_exchange_api__", None)
     if torch is None or not issubclass(kind, torch.Tensor):
         return exchange, None, None
+    if is_dtensor_type(kind):
+        raise TypeError(f"it is a DTensor; {NO_DTENSORS}")
+    if is_awaited_type(kind):
+        return exchange, lambda tensor: True, lambda tensor: tensor.trigger_wait().resolve_neg()
     if getattr(kind, "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"the values of a {kind.__name__} are not those in its memory")
     return exchange, torch.Tensor.is_neg, torch.Tensor.resolve_neg
+
+
+def is_dtensor_type(kind: type) -> bool:
+    """Without importing torch.distributed.tensor, which is slow, and missing from some builds."""
+    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return dtensor is not None and issubclass(kind, dtensor)
+
+
+def is_awaited_type(kind: type) -> bool:
+    """A collective's result that may be still on its way, as tensor parallelism leaves activations and gradients."""
+    return kind is getattr(sys.modules.get("torch.distributed._functional_collectives"), "AsyncCollectiveTensor", None)
 
 
 def export(array: Any, stream: int | None) -> tuple[Any, int]:

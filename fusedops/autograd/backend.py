@@ -14,6 +14,7 @@ from torch.utils.checkpoint import SAC_IGNORED_OPS
 
 from fusedops import _C
 from fusedops.arrays import Backend
+from fusedops.producers import NO_DTENSORS, is_dtensor_type
 
 if not hasattr(Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(f"fusedops needs torch 2.11 or later, but this is torch {torch.__version__}")
@@ -171,7 +172,9 @@ DISPATCHED = replace(
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def backend_of(tensor: Tensor) -> Backend:
-    if is_dynamo_compiling() or type(tensor) not in _PLAIN_TYPES or _len_torch_dispatch_stack():
+def backend_of(tensor: Tensor, name: str = "fusedops: an input") -> Backend:
+    if type(tensor) not in _PLAIN_TYPES:
+        if is_dtensor_type(type(tensor)):
+            raise TypeError(f"{name} is a DTensor; {NO_DTENSORS}")
         return DISPATCHED
-    return DIRECT
+    return DISPATCHED if is_dynamo_compiling() or _len_torch_dispatch_stack() else DIRECT

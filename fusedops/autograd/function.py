@@ -10,10 +10,12 @@ from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from fusedops.autograd import checkpoint_tags
+from fusedops.producers import is_dtensor_type
 
 
 class Function(torch.autograd.Function):
     apply_in_c: ClassVar[Callable[..., Any]]
+    names: ClassVar[Callable[[], tuple[str, str]]]  # of its file and itself; Dynamo cannot read `__name__`
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -21,17 +23,42 @@ class Function(torch.autograd.Function):
         if cls.forward.__code__.co_flags & inspect.CO_VARARGS:
             # Where no gradient is needed, Dynamo leaves ctx out if the arguments happen to number the parameters.
             cls.forward.__signature__ = inspect.Signature()  # type: ignore[attr-defined]
+        names = cls.__module__.rpartition(".")[2], cls.__name__
+        cls.names = staticmethod(lambda: names)
+
+    @classmethod
+    def apply(cls, *arguments: Any, **options: Any) -> Any:
+        if _has_dtensor(arguments) and not options:
+            return _on_shards(cls, arguments)
+        return super().apply(*arguments, **options)
 
 
 def call(function: type[Function], *arguments: Any) -> Any:
     """`function.apply`, without the Python half of it, which only tracers need and which costs as much as a launch."""
     if is_dynamo_compiling():
+        if _has_dtensor(arguments):
+            return _on_shards(function, arguments)
         if checkpoint_tags.are_lost():
             checkpoint_tags.pass_on()
         return function.apply(*_distinct(arguments))
     if _are_functorch_transforms_active():
         return function.apply(*arguments)
-    return function.apply_in_c(*arguments)
+    try:
+        return function.apply_in_c(*arguments)
+    except TypeError:  # Every kernel refuses a DTensor, so plain tensors need not pay for a look.
+        if not _has_dtensor(arguments):
+            raise
+    return _on_shards(function, arguments)
+
+
+def _has_dtensor(arguments: Sequence[Any]) -> bool:
+    return any([is_dtensor_type(type(each)) for each in arguments if isinstance(each, Tensor)])
+
+
+def _on_shards(function: type[Function], arguments: Sequence[Any]) -> Any:
+    from fusedops.autograd import dtensors
+
+    return dtensors.apply(function, arguments)
 
 
 def _distinct(arguments: Sequence[Any]) -> list[Any]:

@@ -16,6 +16,7 @@ from fusedops.autograd.layers_main_grad import MainGrads
 from fusedops.fp8.parameter import Fp8Tensor
 from fusedops.ops import dense, products
 from fusedops.ops.dense import as_matrix
+from fusedops.producers import NO_DTENSORS, is_dtensor_type
 
 _SETTINGS = 5  # LayerFunction's arguments before the parameters.
 
@@ -28,6 +29,8 @@ def offsets_of(x: Tensor, m_splits: Sequence[int] | Tensor, gemms: int) -> Tenso
         if isinstance(m_splits, Tensor) and (not m_splits.is_cpu or (backend.traced and x.is_cpu)):
             kernel = backend.kernels.split_offsets
         elif hasattr(m_splits, "tolist"):
+            if is_dtensor_type(type(m_splits)):
+                raise TypeError(f"linear: m_splits is a DTensor; {NO_DTENSORS}")
             m_splits = m_splits.tolist()
         else:
             raise TypeError(f"linear: m_splits must be a list or a tensor, not {type(m_splits).__name__}")

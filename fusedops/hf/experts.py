@@ -1,8 +1,6 @@
 """Modules of transformers' experts interface, reached by `patch` or by `experts_implementation="fusedops"`."""
 
 import inspect
-from collections.abc import Callable
-from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -13,9 +11,10 @@ from fusedops import registration
 from fusedops.ops.products import Gate
 
 from . import gate, moe_probe, probe, speed
-from .base import Patch, Survey, patch_of
+from .base import Patch, Survey
 from .fp8 import Fp8State
 from .guards import unsupported, unsupported_mix
+from .inner import InnerPatch
 from .moe_probe import HIDDEN, TOKENS, WIDTH
 from .probe import UnrecognisedError
 
@@ -37,7 +36,7 @@ def _has_norm(module: nn.Module) -> bool:
     return bool(getattr(module, "has_post_expert_norm", False))  # Older releases have no such flag.
 
 
-class ExpertsPatch(Patch):
+class ExpertsPatch(InnerPatch):
     kind = "moe"
     fp8_weights = ("gate_up", "down")
 
@@ -68,28 +67,6 @@ class ExpertsPatch(Patch):
     def gemm_counts(self) -> list[int]:
         return expert_counts(self.owner().down_proj)
 
-    # Tensor and expert parallelism wrap the forward in their collectives. The patch belongs inside, where the weights
-    # are this rank's plain tensors.
-
-    def require_stock_forward(self) -> None:
-        module = self.owner()
-        earlier = patch_of(module)
-        if not _holders(module, _own_forward(module) if earlier is None else earlier.forward):
-            super().require_stock_forward()
-
-    def take_forward(self, module: nn.Module) -> None:
-        holders = _holders(module, _own_forward(module))
-        for holder, name in holders:
-            setattr(holder, name, self.forward)
-        if not holders:
-            super().take_forward(module)
-
-    def remove(self) -> None:
-        module = self.owner()
-        for holder, name in _holders(module, self.forward):
-            setattr(holder, name, _own_forward(module))
-        super().remove()
-
 
 def selected_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """Asked for by name, so it never hands the call to other code."""
@@ -97,25 +74,6 @@ def selected_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
     if isinstance(call, str):
         raise ValueError(f'experts_implementation="{registration.NAME}" cannot run {type(module).__name__}: {call}')
     return _compute(*call)
-
-
-def _own_forward(module: nn.Module) -> MethodType:
-    return MethodType(type(module).forward, module)
-
-
-def _holders(module: nn.Module, forward: Callable[..., Any]) -> list[tuple[Any, str]]:
-    """Each (object, attribute) where a wrapper that transformers made for this one instance keeps `forward`."""
-    wrapper = vars(module).get("forward")
-    if not isinstance(wrapper, FunctionType) or not wrapper.__module__.startswith("transformers."):
-        return []
-    places: list[tuple[Any, str]] = [(cell, "cell_contents") for cell in wrapper.__closure__ or ()]
-    # Expert parallelism keeps it in an object that exchanges the tokens, and that one may choose among others.
-    exchanges = [cell.cell_contents for cell, _ in places]
-    for exchange in exchanges:
-        if "experts_forward" in getattr(exchange, "__dict__", ()):
-            places.append((exchange, "experts_forward"))
-            exchanges += [part for part in vars(exchange).values() if all(part is not seen for seen in exchanges)]
-    return [place for place in places if isinstance(held := getattr(*place), MethodType) and held == forward]
 
 
 def _weight_names(module: nn.Module) -> list[str]:

@@ -4,6 +4,7 @@ They run on the host before each kernel, so they are short, and Dynamo must be a
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from fusedops import runtime
+from fusedops.producers import is_awaited_type, is_dtensor_type
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -39,7 +41,7 @@ def unsupported(*tensors: Any) -> str | None:
     """Why the kernels cannot take these tensors together."""
     device = None
     for tensor in tensors:
-        if type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
+        if type(tensor) is not Tensor and type(tensor) is not nn.Parameter and not is_awaited_type(type(tensor)):
             return f"an input is a {type(tensor).__name__}, not a plain tensor"
         if tensor.dtype not in DTYPES:
             return f"an input is {tensor.dtype}"
@@ -59,6 +61,23 @@ def unsupported(*tensors: Any) -> str | None:
             return reason
         _usable_devices.add(device)
     return None
+
+
+def unless_sharded(
+    reason: str, activations: Sequence[Any], others: Sequence[Any] = (), *, elementwise: bool = False
+) -> str | None:
+    """`unsupported`'s reason, taken back for DTensors whose shards the kernels can work on where they lie.
+
+    What must be communicated is left to the block's own code, since its caller may count on the result's placement.
+    """
+    tensors = (*activations, *others)
+    if not all([is_dtensor_type(type(each)) for each in tensors]):
+        return reason
+    from fusedops.autograd.dtensors import would_move
+
+    if would_move(activations, others, elementwise):
+        return "its DTensors would have to be redistributed"
+    return unsupported(*[each._local_tensor for each in tensors])
 
 
 def unsupported_mix(first: Tensor, *others: Tensor) -> str | None:

@@ -15,7 +15,8 @@ from fusedops.nn.plain import is_observed, mlp_weights
 
 from . import activation, lora, probe
 from .base import Patch, Survey
-from .guards import Settings, changed_setting, unsupported
+from .guards import Settings, changed_setting, unless_sharded, unsupported
+from .inner import InnerPatch
 from .join_tally import JoinTally
 from .mlp_graph import read_structure
 from .probe import UnrecognisedError
@@ -24,7 +25,7 @@ _NAMES = re.compile(r"(MLP|Mlp|FeedForward|FFN)$")
 _CHILDREN = ({"gate_proj", "up_proj", "down_proj"}, {"gate_up_proj", "down_proj"}, {"w1", "w2", "w3"})
 
 
-class MLPPatch(Patch):
+class MLPPatch(InnerPatch):
     kind = "mlp"
     joins = JoinTally()  # The report's takes its place. This one serves a model that was pickled without any.
 
@@ -106,7 +107,8 @@ class MLPPatch(Patch):
 
     def _combine(self, module: nn.Module, first: Tensor, second: Tensor) -> Tensor:
         gate, up = (first, second) if self.gate_first else (second, first)
-        reason = unsupported(gate, up)
+        if reason := unsupported(gate, up):
+            reason = unless_sharded(reason, (gate, up), elementwise=True)
         if reason is None and (gate.dtype != up.dtype or gate.shape != up.shape):
             reason = "gate and up differ in dtype or shape"
         if reason is None:

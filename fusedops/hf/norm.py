@@ -7,12 +7,13 @@ from torch import Tensor, nn
 
 from . import norm_probe, probe
 from .base import Patch, Survey
-from .guards import DTYPES, unsupported
+from .guards import DTYPES, unless_sharded, unsupported
+from .inner import InnerPatch
 from .norm_probe import Formula
 from .probe import UnrecognisedError
 
 
-class NormPatch(Patch):
+class NormPatch(InnerPatch):
     kind = "norm"
     contiguous = False  # for models that were pickled without it
 
@@ -63,7 +64,9 @@ class NormPatch(Patch):
         # Read at every call: FSDP, offloading and DataParallel put other tensors under these names.
         own: dict[str, Any] = module._parameters
         parameters = [own[name] if name in own else getattr(module, name) for name, _ in self.shapes]
-        if reason := unsupported(x, *parameters, *others) or self._misfit(x, parameters):
+        if reason := unsupported(x, *parameters, *others):
+            reason = unless_sharded(reason, (x, *others), parameters)
+        if reason := reason or self._misfit(x, parameters):
             return reason
         device_type = "cuda" if x.is_cuda else "cpu"
         autocast = device_type if torch.is_autocast_enabled(device_type) else None

@@ -4,7 +4,7 @@ Where a layer stands decides this, not what it computes: a head, a router and a 
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import MethodType
 from typing import Any
 
@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from fusedops.fp8.linear import fp8_linear
 from fusedops.nn.plain import has_hooks, is_plain
+from fusedops.producers import is_dtensor_type
 
-from .base import Patch, patch_of
+from .base import patch_of
 from .guards import unsupported, unsupported_mix
+from .inner import InnerPatch
 from .mlp import MLPPatch
 from .probe import UnrecognisedError
 from .report import Tally
@@ -29,7 +31,7 @@ _LINEAR = re.compile(r"Linear(?!Att)|Conv1D")
 _ELSEWHERE = "it is not a projection of an attention or MLP block"
 
 
-class ProjectionPatch(Patch):
+class ProjectionPatch(InnerPatch):
     kind = "fp8"
     fp8_weights = ("weight",)
 
@@ -45,7 +47,22 @@ class ProjectionPatch(Patch):
         x, weight, bias = args[0] if args else kwargs["input"], module.weight, module.bias
         biases = [] if bias is None else [bias]
         if reason := unsupported(x, weight, *biases) or unsupported_mix(x, weight, *biases):
-            return self.fall_back(reason, module, args, kwargs)
+            y = self._on_shards(x, weight, biases) if is_dtensor_type(type(weight)) else None
+            return self.fall_back(reason, module, args, kwargs) if y is None else y
+        return self._multiply(x, weight, biases)
+
+    def _on_shards(self, x: Any, weight: Any, biases: list[Any]) -> Tensor | None:
+        """The result, if tensor parallelism has placed the operands so that each rank has a product of its own."""
+        from fusedops.autograd.dtensor_linear import is_local_product, local_product
+
+        if not is_local_product(x, weight, biases):
+            return None
+        shards = [each._local_tensor for each in (x, weight, *biases)]
+        if unsupported(*shards) or unsupported_mix(*shards):
+            return None
+        return local_product(self._multiply, x, weight, biases)
+
+    def _multiply(self, x: Tensor, weight: Tensor, biases: Sequence[Tensor]) -> Tensor:
         assert self.fp8 is not None
         call = self.fp8.scalings["weight"].begin(x, self.fp8.recipe)
         assert call is not None

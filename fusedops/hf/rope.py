@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from . import rope_probe
 from .base import Patch, Survey
-from .guards import unsupported
+from .guards import unless_sharded, unsupported
 from .probe import UnrecognisedError, failures_as_unrecognised, neutral_state
 from .rebuild import Plan, RebuiltForward, RebuiltPatch, globals_used
 from .report import Tally
@@ -47,7 +47,7 @@ class FusedRotation:
         inputs, dim = self.bind(args, kwargs)
         if inputs is None:
             reason = "the call has other arguments"
-        elif (unfit := unsupported(*inputs)) is not None:
+        elif (unfit := unsupported(*inputs)) and (unfit := unless_sharded(unfit, inputs[:2], inputs[2:])):
             reason = unfit
         else:
             in_fp32, reason = self.case(dim, inputs[0].dtype, inputs[1].dtype, *inputs)
