@@ -237,7 +237,11 @@ def test_a_second_derivative_raises(kind):
         ({"in_features": 4.0}, "in_features must be an integer"),
         ({"out_features": -1}, "out_features is -1"),
         ({"params_dtype": torch.float64}, "params_dtype is torch.float64"),
-        ({"parallel_mode": "column"}, "parallel_mode is 'column'"),
+        ({"parallel_mode": "diagonal"}, "parallel_mode is 'diagonal'"),
+        ({"parallel_mode": "row", "tp_size": 0}, "tp_size is 0"),
+        ({"parallel_mode": "row", "tp_size": 3}, "in_features is 4 but must be a multiple of tp_size, 3"),
+        ({"parallel_mode": "column", "tp_size": 8}, "out_features is 4 but must be a multiple of tp_size, 8"),
+        ({"parallel_mode": "column", "tp_group": [0, 1]}, "tp_group must be a ProcessGroup"),
     ],
 )
 def test_bad_construction(options, message):

@@ -3,13 +3,19 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
+
+from fusedops.fp8 import reduction
 from fusedops.fp8.recipe import Recipe, recipe_or_default
 
 
 class _Settings(threading.local):
     def __init__(self) -> None:
         self.recipe: Recipe | None = None
+        self.group: Any = None
         self.parameter_recipe: Recipe | None = None
 
 
@@ -17,14 +23,23 @@ _settings = _Settings()
 
 
 @contextmanager
-def fp8_autocast(enabled: bool = True, fp8_recipe: Recipe | None = None) -> Iterator[None]:
-    """Runs the products of fusedops' linear layers in FP8. Their backward follows, wherever it is called."""
+def fp8_autocast(enabled: bool = True, fp8_recipe: Recipe | None = None, fp8_group: Any = None) -> Iterator[None]:
+    """Runs the products of fusedops' linear layers in FP8. Their backward follows, wherever it is called.
+
+    The ranks of `fp8_group`, a ProcessGroup, share their delayed scales, and must make the same calls.
+    """
     recipe = recipe_or_default("fp8_autocast: fp8_recipe", fp8_recipe)
-    before, _settings.recipe = _settings.recipe, recipe if enabled else None
+    if fp8_group is not None and not (dist.is_available() and isinstance(fp8_group, dist.ProcessGroup)):
+        kind = type(fp8_group).__name__
+        raise TypeError(f"fp8_autocast: fp8_group must be a ProcessGroup that holds this rank, not {kind}")
+    before, outermost = (_settings.recipe, _settings.group), enabled and _settings.recipe is None
+    _settings.recipe, _settings.group = (recipe, fp8_group) if enabled else (None, None)
     try:
         yield
+        if outermost and not is_dynamo_compiling():  # A graph's amaxes wait for its backward, or its next call.
+            reduction.reduce_waiting()
     finally:
-        _settings.recipe = before
+        _settings.recipe, _settings.group = before
 
 
 @contextmanager
@@ -42,13 +57,17 @@ def autocast_recipe() -> Recipe | None:
     return _settings.recipe
 
 
+def autocast_group() -> Any:
+    return _settings.group
+
+
 def model_init_recipe() -> Recipe | None:
     return _settings.parameter_recipe
 
 
 def reset() -> None:
     """Turns both contexts off on this thread. Scales belong to the layers, and stay."""
-    _settings.recipe = _settings.parameter_recipe = None
+    _settings.recipe = _settings.group = _settings.parameter_recipe = None
 
 
 def is_fp8_available() -> tuple[bool, str]:

@@ -27,16 +27,17 @@ class DelayedState:
 
     def __init__(self, recipe: DelayedScaling, gemms: int, device: torch.device) -> None:
         self.recipe = recipe
+        self.waiting: dict[int, Tensor] = {}  # by role: an amax that is yet to be reduced across ranks
         with torch.inference_mode(False):  # The state outlives an evaluation that makes it.
             self.scales = torch.ones(len(ROLES), gemms, dtype=torch.float32, device=device)
             self.history = self.scales.new_zeros(len(ROLES), gemms, recipe.amax_history_len)
             self.scales_of, self._history_of = self.scales.unbind(), self.history.unbind()
             self.amax_of = torch.zeros_like(self.scales).unbind()
 
-    def advance(self, backend: Backend, role: int, inverse_scales: Tensor) -> None:
-        """Takes in the amax that a cast has left, and spoils that cast's `inverse_scales` if it overflowed."""
+    def advance(self, backend: Backend, role: int, amax: Tensor, inverse_scales: Tensor | None = None) -> None:
+        """Takes in a cast's amax and clears it, and spoils that cast's `inverse_scales` if it overflowed."""
         recipe = self.recipe
-        tensors = self.amax_of[role], self._history_of[role], self.scales_of[role]
+        tensors = amax, self._history_of[role], self.scales_of[role]
         fp8.update_scales(
             backend,
             *tensors,
@@ -47,6 +48,7 @@ class DelayedState:
         )
 
     def load(self, scales: Tensor, history: Tensor) -> "DelayedState":
+        self.waiting.clear()
         self.scales.copy_(scales.detach())
         self.history.copy_(history.detach())
         return self

@@ -1,7 +1,7 @@
 """The ways to choose FP8 scales, under Transformer Engine's names."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 AMAX_RULES = ("max", "most_recent")
 
@@ -38,12 +38,14 @@ class DelayedScaling(Recipe):
     """A scale for each GEMM's operand, from earlier calls: fp8_max / amax / 2 ** margin.
 
     amax is the largest magnitude in the last `amax_history_len` calls ("max"), or in the last one ("most_recent").
+    With `reduce_amax` it is also the largest on any rank of the `fp8_group`, or else of the layer's `tp_group`.
     """
 
     margin: int = 0
     fp8_format: Format = Format.HYBRID
     amax_history_len: int = 1024
     amax_compute_algo: str = "max"
+    reduce_amax: bool = field(default=True, compare=False, repr=False)  # Saved scales serve with it on or off.
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -11,7 +11,7 @@ from fusedops.autograd.backend import is_capturing, needs_one_graph
 from fusedops.fp8 import delayed, traced
 from fusedops.fp8.block_call import BlockCall
 from fusedops.fp8.call import Call, WeightCache
-from fusedops.fp8.context import autocast_recipe
+from fusedops.fp8.context import autocast_group, autocast_recipe
 from fusedops.fp8.recipe import DelayedScaling, Recipe
 from fusedops.fp8.recomputation import Position, never_saved, position_of
 from fusedops.fp8.tensor_call import TensorCall
@@ -38,30 +38,33 @@ class Scaling:
         self._just_loaded = False
         self._cache = WeightCache()
 
-    def begin(self, x: Tensor, recipe: Recipe | None = None) -> Call | None:
+    def begin(self, x: Tensor, recipe: Recipe | None = None, group: Any = None) -> Call | None:
         """Starts a forward call on x's device; None if FP8 is off. Ask once in every forward, with FP8 on or off.
 
         Layers must not ask `fp8_autocast` themselves: a checkpoint's recomputation runs outside it, and gets the
         original call's answer and scales from here. A given `recipe` holds whatever the context says.
+        `group` holds the ranks that share delayed scales where the context has no `fp8_group`.
         """
         chosen = recipe or autocast_recipe()
+        if chosen is not None:
+            group = _sharing(chosen, group)
         if not is_dynamo_compiling():
-            return self.begin_eagerly(x, chosen)
+            return self.begin_eagerly(x, chosen, group)
         if chosen is None and not self._has_run_in_checkpoint:
             return None
         # A graph is chosen by the context, so only a graph break lets a recomputation outside it have the recipe.
         if recipe is None and not needs_one_graph():
-            return _begin_outside_graph(self, x, chosen)
-        return traced.begin(x, _result_dtype(x), chosen, self.gemms, self._handle)
+            return _begin_outside_graph(self, x, chosen, group)
+        return traced.begin(x, _result_dtype(x), chosen, self.gemms, self._handle, group)
 
-    def begin_eagerly(self, x: Tensor, recipe: Recipe | None) -> Call | None:
+    def begin_eagerly(self, x: Tensor, recipe: Recipe | None, group: Any) -> Call | None:
         position = position_of(self)
         if position.repeating is not None:
             call = self._original(position, recipe)
         elif recipe is None:
             call = self._cache.entry = None  # This may be a first microbatch, which outdates the kept weights.
         else:
-            call = self._new_call(x, recipe, repeatable=bool(position.recording))
+            call = self._new_call(x, recipe, group, repeatable=bool(position.recording))
         for record in position.recording:
             record.calls.append(call)
         return call
@@ -78,14 +81,14 @@ class Scaling:
             "are its scales: use torch.utils.checkpoint.checkpoint, on a function that makes the same calls each time"
         )
 
-    def _new_call(self, x: Tensor, recipe: Recipe, repeatable: bool) -> Call:
+    def _new_call(self, x: Tensor, recipe: Recipe, group: Any, repeatable: bool) -> Call:
         dtype, state = _result_dtype(x), self._state_for(x, recipe)
         self._has_run = True
         # Without grad mode it may be in a reentrant checkpoint of an unknown kind, whose recomputation must raise.
         self._has_run_in_checkpoint |= repeatable or not torch.is_grad_enabled()
         if recipe.mxfp8():
             return BlockCall(recipe, self.gemms, dtype, self._cache)
-        return TensorCall(recipe, self.gemms, dtype, self._cache, state, repeatable)
+        return TensorCall(recipe, self.gemms, dtype, self._cache, state, repeatable, group)
 
     @never_saved
     def _state_for(self, x: Tensor, recipe: Recipe) -> delayed.DelayedState | None:
@@ -133,6 +136,13 @@ class Scaling:
 
 
 _begin_outside_graph = torch.compiler.disable(Scaling.begin_eagerly, reason=EAGER_ONLY)
+
+
+def _sharing(recipe: Recipe, own: Any) -> Any:
+    """The process group that reduces a call's amaxes, or None."""
+    if not (isinstance(recipe, DelayedScaling) and recipe.reduce_amax):
+        return None
+    return own if (group := autocast_group()) is None else group
 
 
 def _result_dtype(x: Tensor) -> torch.dtype:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusedops.arrays import Backend
 from fusedops.autograd.backend import backend_of
+from fusedops.fp8 import reduction
 from fusedops.fp8.call import Call, Kept, Operand, WeightCache, Weights, by_gemm
 from fusedops.fp8.delayed import GRADIENT, WEIGHT, DelayedState, format_of
 from fusedops.fp8.parameter import Fp8Tensor
@@ -26,9 +27,10 @@ class TensorCall(Call):
         cache: WeightCache,
         state: DelayedState | None,  # None for current scaling
         repeatable: bool,
+        group: Any = None,  # of the ranks that share the delayed scales
     ) -> None:
         super().__init__(recipe, gemms, dtype, cache)
-        self._state, self.repeatable = state, repeatable
+        self._state, self.repeatable, self._group = state, repeatable, group
 
     def remembers(self, role: int) -> bool:
         return role in self._used
@@ -36,19 +38,28 @@ class TensorCall(Call):
     def next_scales(self, role: int) -> Tensor:
         """The delayed scales that `scaled` would give to a cast."""
         assert self._state is not None
-        return self._used[role][0] if role in self._used else self._state.scales_of[role]
+        if role in self._used:
+            return self._used[role][0]
+        if role in self._state.waiting:
+            reduction.settle(self._state)
+        return self._state.scales_of[role]
 
     def scaled(self, backend: Backend, role: int, like: Tensor, cast: Caster, remember: bool) -> fp8.Cast:
         if role in self._used:
             scales, inverse_scales = self._used[role]
             return cast(scales, None)._replace(inverse_scales=inverse_scales)
         state = self._state
+        if state is not None and role in state.waiting:
+            reduction.settle(state)
         amax = backend.empty(like, (self.gemms,), torch.float32) if state is None else state.amax_of[role]
         result = cast(None if state is None else state.scales_of[role], amax)
         if state is not None:
             if remember:
                 self._used[role] = state.scales_of[role].clone(), result.inverse_scales
-            state.advance(backend, role, result.inverse_scales)
+            if self._group is None:
+                state.advance(backend, role, amax, result.inverse_scales)
+            else:
+                reduction.defer(backend, state, role, result.inverse_scales, self._group)
         return result
 
     def _cast_rows(

@@ -86,9 +86,9 @@ def _stateful(name: str, body: Callable[..., Any], fake: Callable[..., Any]) -> 
     return saved
 
 
-def _begin(like: Tensor, handle: Tensor, words: str, numbers: Sequence[int]) -> None:
+def _begin(like: Tensor, handle: Tensor, words: str, numbers: Sequence[int], group: str = "") -> None:
     scaling, recipe = _scaling_of(handle), _recipe(words, *numbers)
-    call = scaling.begin_eagerly(like, recipe)
+    call = scaling.begin_eagerly(like, recipe, _group_named(group) if group else None)
     if _described(None if call is None else call.recipe) != _described(recipe):
         raise RuntimeError(
             "fp8: a checkpoint is recomputing a layer that was compiled with fullgraph=True under another recipe, or "
@@ -98,6 +98,10 @@ def _begin(like: Tensor, handle: Tensor, words: str, numbers: Sequence[int]) -> 
         call.forget_weights()
     if isinstance(call, TensorCall) and call.recipe.delayed():
         scaling.compiled_call = call
+
+
+def _group_named(name: Any) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
 def _delayed_call(handle: Tensor) -> TensorCall:
@@ -146,9 +150,9 @@ class _TracedDelayedCall(_TracedCurrentCall):
         return result._replace(inverse_scales=move_scales_op(amax, result.inverse_scales, self.handle, role))
 
 
-def begin(x: Tensor, dtype: torch.dtype, recipe: Recipe | None, gemms: int, handle: Tensor) -> Call | None:
+def begin(x: Tensor, dtype: torch.dtype, recipe: Recipe | None, gemms: int, handle: Tensor, group: Any) -> Call | None:
     """`Scaling.begin`, while Dynamo traces it."""
-    begin_op(x.new_empty(0, dtype=dtype), handle, *_described(recipe))
+    begin_op(x.new_empty(0, dtype=dtype), handle, *_described(recipe), "" if group is None else group.group_name)
     if recipe is None:
         return None
     if recipe.mxfp8():

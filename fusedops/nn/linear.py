@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from fusedops._C import MAX_LISTED_GROUPS
+from fusedops.autograd.function import cast_for_products
 from fusedops.autograd.layers import layer_product, offsets_of
 from fusedops.autograd.layers_main_grad import MainGrads
 from fusedops.fp8.context import model_init_recipe
 from fusedops.fp8.linear import fp8_linear
 from fusedops.fp8.parameter import Fp8Tensor
 from fusedops.fp8.scaling import ScaledModule
+from fusedops.nn.parallel import MODES, Group, TensorParallel, size_of
 
 _INITIAL_DEVIATION = 0.023
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -28,8 +30,25 @@ def _require_count(name: str, value: Any, least: int) -> None:
         raise ValueError(f"{name} is {value} but must be at least {least}")
 
 
+def _parallelism(name: str, mode: str | None, group: Group, size: int, by_sequence: bool) -> TensorParallel | None:
+    """None where there is nothing to exchange. As in Transformer Engine, a group's own size overrides `size`."""
+    if mode is not None and mode not in MODES:
+        raise ValueError(f"{name}: parallel_mode is {mode!r} but must be None, 'column' or 'row'")
+    _require_count(f"{name}: tp_size", size, 1)
+    size = size if group is None else size_of(name, group)
+    if mode is None or size == 1:
+        return None
+    parallel = TensorParallel(name, mode, size, bool(by_sequence))
+    if group is not None:
+        parallel.join(group)
+    return parallel
+
+
 class _Layer(ScaledModule):
     """A weight, and a bias or None, for each suffix. Each holds `batch` GEMMs, one below another."""
+
+    _parallel: TensorParallel | None = None
+    parallel_mode: str | None = None
 
     def __init__(
         self,
@@ -42,17 +61,22 @@ class _Layer(ScaledModule):
         parallel_mode: str | None,
         device: Device,
         fuse_wgrad_accumulation: bool,
+        tp_group: Group,
+        tp_size: int,
+        sequence_parallel: bool,
     ) -> None:
         name, dtype = type(self).__name__, params_dtype or torch.get_default_dtype()
         _require_count(f"{name}: in_features", in_features, 1)
         _require_count(f"{name}: out_features", out_features, 1)
         if dtype not in _DTYPES:
             raise TypeError(f"{name}: params_dtype is {dtype} but must be float32, bfloat16 or float16")
-        if parallel_mode is not None:
-            raise ValueError(
-                f"{name}: parallel_mode is {parallel_mode!r} but must be None: there is no tensor parallelism"
-            )
+        parallel = _parallelism(name, parallel_mode, tp_group, tp_size, sequence_parallel)
+        if parallel is not None and parallel_mode == "column":
+            out_features = parallel.share("out_features", out_features)
+        elif parallel is not None:
+            in_features = parallel.share("in_features", in_features)
         super().__init__(len(suffixes) * batch)
+        self._parallel, self.parallel_mode = parallel, parallel_mode
         self.in_features, self.out_features = in_features, out_features
         self.use_bias, self.fuse_wgrad_accumulation = bool(bias), fuse_wgrad_accumulation
         self._weight_names = tuple(f"weight{suffix}" for suffix in suffixes)
@@ -60,18 +84,37 @@ class _Layer(ScaledModule):
 
         rows, recipe = batch * out_features, model_init_recipe()
         for weight_name, bias_name in zip(self._weight_names, self._bias_names, strict=True):
-            weight = torch.empty(rows, in_features, dtype=dtype, device=device).normal_(0, _INITIAL_DEVIATION)
+            weight = self._draw(torch.empty(rows, in_features, dtype=dtype, device=device))
             if recipe is not None:
                 weight = Fp8Tensor.quantize(weight, gemms=batch, blockwise=recipe.mxfp8())
             self.register_parameter(weight_name, nn.Parameter(weight))
             self.register_parameter(
                 bias_name, nn.Parameter(torch.zeros(rows, dtype=dtype, device=device)) if bias else None
             )
+        if parallel is not None:
+            parallel.mark(self._named(self._weight_names), self._named(self._bias_names))
+
+    @property
+    def tp_size(self) -> int:
+        """The number of ranks among which the weights are cut."""
+        return 1 if self._parallel is None else self._parallel.size
+
+    def set_tensor_parallel_group(self, tp_group: Group) -> None:
+        """For a layer that was built with only a `tp_size`, or unpickled."""
+        if self._parallel is not None:
+            self._parallel.join(tp_group)
+        elif self.parallel_mode is not None and tp_group is not None:
+            TensorParallel(type(self).__name__, self.parallel_mode, 1, False).join(tp_group)  # to refuse a larger one
+
+    def _draw(self, weight: Tensor) -> Tensor:
+        if self._parallel is None:
+            return weight.normal_(0, _INITIAL_DEVIATION)
+        return self._parallel.draw(weight, weight.shape[0] // self.out_features, _INITIAL_DEVIATION)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         for weight in self._named(self._weight_names):
-            weight.normal_(0, _INITIAL_DEVIATION)
+            self._draw(weight)
         for bias in self._named(self._bias_names):
             bias.zero_()
 
@@ -100,9 +143,24 @@ class _Layer(ScaledModule):
             return fp8_linear(x, weights, biases or None, offsets, call, is_first_microbatch=first, main_grads=fused)
         return layer_product(x, weights, biases, offsets, MainGrads(weights, first) if fused else None)
 
+    def _multiply_share(
+        self, parallel: TensorParallel, x: Tensor, weights: list[Tensor], m_splits: Any, first: bool | None
+    ) -> Tensor:
+        call, fused = self.scaling.begin(x, None, parallel.group), self.fuse_wgrad_accumulation
+        x = parallel.before(cast_for_products(x)[0] if call is None else x)  # Cast first, it is half as much to send.
+        biases = parallel.biases(self._named(self._bias_names))
+        offsets = None if isinstance(self, Linear) else offsets_of(x, m_splits, self.scaling.gemms)
+        if call is None:
+            y = layer_product(x, weights, biases, offsets, MainGrads(weights, first) if fused else None)
+        else:
+            y = fp8_linear(x, weights, biases or None, offsets, call, is_first_microbatch=first, main_grads=fused)
+        return parallel.after(y)
+
     def extra_repr(self) -> str:
-        fused = ", fuse_wgrad_accumulation=True" if self.fuse_wgrad_accumulation else ""
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}{fused}"
+        options = ", fuse_wgrad_accumulation=True" if self.fuse_wgrad_accumulation else ""
+        if self._parallel is not None:
+            options += f", parallel_mode={self.parallel_mode!r}, tp_size={self.tp_size}"
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}{options}"
 
 
 class Linear(_Layer):
@@ -120,12 +178,17 @@ class Linear(_Layer):
         parallel_mode: str | None = None,
         device: Device = None,
         fuse_wgrad_accumulation: bool = False,
+        *,
+        tp_group: Group = None,
+        tp_size: int = 1,
+        sequence_parallel: bool = False,
     ) -> None:
-        super().__init__(
-            [""], 1, in_features, out_features, bias, params_dtype, parallel_mode, device, fuse_wgrad_accumulation
-        )
+        options = bias, params_dtype, parallel_mode, device, fuse_wgrad_accumulation
+        super().__init__([""], 1, in_features, out_features, *options, tp_group, tp_size, sequence_parallel)
 
     def forward(self, x: Tensor, is_first_microbatch: bool | None = None) -> Tensor:
+        if self._parallel is not None:
+            return self._multiply_share(self._parallel, x, self._checked_weights(x), None, is_first_microbatch)
         return self._multiply(x, self._checked_weights(x), None, is_first_microbatch)
 
 
@@ -143,6 +206,10 @@ class BatchedLinear(_Layer):
         device: Device = None,
         fuse_wgrad_accumulation: bool = False,
         batch_count: int | None = None,
+        *,
+        tp_group: Group = None,
+        tp_size: int = 1,
+        sequence_parallel: bool = False,
     ) -> None:
         name = type(self).__name__
         if batch_count is None:
@@ -160,22 +227,17 @@ class BatchedLinear(_Layer):
                 "use several layers, or fusedops.grouped_linear on one stacked weight"
             )
         suffixes = [str(index) for index in range(num_gemms // batch_count)]
+        options = bias, params_dtype, parallel_mode, device, fuse_wgrad_accumulation
         super().__init__(
-            suffixes,
-            batch_count,
-            in_features,
-            out_features,
-            bias,
-            params_dtype,
-            parallel_mode,
-            device,
-            fuse_wgrad_accumulation,
+            suffixes, batch_count, in_features, out_features, *options, tp_group, tp_size, sequence_parallel
         )
         self.num_gemms, self.batch_count = num_gemms, batch_count
 
     def forward(self, x: Tensor, m_splits: Sequence[int] | Tensor, is_first_microbatch: bool | None = None) -> Tensor:
         """`m_splits` holds each GEMM's number of rows, with x's leading dimensions flattened."""
         weights = self._checked_weights(x)
+        if self._parallel is not None:
+            return self._multiply_share(self._parallel, x, weights, m_splits, is_first_microbatch)
         return self._multiply(x, weights, offsets_of(x, m_splits, self.num_gemms), is_first_microbatch)
 
     def extra_repr(self) -> str:
@@ -196,7 +258,11 @@ class GroupedLinear(BatchedLinear):
         parallel_mode: str | None = None,
         device: Device = None,
         fuse_wgrad_accumulation: bool = False,
+        *,
+        tp_group: Group = None,
+        tp_size: int = 1,
+        sequence_parallel: bool = False,
     ) -> None:
-        super().__init__(
-            num_gemms, in_features, out_features, bias, params_dtype, parallel_mode, device, fuse_wgrad_accumulation, 1
-        )
+        options = bias, params_dtype, parallel_mode, device, fuse_wgrad_accumulation
+        parallel = {"tp_group": tp_group, "tp_size": tp_size, "sequence_parallel": sequence_parallel}
+        super().__init__(num_gemms, in_features, out_features, *options, 1, **parallel)
