@@ -30,7 +30,7 @@ def describe_machine(device):
             "cuda": torch.version.cuda,
             **{name: _version(name) for name in ("fusedops", "triton", "transformers", "peft", "liger-kernel")},
         },
-        "build": fusedops.runtime.build_info(),
+        "build": {key: value for key, value in fusedops.runtime.build_info().items() if key != "kernels"},
         "liger_tunes_experts": liger_tunes_experts(),
     }
 
