@@ -17,7 +17,7 @@ from fusedops.ops.head import Head, Kept
 from fusedops.ops.loss_options import Options, reduce
 
 
-def _mark_outputs(ctx: Any, outputs: Sequence[Tensor | None], differentiable: Sequence[bool]) -> None:
+def mark_outputs(ctx: Any, outputs: Sequence[Tensor | None], differentiable: Sequence[bool]) -> None:
     constants = [each for each, flag in zip(outputs, differentiable, strict=True) if each is not None and not flag]
     leave_unused_gradients_none(ctx, constants, [False] * len(constants))
 
@@ -59,7 +59,7 @@ class LinearCrossEntropyFunction(Function):
         loss, divisor = reduce(backend, results.losses, labels, options, reduction)
         ctx.save_for_backward(divisor, *saved)
         outputs = loss, results.entropy, results.predicted, anchor
-        _mark_outputs(ctx, outputs, (True, False, False, True))
+        mark_outputs(ctx, outputs, (True, False, False, True))
         return outputs
 
     @staticmethod
@@ -107,7 +107,7 @@ class TokenLossesFunction(Function):
         )
         ctx.save_for_backward(*head)
         ctx.options, ctx.as_log_probs, ctx.chunk_tokens, ctx.needed = options, as_log_probs, chunk_tokens, needed
-        _mark_outputs(ctx, results, (True, as_log_probs, False))
+        mark_outputs(ctx, results, (True, as_log_probs, False))
         return results.losses, results.entropy, results.predicted
 
     @staticmethod
@@ -120,7 +120,7 @@ class TokenLossesFunction(Function):
         return first_order(ctx, gradients, (dlosses, dentropy, *head[:3]))
 
 
-def _prepared(
+def prepared(
     name: str, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, chunk_tokens: int | None
 ) -> tuple[Head, tuple[bool, ...]]:
     hidden, weight, bias = cast_for_products(hidden, weight, bias)
@@ -140,7 +140,7 @@ def apply(
     chunk_tokens: int | None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """(loss, entropy, predicted)."""
-    head, needed = _prepared("linear_cross_entropy", hidden, weight, labels, bias, chunk_tokens)
+    head, needed = prepared("linear_cross_entropy", hidden, weight, labels, bias, chunk_tokens)
     rest = return_entropy, return_predicted, chunk_tokens, needed
     if reduction == "none":
         loss, entropy, predicted = call(TokenLossesFunction, *head, options, False, *rest)
@@ -161,6 +161,6 @@ def log_probs(
     chunk_tokens: int | None,
 ) -> tuple[Tensor, Tensor | None]:
     """(log-probabilities, entropy)."""
-    head, needed = _prepared("token_log_probs", hidden, weight, labels, bias, chunk_tokens)
+    head, needed = prepared("token_log_probs", hidden, weight, labels, bias, chunk_tokens)
     values, entropy, _ = call(TokenLossesFunction, *head, options, True, return_entropy, False, chunk_tokens, needed)
     return values, entropy

@@ -32,6 +32,13 @@ class Call:
         self.obstacle = self.obstacle or reason
         self.tally.built[reason] += 1
 
+    @torch.compiler.disable
+    def count(self) -> None:
+        if self.fused:
+            self.tally.count_fused()
+        else:
+            self.tally.count_fallback(self.obstacle or "the model took no cross-entropy of its head's logits")
+
 
 class Source:
     """`inputs` are what the logits' gradient goes to. The first has their leading shape and their device."""

@@ -25,6 +25,7 @@ from .lazy_logits import LazyLogits, defer
 from .logit_sources import Call, RealSource
 from .probe import UnrecognisedError
 from .report import LossTally
+from .trl_head import FLAG, adopt_trl_forward
 
 _SLOT = "_loss_function"  # where transformers' `loss_function` property looks first
 
@@ -69,7 +70,7 @@ class LossPatch(Patch):
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         labels = args[self.position] if len(args) > self.position else kwargs.get("labels")
-        idle = not self.installed or (labels is None and state.scope is None)
+        idle = not self.installed or (labels is None and state.scope is None) or kwargs.get(FLAG)
         if idle or (is_dynamo_compiling() and needs_one_graph()):
             return self._stock(module, args, kwargs)
         return self._scoped(module, labels is not None, args, kwargs)
@@ -90,7 +91,7 @@ class LossPatch(Patch):
             if call is not None:
                 call.running = False
         if call is not None:
-            self._count(call)
+            call.count()
         return output
 
     @torch.compiler.disable
@@ -106,13 +107,6 @@ class LossPatch(Patch):
         if reason := take_head(head, self.tally):
             call.count_built(reason)
         return Scope(module, head, call)
-
-    @torch.compiler.disable
-    def _count(self, call: Call) -> None:
-        if call.fused:
-            self.tally.count_fused()
-        else:
-            self.tally.count_fallback(call.obstacle or "the model took no cross-entropy of its head's logits")
 
     def loss_function(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own. Real logits are made lazy for it, so that it copies nothing."""
@@ -136,11 +130,19 @@ class LossPatch(Patch):
             args, kwargs = ((lazy, *args[1:]), kwargs) if args else (args, {**kwargs, "logits": lazy})
         return self.function(*args, **kwargs)
 
+    def add_model_tags(self, tags: Any) -> None:
+        """The one call that TRL's trainers make on a model between replacing its forward and training it."""
+        module = self.module()
+        type(module).add_model_tags(module, tags)
+        adopt_trl_forward(module)
+
     def require_stock_forward(self) -> None:
         """Any forward will do: this one calls it."""
 
     def take_forward(self, module: nn.Module) -> None:
+        adopt_trl_forward(module)
         attributes, slot = vars(module), forward_slot(module)
+        attributes.setdefault("add_model_tags", self.add_model_tags)
         if attributes.get(slot) != MethodType(type(module).forward, module):
             self.inner = attributes.get(slot)
         attributes.update({slot: self.forward, _SLOT: self.loss_function})
@@ -151,6 +153,8 @@ class LossPatch(Patch):
         for slot in ("forward", "_old_forward"):
             if self.inner is not None and vars(module).get(slot) == self.forward:
                 vars(module)[slot] = self.inner
+        if vars(module).get("add_model_tags") == self.add_model_tags:
+            del vars(module)["add_model_tags"]
         self._restore_function(module)
         super().remove()
 

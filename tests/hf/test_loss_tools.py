@@ -1,4 +1,4 @@
-"""The fused loss inside trainers, wrappers and the compiler."""
+"""The fused loss inside wrappers and the compiler."""
 
 import copy
 import inspect
@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import fusedops
+from fusedops.hf.base import patch_of
 
 from .models import LOSS_ONLY, assert_same, gradients, losses, pickled, small, tiny_config, tokens, train_step, twins
 
@@ -35,28 +36,6 @@ def compiler():
     torch.compiler.reset()
     yield
     torch.compiler.reset()
-
-
-def test_trainer(tmp_path):
-    stock, model, report = twins(small(), strict=True)
-    assert inspect.signature(model.forward) == inspect.signature(stock.forward)
-    rows = [
-        {"input_ids": row, "labels": row.masked_fill(row < 9 * index, -100), "unused": 0}
-        for index, row in enumerate(tokens(shape=(8, 12)))
-    ]
-    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 2, "optim": "sgd"}
-    options |= {"learning_rate": 0.5, "use_cpu": True, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
-    results = []
-    for each in (stock, model):
-        trainer = transformers.Trainer(each, transformers.TrainingArguments(tmp_path, **options), train_dataset=rows)
-        trainer.train()
-        loss = trainer.evaluate(rows)["eval_loss"]
-        assert report.logits_built == 0
-        logits = trainer.predict(rows).predictions
-        results.append({"loss": torch.tensor(loss), "logits": torch.from_numpy(logits), **each.state_dict()})
-    accelerate.state.AcceleratorState._reset_state(True)
-    assert_same(results[1], results[0])
-    assert losses(report) == (6, 0, 1)
 
 
 @pytest.mark.parametrize("patch_first", [False, True])
@@ -175,7 +154,8 @@ def test_copies_fuse_their_own_loss(duplicate, device):
     model.lm_head.weight.detach().zero_()
     del model
     assert_same(train_step(clone, device), train_step(stock, device))
-    assert losses(report) == (0, 0, 0)
+    tally = patch_of(clone).tally
+    assert (losses(report), tally.fused, tally.built.total()) == ((0, 0, 0), 1, 0)
     fusedops.unpatch(clone)
     assert not {"forward", "_loss_function"} & vars(clone).keys()
 
