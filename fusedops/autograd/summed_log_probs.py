@@ -72,7 +72,10 @@ class SummedLogProbsFunction(Function):
                 backend, head, ctx.options, None, dlog_probs, -1.0, dentropy, ctx.needed
             )
         elif ctx.kept:
-            gradients = chunked.kept_gradients(backend, hidden, weight, Kept(*early), dloss, None, ctx.needed)
+            kept, incoming = Kept(*early), (dloss, None)
+            dweight, dbias = chunked.kept_parameter_gradients(backend, hidden, weight, kept, incoming, ctx.needed)
+            dhidden = chunked.kept_hidden_gradient(backend, weight, kept, incoming) if ctx.needed[0] else None
+            gradients = dhidden, dweight, dbias
         else:
             gradients = chunked.finished_gradients(backend, early, hidden.dtype, ctx.gain, dloss, None)
         return first_order(ctx, gradients, (dlog_probs, dentropy, hidden, weight, bias))
