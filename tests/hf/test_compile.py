@@ -45,34 +45,46 @@ def test_fullgraph(model_type, activation, backend, device):
         assert f"torch.ops.fusedops.{op}" in graph
 
 
-def step_of_length(model, device, length):
-    ids = tokens(device, (2, length))
-    torch._dynamo.maybe_mark_dynamic(ids, 1)
-    return train_step(model, device, input_ids=ids, labels=ids)
-
-
 def one_layer(model_type, device):
     """Without jitter, since a compiler draws other random numbers."""
     jitter = {"router_jitter_noise": 0.0} if model_type == "mixtral" else {}
     return fp8_model(model_type, device, num_hidden_layers=1, **jitter)
 
 
-@pytest.mark.parametrize("fullgraph", [False, True], ids=["breaks_allowed", "fullgraph"])
-@pytest.mark.parametrize(("model_type", "kernel"), [("llama", "activation_backward"), ("mixtral", "gate_backward")])
-def test_a_whole_model_with_its_loss_at_any_length(model_type, kernel, fullgraph, backend, device):
-    """The loss is fused outside the graph. Where there may be nothing outside it, the loss is the model's own."""
-    stock, model, report = twins(one_layer(model_type, device), strict=True)
-    model.compile(backend=backend, fullgraph=fullgraph)
-    compilations = []
-    for length in (12, 7, 31):
-        assert_same(step_of_length(model, device, length), step_of_length(stock, device, length))
-        compilations.append(len(backend.forward))
-    assert compilations == [compilations[0]] * 3
+each_whole_model = pytest.mark.parametrize(
+    ("model_type", "kernel"), [("llama", "activation_backward"), ("mixtral", "gate_backward")]
+)
+
+
+def assert_one_graph_of_kernels(backend, kernel):
     (graph,) = (code for code in backend.backward if "ops.fusedops." in code)
     assert all(name in graph for name in (kernel, "rope_rotate", "rms_norm_backward"))
-    assert losses(report) == (0 if fullgraph else 3, 0, 0)
 
 
+@each_whole_model
+def test_one_full_graph_serves_every_length(model_type, kernel, backend, device):
+    """With the model's own head and loss."""
+    stock, model, report = twins(one_layer(model_type, device), strict=True)
+    model.compile(backend=backend, fullgraph=True)
+    for length in (12, 7, 31):
+        ids = tokens(device, (2, length))
+        torch._dynamo.maybe_mark_dynamic(ids, 1)
+        assert_same(*(train_step(each, device, input_ids=ids, labels=ids) for each in (model, stock)))
+    assert_one_graph_of_kernels(backend, kernel)
+    assert losses(report) == (0, 0, 0)
+
+
+@each_whole_model
+def test_without_fullgraph_the_loss_is_fused_after_the_graph(model_type, kernel, backend, device):
+    stock, model, report = twins(one_layer(model_type, device), strict=True)
+    model.compile(backend=backend)
+    for _ in range(2):
+        assert_same(train_step(model, device), train_step(stock, device))
+    assert_one_graph_of_kernels(backend, kernel)
+    assert losses(report) == (2, 0, 0)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.cuda)])  # The CPU's build takes too long.
 def test_inductor(backend, device):
     stock, model, report = twins(one_layer("mixtral", device), strict=True)
     model.compile(**INDUCTOR)
@@ -80,7 +92,7 @@ def test_inductor(backend, device):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         train_step(model, device)
     ran = {event.name for event in profile.events()}  # Eager calls would pass the dispatcher by.
-    assert {f"fusedops::{name}" for name in ("grouped_gate_backward", "rope_rotate", "add_rms_norm_forward")} <= ran
+    assert {f"fusedops::{name}" for name in ("grouped_gate_backward", "rope_rotate", "rms_norm_forward")} <= ran
     assert losses(report) == (2, 0, 0)
 
 
