@@ -1,9 +1,11 @@
 """A patched model compiles as one graph, once."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import fusedops
 from tests.support.compiler import INDUCTOR, Graphs
@@ -105,15 +107,19 @@ def test_fp8_layers_share_a_full_graph(model_type, recipe, reentrant, backend):
     eager = fp8_model(model_type, router_jitter_noise=0.0)
     fusedops.patch(eager, fp8=RECIPES[recipe], loss=False)
     model = copy.deepcopy(eager)
-    if reentrant is not None:
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     for layer in model.model.layers:
-        layer.forward = torch.compile(layer.forward, backend=backend, fullgraph=True)
+        forward = torch.compile(layer.forward, backend=backend, fullgraph=True)
+        layer.forward = forward if reentrant is None else checkpointed(forward, reentrant)
     for _ in range(2):
         assert_same(step(model), step(eager))
     torch.testing.assert_close(scales_of(model), scales_of(eager), rtol=1e-5, atol=0)
     assert len(backend.forward) == (2 if reentrant else 1)  # Its first pass is without grad mode.
     assert "ops.fusedops.fp8_weight_gradient" in backend.backward[0]
+
+
+def checkpointed(forward, reentrant):
+    """Around the graph. Some releases of transformers put their own checkpoint inside `forward`."""
+    return lambda *args, **kwargs: checkpoint(partial(forward, **kwargs), *args, use_reentrant=reentrant)
 
 
 def scales_of(model):
