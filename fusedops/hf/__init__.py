@@ -6,6 +6,7 @@ from torch import nn
 import fusedops.autograd  # noqa: F401
 from fusedops.fp8.recipe import Recipe, recipe_or_default
 
+from . import hub_kernels
 from .base import Patch, Survey, patch_of
 from .expert_list import ExpertListPatch
 from .experts import ExpertsPatch
@@ -80,6 +81,7 @@ def patch(
         for kind in counted:
             report.counts[kind] += 1
     join_layers(model, report.joins, attention=rope)
+    hub_kernels.keep_patches(model)
     return report
 
 
@@ -87,6 +89,7 @@ def unpatch(model: nn.Module) -> None:
     """Give every patched block of `model` its own forward back. Blocks that are not patched are skipped."""
     _require_module("unpatch", model)
     for module in model.modules():
+        hub_kernels.release(module)
         if (block := patch_of(module)) is not None:
             block.remove()
 
