@@ -1,0 +1,261 @@
+"""Patched models under DDP and FSDP2, against the stock model on all the ranks' batches in one process."""
+
+import contextlib
+import copy
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import fusedops
+from tests.hf.models import (
+    LAYERS,
+    assert_all_fused,
+    assert_as_accurate,
+    assert_same,
+    gradients,
+    losses,
+    tiny,
+    tiny_moe,
+    tokens,
+)
+from tests.support.fp8_training import Model, batch
+
+from .ranks import loaded, mesh_of, whole
+
+pytestmark = pytest.mark.ranks(2)
+
+MODELS = {
+    "llama": lambda device: tiny("llama", device),
+    "tied": lambda device: tiny("qwen3", device, tie_word_embeddings=True),
+    "capped": lambda device: tiny("gemma2", device, tie_word_embeddings=False, final_logit_softcapping=3.0),
+    "experts": lambda device: tiny_moe("qwen3_moe", device),
+}
+
+
+def batches(device, step):
+    """[microbatches, ranks, sequences, tokens]."""
+    return tokens(device, (3, 2, dist.get_world_size(), 2, 12))[step]
+
+
+def results_of(model, loss):
+    named = whole(gradients(model)).items()
+    return {"loss": loss, **{name.replace("_checkpoint_wrapped_module.", ""): each.clone() for name, each in named}}
+
+
+def loss_of(model, ids):
+    return model(input_ids=ids, labels=ids, use_cache=False).loss
+
+
+def alone(model, device, step):
+    model.zero_grad()
+    loss = loss_of(model, batches(device, step).flatten(0, 2))
+    loss.backward()
+    return results_of(model, loss.detach())
+
+
+def together(model, device, step, unsynchronised=contextlib.nullcontext):
+    """Two microbatches a rank."""
+    model.zero_grad()
+    total = 0
+    for ids, context in zip(batches(device, step), (unsynchronised, contextlib.nullcontext), strict=True):
+        with context():
+            loss = loss_of(model, ids[dist.get_rank()]) / 2
+            loss.backward()
+        total = total + loss.detach() / dist.get_world_size()
+    dist.all_reduce(total)
+    return results_of(getattr(model, "module", model), total)
+
+
+def assert_trains_alike(model, stock, device, unsynchronised=contextlib.nullcontext):
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.05) for each in (model, stock)]
+    for step in range(2):
+        assert_same(together(model, device, step, unsynchronised), alone(stock, device, step))
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+def assert_fused(report, calls):
+    """Recomputation repeats some of the blocks' calls."""
+    assert losses(report) == (calls, 0, 0), report
+    assert not report.left, report
+    assert report.counts["rope"] == report.counts["mlp"] + report.counts["moe"] == LAYERS, report
+    for kind, tally in report.calls.items():
+        assert tally.fused >= calls * report.counts[kind] and not tally.fell_back, report
+
+
+def shard(model, device, head="root", **options):
+    units = [*model.model.layers]
+    if head == "own":
+        units += [model.model.embed_tokens, model.lm_head]
+    elif head == "with the norm":
+        units.append([model.model.norm, model.lm_head])
+    elif head == "each block":
+        blocks = [block for layer in units for block in (layer.mlp, layer.self_attn, layer.input_layernorm)]
+        units = [*blocks, *units, model.model.norm, model.lm_head]
+    for unit in (*units, model):
+        fully_shard(unit, **{"mesh": mesh_of(device), "reshard_after_forward": True, **options})
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", {"gradient_as_bucket_view": True}),
+        ("tied", {}),
+        ("capped", {"find_unused_parameters": True}),
+        ("experts", {}),
+    ],
+)
+def test_ddp(name, options, device):
+    stock = copy.deepcopy(model := MODELS[name](device))
+    report = fusedops.patch(model, strict=True)
+    wrapped = DistributedDataParallel(model, **options)
+    assert_trains_alike(wrapped, stock, device, wrapped.no_sync)
+    assert_all_fused(report, passes=4)
+    assert losses(report) == (4, 0, 0)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_ddp_with_checkpointing(reentrant, device):
+    stock = copy.deepcopy(model := MODELS["experts"](device))
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    wrapped = DistributedDataParallel(model)
+    report = fusedops.patch(wrapped, strict=True)
+    assert_trains_alike(wrapped, stock, device, wrapped.no_sync)
+    assert_fused(report, 4)
+
+
+@pytest.mark.parametrize("patch_first", [True, False], ids=["patch first", "shard first"])
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [
+        ("llama", "root"),
+        ("llama", "with the norm"),
+        ("llama", "each block"),
+        ("tied", "root"),
+        ("capped", "own"),
+        ("experts", "own"),
+    ],
+)
+def test_fsdp2(name, head, patch_first, device):
+    stock = copy.deepcopy(model := MODELS[name](device))
+    report = fusedops.patch(model, strict=True) if patch_first else None
+    shard(model, device, head)
+    report = report or fusedops.patch(model, strict=True)
+    assert_trains_alike(model, stock, device)
+    assert_all_fused(report, passes=4)
+    assert losses(report) == (4, 0, 0)
+    assert all(hasattr(parameter, "full_tensor") for parameter in model.parameters()), "a weight stayed gathered"
+
+
+@pytest.mark.parametrize("name", ["llama", "tied"])
+def test_transformers_own_fsdp2_plan(name):
+    stock = MODELS[name]("cpu")
+    report = fusedops.patch(model := loaded(stock, fsdp_size=dist.get_world_size()), strict=True)
+    assert_trains_alike(model, stock, "cpu")
+    assert_fused(report, 4)
+
+
+def test_fsdp2_with_lora(device):
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    stock = copy.deepcopy(model := peft.get_peft_model(MODELS["llama"](device), config).get_base_model())
+    report = fusedops.patch(model, strict=True)
+    shard(model, device, "own")
+    assert_trains_alike(model, stock, device)
+    assert_fused(report, 4)
+    assert report.joins.joined["lora"] == 4 * 7 * LAYERS
+
+
+@pytest.mark.parametrize("head", ["root", "own", "with the norm"])
+@pytest.mark.parametrize("checkpointing", ["layers", "reentrant", "blocks"])
+def test_fsdp2_with_mixed_precision_and_checkpointing(checkpointing, head, device):
+    exact = MODELS["capped"](device)
+    stock, model = copy.deepcopy(exact), copy.deepcopy(exact)
+    report = fusedops.patch(model, strict=True)
+    for each in (stock, model):
+        if checkpointing == "blocks":
+            blocks = {block for layer in each.model.layers for block in layer.children()}
+            apply_activation_checkpointing(each, check_fn=blocks.__contains__)
+        else:
+            each.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
+        shard(each, device, head, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    ours, expected = (together(each, device, 0) for each in (model, stock))
+    assert_as_accurate(ours, expected, alone(exact, device, 0), torch.bfloat16)
+    assert_fused(report, 2)
+
+
+@pytest.mark.parametrize("head", ["root", "own"])
+def test_fsdp2_casts_outputs_without_building_logits(head, device):
+    exact = MODELS["llama"](device)
+    stock, model = copy.deepcopy(exact), copy.deepcopy(exact)
+    report = fusedops.patch(model, strict=True)
+    for each in (stock, model):
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, output_dtype=torch.float32)
+        for layer in each.model.layers:
+            fully_shard(layer, mesh=mesh_of(device), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+        for unit in (*[each.lm_head] * (head == "own"), each):
+            fully_shard(unit, mesh=mesh_of(device), mp_policy=policy)
+    ours, expected = (together(each, device, 0) for each in (model, stock))
+    assert_as_accurate(ours, expected, alone(exact, device, 0), torch.bfloat16)
+    assert_fused(report, 2)
+
+
+@pytest.mark.parametrize("head", ["root", "own", "with the norm"])
+def test_fsdp2_evaluation_and_late_logits(head, device):
+    stock = copy.deepcopy(model := MODELS["capped"](device))
+    report = fusedops.patch(model, strict=True)
+    shard(model, device, head)
+    ids = batches(device, 2)[0, dist.get_rank()]
+    with torch.no_grad():
+        ours, expected = (each(ids, labels=ids, use_cache=False) for each in (model, stock))
+    assert losses(report) == (1, 0, 0)
+    assert all(hasattr(parameter, "full_tensor") for parameter in model.parameters()), "a weight stayed gathered"
+    assert_same(dict(ours), dict(expected))
+    assert_trains_alike(model, stock, device)
+    assert losses(report) == (5, 0, 1)
+
+
+@pytest.mark.parametrize("head", ["own", "with the norm"])
+def test_fsdp2_with_a_frozen_head(head, device):
+    model = MODELS["llama"](device)
+    model.lm_head.requires_grad_(False)
+    stock, report = copy.deepcopy(model), fusedops.patch(model, strict=True)
+    shard(model, device, head)
+    assert_trains_alike(model, stock, device)
+    assert_fused(report, 4)
+
+
+@pytest.mark.parametrize("head", ["root", "own", "with the norm"])
+def test_fsdp2_with_two_calls_and_a_loss_on_the_logits(head, device):
+    """As preference trainers have it: one backward pass for two forward ones."""
+    stock = copy.deepcopy(model := MODELS["llama"](device))
+    report = fusedops.patch(model, strict=True)
+    shard(model, device, head)
+    results = []
+    for each, ids in ((model, batches(device, 0)[:, dist.get_rank()]), (stock, batches(device, 0).flatten(1, 2))):
+        first, second = (each(part, labels=part, use_cache=False) for part in ids)
+        (first.loss - 0.5 * second.loss + first.logits.square().mean()).backward()
+        results.append(whole(gradients(each)))
+    assert_same(*results)
+    assert losses(report) == (2, 0, 1)
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+def test_fp8_layers(wrapper, device):
+    """Current scaling remembers nothing, so one process can take the ranks' batches in turn."""
+    stock = copy.deepcopy(model := Model(device))
+    if wrapper == "ddp":
+        wrapped = DistributedDataParallel(model)
+    else:
+        for unit in (model.first, model.second, wrapped := model):
+            fully_shard(unit, mesh=mesh_of(device))
+    ranks = dist.get_world_size()
+    with fusedops.fp8.fp8_autocast(fp8_recipe=fusedops.fp8.Float8CurrentScaling()):
+        wrapped(batch(dist.get_rank(), device)).sum().backward()
+        for rank in range(ranks):
+            stock(batch(rank, device)).sum().backward()
+    assert_same(whole(gradients(model)), {name: each / ranks for name, each in gradients(stock).items()})
