@@ -15,7 +15,7 @@ from fusedops.nn.plain import is_observed, is_plain_linear, plain_weights
 
 from .guards import unsupported, unsupported_mix
 from .join_tally import JoinTally
-from .probe import UnrecognisedError, failures_as_unrecognised, neutral_state
+from .probe import UnrecognisedError, failures_as_unrecognised, neutral_state, noise
 
 KIND = "lora"
 
@@ -47,7 +47,8 @@ def _fused(layer: Any, x: Any) -> Tensor | None:
     frozen = [weight] if bias is None else [weight, bias]
     if adapter is None or not isinstance(scale, int | float) or not _suit_kernels(x, frozen, *adapter):
         return None
-    if not _follows_formula(layer, name):
+    # PEFT's base layer reads x before a dropout can write to it, and ours after.
+    if dropout.__dict__.get("inplace") or not _follows_formula(layer, name):
         return None
     a, b = adapter
     low = None if _passes_through(dropout) else down(dropout(x.to(a.dtype)))  # The stock call draws the stock mask.
@@ -95,8 +96,7 @@ def _follows_formula(layer: Any, name: str) -> bool:
 
 
 def _passes_trial(layer: Any, name: str) -> bool:
-    generator = torch.Generator().manual_seed(0)
-    x, weight, a, b = (torch.randn(shape, generator=generator) for shape in ((3, 5), (4, 5), (2, 5), (4, 2)))
+    x, weight, a, b = (noise(shape, seed) for seed, shape in enumerate(((3, 5), (4, 5), (2, 5), (4, 2))))
     stand_in = copy.copy(layer)
     children = {"lora_A": _holding(a), "lora_B": _holding(b), "lora_dropout": nn.Tanh()}
     tables = {key: nn.ModuleDict({name: child}) for key, child in children.items()}

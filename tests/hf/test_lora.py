@@ -133,6 +133,32 @@ def test_a_hook_on_the_dropout_still_runs():
     assert lora_calls(report) == (ALL, 0)
 
 
+def test_a_dropout_in_place_runs_apart():
+    stock, model, report = pair(tiny(), lora_dropout=0.3, target_modules=["down_proj"])
+    ids, logits = torch.arange(16).view(2, 8), []
+    for each in (stock, model):
+        for module in each.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.inplace = True
+        torch.manual_seed(0)
+        with torch.no_grad():
+            logits.append(each(ids).logits)
+    torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
+    assert lora_calls(report) == (0, LAYERS)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_the_first_call_under_another_default_dtype(dtype, monkeypatch):
+    monkeypatch.setattr("fusedops.hf.lora._known_forwards", {})
+    _, model, report = pair(tiny())
+    torch.set_default_dtype(dtype)
+    try:
+        model(torch.arange(16).view(2, 8))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert lora_calls(report) == (ALL, 0)
+
+
 def test_another_formula_runs_apart(monkeypatch):
     forward = LoraLinear.forward
     monkeypatch.setattr(LoraLinear, "forward", lambda layer, x: 1.1 * forward(layer, x))
