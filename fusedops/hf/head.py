@@ -23,6 +23,9 @@ class Scope:
     def __init__(self, model: nn.Module, head: nn.Module | None, call: Call) -> None:
         self.model, self.head, self.call = model, head, call
 
+    def has_head(self, module: nn.Module) -> bool:
+        return self.head is module
+
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
@@ -44,7 +47,7 @@ class HeadPatch(Patch):
     @torch.compiler.disable
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         scope = state.scope
-        if scope is None or scope.head is not module:
+        if scope is None or not scope.has_head(module):
             return type(module).forward(module, *args, **kwargs)
         reason = "the head's call has further arguments" if len(args) != 1 or kwargs else self._must_be_called(module)
         if reason is None:

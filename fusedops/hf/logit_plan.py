@@ -153,7 +153,7 @@ def _keeps_order(kwargs: dict[str, Any]) -> bool:
 
 def _is_first_columns(view: Tensor, whole: Tensor) -> bool:
     """As when a model cuts off its vocabulary's padding."""
-    return view.stride() == whole.stride() and view.storage_offset() == whole.storage_offset() and view.shape[-1] > 0
+    return (view.stride(), view.storage_offset()) == (whole.stride(), whole.storage_offset()) and view.shape[-1] > 0
 
 
 def _indexed_dimensions(indices: list[Tensor | None]) -> int:

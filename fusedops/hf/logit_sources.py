@@ -147,8 +147,8 @@ class HeadSource(Source):
                 raise _too_late(f"the head's {name} has changed")
             if not _is_freed(tensor):
                 operands.append(tensor)
-            elif hasattr(shard := getattr(self.head, name, None), "full_tensor"):  # FSDP2 has put its shard back.
-                operands.append(shard.detach().to(tensor.device, tensor.dtype).full_tensor())
+            elif hasattr(getattr(self.head, name, None), "full_tensor"):  # FSDP2 has put its shard back.
+                operands.append(getattr(self.head, name).detach().to(tensor.device, tensor.dtype).full_tensor())
             else:
                 raise _too_late(f"the head's {name} has been freed")
         return operands

@@ -103,7 +103,7 @@ class _Kernel:
 
     def _try(self) -> None:
         operands = probe.noise((6, 8), 0), probe.noise((5, 8), 1), probe.noise((5,), 2)
-        rest = torch.tensor([0, 1, 2, 3, 4, 0]), 0.7, 4, 3.0, 0.5, _FIELDS
+        rest: Any = torch.tensor([0, 1, 2, 3, 4, 0]), 0.7, 4, 3.0, 0.5, _FIELDS
         expected = self.stock.apply(*operands, *rest)
         self.length = len(expected)
         for ours, stock in zip(self._results(*operands, *rest), expected, strict=True):
