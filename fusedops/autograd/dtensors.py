@@ -123,7 +123,10 @@ def _rotate(
         )
         for x in (q, k)
     ]
-    table_dims = {positions: cos.ndim - 2, 0: 0 if cos.ndim == 3 and cos.shape[0] != 1 else None}
+    table_dims: dict[int | None, int | None] = {
+        positions: cos.ndim - 2,
+        0: 0 if cos.ndim == 3 and cos.shape[0] != 1 else None,
+    }
     of_tables = tuple([_along(each, table_dims.get(_dim(each, 4))) for each in tokens])
     tables = [_shard(_as_dtensor(table, mesh), of_tables) for table in (cos, sin)]
     weights = [_whole(weight, placements) for weight, placements in zip(weights, (of_q, of_k), strict=False)]
