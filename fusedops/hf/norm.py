@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from . import norm_probe, probe
 from .base import Patch, Survey
+from .gated_norm import GatedNormPatch
 from .guards import DTYPES, unless_sharded, unsupported
 from .inner import InnerPatch
 from .norm_probe import Formula
@@ -33,7 +34,7 @@ class NormPatch(InnerPatch):
     def recognise(cls, module: nn.Module, survey: Survey) -> Patch | None:
         if "parametrizations" in module._modules:
             raise UnrecognisedError("its weight is parametrized")
-        return None if module._modules else cls(module, survey)
+        return None if module._modules else GatedNormPatch.recognise(module, survey) or cls(module, survey)
 
     @classmethod
     def resembles(cls, module: nn.Module) -> bool:

@@ -71,7 +71,12 @@ def examine(module: nn.Module) -> Finding:
     return Finding(shapes, width, cases, trial.read, trial.stock(transposed, *trial.parameters).is_contiguous())
 
 
-class _NormOperations(probe.OnlyOperations):
+def likely_eps(module: nn.Module, read: set[str]) -> list[float]:
+    own = [value for _, value in probe.settings_of(module, read) if type(value) in (int, float) and 0 <= value < 1]
+    return [*map(float, own), *_LITERAL_EPS]
+
+
+class NormOperations(probe.OnlyOperations):
     """Also stands in for CUDA's autocast, which does not act on the CPU tensors of a trial."""
 
     def __init__(self, parameters: Sequence[Tensor], widen: bool) -> None:
@@ -96,7 +101,7 @@ def _widened(value: Any) -> Any:
 
 
 @contextmanager
-def _autocast_flag(device_type: str | None) -> Iterator[None]:
+def autocast_flag(device_type: str | None) -> Iterator[None]:
     """For a forward that asks whether autocast is on. Unlike torch.autocast, this needs no GPU."""
     before = {device: torch.is_autocast_enabled(device) for device in ("cpu", "cuda")}
     try:
@@ -121,7 +126,7 @@ class _Trial:
     def stock(self, x: Tensor, *parameters: Tensor, training: bool = True, autocast: str | None = None) -> Tensor:
         members = dict(zip(self.names, parameters, strict=True))
         given = x.clone()
-        with _autocast_flag(autocast), _NormOperations(parameters, widen=autocast == "cuda"):
+        with autocast_flag(autocast), NormOperations(parameters, widen=autocast == "cuda"):
             result = probe.call_stand_in(self.module, given, members, self.read, training)
         if not torch.equal(given, x):
             raise UnrecognisedError("it overwrites its input")
@@ -134,8 +139,7 @@ class _Trial:
         # Rows of every magnitude, so that some are of the size at which eps matters.
         x = (0.5 + probe.noise((12, self.width), 0)) * torch.logspace(-8, 3, 12, dtype=torch.float32)[:, None]
         y = self.stock(x, *self.parameters)
-        own_eps = [v for _, v in probe.settings_of(self.module, self.read) if type(v) in (int, float) and 0 <= v < 1]
-        for eps in map(float, (*own_eps, *_LITERAL_EPS)):
+        for eps in likely_eps(self.module, self.read):
             formulas = [
                 formula
                 for formula in self._candidates(eps, is_poly)

@@ -11,7 +11,6 @@ from transformers.models.cohere.modeling_cohere import CohereLayerNorm
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
-from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNormGated
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 import fusedops
@@ -156,7 +155,6 @@ def test_near_misses_are_left(name):
         lambda: nn.LayerNorm((4, 8)),
         lambda: nn.LayerNorm((4, 8), elementwise_affine=False),
         lambda: nn.GroupNorm(1, 8),
-        lambda: Qwen3NextRMSNormGated(8),
         lambda: nn.BatchNorm1d(8),
         lambda: nn.utils.parametrize.register_parametrization(nn.LayerNorm(8), "weight", nn.Softplus()),
     ],
