@@ -53,8 +53,14 @@ def apply(gate: Gate, pre: Tensor) -> Tensor:
 
 def activation_member(module: nn.Module) -> dict[str, Any]:
     """For a stand-in of `module`. An `act_fn` that is a function needs no entry: it is a setting."""
-    child = module._modules.get("act_fn")
-    return {} if child is None else {"act_fn": functools.partial(probe.call_stand_in, child, members={}, read=set())}
+    child: Any = module._modules.get("act_fn")
+
+    def activate(x: Tensor, *others: Any, training: bool = True) -> Any:
+        if others:
+            raise UnrecognisedError("its activation takes several inputs")
+        return probe.call_stand_in(child, x, {}, set(), training)
+
+    return {} if child is None else {"act_fn": activate}
 
 
 def _describe(module: nn.Module, entry: str) -> Description:
