@@ -56,3 +56,34 @@ class RoPEFunction(Function):
             needed=(dq is not None and ctx.needs_input_grad[0], dk is not None and ctx.needs_input_grad[1]),
         )
         return first_order(ctx, gradients, (dq, dk))
+
+
+class RoPEOneFunction(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int, interleaved: bool, compute_in_fp32: bool
+    ) -> Tensor:
+        y = rope.forward_one(
+            x, cos, sin, unsqueeze_dim=unsqueeze_dim, interleaved=interleaved, compute_in_fp32=compute_in_fp32
+        )
+        refuse_learned_tables("rope", cos, sin)
+        ctx.save_for_backward(cos, sin)
+        ctx.options = unsqueeze_dim, interleaved, compute_in_fp32, x.dtype
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        cos, sin = ctx.saved_tensors
+        unsqueeze_dim, interleaved, compute_in_fp32, dtype = ctx.options
+        dx, _ = rope.backward(
+            dy,
+            None,
+            cos,
+            sin,
+            unsqueeze_dim=unsqueeze_dim,
+            interleaved=interleaved,
+            compute_in_fp32=compute_in_fp32,
+            dtype=dtype,
+            needed=(True, False),
+        )
+        return first_order(ctx, (dx,), (dy,))

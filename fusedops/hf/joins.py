@@ -13,7 +13,7 @@ from fusedops.autograd.residual_norm import ResidualNormFunction
 from fusedops.autograd.rope import detach_without_grad
 from fusedops.nn.plain import shared_input_parameters
 
-from . import lora, norm_probe, rope_probe
+from . import lora, norm_probe, rope_forms
 from .base import patch_of
 from .guards import unsupported, unsupported_mix
 from .join_tally import JoinTally
@@ -123,7 +123,7 @@ def _settle(norm: _Norm | None, x: Any) -> Any:
 def _norm_rope(
     rotation: FusedRotation, q_norm: _Norm, k_norm: _Norm, inputs: tuple[Any, ...] | None, dim: int
 ) -> tuple[Tensor, Tensor] | None:
-    if inputs is None or q_norm.formula != k_norm.formula or unsupported(*inputs):
+    if inputs is None or q_norm.formula != k_norm.formula or rotation.form.moves_channels or unsupported(*inputs):
         return None
     q, k, cos, sin = inputs
     q_weight, k_weight = q_norm.weight, k_norm.weight
@@ -136,7 +136,7 @@ def _norm_rope(
         return None
     for tally in (q_norm.tally, k_norm.tally, rotation.tally):
         tally.count_fused()
-    tables = detach_without_grad(*rope_probe.whole_tables(rotation.form, cos, sin))
+    tables = detach_without_grad(*rope_forms.whole_tables(rotation.form, cos, sin))
     options = *q_norm.formula[1:], dim, rotation.form.interleaved, in_fp32
     return call(NormRoPEFunction, q, k, q_weight, k_weight, *tables, *options)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import rope_probe
+from . import rope_forms, rope_probe
 from .base import Patch, Survey
 from .guards import unless_sharded, unsupported
 from .probe import UnrecognisedError, failures_as_unrecognised, neutral_state
@@ -41,21 +41,34 @@ class FusedRotation:
     def __init__(self, stock: Callable[..., Any], tally: Tally) -> None:
         self.stock = stock
         self.tally = tally
-        self.form, self.names, self.understood, self.default_dim, self.cases = rope_probe.examine(stock)
+        finding = rope_probe.examine(stock)
+        self.form, self.signature, self.names, self.understood, self.default_dim, self.cases = finding[:6]
+        self.may_lack_k, self.may_lack_batch = finding.may_lack_k, finding.may_lack_batch
+        self.has_usual_order = self.signature.k is not None and self.names[2:4] == ("cos", "sin")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs, dim = self.bind(args, kwargs)
-        if inputs is None:
-            reason = "the call has other arguments"
-        elif (unfit := unsupported(*inputs)) and (unfit := unless_sharded(unfit, inputs[:2], inputs[2:])):
-            reason = unfit
-        else:
-            in_fp32, reason = self.case(dim, inputs[0].dtype, inputs[1].dtype, *inputs)
-            if in_fp32 is not None:
-                self.tally.count_fused()
-                return rope_probe.apply(self.form, in_fp32, dim, *inputs)
-        self.tally.count_fallback(reason)
-        return self.stock(*args, **kwargs)
+        result = "the call has other arguments" if inputs is None else self._rotate(dim, *inputs)
+        if isinstance(result, str):
+            self.tally.count_fallback(result)
+            return self.stock(*args, **kwargs)
+        self.tally.count_fused()
+        return result
+
+    def _rotate(self, dim: int, q: Any, k: Any, cos: Any, sin: Any) -> Any:
+        """The result, or why the kernel cannot give it."""
+        alone = k is None and self.may_lack_k
+        reason = unsupported(q, cos, sin) if alone else unsupported(q, k, cos, sin)
+        if reason and not (alone or self.form.moves_channels) and getattr(q, "ndim", None) == 4:
+            reason = unless_sharded(reason, (q, k), (cos, sin))
+        if reason:
+            return reason
+        if self.may_lack_batch and dim == 2 and q.ndim == 3:
+            result = self._rotate(dim, q[None], None if alone else k[None], cos[None], sin[None])
+            return result if isinstance(result, str) else rope_probe.without_batch(result)
+        other = q if alone else k
+        in_fp32, reason = self.case(dim, q.dtype, other.dtype, q, other, cos, sin)
+        return reason if in_fp32 is None else rope_forms.apply(self.form, in_fp32, dim, q, k, cos, sin)
 
     def case(
         self, dim: int, q_dtype: torch.dtype, k_dtype: torch.dtype, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
@@ -73,13 +86,19 @@ class FusedRotation:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...] | None, int]:
         """(q, k, cos, sin), or None if the call has an argument that the kernel lacks; and the heads' dimension."""
-        if len(args) == 4 and not kwargs:
+        if len(args) == 4 and not kwargs and self.has_usual_order:
             return args, self.default_dim
         given = {**dict(zip(self.names, args, strict=False)), **kwargs}
         dim = given.get("unsqueeze_dim", self.default_dim)
         if len(given) != len(args) + len(kwargs) or dim not in (1, 2) or any(n not in self.understood for n in given):
             return None, dim
-        return tuple(given.get(name) for name in self.names[:4]), dim
+        q, k, names = self.signature
+        tables = [given.get(name) for name in names]
+        if len(tables) == 1:
+            if type(table := tables[0]) is not Tensor or table.dtype != torch.complex64:
+                return None, dim
+            tables = [table.real, table.imag]
+        return (given.get(q), None if k is None else given.get(k), *tables), dim
 
     def _spare_channels(self, dim: int, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> int:
         """How many channels of a head are not rotated; negative if the kernel would read these shapes otherwise."""
@@ -87,7 +106,7 @@ class FusedRotation:
         if len(q_shape) != 4 or len(k_shape) != 4 or len(table) != 3 or sin.shape != table:
             return -1
         batch, tokens, width = q_shape[0], q_shape[3 - dim], q_shape[3]
-        rotated = 2 * table[2] if self.form.tables == "half" else table[2]
+        rotated = 2 * table[2] if self.form.tables == "pairs" else table[2]
         if k_shape[0] != batch or k_shape[3 - dim] != tokens or k_shape[3] != width:
             return -1
         if (table[0] != 1 and table[0] != batch) or table[1] != tokens or rotated == 0 or rotated % 2:

@@ -1,6 +1,5 @@
 """Finding which form of the RoPE kernel, if any, computes a function like `apply_rotary_pos_emb`."""
 
-import functools
 import inspect
 import itertools
 from collections.abc import Callable
@@ -9,103 +8,140 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedops.autograd.function import call
-from fusedops.autograd.rope import RoPEFunction, detach_without_grad
-
 from . import probe
 from .guards import DTYPES
 from .probe import UnrecognisedError
+from .rope_forms import FORMS, Form, apply
 
 _SHAPING = {"shape", "size", "dim", "ndim", "unsqueeze", "getitem", "chunk", "split", "cat", "concat", "stack"}
-_OPERATIONS = probe.ARITHMETIC | probe.CASTS | _SHAPING | {"flatten", "view", "reshape", "repeat_interleave"}
+_RESHAPING = {"flatten", "unflatten", "view", "reshape", "transpose", "repeat_interleave"}
+_COMPLEX = {"view_as_complex", "view_as_real", "device"}
+_OPERATIONS = probe.ARITHMETIC | probe.CASTS | _SHAPING | _RESHAPING | _COMPLEX
+_WRONG_INPUTS = (RuntimeError, TypeError, IndexError, ValueError, AttributeError, AssertionError)
 _HEAD_DIM = 32
 
 
-class Form(NamedTuple):
-    interleaved: bool
-    # "whole": a column a channel. "spread": the first half's columns serve a pair each (GLM).
-    # "half": a column a pair, and no second half (gpt-oss).
-    tables: str
+class Signature(NamedTuple):
+    """What a function calls its tensors."""
 
-
-_FORMS = (Form(False, "whole"), Form(True, "whole"), Form(True, "spread"), Form(False, "half"))
-
-
-def apply(form: Form, in_fp32: bool, dim: int, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    return call(RoPEFunction, q, k, *detach_without_grad(*whole_tables(form, cos, sin)), dim, form.interleaved, in_fp32)
-
-
-def whole_tables(form: Form, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """With a column for each channel, as the kernels read them."""
-    if form.tables == "spread":
-        cos, sin = (table[..., : table.shape[-1] // 2].repeat_interleave(2, dim=-1) for table in (cos, sin))
-    elif form.tables == "half":
-        cos, sin = torch.cat((cos, cos), dim=-1), torch.cat((sin, sin), dim=-1)
-    return cos, sin
+    q: str
+    k: str | None  # None: it rotates one tensor a call
+    tables: tuple[str, ...]  # cos and sin, or one of complex numbers
 
 
 class Finding(NamedTuple):
     form: Form
+    signature: Signature
     names: tuple[str, ...]  # of the function's arguments
     understood: frozenset[str]  # those that a fused call may pass
     default_dim: int
     # (q's dtype, the tables', partial) -> compute_in_fp32. A case that is missing falls back.
     cases: dict[tuple[torch.dtype, torch.dtype, bool], bool]
+    may_lack_k: bool
+    may_lack_batch: bool  # q and k as [tokens, heads, channels], as in vision towers
 
 
 def examine(function: Callable[..., Any]) -> Finding:
     parameters = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
     names = tuple(parameters)
-    if names[2:4] != ("cos", "sin") or any(parameters[name].default is inspect.Parameter.empty for name in names[4:]):
-        raise UnrecognisedError("its arguments are not (q, k, cos, sin)")
-
-    def stock(*inputs: Tensor, **options: Any) -> Any:
-        copies = [tensor.clone() for tensor in inputs]
-        with probe.OnlyOperations(_OPERATIONS):
-            result = function(*copies, **options)
-        if not all(map(torch.equal, copies, inputs)):
-            raise UnrecognisedError("it overwrites its inputs")
-        return result
-
-    for form, dim in itertools.product(_FORMS, (1, 2)):
-        if _same_formula(stock, form, dim):
+    signature = _signature(names, [name for name in names if parameters[name].default is inspect.Parameter.empty])
+    for form, dim in itertools.product(FORMS, (1, 2)):
+        if (trial := _Trial(function, signature, form, dim, signature.k is not None)).agrees():
             break
     else:
         raise UnrecognisedError("it is not a rotation of halves or of neighbouring channels")
 
-    understood = set(names[:4])
-    if all(_same_formula(functools.partial(stock, unsqueeze_dim=other), form, other) for other in (1, 2)):
+    widths = [False]
+    for form in (trial.form, trial.form._replace(trailing=True)):
+        if trial._replace(form=form).agrees(partial=True):
+            trial, widths = trial._replace(form=form), [False, True]
+            break
+
+    understood = {signature.q, *signature.tables} | ({signature.k} if signature.k else set())
+    if all(trial._replace(dim=other).agrees(unsqueeze_dim=other) for other in (1, 2)):
         understood.add("unsqueeze_dim")
-    if _same_formula(functools.partial(stock, position_ids=object()), form, dim):  # transformers 4 ignores it
+    if trial.agrees(position_ids=object()):  # transformers 4 ignores it
         understood.add("position_ids")
 
     cases = {}
-    for partial in (False, True):
-        if _same_formula(stock, form, dim, partial):
-            for dtype, table_dtype in itertools.product(DTYPES, DTYPES):
-                inputs = _inputs(form, dim, partial, dtype, table_dtype)
-                expected = stock(*inputs)
-                for in_fp32 in (False, True):
-                    if all(map(probe.rounds_alike, apply(form, in_fp32, dim, *inputs), expected)):
-                        cases[dtype, table_dtype, partial] = in_fp32
-                        break
-    return Finding(form, names, frozenset(understood), dim, cases)
+    table_dtypes = DTYPES if len(signature.tables) == 2 else [torch.float32]
+    for partial, dtype, table_dtype in itertools.product(widths, DTYPES, table_dtypes):
+        if (in_fp32 := trial.rounding(partial, dtype, table_dtype)) is not None:
+            cases[dtype, table_dtype, partial] = in_fp32
+    may_lack_k = all(trial._replace(has_k=False).agrees(partial) for partial in widths)
+    may_lack_batch = dim == 2 and all(trial._replace(has_batch=False).agrees(partial) for partial in widths)
+    return Finding(trial.form, signature, names, frozenset(understood), dim, cases, may_lack_k, may_lack_batch)
 
 
-def _inputs(form: Form, dim: int, partial: bool, dtype: torch.dtype, table_dtype: torch.dtype) -> list[Tensor]:
-    q, k = probe.noise((2, 4, 5, _HEAD_DIM), 0), probe.noise((2, 3, 5, _HEAD_DIM), 1)
-    if dim == 2:
-        q, k = q.transpose(1, 2), k.transpose(1, 2)
-    rotated = 12 if partial else _HEAD_DIM
-    # Unlike real tables these repeat no column, which shows which ones the function reads.
-    shape = (2, 5, rotated // 2 if form.tables == "half" else rotated)
-    return [q.to(dtype), k.to(dtype), probe.noise(shape, 2).to(table_dtype), probe.noise(shape, 3).to(table_dtype)]
+def _signature(names: tuple[str, ...], required: list[str]) -> Signature:
+    if set(names[2:4]) == {"cos", "sin"} and len(required) <= 4:
+        return Signature(names[0], names[1], ("cos", "sin"))
+    if set(names[1:3]) == {"cos", "sin"} and len(required) <= 3:
+        return Signature(names[0], None, ("cos", "sin"))
+    if len(required) == 3:
+        return Signature(names[0], names[1], (names[2],))
+    raise UnrecognisedError("its arguments are not (q, k, cos, sin), (x, cos, sin) or (q, k, complex table)")
 
 
-def _same_formula(stock: Callable[..., Any], form: Form, dim: int, partial: bool = False) -> bool:
-    q, k, cos, sin = _inputs(form, dim, partial, torch.float32, torch.float32)
-    try:
-        expected = probe.with_gradients(lambda q, k: stock(q, k, cos, sin), q, k)
-    except (RuntimeError, TypeError, IndexError, ValueError, AttributeError):  # it was written for other inputs
-        return False
-    return probe.close(probe.with_gradients(lambda q, k: apply(form, False, dim, q, k, cos, sin), q, k), expected)
+class _Trial(NamedTuple):
+    function: Callable[..., Any]
+    signature: Signature
+    form: Form
+    dim: int
+    has_k: bool
+    has_batch: bool = True
+
+    def agrees(self, partial: bool = False, **options: Any) -> bool:
+        """In values and gradients, in fp32."""
+        *tensors, cos, sin = self._inputs(partial, torch.float32, torch.float32)
+        try:
+            expected = probe.with_gradients(lambda *leaves: self._stock(*leaves, cos, sin, **options), *tensors)
+        except _WRONG_INPUTS:
+            return False
+        return probe.close(
+            probe.with_gradients(lambda *leaves: self._ours(False, *leaves, cos, sin), *tensors), expected
+        )
+
+    def rounding(self, partial: bool, dtype: torch.dtype, table_dtype: torch.dtype) -> bool | None:
+        """The `compute_in_fp32` that rounds as the function does, if either."""
+        inputs = self._inputs(partial, dtype, table_dtype)
+        expected = self._stock(*inputs)
+        for in_fp32 in (False, True):
+            ours = self._ours(in_fp32, *inputs)
+            if all(map(probe.rounds_alike, ours, expected)) if self.has_k else probe.rounds_alike(ours, expected):
+                return in_fp32
+        return None
+
+    def _inputs(self, partial: bool, dtype: torch.dtype, table_dtype: torch.dtype) -> list[Tensor]:
+        """q, k if there is one, cos and sin."""
+        tensors = [probe.noise((2, 4 - seed, 5, _HEAD_DIM), seed).to(dtype) for seed in range(1 + self.has_k)]
+        if self.dim == 2:
+            tensors = [tensor.transpose(1, 2) for tensor in tensors]
+        rotated = 12 if partial else _HEAD_DIM
+        # Unlike real tables these repeat no column, which shows which ones the function reads.
+        shape = (2, 5, rotated // 2 if self.form.tables == "pairs" else rotated)
+        tensors += [probe.noise(shape, seed).to(table_dtype) for seed in (2, 3)]
+        return tensors if self.has_batch else [tensor[0] for tensor in tensors]
+
+    def _ours(self, in_fp32: bool, *inputs: Tensor) -> Any:
+        q, *others, cos, sin = inputs if self.has_batch else [tensor[None] for tensor in inputs]
+        result = apply(self.form, in_fp32, self.dim, q, others[0] if others else None, cos, sin)
+        return result if self.has_batch else without_batch(result)
+
+    def _stock(self, *inputs: Tensor, **options: Any) -> Any:
+        _, k, tables = self.signature
+        if len(tables) == 1:
+            inputs = (*inputs[:-2], torch.complex(*inputs[-2:]))
+        copies = [tensor.clone() for tensor in inputs]
+        first = copies[: -len(tables)] + ([None] if k is not None and not self.has_k else [])
+        with probe.OnlyOperations(_OPERATIONS):
+            result = self.function(*first, **dict(zip(tables, copies[-len(tables) :], strict=True)), **options)
+        if not all(map(torch.equal, copies, inputs)):
+            raise UnrecognisedError("it overwrites its inputs")
+        if isinstance(result, tuple) != self.has_k:
+            raise TypeError("it returns other tensors than it is given")
+        return result
+
+
+def without_batch(result: Any) -> Any:
+    return (result[0].squeeze(0), result[1].squeeze(0)) if isinstance(result, tuple) else result.squeeze(0)

@@ -23,6 +23,16 @@ def forward(
     return q_out, k_out
 
 
+def forward_one(
+    x: Array, cos: Array, sin: Array, *, unsqueeze_dim: int, interleaved: bool, compute_in_fp32: bool
+) -> Array:
+    """`forward` for a q that comes without a k."""
+    backend = backend_of(x, "rope: q")
+    out = backend.empty_like(x, dtype=x.dtype if compute_in_fp32 else promoted(backend, x, cos))
+    backend.kernels.rope_rotate(x, None, cos, sin, out, None, unsqueeze_dim, interleaved, compute_in_fp32, False)
+    return out
+
+
 def backward(
     dq: Array,
     dk: Array,

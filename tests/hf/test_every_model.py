@@ -43,11 +43,12 @@ def test_loss_and_gradients_match_stock(name, outcome_of, device):
         pytest.skip(f"the stock model took no step: {outcome.untested}")
     if name.endswith(WITH_IMAGES):
         assert outcome.marks["loss"] == "yes", outcome
-        assert outcome.marks["norm"] in ("yes", "part"), outcome
+        assert {outcome.marks["rope"], outcome.marks["norm"]} <= {"yes", "part"}, outcome
 
 
 def test_enough_types_are_fused(outcome_of, device):
-    outcomes = {name: outcome_of(name, device) for name in CLASS_NAMES}
+    # Backwards, since another worker may still be going forwards.
+    outcomes = {name: outcome_of(name, device) for name in reversed(CLASS_NAMES)}
     untested = {name: outcome.untested for name, outcome in outcomes.items() if outcome.untested}
     assert len(untested) <= 0.05 * len(outcomes), untested
     if TRANSFORMERS_4:  # It has fewer types, and no experts interface.

@@ -9,15 +9,18 @@ from torch import nn
 from transformers.models.cohere import modeling_cohere
 from transformers.models.deepseek_v3 import modeling_deepseek_v3
 from transformers.models.ernie4_5 import modeling_ernie4_5
+from transformers.models.gemma3n import modeling_gemma3n
 from transformers.models.glm import modeling_glm
 from transformers.models.gptj import modeling_gptj
 from transformers.models.llama import modeling_llama
+from transformers.models.llama4 import modeling_llama4
 from transformers.models.olmo2 import modeling_olmo2
 from transformers.models.phi3 import modeling_phi3
+from transformers.models.qwen2_vl import modeling_qwen2_vl
 
 import fusedops
 
-from .models import assert_all_fused, assert_same, calls, twins
+from .models import assert_all_fused, assert_as_accurate, assert_same, calls, twins
 
 llama = modeling_llama.apply_rotary_pos_emb
 apply_rope = llama
@@ -26,7 +29,8 @@ apply_rope = llama
 def doubled(forward):
     @functools.wraps(forward)
     def wrapper(self, *args, **kwargs):
-        return tuple(2 * output for output in forward(self, *args, **kwargs))
+        outputs = forward(self, *args, **kwargs)
+        return tuple(2 * output for output in (outputs if isinstance(outputs, tuple) else [outputs]))
 
     return wrapper
 
@@ -77,6 +81,91 @@ def test_variants_give_stocks_dtypes_and_bits(source, width, attention, device):
     assert_all_fused(report, passes=4)
 
 
+def last_channels(x, cos, sin):
+    rotated = x[..., -cos.shape[-1] :]
+    return torch.cat((x[..., : -cos.shape[-1]], llama(rotated, rotated, cos, sin)[0]), dim=-1)
+
+
+def optional_k(q, k=None, cos=None, sin=None):
+    return llama(q, q, cos, sin)[0] if k is None else llama(q, k, cos, sin)
+
+
+def heads_third(*tensors):
+    return [tensor.transpose(1, 2) for tensor in tensors]
+
+
+def as_complex(cos, sin):
+    return torch.complex(cos[..., :8].float(), sin[..., :8].float())
+
+
+# name: (function, its arguments from q, k, cos and sin)
+OTHER_FORMS = {
+    "interleaved in, halves out": (modeling_deepseek_v3.apply_rotary_pos_emb_interleave, lambda *inputs: inputs),
+    "backwards": (lambda q, k, cos, sin: llama(q, k, cos, -sin), lambda *inputs: inputs),
+    "complex": (modeling_llama4.apply_rotary_emb, lambda q, k, *tables: (*heads_third(q, k), as_complex(*tables))),
+    "one tensor": (modeling_gemma3n.apply_rotary_pos_emb, lambda q, k, cos, sin: (q, cos, sin)),
+    "sin first": (modeling_gptj.apply_rotary_pos_emb, lambda q, k, c, s: (*heads_third(q), s[..., :8], c[..., :8])),
+    "last channels": (last_channels, lambda q, k, cos, sin: (q, cos[..., :6], sin[..., :6])),
+    "no k": (optional_k, lambda q, k, cos, sin: (q, None, cos, sin)),
+    "no batch": (
+        modeling_qwen2_vl.apply_rotary_pos_emb_vision,
+        lambda q, k, *tables: [each[0] for each in (*heads_third(q, k), *tables)],
+    ),
+}
+
+
+def rotated_with_gradients(module, arrange, q, k, cos, sin):
+    leaves = q.detach().requires_grad_(), k.detach().requires_grad_()
+    outputs = module(*arrange(*leaves, cos, sin))
+    upstream = [torch.randn(each.shape, generator=torch.Generator().manual_seed(3)).to(each) for each in outputs]
+    return dict(enumerate([*outputs, *torch.autograd.grad(outputs, leaves[: len(outputs)], upstream)]))
+
+
+@pytest.mark.parametrize("name", OTHER_FORMS)
+def test_other_forms_give_stocks_values_and_gradients(name, attention, device):
+    function, arrange = OTHER_FORMS[name]
+    stock, module, report = twins(attention(function), strict=True)
+    for dtype, table_dtype in itertools.product([torch.float32, torch.bfloat16], repeat=2):
+        arguments = inputs(device, dtype, table_dtype)
+        ours, expected = (rotated_with_gradients(each, arrange, *arguments) for each in (module, stock))
+        exact = rotated_with_gradients(stock, arrange, *(each.float() for each in arguments))
+        if dtype == table_dtype == torch.float32:
+            assert_same(ours, expected)
+        else:
+            assert_as_accurate(ours, expected, exact, torch.bfloat16)
+    assert_all_fused(report, passes=4)
+
+    torch.compiler.reset()
+    module.compile(fullgraph=True, backend="aot_eager")
+    arguments = inputs(device)
+    assert_same(*(rotated_with_gradients(each, arrange, *arguments) for each in (module, stock)))
+
+
+class NormedAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q_norm, self.k_norm = modeling_llama.LlamaRMSNorm(16), modeling_llama.LlamaRMSNorm(16)
+
+    def forward(self, q, k, cos, sin):
+        q = self.q_norm(q)
+        k = self.k_norm(k)
+        q, k = apply_rope(q, k, cos, sin)
+        return q, k
+
+
+@pytest.mark.parametrize(("name", "joined"), [("backwards", 1), ("interleaved in, halves out", 0)])
+def test_other_forms_after_norms(name, joined, monkeypatch, device):
+    function, arrange = OTHER_FORMS[name]
+    monkeypatch.setitem(globals(), "apply_rope", function)
+    module = NormedAttention().to(device)
+    for weight in module.parameters():
+        nn.init.normal_(weight)
+    stock, module, report = twins(module, strict=True)
+    arguments = inputs(device)
+    assert_same(*(rotated_with_gradients(each, arrange, *arguments) for each in (module, stock)))
+    assert (report.joins.joined["norm_rope"], report.joins.apart["norm_rope"]) == (joined, 1 - joined)
+
+
 def test_arguments(attention, device):
     stock, module, report = twins(attention(), strict=True)
     q, k, cos, sin = inputs(device, table=(1, 6, 16))
@@ -119,13 +208,14 @@ def test_narrow_tables_still_fail_where_stock_is_not_partial(attention, device):
 
 
 NEAR_MISSES = {
-    "backwards": lambda q, k, cos, sin: llama(q, k, cos, -sin),
+    "half a turn further": lambda q, k, cos, sin: llama(q, k, -cos, -sin),
     "k not rotated": lambda q, k, cos, sin: (llama(q, k, cos, sin)[0], k),
     "scaled": lambda q, k, cos, sin: llama(1.001 * q, k, cos, sin),
     "detached": lambda q, k, cos, sin: llama(q, k.detach(), cos, sin),
     "the first row's positions": lambda q, k, cos, sin: llama(q, k, cos[:1], sin[:1]),
-    "interleaved in, halves out": modeling_deepseek_v3.apply_rotary_pos_emb_interleave,
-    "one tensor": modeling_gptj.apply_rotary_pos_emb,
+    "swapped": lambda q, k, cos, sin: llama(q, k, cos, sin)[::-1],
+    "one tensor, scaled": lambda x, cos, sin: 1.001 * llama(x, x, cos, sin)[0],
+    "conjugate": lambda q, k, table: modeling_llama4.apply_rotary_emb(q, k, table.conj()),
 }
 
 
