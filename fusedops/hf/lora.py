@@ -1,7 +1,6 @@
 """PEFT's plain LoRA layer as one op. Patched blocks ask at every call, so it may be added before or after the patch."""
 
 import copy
-import functools
 from typing import Any
 
 import torch
@@ -31,7 +30,6 @@ def project(tally: JoinTally, layer: Any, x: Any) -> Any:
     return layer(x) if y is None else y
 
 
-@functools.cache
 def _is_lora(layer_type: type) -> bool:
     return (layer_type.__module__, layer_type.__name__) == ("peft.tuners.lora.layer", "Linear")
 
@@ -52,7 +50,8 @@ def _fused(layer: Any, x: Any) -> Tensor | None:
         return None
     a, b = adapter
     low = None if _passes_through(dropout) else down(dropout(x.to(a.dtype)))  # The stock call draws the stock mask.
-    return lora_linear(*cast_for_products(x, weight, bias), a if low is None else None, low, b, scale)
+    x, weight, bias = cast_for_products(x, weight, bias)
+    return lora_linear(x, weight, bias, a if low is None else None, low, b, scale)
 
 
 def _sole_adapter(layer: Any) -> str | None:
@@ -106,6 +105,6 @@ def _passes_trial(layer: Any, name: str) -> bool:
 
 
 def _holding(weight: Tensor) -> nn.Linear:
-    linear = nn.Linear(*reversed(weight.shape), bias=False, device="meta")
+    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     linear.weight = nn.Parameter(weight)
     return linear
