@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any
 
 from torch import nn
@@ -39,6 +39,11 @@ class BoundForward:
     def __signature__(self) -> inspect.Signature:
         module = self.patch.module()
         return inspect.signature(self.patch.inner or MethodType(type(module).forward, module))
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` reads it."""
+        return type(self.patch.module()).forward.__code__
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
+from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_map_only
 
 from .logit_plan import Plan, aten
@@ -143,6 +144,17 @@ def _expect_gradient(lazy: LazyLogits, hook: Any = None) -> None:
         warnings.warn("fusedops: " + _NO_GRADIENT.format("a hook on them"), stacklevel=2)
 
 
+def _gradient_follows_plan(lazy: LazyLogits) -> bool:
+    """A plan sees neither `no_grad` nor the backward of an autograd Function, a reentrant checkpoint's included."""
+    source = lazy.plan.source
+    node: Any = lazy.grad_fn
+    if node is None:
+        return not (torch.is_grad_enabled() and any(each.requires_grad for each in source.inputs))
+    while node is not None and not isinstance(node, BackwardCFunction):
+        node = node.next_functions[0][0] if node.next_functions else None
+    return getattr(node, "source", None) is source
+
+
 def _cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -161,7 +173,7 @@ def _cross_entropy(
     if input.ndim != 2 or target.shape != input.shape[:1] or not 0 <= label_smoothing <= 1:
         return None
     plan = input.plan
-    if plan.built or not plan.source.can_serve_loss():
+    if plan.built or not plan.source.can_serve_loss() or not _gradient_follows_plan(input):
         plan = Plan.of(RealSource(plan.source.call, real(input, "cross_entropy")))
     loss = plan.loss(target, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing)
     return loss.to(input.device, torch.float32 if torch.is_autocast_enabled(input.device.type) else input.dtype)

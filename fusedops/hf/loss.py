@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 import fusedops
 from fusedops.autograd.backend import needs_one_graph
@@ -71,7 +71,7 @@ class LossPatch(Patch):
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         labels = args[self.position] if len(args) > self.position else kwargs.get("labels")
         idle = not self.installed or (labels is None and state.scope is None) or kwargs.get(FLAG)
-        if idle or (is_dynamo_compiling() and needs_one_graph()):
+        if idle or (needs_one_graph() if is_dynamo_compiling() else is_exporting()):
             return self._stock(module, args, kwargs)
         return self._scoped(module, labels is not None, args, kwargs)
 

@@ -123,6 +123,22 @@ def written_after_scaling(logits, labels):
     return flat(scaled, labels)
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, dx):
+        return -dx
+
+
+def scaled_as_a_constant(logits, labels):
+    with torch.no_grad():
+        scaled = logits * 2
+    return flat(scaled, labels) + flat(logits, labels)
+
+
 # name: (the way, fused calls, times that logits are built)
 WAYS = {
     "scales round a cap": (lambda x, y: flat(3 * (2 * torch.tanh(x * 5 / 2)).float() / 4, y), 1, 0),
@@ -137,6 +153,8 @@ WAYS = {
     "negated": (lambda x, y: flat(x * -1, y), 0, 1),
     "class weights": (lambda x, y: flat(x, y, weight=torch.arange(VOCAB).to(x.device).float()), 0, 1),
     "transposed": (lambda x, y: cross_entropy(x.transpose(1, 2), y), 0, 1),
+    "a backward of its own": (lambda x, y: flat(Reversed.apply(x), y), 1, 1),
+    "a constant": (scaled_as_a_constant, 1, 1),
     "written to": (in_place, 1, 1),
     "written to after scaling": (written_after_scaling, 1, 1),
 }

@@ -215,3 +215,12 @@ def test_compiled_optimizer(compiler):
         with pytest.raises(RuntimeError, match="can no longer be computed"):
             output.logits.sum()
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_export(labelled):
+    stock, model, _ = twins(small(use_cache=False).eval())
+    ids = torch.arange(16).view(2, 8)
+    options = {"labels": ids} if labelled else {}
+    exported = torch.export.export(model, (ids,), options).module()
+    torch.testing.assert_close(exported(ids, **options)[0], stock(ids, **options)[0])
