@@ -4,7 +4,7 @@
 #include "common/runs.cuh"
 #include "loss/rows.h"
 
-enum { PREPARING_WARPS = 8 };
+enum { PREPARING_THREADS = 256, PREPARING_WARPS = PREPARING_THREADS / (int)WARP };
 
 typedef struct {
   fo_head_chunk chunk;
@@ -32,7 +32,7 @@ static exponentials_job job_of(const head_loss_args &args, const fo_head_chunk &
 }
 
 // A warp for each row. A label that is no class gets a shift of NaN, which leaves its chunk to the plain way.
-static __global__ void __launch_bounds__(WARP *PREPARING_WARPS)
+static __global__ void __launch_bounds__(PREPARING_THREADS)
     find_shifts(const __grid_constant__ exponentials_job job, bool whole) {
   await_previous_kernel();
   const fo_head_chunk &chunk = job.chunk;
