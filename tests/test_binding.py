@@ -99,6 +99,7 @@ def _valid_calls():
         _add_up_splits()
         _pass_through_a_gate()
         _take_losses()
+        DIRECT.kernels.lora_slots(torch.randn(9, 8), torch.empty(9, 2), 2, 0.5, False)
     return dict(launches) | {kernel: _product_call(kernel) for kernel in PRODUCT_KERNELS}
 
 
