@@ -1,46 +1,58 @@
 """With the `kernels` package installed, a loaded model chooses its hub kernels again at every `train()` and `eval()`.
 
-Where there is no such kernel that deletes the instance's forward, and a patch would go with it.
+Where there is no such kernel that resets the instance's forward, and a patch would go with it. So does turning hub
+kernels off, as `Trainer` does for `DataParallel`, or on.
 """
 
+import sys
 import weakref
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch import nn
 
 from .base import forward_slot, patch_of
 
-_METHOD = "set_use_kernels"
+_METHODS = ("set_use_kernels", "reset_kernels")
 
 
 class _KeepingPatches:
-    """Stands for that method of one model, without the reference to it that would make a cycle."""
+    """Stands for one such method of one model, without the reference to it that would make a cycle."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, method: str) -> None:
         self.owner: Callable[[], Any] = weakref.ref(model)
+        self.method = method
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.owner()
-        result = getattr(type(model), _METHOD)(model, *args, **kwargs)
+        result = getattr(type(model), self.method)(model, *args, **kwargs)
         for module in model.modules():
-            if (block := patch_of(module)) is not None and forward_slot(module) not in vars(module):
+            if (block := patch_of(module)) is not None and _is_reset(module):
                 block.take_forward(module)
         return result
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"owner": self.owner()}
+        return {"owner": self.owner(), "method": self.method}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.owner = weakref.ref(state["owner"])
+        self.owner, self.method = weakref.ref(state["owner"]), state["method"]
+
+
+def _is_reset(module: nn.Module) -> bool:
+    """Within accelerate's hooks the class's forward takes the patch's place."""
+    return vars(module).get(forward_slot(module)) in (None, MethodType(type(module).forward, module))
 
 
 def keep_patches(model: nn.Module) -> None:
+    installed = "kernels" in sys.modules  # transformers imports it with any model that could use it.
     for module in model.modules():
-        if vars(module).get("_use_kernels") and hasattr(type(module), _METHOD):
-            vars(module).setdefault(_METHOD, _KeepingPatches(module))
+        for method in _METHODS:
+            if hasattr(type(module), method) and (installed or vars(module).get("_use_kernels")):
+                vars(module).setdefault(method, _KeepingPatches(module, method))
 
 
 def release(module: nn.Module) -> None:
-    if isinstance(vars(module).get(_METHOD), _KeepingPatches):
-        del vars(module)[_METHOD]
+    for method in _METHODS:
+        if isinstance(vars(module).get(method), _KeepingPatches):
+            del vars(module)[method]
