@@ -91,8 +91,26 @@ class _Layer(ScaledModule):
             self.register_parameter(
                 bias_name, nn.Parameter(torch.zeros(rows, dtype=dtype, device=device)) if bias else None
             )
-        if parallel is not None:
-            parallel.mark(self._named(self._weight_names), self._named(self._bias_names))
+        self._mark_shards()
+
+    def _mark_shards(self) -> None:
+        """Again wherever torch makes new parameters, which lack the old ones' attributes."""
+        if self._parallel is not None:
+            weights, biases = ([*map(self._parameters.get, names)] for names in (self._weight_names, self._bias_names))
+            self._parallel.mark(weights, biases, self.scaling.gemms // len(weights))
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)
+        self._mark_shards()
+        return self
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        self._mark_shards()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mark_shards()
 
     @property
     def tp_size(self) -> int:

@@ -42,11 +42,13 @@ class TensorParallel:
         whole = torch.empty(shape, dtype=weight.dtype, device=weight.device).normal_(0, deviation)
         return weight.copy_(whole[:, self.rank].reshape(rows, inputs))
 
-    def mark(self, weights: Sequence[Any], biases: Sequence[Any]) -> None:
-        """Megatron's attributes, by which its optimizers and checkpoints tell a shard from a copy."""
-        for shard in (*weights, *biases) if self.mode == "column" else weights:
-            shard.tensor_model_parallel, shard.partition_stride = True, 1
-            shard.partition_dim = MODES.index(self.mode)
+    def mark(self, weights: Sequence[Any], biases: Sequence[Any], batch: int) -> None:
+        """Megatron's attributes, by which its optimizers and checkpoints tell a shard from a copy, and join shards."""
+        column = self.mode == "column"
+        for shard in (*weights, *biases) if column else weights:
+            if shard is not None:
+                shard.tensor_model_parallel, shard.partition_dim = True, MODES.index(self.mode)
+                shard.partition_stride = batch if column else 1  # Each GEMM's rows are cut on their own.
 
     def before(self, x: Tensor) -> Tensor:
         if self.group is None:

@@ -16,6 +16,8 @@ from tests.support import layers
 from tests.support.accuracy import assert_accurate, assert_same_results
 from tests.support.fp8_reference import RECIPES
 
+from .ranks import everyones
+
 pytestmark = pytest.mark.ranks(2)
 
 INPUTS, OUTPUTS = 64, 128  # A rank's share holds whole blocks of MXFP8.
@@ -168,8 +170,24 @@ def test_one_seed_gives_the_parts_of_the_whole_layer(kind, mode):
     torch.manual_seed(1)
     part.reset_parameters()
     assert_same_results(part.state_dict(), shares(whole.state_dict(), mode))
-    dim = ["column", "row"].index(mode)
-    assert all(weight.tensor_model_parallel and weight.partition_dim == dim for weight in part.parameters())
+
+
+@layers.each_kind
+@each_mode
+def test_megatrons_attributes_say_how_to_join_the_shards(kind, mode):
+    whole, part = pair(kind, mode, torch.float32, "cpu")
+    late, assigned = (
+        layers.build(kind, INPUTS, OUTPUTS, torch.float32, "meta", parallel_mode=mode, tp_size=2) for _ in range(2)
+    )
+    late.to_empty(device="cpu").load_state_dict(part.state_dict())
+    assigned.load_state_dict(part.state_dict(), assign=True)
+    for layer in (part, copy.deepcopy(part), pickled(part), late, assigned):
+        for name, shard in layer.named_parameters():
+            joined = shard
+            if getattr(shard, "tensor_model_parallel", False):
+                pieces = [each.chunk(shard.partition_stride, shard.partition_dim) for each in everyones(shard)]
+                joined = torch.cat([piece for turn in zip(*pieces, strict=True) for piece in turn], shard.partition_dim)
+            assert torch.equal(joined, whole.get_parameter(name))
 
 
 def test_the_group_may_come_later_and_is_never_saved():
