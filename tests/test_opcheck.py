@@ -14,6 +14,7 @@ from tests.support.layers import SPLITS
 
 STATEFUL = {
     "fp8_begin": lambda x, handle: (x, handle, "current HYBRID", []),
+    "fp8_reduce": lambda x, handle: (x,),
     "fp8_read_scales": lambda x, handle: (x, handle, traced.GRADIENT),
     "fp8_move_scales": lambda x, handle: (x, x / 2, handle, traced.GRADIENT),
 }

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 
-from fusedops.fp8 import reduction
+from fusedops.fp8 import reduction, traced
 from fusedops.fp8.recipe import Recipe, recipe_or_default
 
 
@@ -36,8 +37,10 @@ def fp8_autocast(enabled: bool = True, fp8_recipe: Recipe | None = None, fp8_gro
     _settings.recipe, _settings.group = (recipe, fp8_group) if enabled else (None, None)
     try:
         yield
-        if outermost and not is_dynamo_compiling():  # A graph's amaxes wait for its backward, or its next call.
+        if outermost and not is_dynamo_compiling():
             reduction.reduce_waiting()
+        elif outermost and not torch.is_grad_enabled():  # Otherwise the graph's amaxes wait for its backward.
+            traced.reduce_op(torch.empty(0, device="cpu"))
     finally:
         _settings.recipe, _settings.group = before
 

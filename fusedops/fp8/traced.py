@@ -1,6 +1,6 @@
 """FP8 calls inside a compiled graph.
 
-Casts and products are traced like any kernels. What a layer remembers is not: three opaque ops reach its `Scaling`
+Casts and products are traced like any kernels. What a layer remembers is not: opaque ops reach its `Scaling`
 when the graph runs, and do there what an eager call does. So scales move once a call, and checkpoints find them.
 """
 
@@ -18,6 +18,7 @@ from torch.utils.checkpoint import SAC_IGNORED_OPS, CheckpointPolicy
 
 from fusedops.arrays import Backend
 from fusedops.autograd.backend import backend_of
+from fusedops.fp8 import reduction
 from fusedops.fp8.block_call import BlockCall
 from fusedops.fp8.call import Call, WeightCache
 from fusedops.fp8.delayed import GRADIENT
@@ -128,6 +129,12 @@ def _move_scales(amax: Tensor, inverse_scales: Tensor, handle: Tensor, role: int
     return result.clone() if call.remembers(role) else result  # The graph may reuse its memory.
 
 
+def _reduce(like: Tensor) -> None:
+    """An op needs a tensor to be dispatched by."""
+    reduction.reduce_waiting()
+
+
+reduce_op = _stateful("fp8_reduce", _reduce, lambda like: None)
 begin_op = _stateful("fp8_begin", _begin, lambda *arguments: None)
 read_scales_op = _stateful("fp8_read_scales", _read_scales, lambda amax, *rest: torch.empty_like(amax))
 move_scales_op = _stateful("fp8_move_scales", _move_scales, lambda amax, *rest: torch.empty_like(amax))

@@ -117,6 +117,25 @@ def test_compiled(context):
     )
 
 
+def test_a_compiled_evaluation_leaves_no_amax_waiting():
+    """Or a checkpoint would lack it, and a rank that went on alone would wait for the others."""
+    model, (x, _), group = Heads("cpu", order=(0,)), batch(0, "cpu"), dist.group.WORLD
+    alone = copy.deepcopy(model)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def evaluate(x):
+        with fp8.fp8_autocast(fp8_recipe=RECIPE, fp8_group=group):
+            return model(x)
+
+    with torch.no_grad():
+        evaluate(x[dist.get_rank()])
+        ours = model.state_dict()
+        with counted() as collectives, fp8.fp8_autocast(fp8_recipe=RECIPE):
+            alone(x)
+    assert not collectives.called
+    assert_same_results(ours, alone.state_dict())
+
+
 def test_without_a_group_or_reduce_amax_each_rank_keeps_its_own():
     model, (x, dy), rank = Heads("cpu"), batch(0, "cpu"), dist.get_rank()
     unreduced = fp8.DelayedScaling(amax_history_len=3, margin=1, reduce_amax=False)
