@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusedops import _C
-from fusedops.producers import DLPACK_CUDA_DEVICES
+from fusedops.producers import DLPACK_CUDA_DEVICES, is_tensor_type
 
 Array = Any  # a torch tensor, a NumPy or CuPy array, or another mutable DLPack array
 
@@ -32,8 +32,7 @@ class Backend:
 
 
 def is_torch(array: Array) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(array, torch.Tensor)
+    return is_tensor_type(type(array))
 
 
 def backend_of(array: Array, name: str = "the input") -> Backend:

@@ -1,6 +1,7 @@
 """What the binding needs to know about each array library. It calls `describe` and `export`."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 DLPACK_CUDA_DEVICES = (2, 13)
@@ -30,12 +31,26 @@ def describe(kind: type) -> tuple[Any, Any, Any] | None:
     return exchange, torch.Tensor.is_neg, torch.Tensor.resolve_neg
 
 
+def _untraced(test: Callable[[type], bool]) -> Callable[[type], bool]:
+    """`torch.compiler.assume_constant_result`, without torch. Dynamo fails on `sys.modules` if that grows meanwhile."""
+    vars(test)["_dynamo_marked_constant"] = True
+    return test
+
+
+@_untraced
+def is_tensor_type(kind: type) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and issubclass(kind, torch.Tensor)
+
+
+@_untraced
 def is_dtensor_type(kind: type) -> bool:
     """Without importing torch.distributed.tensor, which is slow, and missing from some builds."""
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     return dtensor is not None and issubclass(kind, dtensor)
 
 
+@_untraced
 def is_awaited_type(kind: type) -> bool:
     """A collective's result that may be still on its way, as tensor parallelism leaves activations and gradients."""
     return kind is getattr(sys.modules.get("torch.distributed._functional_collectives"), "AsyncCollectiveTensor", None)

@@ -25,6 +25,21 @@ def test_everything_public_has_a_case():
     assert {type(case.recipe) for case in CASES} >= set(fusedops.fp8.Recipe.__subclasses__())
 
 
+def test_tracing_does_not_read_the_table_of_modules():
+    """Dynamo would walk through it, and fail if that imported a module or another thread did."""
+    guarded = []
+
+    def keep_all(guards):
+        guarded.extend(guard.name for guard in guards)
+        return [True] * len(guards)
+
+    model = torch.nn.Sequential(torch.nn.LayerNorm(8), fusedops.nn.Linear(8, 8))
+    fusedops.patch(model, strict=True)
+    compile_whole(lambda x: fusedops.swiglu(x, model(x)), options={"guard_filter_fn": keep_all})(randn((3, 8)))
+    assert guarded
+    assert not [name for name in guarded if ".modules" in name and "sys" in name]
+
+
 def assert_steps_match(case, device, monkeypatch, counts, wrap=lambda built: built, **options):
     """A compiled step at each token count has the bits of an eager one, and leaves the same state."""
     case.choose_paths(monkeypatch)
