@@ -47,7 +47,7 @@ class LinearCrossEntropyFunction(Function):
         chunk = chunked.chunk_size(hidden, needed[1], chunk_tokens)
         results = chunked.empty_results(backend, head, return_entropy, return_predicted)
         ctx.needed, ctx.dtype = needed, hidden.dtype
-        ctx.kept = not any(needed) or (hidden.shape[0] <= chunk and not chunked.is_fp16(hidden))
+        ctx.kept = not any(needed) or chunked.can_keep(hidden, chunk)
         anchor = None
         saved: tuple[Tensor | None, ...]
         if ctx.kept:

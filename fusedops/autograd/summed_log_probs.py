@@ -45,7 +45,7 @@ class SummedLogProbsFunction(Function):
         if ctx.forecast is not None and ctx.forecast.summed and any(needed):
             chunk = chunked.chunk_size(hidden, needed[1], None)
             results = chunked.empty_results(backend, head, True, True)
-            ctx.kept = len(hidden) <= chunk and not chunked.is_fp16(hidden)
+            ctx.kept = chunked.can_keep(hidden, chunk)
             if ctx.kept:
                 early = chunked.run(backend, head, options, chunk, results, keep=True)
             else:

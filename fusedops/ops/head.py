@@ -170,6 +170,11 @@ def is_fp16(array: Array) -> bool:
     return str(array.dtype).rpartition(".")[2] == "float16"
 
 
+def can_keep(hidden: Array, chunk: int) -> bool:
+    """Whether backward can make the gradients from what `run` kept, so that forward need not form them."""
+    return hidden.shape[0] <= chunk and not is_fp16(hidden)
+
+
 def kept_parameter_gradients(
     backend: Backend, hidden: Array, weight: Array, kept: Kept, incoming: Incoming, needed: Sequence[bool]
 ) -> tuple[Array | None, Array | None]:
