@@ -162,6 +162,22 @@ def assert_as_accurate(ours, stock, exact, dtype):
         assert error <= 2 * stock_error + torch.finfo(dtype).eps * reference.norm(), name
 
 
+def assert_same_in_each_precision(run, model, stock, device):
+    """Three calls of `run` on the patched model. Leaves both in bf16, and returns the exact results for that."""
+    exact = run(stock, device)
+    assert_same(run(model, device), exact)
+
+    # fp32 weights under autocast, where the blocks meet mixed dtypes.
+    with torch.autocast(device, torch.bfloat16):
+        assert_as_accurate(run(model, device), run(stock, device), exact, torch.bfloat16)
+
+    # The dtype may change after patching.
+    stock, model = stock.bfloat16(), model.bfloat16()
+    exact = run(copy.deepcopy(stock).float(), device)
+    assert_as_accurate(run(model, device), run(stock, device), exact, torch.bfloat16)
+    return exact
+
+
 def calls(report):
     """(fused, fell back) for each kind of block that has been called. The loss needs labels too: see `losses`."""
     called = {kind: (c.fused, c.fell_back) for kind, c in report.calls.items() if c.fused or c.fell_back}

@@ -21,6 +21,7 @@ from .models import (
     VOCAB,
     assert_as_accurate,
     assert_same,
+    assert_same_in_each_precision,
     losses,
     small,
     tiny,
@@ -49,13 +50,7 @@ def test_models(name, device):
     model_type, changes = MODELS[name]
     stock, model, report = twins(small(model_type, device, **changes).eval(), **LOSS_ONLY, strict=True)
     assert report.counts == {"mlp": 0, "rope": 0, "norm": 0, "moe": 0, "loss": 1}
-    exact = train_step(stock, device)
-    assert_same(train_step(model, device), exact)
-    with torch.autocast(device, torch.bfloat16):
-        assert_as_accurate(train_step(model, device), train_step(stock, device), exact, torch.bfloat16)
-    stock, model = stock.bfloat16(), model.bfloat16()
-    exact = train_step(copy.deepcopy(stock).float(), device)
-    assert_as_accurate(train_step(model, device), train_step(stock, device), exact, torch.bfloat16)
+    exact = assert_same_in_each_precision(train_step, model, stock, device)
     ids = tokens(device)
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():

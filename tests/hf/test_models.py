@@ -1,7 +1,5 @@
 """Whole models, patched, against their stock twins."""
 
-import copy
-
 import pytest
 import torch
 
@@ -11,8 +9,8 @@ from .models import (
     LAYERS,
     TRANSFORMERS_4,
     assert_all_fused,
-    assert_as_accurate,
     assert_same,
+    assert_same_in_each_precision,
     calls,
     losses,
     step,
@@ -47,17 +45,7 @@ def test_loss_and_gradients_match_stock(name, device):
         "moe": 0,
         "loss": 1,
     }
-    exact = step(stock, device)
-    assert_same(step(model, device), exact)
-
-    # fp32 weights under autocast, where norms and RoPE meet mixed dtypes.
-    with torch.autocast(device, torch.bfloat16):
-        assert_as_accurate(step(model, device), step(stock, device), exact, torch.bfloat16)
-
-    # The dtype may change after patching.
-    stock, model = stock.bfloat16(), model.bfloat16()
-    exact = step(copy.deepcopy(stock).float(), device)
-    assert_as_accurate(step(model, device), step(stock, device), exact, torch.bfloat16)
+    assert_same_in_each_precision(step, model, stock, device)
     assert_all_fused(report, passes=3)
     assert losses(report) == (3, 0, 3)
 
