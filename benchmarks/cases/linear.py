@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import fusedops
 from benchmarks.cases.base import Built, Case, Op, Variant, leaf, liger, parameter
 from benchmarks.targets import Speedup
-from tests import references
+from tests.support import references
 
 
 def _mlp_inputs(device, tokens, hidden, inner):

@@ -5,7 +5,7 @@ import torch
 import fusedops
 from benchmarks.cases.base import Built, Case, Op, Variant, holding, leaf, parameter
 from benchmarks.targets import Speedup
-from tests import references
+from tests.support import references
 
 _NAMES = (
     "router.weight",

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import fusedops
 from benchmarks.cases.base import Case, Op, Variant, leaf, liger
 from benchmarks.targets import OfCeiling, Speedup
-from tests import references
+from tests.support import references
 
 
 def _rows(activations, parameters=0):

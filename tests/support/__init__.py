@@ -1,1 +1,1 @@
-"""What the tests share: the accuracy test, a description of each op, odd layouts and guarded memory."""
+"""What the tests share: eager references, the accuracy test, a description of each op, odd layouts, guarded memory."""

@@ -14,12 +14,12 @@ from fusedops.autograd.lora import lora_linear
 from fusedops.fp8.experts import fp8_experts
 from fusedops.kernel_config import CANDIDATES
 from fusedops.ops.products import Gate
-from tests.moe_references import GPT_OSS, MOE, ROUTED, sample_moe, sample_routed, transposed
 from tests.support import head, layers
 from tests.support.accuracy import as_tuple
 from tests.support.fp8_reference import RECIPES
 from tests.support.linear_ops import GROUPED_LINEAR, LINEAR, MLPS, force_epilogue
 from tests.support.losses import ALL_OPTIONS, CROSS_ENTROPY
+from tests.support.moe_references import GPT_OSS, MOE, ROUTED, sample_moe, sample_routed, transposed
 from tests.support.ops import OPS, randn
 
 GROUPS = 4

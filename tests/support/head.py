@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fusedops
-from tests import loss_references
+from tests.support import loss_references
 from tests.support.ops import Op
 
 # (tokens, width, classes). On the GPU: several ragged tiles each way, and enough classes to split dhidden's sums.

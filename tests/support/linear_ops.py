@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 import fusedops
 from fusedops.autograd.dense import linear
-from tests import references
+from tests.support import references
 from tests.support.accuracy import run
 from tests.support.ops import Op, randn
 

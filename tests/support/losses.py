@@ -3,7 +3,7 @@
 import torch
 
 import fusedops
-from tests import loss_references
+from tests.support import loss_references
 from tests.support.ops import Op
 
 ALL_OPTIONS = {"label_smoothing": 0.1, "softcap": 20.0, "logit_scale": 0.7, "z_loss": 1e-2}

@@ -10,8 +10,7 @@ import pytest
 import torch
 
 import fusedops
-from tests import references
-from tests.support import terms
+from tests.support import references, terms
 from tests.support.accuracy import as_tuple, assert_results_accurate, assert_same_bits, run
 from tests.support.memory import guarded_allocations
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from fusedops import _C
-from tests import references
+from tests.support import references
 from tests.support.accuracy import assert_accurate, assert_same_bits
 
 PRODUCT_KERNELS = (

@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from tests import references
+from tests.support import references
 from tests.support.draws import Draw
 
 # Around the heights of a warpgroup's rows and of a tile, and the depth of a stage.

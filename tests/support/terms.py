@@ -6,7 +6,7 @@ keys results. A result that sums nothing has no entry.
 
 import torch
 
-from tests import references
+from tests.support import references
 
 
 def none(grads, *inputs, **options):

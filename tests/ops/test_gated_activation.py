@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fusedops
-from tests import references
+from tests.support import references
 from tests.support.accuracy import assert_same_results, run
 from tests.support.draws import Draw
 from tests.support.memory import recorded_allocations

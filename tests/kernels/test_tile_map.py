@@ -22,7 +22,7 @@ class Place(ctypes.Structure):
 @pytest.fixture(scope="module")
 def places(tmp_path_factory):
     library = tmp_path_factory.mktemp("tile_map") / "tile_map.so"
-    headers = Path(__file__).parents[1] / "csrc"
+    headers = Path(__file__).parents[2] / "csrc"
     command = ["cc", "-shared", "-fPIC", f"-I{headers}", "-xc", "-", "-o", library]
     subprocess.run(command, input=SOURCE, text=True, check=True)
     place = ctypes.CDLL(str(library)).place

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fusedops
-from tests import loss_references
+from tests.support import loss_references
 from tests.support.accuracy import assert_same_bits, assert_same_results, assert_values, run
 from tests.support.draws import Draw
 from tests.support.losses import ALL_OPTIONS, CROSS_ENTROPY

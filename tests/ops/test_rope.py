@@ -10,7 +10,7 @@ from transformers.models.cohere import modeling_cohere
 from transformers.models.llama import modeling_llama
 
 import fusedops
-from tests import references
+from tests.support import references
 from tests.support.accuracy import (
     assert_allclose,
     assert_results_accurate,

@@ -1,17 +1,14 @@
-"""The FP8 kernels at small sizes, to be run under compute-sanitizer as tests/test_sanitize.py is."""
+"""The FP8 kernels."""
 
 import pytest
 import torch
 
 from fusedops.autograd.backend import DIRECT
 from fusedops.ops import fp8
+from tests.sanitize.checks import MARKS
 from tests.support import fp8_kernel_checks as checks
 
-pytestmark = [
-    pytest.mark.cuda,
-    pytest.mark.sanitize,
-    pytest.mark.parametrize("kernel_device", ["cuda", "cuda-portable"], indirect=True),
-]
+pytestmark = MARKS
 each_case = pytest.mark.parametrize(
     ("width", "dtype"), [(136, torch.bfloat16), (136, torch.float32), (75, torch.float16)]
 )

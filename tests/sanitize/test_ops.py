@@ -1,16 +1,9 @@
-"""Every CUDA kernel at small sizes, to be run under compute-sanitizer:
+"""The activations, RoPE and the norms."""
 
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m pytest tests/test_sanitize.py
-
-Without the variable, an access past one tensor lands in the same cached block and goes unseen. References run on the
-CPU, so that the sanitizer spends its time on our kernels.
-"""
-
-import pytest
 import torch
 
-from tests import references
-from tests.support.accuracy import assert_results_accurate, run
+from tests.sanitize.checks import MARKS, check_on
+from tests.support import references
 from tests.support.ops import (
     ADD_RMS_NORM,
     NORM_ROPE,
@@ -22,23 +15,9 @@ from tests.support.ops import (
     each_of,
     gated,
     randn,
-    random_grads,
 )
 
-pytestmark = [
-    pytest.mark.cuda,
-    pytest.mark.sanitize,
-    pytest.mark.parametrize("kernel_device", ["cuda", "cuda-portable"], indirect=True),
-]
-
-
-def check_on(device, op, inputs, **options):
-    grads = random_grads(op, inputs, **options)
-    moved = {
-        name: t if t is None else t.detach().to(device).requires_grad_(t.requires_grad) for name, t in inputs.items()
-    }
-    results = run(op.fused, moved, [grad.to(device) for grad in grads], **options)
-    assert_results_accurate(op, {name: tensor.cpu() for name, tensor in results.items()}, inputs, grads, **options)
+pytestmark = MARKS
 
 
 def frozen(inputs, names):

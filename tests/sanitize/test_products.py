@@ -1,17 +1,14 @@
-"""The matrix kernels at small sizes, to be run under compute-sanitizer as tests/test_sanitize.py is."""
+"""The matrix kernels."""
 
 import pytest
 import torch
 
+from tests.sanitize.checks import MARKS
 from tests.support.ops import each_dtype
 from tests.support.product_checks import PRODUCT_KERNELS, check_call, launch
 from tests.support.product_draws import LAYOUTS, ProductDraw
 
-pytestmark = [
-    pytest.mark.cuda,
-    pytest.mark.sanitize,
-    pytest.mark.parametrize("kernel_device", ["cuda", "cuda-portable"], indirect=True),
-]
+pytestmark = MARKS
 
 # More stages than a pipeline holds, in both the product and the weight gradient.
 SIZES = {"sizes": (3, 0, 330), "rest": 5, "inputs": 328, "outputs": 136, "index_dtype": torch.int32}

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from tests import references
+from tests.support import references
 from tests.support.accuracy import assert_same_bits
 from tests.support.draws import VECTOR_WIDTHS
 from tests.support.ops import (

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import fusedops
-from tests import loss_references
-from tests.support import head
+from tests.support import head, loss_references
 from tests.support.accuracy import assert_accurate, assert_results_accurate, run
 from tests.support.losses import CROSS_ENTROPY
 from tests.support.ops import ADD_RMS_NORM, NORM_ROPE, NORMS, OPS, PACKED, ROPE, SWIGLU, check, each_dtype, each_of

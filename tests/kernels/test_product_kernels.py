@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fusedops.kernel_config import CANDIDATES
-from tests import references
+from tests.support import references
 from tests.support.accuracy import assert_accurate
 from tests.support.ops import each_dtype
 from tests.support.product_checks import (

@@ -16,10 +16,10 @@ from fusedops.fp8 import DelayedScaling, Float8CurrentScaling, Scaling
 from fusedops.fp8.experts import fp8_experts
 from fusedops.ops import gate_pass
 from fusedops.ops.products import Gate
-from tests.moe_references import GPT_OSS, _hidden, sample_moe, sample_routed, transposed
 from tests.support.accuracy import assert_accurate, assert_same_bits, assert_same_results, run
 from tests.support.fp8_reference import RECIPES, Expected, Reference, assert_expected
 from tests.support.memory import guarded_allocations, recorded_launches
+from tests.support.moe_references import GPT_OSS, _hidden, sample_moe, sample_routed, transposed
 
 EXPERTS = 4
 FORMS = {

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import fusedops
 from fusedops.nn.llama4 import routed_experts as fused_routed_experts
-from tests import references
+from tests.support import references
 from tests.support.ops import Op
 
 GPT_OSS = {"activation": "quick_gelu", "layout": "interleaved", "limit": 7.0, "up_offset": 1.0}

@@ -14,9 +14,9 @@ import fusedops
 from fusedops import _C, KernelConfig, autotune
 from fusedops.kernel_config import CANDIDATES
 from fusedops.nn import Llama4MoE
-from tests.moe_references import ROUTED
 from tests.support.accuracy import assert_accurate, assert_allclose, assert_same_bits, assert_same_results, run
 from tests.support.memory import recorded_launches
+from tests.support.moe_references import ROUTED
 from tests.support.ops import each_dtype
 from tests.support.refusals import assert_refused
 

@@ -79,7 +79,7 @@ def test_numpy(dtype):
 
 def documented(name, log_probs):
     """A function of docs/loss.md, run on the given implementation."""
-    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/loss.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/loss.md").read_text(), re.DOTALL)
     (source,) = (block for block in blocks if f"def {name}(" in block)
     scope = {"torch": torch, "fusedops": SimpleNamespace(token_log_probs=log_probs)}
     exec(source, scope)

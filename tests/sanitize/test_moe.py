@@ -1,4 +1,4 @@
-"""The routing kernels at small sizes, alone and inside the experts, for compute-sanitizer. See test_sanitize.py."""
+"""The routing kernels, alone and inside the experts."""
 
 import pytest
 import torch
@@ -7,9 +7,11 @@ from fusedops.autograd.backend import DIRECT
 from fusedops.ops import gate_pass
 from fusedops.ops.products import Gate
 from fusedops.ops.routing import route
-from tests.moe_references import GPT_OSS, MOE, ROUTED, transposed
+from tests.sanitize.checks import MARKS, check_on
 from tests.support.accuracy import run
-from tests.test_sanitize import check_on, pytestmark  # noqa: F401
+from tests.support.moe_references import GPT_OSS, MOE, ROUTED, transposed
+
+pytestmark = MARKS
 
 
 def test_route(kernel_device):

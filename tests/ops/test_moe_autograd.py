@@ -11,11 +11,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 from fusedops.autograd.backend import DIRECT
-from tests.moe_references import GPT_OSS, MOE, ROUTED, sample_moe, transposed
 from tests.support.accuracy import assert_results_accurate, assert_same_bits, assert_same_results, run
 from tests.support.compiler import compile_whole
 from tests.support.graphs import overwrite
 from tests.support.memory import recorded_launches
+from tests.support.moe_references import GPT_OSS, MOE, ROUTED, sample_moe, transposed
 from tests.support.ops import check, each_of, flat_results, random_grads
 
 PRODUCTS = ("grouped_product", "grouped_gate_forward", "grouped_gate_backward", "grouped_weight_gradient")

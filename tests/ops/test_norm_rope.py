@@ -11,7 +11,7 @@ from transformers.models.qwen3 import modeling_qwen3
 
 import fusedops
 from fusedops import _C
-from tests import references
+from tests.support import references
 from tests.support.accuracy import assert_same_bits, assert_same_results, assert_values, run
 from tests.support.draws import Draw
 from tests.support.memory import recorded_allocations

@@ -1,14 +1,16 @@
-"""The losses' kernels at small sizes, for compute-sanitizer. See test_sanitize.py."""
+"""The losses' kernels."""
 
 import pytest
 import torch
 
 import fusedops
-from tests import loss_references
+from tests.sanitize.checks import MARKS, check_on
+from tests.support import loss_references
 from tests.support.accuracy import run
 from tests.support.head import LOG_PROBS, LOSS, MODES, grads_for, mode_options, placed, sample, trained_only
 from tests.support.ops import Op, each_dtype
-from tests.test_sanitize import check_on, pytestmark  # noqa: F401
+
+pytestmark = MARKS
 
 # The row kernel is compiled with and without a cap, and with and without the sums that only some options need.
 VARIANTS = ({}, {"softcap": 5.0}, {"label_smoothing": 0.1}, {"softcap": 5.0, "z_loss": 0.01, "return_entropy": True})

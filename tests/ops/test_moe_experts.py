@@ -12,11 +12,11 @@ from transformers.models.mixtral import modeling_mixtral
 
 import fusedops
 from fusedops import ops
-from tests import references
-from tests.moe_references import GPT_OSS, MOE, ROUTED, sample_moe, sample_routed, transposed
+from tests.support import references
 from tests.support.accuracy import assert_allclose, assert_results_accurate, assert_same_results, run
 from tests.support.draws import Draw
 from tests.support.memory import guarded_allocations, recorded_launches
+from tests.support.moe_references import GPT_OSS, MOE, ROUTED, sample_moe, sample_routed, transposed
 from tests.support.ops import check, each_dtype, each_of, flat_results, randn, random_grads
 from tests.support.refusals import assert_refused
 

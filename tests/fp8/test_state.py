@@ -18,7 +18,7 @@ from tests.support.fp8_reference import RECIPES
 from tests.support.fp8_training import SPLITS, WIDTH, Model, batch, call_directly, train
 
 # nn.Linear(4, 2) of weights 0.5 after two steps of STORED_RECIPE: inputs of 4 then 2, gradients of 8 then 16.
-STORED = Path(__file__).parent / "data" / "fp8_state_v1.pt"
+STORED = Path(__file__).parents[1] / "data" / "fp8_state_v1.pt"
 STORED_RECIPE = DelayedScaling(margin=1, amax_history_len=3)
 WRAPS = {
     "plain": call_directly,

@@ -1,4 +1,4 @@
-"""gated_mlp's own cases. tests/test_linear_ops.py has those that it shares with other ops."""
+"""gated_mlp's own cases. tests/ops/test_linear_ops.py has those that it shares with other ops."""
 
 import math
 import weakref

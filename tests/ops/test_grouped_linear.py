@@ -1,4 +1,4 @@
-"""grouped_linear's own cases. tests/test_linear_ops.py has those that it shares with other ops."""
+"""grouped_linear's own cases. tests/ops/test_linear_ops.py has those that it shares with other ops."""
 
 from functools import partial
 

@@ -1,0 +1,1 @@
+"""FP8: casts, products, recipes, scales and parameters."""

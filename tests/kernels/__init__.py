@@ -1,0 +1,1 @@
+"""The raw kernels that serve several ops, called through `fusedops._C`."""

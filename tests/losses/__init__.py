@@ -1,0 +1,1 @@
+"""The losses: cross entropy, alone and fused with the head, and log-probabilities."""

@@ -1,0 +1,1 @@
+"""The modules of `fusedops.nn`, without FP8."""

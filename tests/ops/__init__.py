@@ -1,0 +1,1 @@
+"""Each op's own cases. Those that all ops share are in the folder above."""
