@@ -12,6 +12,7 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from tests.support.accuracy import as_tuple, assert_results_accurate, assert_same_results, run
+from tests.support.cases import cases
 from tests.support.memory import recorded_allocations, recorded_launches
 from tests.support.ops import NORM_ROPE, ROPE, SIZES, check, each_dtype, each_op, each_size, flat_results, random_grads
 
@@ -219,3 +220,21 @@ def test_selective_checkpointing_with_any_policy(device, op, saved):
     grads = random_grads(op, inputs)
     checkpointed = run(partial(checkpoint, block, use_reentrant=False, context_fn=contexts), inputs, grads)
     assert_same_results(checkpointed, run(block, inputs, grads))
+
+
+@cases()
+def test_inputs_may_change_before_backward_where_torch_allows_it(case, monkeypatch):
+    case.choose_paths(monkeypatch)
+    inputs, grads = case.draw(9, 32, torch.float32, "cpu")
+    expected = case.step(case.build(32, torch.float32, "cpu"), inputs, grads)
+    built = case.build(32, torch.float32, "cpu")
+
+    def then_overwrite(*leaves):
+        copies = [leaf.clone() for leaf in leaves]
+        outputs = built(*copies)
+        for each in copies:
+            each.detach().zero_()
+        return outputs
+
+    with torch.autograd.graph.allow_mutation_on_saved_tensors():
+        assert_same_results(case.step(built, inputs, grads, through=then_overwrite), expected)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils.checkpoint import SAC_IGNORED_OPS
 
 from fusedops import _C
@@ -172,9 +173,19 @@ DISPATCHED = replace(
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
+def _modes_must_see_kernels() -> bool:
+    """The mode of `allow_mutation_on_saved_tensors` fails on an output that is left out, and need not see any kernel.
+
+    It copies a saved tensor that is about to be written to, and no kernel writes to one.
+    """
+    return _len_torch_dispatch_stack() > 1 or type(_get_current_dispatch_mode()).__module__ != "torch.autograd.graph"
+
+
 def backend_of(tensor: Tensor, name: str = "fusedops: an input") -> Backend:
     if type(tensor) not in _PLAIN_TYPES:
         if is_dtensor_type(type(tensor)):
             raise TypeError(f"{name} is a DTensor; {NO_DTENSORS}")
         return DISPATCHED
-    return DISPATCHED if is_dynamo_compiling() or _len_torch_dispatch_stack() else DIRECT
+    if is_dynamo_compiling() or (_len_torch_dispatch_stack() and _modes_must_see_kernels()):
+        return DISPATCHED
+    return DIRECT

@@ -10,7 +10,7 @@ from peft.tuners.lora.layer import Linear as LoraLinear
 import fusedops
 from fusedops.autograd import lora
 
-from .models import LAYERS, assert_as_accurate, assert_same, losses, pickled, tiny, train_step
+from .models import LAYERS, assert_as_accurate, assert_same, gradients, losses, pickled, tiny, tokens, train_step
 
 PROJECTIONS = {"llama": 7, "qwen2": 7, "qwen3": 7, "phi3": 4}
 ALL = 7 * LAYERS
@@ -78,6 +78,18 @@ def test_checkpointing(reentrant, device, monkeypatch):
     assert_same(train_step(model, device), train_step(stock, device))
     assert len(products) >= 2 * ALL
     assert len(products) <= 3 * ALL - (0 if reentrant else LAYERS), "the last product of a layer is not needed again"
+
+
+def test_weights_may_change_before_backward_where_torch_allows_it(device):
+    stock, model, report = pair(tiny("llama", device))
+    with torch.autograd.graph.allow_mutation_on_saved_tensors():
+        loss = model(tokens(device), labels=tokens(device), use_cache=False).loss
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.zero_()
+        loss.backward()
+    assert_same({"loss": loss, **gradients(model)}, train_step(stock, device))
+    assert lora_calls(report) == (ALL, 0)
 
 
 def _two_active(model):
