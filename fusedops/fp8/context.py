@@ -39,7 +39,7 @@ def fp8_autocast(enabled: bool = True, fp8_recipe: Recipe | None = None, fp8_gro
         yield
         if outermost and not is_dynamo_compiling():
             reduction.reduce_waiting()
-        elif outermost and not torch.is_grad_enabled():  # Otherwise the graph's amaxes wait for its backward.
+        elif outermost and dist.is_available() and dist.is_initialized():  # A lone process is spared the op.
             traced.reduce_op(torch.empty(0, device="cpu"))
     finally:
         _settings.recipe, _settings.group = before

@@ -117,7 +117,8 @@ def test_compiled(context):
     )
 
 
-def test_a_compiled_evaluation_leaves_no_amax_waiting():
+@pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.enable_grad])
+def test_a_compiled_evaluation_leaves_no_amax_waiting(grad_mode):
     """Or a checkpoint would lack it, and a rank that went on alone would wait for the others."""
     model, (x, _), group = Heads("cpu", order=(0,)), batch(0, "cpu"), dist.group.WORLD
     alone = copy.deepcopy(model)
@@ -127,7 +128,7 @@ def test_a_compiled_evaluation_leaves_no_amax_waiting():
         with fp8.fp8_autocast(fp8_recipe=RECIPE, fp8_group=group):
             return model(x)
 
-    with torch.no_grad():
+    with grad_mode():
         evaluate(x[dist.get_rank()])
         ours = model.state_dict()
         with counted() as collectives, fp8.fp8_autocast(fp8_recipe=RECIPE):
