@@ -35,6 +35,15 @@ class BoundForward:
         # The patch comes later, as state: it refers to the model, whose attributes are still being restored.
         return BoundForward, (None,), (None, {"patch": self.patch})
 
+    def __getattr__(self, name: str) -> str:
+        if name != "__qualname__":  # A class body cannot give its instances this one.
+            raise AttributeError(f"a patched forward has no attribute {name!r}")
+        return type(self.patch.module()).forward.__qualname__
+
+    @property
+    def __self__(self) -> nn.Module:
+        return self.patch.module()
+
     @property
     def __signature__(self) -> inspect.Signature:
         module = self.patch.module()

@@ -80,6 +80,22 @@ def test_a_copy_is_patched_and_independent(duplicate, device):
     assert fused_nodes(clone, device) == 0
 
 
+def test_a_report_pickled_by_an_earlier_release():
+    report = fusedops.patch(tiny(), rope=False, norm=False)
+    text = str(report)
+    del report.joins, report.kept
+    loaded = pickled(report)
+    assert (str(loaded), loaded.kept, loaded.joins.sites) == (text, [], {})
+
+
+@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy, pickled], ids=["same", "copied", "pickled"])
+def test_the_models_forward_passes_for_its_method(duplicate):
+    stock, model, _ = twins(tiny())
+    model = duplicate(model)
+    assert model.forward.__self__ is model
+    assert (model.forward.__name__, model.forward.__qualname__) == ("forward", stock.forward.__qualname__)
+
+
 def test_replicas_run_their_own_weights(device):
     _, model, report = twins(tiny(device=device))
     donor = tiny(device=device)
