@@ -91,7 +91,12 @@ def _map_rows(
     outputs = call(function, *local, *[_whole(each, placements) for each in tensors[count:]], *options)
     if isinstance(outputs, tuple):
         return tuple([_joined(each, mesh, placements, _layout(x)) for each in outputs])
-    layout = torch.empty((*x.shape[:-1], x.shape[-1] // 2), device="meta") if packed else _layout(x)
+    if packed:
+        layout = torch.empty((*x.shape[:-1], x.shape[-1] // 2), device="meta")
+    elif rule.op == "layer_norm" and not any(options[1:]):  # without `keep_layout`
+        layout = torch.empty(x.shape, device="meta")
+    else:
+        layout = _layout(x)
     return _joined(outputs, mesh, of_result, layout)
 
 

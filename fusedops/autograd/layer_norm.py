@@ -7,9 +7,14 @@ from fusedops.ops import layer_norm
 
 
 class LayerNormFunction(Function):
+    """The result is contiguous, as torch's is. With `keep_layout` it is laid out as x is, as a hand-written norm's."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float = 1e-5) -> Tensor:
-        y = layer_norm.forward(x, weight, bias, eps, dtype=fp32_under_cuda_autocast(x))
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float = 1e-5, keep_layout: bool = False
+    ) -> Tensor:
+        reorder = not (keep_layout or x.is_contiguous())  # Allocating like x is quicker, where it comes to the same.
+        y = layer_norm.forward(x, weight, bias, eps, dtype=fp32_under_cuda_autocast(x), contiguous=reorder)
         ctx.save_for_backward(x, weight, bias)
         ctx.eps = eps
         return y

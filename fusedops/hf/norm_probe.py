@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 import fusedops
 from fusedops.autograd.function import call
+from fusedops.autograd.layer_norm import LayerNormFunction
 from fusedops.autograd.rms_norm import RMSNormFunction
 
 from . import probe
@@ -35,7 +36,7 @@ def apply(formula: Formula, x: Tensor, weight: Any = None, bias: Any = None) -> 
     if op == "rms_norm":
         return call(RMSNormFunction, x, weight, eps, offset, weight_in_fp32)
     if op == "layer_norm":
-        return fusedops.layer_norm(x, weight, bias, eps)
+        return call(LayerNormFunction, x, weight, bias, eps, True)  # keep_layout
     return fusedops.poly_norm(x, weight, bias, eps)
 
 

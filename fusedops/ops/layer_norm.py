@@ -7,10 +7,18 @@ from fusedops.arrays import Array, backend_of
 from fusedops.ops.norm_gradients import allocate
 
 
-def forward(x: Array, weight: Array | None, bias: Array | None, eps: float = 1e-5, *, dtype: Any = None) -> Array:
-    """`dtype` is the result's, and x's by default."""
+def forward(
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    eps: float = 1e-5,
+    *,
+    dtype: Any = None,
+    contiguous: bool = False,
+) -> Array:
+    """`dtype` is the result's, and x's by default. It is laid out as x is, unless it must be `contiguous`."""
     backend = backend_of(x, "layer_norm: x")
-    y = backend.empty_like(x, dtype=dtype)
+    y = backend.empty(x, x.shape, dtype) if contiguous else backend.empty_like(x, dtype=dtype)
     backend.kernels.layer_norm_forward(x, weight, bias, y, eps)
     return y
 

@@ -138,6 +138,15 @@ def test_results_keep_the_layout_of_their_shards(device):
     assert torch.equal(ours.transpose(1, 2).view(2, 5, -1).full_tensor(), expected.transpose(1, 2).view(2, 5, -1))
 
 
+def test_layer_norm_s_result_is_contiguous(device):
+    x = torch.randn(2, 8, 5, 16).to(device)
+    transposed = spread(x, mesh_of(device), Shard(1)).transpose(1, 2)
+    y = fusedops.layer_norm(transposed, None, None)
+    assert y.is_contiguous()
+    assert y.to_local().is_contiguous()
+    torch.testing.assert_close(y.full_tensor(), fusedops.layer_norm(x.transpose(1, 2), None, None))
+
+
 def test_optional_arguments_and_unused_results(device):
     mesh, x = mesh_of(device), ops.randn((2, 3, 5, 16), device=device)
     table = torch.randn(5, 16).to(device)

@@ -201,3 +201,10 @@ def test_a_transposed_input_gives_a_result_laid_out_as_stocks(name, device):
     for x in torch.randn(5, 3, WIDTH, device=device).transpose(0, 1), torch.randn(3, WIDTH, 5, device=device).mT:
         assert module(x).is_contiguous() or not stock(x).is_contiguous()
     assert_all_fused(report, passes=2)
+
+
+def test_a_hand_written_layer_norm_keeps_its_input_s_layout(device):
+    stock, module, report = twins(CohereLayerNorm(WIDTH).to(device))
+    x = torch.randn(5, 3, WIDTH, device=device).transpose(0, 1)
+    assert module(x).stride() == stock(x).stride() == x.stride()
+    assert_all_fused(report)

@@ -47,6 +47,12 @@ def test_constant_rows(kernel_device, width):
     check(LAYER_NORM, {"x": x, "weight": None, "bias": None})
 
 
+def test_the_result_is_contiguous_as_pytorch_s(device):
+    layer = fusedops.nn.LayerNorm(72, device=device)
+    for x in randn((5, 3, 72), device=device).transpose(0, 1), randn((3, 72, 5), device=device).mT:
+        torch.testing.assert_close(layer(x).view(15, 72), torch.nn.functional.layer_norm(x, (72,)).view(15, 72))
+
+
 def test_function_agrees_with_its_apply(device):
     inputs = LAYER_NORM.sample(7, 41, device=device)
     grads = random_grads(LAYER_NORM, inputs)
