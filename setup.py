@@ -1,13 +1,11 @@
 """Builds the extension: C with the system's compiler, CUDA with nvcc, in parallel and only where something changed.
 
-FUSEDOPS_CUDA=0 leaves CUDA out and FUSEDOPS_CUDA=1 insists on it; FUSEDOPS_WERROR=1 makes warnings errors.
+docs/install.md lists the variables that steer it.
 """
 
-import ctypes
 import hashlib
 import os
 import shlex
-import shutil
 import subprocess
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +14,9 @@ from pathlib import Path
 import numpy as np
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import CompileError, PlatformError
+from setuptools.errors import CompileError
+
+from building.toolkit import find_toolkit
 
 OBJECTS = Path("build/objects")
 STRICT = os.environ.get("FUSEDOPS_WERROR") == "1"
@@ -26,33 +26,6 @@ TARGETS = {"sm_80": "compute_80", "sm_90a": "compute_90a", "compute_80": "comput
 
 def files(folder: str, pattern: str) -> list[str]:
     return sorted(str(path) for path in Path(folder).rglob(pattern))
-
-
-def has_nvidia_driver() -> bool:
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return True
-
-
-def find_nvcc() -> Path | None:
-    wanted = os.environ.get("FUSEDOPS_CUDA")
-    if wanted == "0":
-        return None
-    if wanted not in (None, "", "1"):
-        raise PlatformError(f"FUSEDOPS_CUDA is {wanted!r} but must be 0 or 1")
-    homes = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
-    for candidate in [*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]:
-        if found := shutil.which(candidate):
-            return Path(found).resolve()
-    # pip hides a build's output, so a warning here would reach nobody.
-    if wanted == "1" or has_nvidia_driver():
-        raise PlatformError(
-            "fusedops needs nvcc to build its GPU kernels. Install the CUDA Toolkit and put nvcc on the PATH "
-            "(or set CUDA_HOME), or set FUSEDOPS_CUDA=0 to build for the CPU alone."
-        )
-    return None
 
 
 def c_command(with_cuda: bool) -> list[str]:
@@ -103,19 +76,19 @@ def compile_source(command: list[str], source: str) -> str:
 
 class BuildExtension(build_ext):
     def build_extension(self, extension: Extension) -> None:
-        nvcc = find_nvcc()
-        jobs = [(cuda_command(nvcc), source) for source in files("cuda", "*.cu")] if nvcc else []
-        jobs += [(c_command(nvcc is not None), source) for source in extension.sources]
+        toolkit = find_toolkit()
+        jobs = [(cuda_command(toolkit.nvcc), source) for source in files("cuda", "*.cu")] if toolkit else []
+        jobs += [(c_command(toolkit is not None), source) for source in extension.sources]
         with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
             objects = list(pool.map(lambda job: compile_source(*job), jobs))
         self.compiler.force = True
         self.compiler.link_shared_object(
             objects,
             self.get_ext_fullpath(extension.name),
-            libraries=["cudart_static", "dl", "rt", "pthread", "m"] if nvcc else ["m"],
-            library_dirs=[str(nvcc.parents[1] / folder) for folder in ("lib64", "lib")] if nvcc else [],
+            libraries=[*(["cudart_static", "rt"] if toolkit else []), "dl", "pthread", "m"],
+            library_dirs=toolkit.library_folders() if toolkit else [],
             # Our copy of the CUDA runtime must not be confused with the one that torch loads.
-            extra_postargs=["-Wl,--exclude-libs,ALL"] if nvcc else [],
+            extra_postargs=["-Wl,--exclude-libs,ALL"] if toolkit else [],
         )
 
 

@@ -1,0 +1,98 @@
+"""Which nvcc builds the kernels: the machine's, one from NVIDIA's pip packages, or none."""
+
+import ctypes
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+OLDEST = (12, 5)  # the first with cudaGetDriverEntryPointByVersion
+DEFAULT_HOME = "/usr/local/cuda"
+# NVIDIA's packages for CUDA 12 hold no nvcc. Every driver for 13 can compile the PTX of 13.0, but not of later ones.
+PIP_MAJOR = 13
+PIP_PACKAGES = [
+    f"nvidia-{part}=={PIP_MAJOR}.0.*" for part in ("cuda-nvcc", "cuda-runtime", "cuda-cccl", "cuda-crt", "nvvm")
+]
+
+
+class Toolkit(NamedTuple):
+    nvcc: Path
+    version: tuple[int, int]
+
+    def library_folders(self) -> list[str]:
+        """As NVIDIA's installers, pip and conda lay them out."""
+        home = self.nvcc.parents[1]
+        return [str(folder) for pattern in ("lib64", "lib", "targets/*/lib") for folder in home.glob(pattern)]
+
+
+def packages_to_fetch() -> list[str]:
+    return PIP_PACKAGES if _installed_toolkit() is None and _needs_cuda() else []
+
+
+def find_toolkit() -> Toolkit | None:
+    """None for a build without CUDA. pip hides a build's warnings, so one that would leave a GPU idle fails instead."""
+    toolkit = _installed_toolkit()
+    if toolkit is None and _needs_cuda():
+        raise SystemExit(
+            f"error: fusedops needs nvcc {_dotted(OLDEST)} or later to build its GPU kernels. pip fetches one, but "
+            f"not under --no-build-isolation: first run pip install {' '.join(map(repr, PIP_PACKAGES))}. "
+            "Or set FUSEDOPS_CUDA=0 to build for the CPU alone."
+        )
+    return toolkit
+
+
+def _choice() -> str:
+    choice = os.environ.get("FUSEDOPS_CUDA", "")
+    if choice not in ("", "0", "1", "pip"):
+        raise SystemExit(f"error: FUSEDOPS_CUDA is {choice!r} but must be 0, 1 or pip")
+    return choice
+
+
+def _needs_cuda() -> bool:
+    """For a machine without a toolkit."""
+    if _choice():
+        return _choice() != "0"
+    driver = _driver_version()
+    if driver is not None and driver[0] < PIP_MAJOR:
+        raise SystemExit(
+            f"error: fusedops needs nvcc {_dotted(OLDEST)} or later to build its GPU kernels, and the NVIDIA driver is "
+            f"too old for the one that pip can fetch: it supports CUDA {_dotted(driver)}, not {PIP_MAJOR}. Update the "
+            "driver, or install a CUDA 12 toolkit (conda-forge's cuda-nvcc=12.8 needs no root) and put nvcc on the "
+            "PATH, or set FUSEDOPS_CUDA=0 to build for the CPU alone."
+        )
+    return driver is not None
+
+
+def _installed_toolkit() -> Toolkit | None:
+    """The first that is new enough, and if possible one whose code the driver runs."""
+    if _choice() == "0":
+        return None
+    homes = filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH")))
+    own = [] if _choice() == "pip" else [*(f"{home}/bin/nvcc" for home in homes), "nvcc", f"{DEFAULT_HOME}/bin/nvcc"]
+    from_pip = [f"{entry or '.'}/nvidia/cu{PIP_MAJOR}/bin/nvcc" for entry in sys.path]
+    found = [Path(path).resolve() for path in map(shutil.which, [*own, *from_pip]) if path]
+    usable = [toolkit for toolkit in map(_describe, dict.fromkeys(found)) if toolkit.version >= OLDEST]
+    driver = _driver_version()
+    return min(usable, key=lambda toolkit: driver is not None and toolkit.version[0] > driver[0], default=None)
+
+
+def _describe(nvcc: Path) -> Toolkit:
+    printed = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False).stdout
+    release = re.search(r"release (\d+)\.(\d+)", printed)
+    return Toolkit(nvcc, (int(release[1]), int(release[2])) if release else (0, 0))
+
+
+def _driver_version() -> tuple[int, int] | None:
+    number = ctypes.c_int()
+    try:
+        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
+    except OSError:
+        return None
+    return None if failed else (number.value // 1000, number.value % 1000 // 10)
+
+
+def _dotted(version: tuple[int, int]) -> str:
+    return ".".join(map(str, version))

@@ -1,0 +1,81 @@
+"""Which nvcc the build takes, and when it has pip fetch one."""
+
+import pytest
+
+from tests.install import machines
+
+
+@pytest.fixture
+def build(tmp_path):
+    """Prints an expression on a machine whose only toolkits are those that the test puts in `tmp_path`."""
+
+    def evaluate(expression, driver, choice=""):
+        variables = {
+            "PATH": f"{tmp_path}/on_path/bin",
+            "CUDA_HOME": f"{tmp_path}/home",
+            "CUDA_PATH": "",
+            "FUSEDOPS_CUDA": choice,
+            **machines.driver(tmp_path / "driver", driver),
+        }
+        source = f"""
+            import sys
+            from building import toolkit
+            toolkit.DEFAULT_HOME = "{tmp_path}/default"
+            sys.path[:] = ["{tmp_path}/site"]
+            print({expression})
+        """
+        return machines.python(source, variables)
+
+    return evaluate
+
+
+FETCHED, FOUND = "toolkit.packages_to_fetch()", "toolkit.find_toolkit()"
+HOMES = {"home": "home", "on_path": "on_path", "default": "default", "pip": "site/nvidia/cu13"}
+
+
+@pytest.mark.parametrize(
+    ("releases", "driver", "choice", "expected"),
+    [
+        ({"home": "12.8", "on_path": "13.0", "default": "13.0", "pip": "13.0"}, 13000, "", "home"),
+        ({"on_path": "12.8", "default": "13.0"}, None, "", "on_path"),
+        ({"default": "13.2", "pip": "13.0"}, 13000, "", "default"),
+        ({"home": "11.8", "pip": "13.0"}, 13000, "", "pip"),
+        ({"home": "13.0", "default": "12.8"}, 12020, "", "default"),
+        ({"home": "13.0"}, 12080, "", "home"),  # It may be building for another machine.
+        ({"home": "13.0", "pip": "13.0"}, None, "pip", "pip"),
+    ],
+    ids=str,
+)
+def test_the_first_suitable_toolkit_is_taken(build, tmp_path, releases, driver, choice, expected):
+    made = {name: machines.nvcc(tmp_path / HOMES[name], release) for name, release in releases.items()}
+    assert build(f"{FOUND}.nvcc, {FETCHED}", driver, choice) == f"{made[expected].resolve()} []"
+
+
+@pytest.mark.parametrize(
+    ("release", "driver", "choice"),
+    [(None, 13000, ""), ("12.4", 13010, ""), (None, None, "1"), (None, 12080, "1"), ("13.0", None, "pip")],
+)
+def test_nvcc_is_fetched_where_it_is_needed(build, tmp_path, release, driver, choice):
+    if release:
+        machines.nvcc(tmp_path / "home", release)
+    assert "'nvidia-cuda-nvcc==13.0.*'" in build(FETCHED, driver, choice)
+    assert "--no-build-isolation: first run pip install 'nvidia-cuda-nvcc==13.0.*'" in build(FOUND, driver, choice)
+
+
+def test_without_a_driver_or_toolkit_the_build_is_for_the_cpu(build):
+    assert build(f"{FOUND}, {FETCHED}", None) == "None []"
+
+
+def test_cuda_is_left_out_when_asked(build, tmp_path):
+    machines.nvcc(tmp_path / "home", "13.0")
+    assert build(f"{FOUND}, {FETCHED}", 13000, "0") == "None []"
+
+
+@pytest.mark.parametrize("expression", [FETCHED, FOUND])
+def test_a_driver_too_old_for_pip_s_nvcc_stops_the_build(build, expression):
+    message = build(expression, 12080)
+    assert "driver is too old" in message and "supports CUDA 12.8" in message and "FUSEDOPS_CUDA=0" in message
+
+
+def test_an_unknown_choice_is_refused(build):
+    assert build(FOUND, None, "yes") == "error: FUSEDOPS_CUDA is 'yes' but must be 0, 1 or pip"
