@@ -3,6 +3,8 @@
 
 #include "kernel.h"
 
+#define FO_NO_CUDA_BUILD "this build has no CUDA kernels; reinstall fusedops with FUSEDOPS_CUDA=1 set"
+
 typedef struct {
   char name[256];
   int capability, multiprocessors, shared_bytes;
@@ -13,8 +15,8 @@ typedef struct {
 // `gpu` brings the stream and the portable switch; the facts about the card are filled in here.
 FO_EXTERN bool fo_cuda_run(const fo_kernel *kernel, const void *args, int device, fo_gpu *gpu, fo_error *error);
 
-// These create no context. Versions are 1000 * major + 10 * minor; the driver's is 0 where there is none.
+// These create no context.
 FO_EXTERN bool fo_cuda_count(int *count, fo_error *error);
 FO_EXTERN bool fo_cuda_card(int device, fo_card *card, fo_error *error);
-FO_EXTERN int fo_cuda_runtime_version(void);
-FO_EXTERN int fo_cuda_driver_version(void);
+FO_EXTERN bool fo_cuda_can_run(const fo_card *card, fo_error *error);
+FO_EXTERN int fo_cuda_runtime_version(void);  // 1000 * major + 10 * minor

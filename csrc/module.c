@@ -3,6 +3,7 @@
 
 #include "blas.h"
 #include "device.h"
+#include "machine.h"
 
 static fo_kernel *kernels;
 static bool portable;
@@ -13,7 +14,7 @@ void fo_register(fo_kernel *kernel) {
 }
 
 static bool run(const fo_kernel *kernel, const void *args, const fo_call *call) {
-  fo_error error = {.message = "this build has no CUDA kernels; reinstall fusedops with nvcc on the PATH"};
+  fo_error error = {.message = FO_NO_CUDA_BUILD};
   bool done = false;
   if (call->agreed.device.device_type == DL_CUDA) {
 #ifdef FO_WITH_CUDA
@@ -113,40 +114,9 @@ static PyObject *get_portable(PyObject *module, PyObject *unused) {
   return PyBool_FromLong(portable);
 }
 
-static PyObject *cuda_versions(PyObject *module, PyObject *unused) {
-  (void)module, (void)unused;
-#ifdef FO_WITH_CUDA
-  return Py_BuildValue("(ii)", fo_cuda_runtime_version(), fo_cuda_driver_version());
-#else
-  return Py_NewRef(Py_None);
-#endif
-}
-
-static PyObject *cuda_cards(PyObject *module, PyObject *unused) {
-  (void)module, (void)unused;
-#ifdef FO_WITH_CUDA
-  fo_error error;
-  int count = 0;
-  if (!fo_cuda_count(&count, &error)) return PyErr_Format(PyExc_RuntimeError, "%s", error.message);
-  PyObject *cards = PyList_New(count);
-  for (int device = 0; cards && device < count; device++) {
-    fo_card card;
-    PyObject *row = fo_cuda_card(device, &card, &error) ? Py_BuildValue("(siiL)", card.name, card.capability,
-                                                                        card.multiprocessors, (long long)card.memory)
-                                                        : PyErr_Format(PyExc_RuntimeError, "%s", error.message);
-    if (!row || PyList_SetItem(cards, device, row) < 0) Py_CLEAR(cards);
-  }
-  return cards;
-#else
-  return PyList_New(0);
-#endif
-}
-
 static PyMethodDef methods[] = {
     {"set_portable", set_portable, METH_O, "Force the portable CUDA kernels, or stop. Returns the setting before."},
     {"get_portable", get_portable, METH_NOARGS, "Whether the portable CUDA kernels are forced."},
-    {"cuda_versions", cuda_versions, METH_NOARGS, "(runtime, driver), or None in a build without CUDA."},
-    {"cuda_cards", cuda_cards, METH_NOARGS, "(name, capability, multiprocessors, bytes) for each GPU."},
     {NULL, NULL, 0, NULL},
 };
 
@@ -161,7 +131,8 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__C(void) {
   PyObject *module = fo_unpack_init() && fo_blas_init() ? PyModule_Create(&definition) : NULL;
   PyObject *tables = module ? PyDict_New() : NULL;
-  bool ready = tables && PyModule_AddIntConstant(module, "MAX_LISTED_GROUPS", FO_MAX_LISTED_GROUPS) == 0 &&
+  bool ready = tables && PyModule_AddFunctions(module, fo_machine_methods) == 0 &&
+               PyModule_AddIntConstant(module, "MAX_LISTED_GROUPS", FO_MAX_LISTED_GROUPS) == 0 &&
                PyModule_AddObjectRef(module, "KERNELS", tables) == 0 &&
                PyModule_AddStringConstant(module, "ARCHITECTURES", FO_ARCHITECTURES) == 0;
   for (const fo_kernel *kernel = kernels; ready && kernel; kernel = kernel->next) {

@@ -6,8 +6,9 @@
 
 #include "common/driver.cuh"
 #include "device.h"
+#include "driver.h"
 
-enum { MAX_DEVICES = 64, OLDEST_CAPABILITY = 80 };
+enum { MAX_DEVICES = 64, OLDEST_CAPABILITY = 80, NEWEST_MACHINE_CODE = 90 };
 
 typedef struct {
   CUcontext context;  // the primary one, which torch and CuPy use too; written last
@@ -25,36 +26,51 @@ int fo_cuda_runtime_version(void) {
   return CUDART_VERSION;
 }
 
-int fo_cuda_driver_version(void) {
-  int version = 0;
-  return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
+static bool refuse_old_driver(fo_error *error) {
+  int driver = fo_driver_version();
+  if (driver == 0) return fo_refuse(error, "no NVIDIA driver is installed");
+  return fo_refuse(error,
+                   "the NVIDIA driver is too old: it supports CUDA %d.%d but fusedops was built with CUDA %d.%d; "
+                   "update the driver, or rebuild with an nvcc that is no newer than it",
+                   driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+}
+
+// Machine code runs on any driver of its major version.
+static bool driver_runs_build(fo_error *error) {
+  return fo_driver_version() / 1000 >= CUDART_VERSION / 1000 || refuse_old_driver(error);
 }
 
 static bool succeeded(cudaError_t status, fo_error *error) {
   if (status == cudaSuccess) return true;
   (void)cudaGetLastError();  // or the next launch would be blamed for it
-  if (status != cudaErrorInsufficientDriver) return fo_refuse(error, "CUDA error: %s", cudaGetErrorString(status));
-  int driver = fo_cuda_driver_version();
-  if (driver == 0) return fo_refuse(error, "no NVIDIA driver is installed");
-  return fo_refuse(error,
-                   "the NVIDIA driver is too old: it supports CUDA %d.%d but fusedops was built with CUDA %d; "
-                   "update the driver, or rebuild with an older nvcc",
-                   driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+  if (status == cudaErrorCallRequiresNewerDriver || status == cudaErrorUnsupportedPtxVersion) {
+    return refuse_old_driver(error);
+  }
+  return fo_refuse(error, "CUDA error: %s", cudaGetErrorString(status));
 }
 
 bool fo_cuda_count(int *count, fo_error *error) {
-  return succeeded(cudaGetDeviceCount(count), error);
+  return driver_runs_build(error) && succeeded(cudaGetDeviceCount(count), error);
 }
 
 bool fo_cuda_card(int device, fo_card *card, fo_error *error) {
   cudaDeviceProp properties;
-  if (!succeeded(cudaGetDeviceProperties(&properties, device), error)) return false;
+  if (!driver_runs_build(error) || !succeeded(cudaGetDeviceProperties(&properties, device), error)) return false;
   (void)snprintf(card->name, sizeof card->name, "%s", properties.name);
   card->capability = 10 * properties.major + properties.minor;
   card->multiprocessors = properties.multiProcessorCount;
   card->shared_bytes = (int)properties.sharedMemPerBlockOptin;
   card->memory = (int64_t)properties.totalGlobalMem;
   return true;
+}
+
+bool fo_cuda_can_run(const fo_card *card, fo_error *error) {
+  if (card->capability < OLDEST_CAPABILITY) {
+    return fo_refuse(error, "%s is sm_%d but the kernels need sm_%d or later", card->name, card->capability,
+                     OLDEST_CAPABILITY);
+  }
+  // Later cards run the PTX, which only a driver as new as nvcc can compile.
+  return card->capability <= NEWEST_MACHINE_CODE || fo_driver_version() >= CUDART_VERSION || refuse_old_driver(error);
 }
 
 static __global__ void nothing() {}
@@ -72,11 +88,7 @@ static bool open_device(int device, fo_error *error) {
   device_state *state = &devices[device];
   if (state->context) return true;
   fo_card card;
-  if (!fo_cuda_card(device, &card, error)) return false;
-  if (card.capability < OLDEST_CAPABILITY) {
-    return fo_refuse(error, "%s is sm_%d but the kernels need sm_%d or later", card.name, card.capability,
-                     OLDEST_CAPABILITY);
-  }
+  if (!fo_cuda_card(device, &card, error) || !fo_cuda_can_run(&card, error)) return false;
   if (!push_context) push_context = DRIVER_FUNCTION(cuCtxPushCurrent);
   if (!pop_context) pop_context = DRIVER_FUNCTION(cuCtxPopCurrent);
   auto get_device = DRIVER_FUNCTION(cuDeviceGet);

@@ -1,13 +1,15 @@
 """What this build holds, and where it can run."""
 
 import functools
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from fusedops import _C
 
-OLDEST_CAPABILITY = 80
+OLDEST_CAPABILITY = 80  # Ampere
 
 
 class Card(NamedTuple):
@@ -54,12 +56,37 @@ def unusable_reason(device_type: str) -> str | None:
         return None
     if device_type != "cuda":
         return f"there are no kernels for {device_type} devices"
-    if _C.cuda_versions() is None:
-        return "this build has no CUDA kernels; reinstall fusedops with nvcc on the PATH"
     try:
-        found = cards()
+        reasons = [_C.cuda_refusal(device) for device in range(max(len(cards()), 1))]
     except RuntimeError as error:
         return str(error)
-    if all(card.capability < OLDEST_CAPABILITY for card in found):
-        return f"the kernels need a GPU of sm_{OLDEST_CAPABILITY} or later"
-    return None
+    return reasons[0] if all(reasons) else None
+
+
+def driver_is_too_old() -> bool:
+    """Whether there is a driver, and it is of an earlier major version than the build. This does not start CUDA."""
+    runtime, driver = _C.cuda_versions() or (0, 0)
+    return 0 < driver // 1000 < runtime // 1000
+
+
+def cublas_lt() -> tuple[str, str] | None:
+    """The version and path of the cuBLASLt that dense products use, which this opens. Without one they are slower."""
+    if (found := _C.cublas_lt()) is None:
+        return None
+    number, path = found
+    return f"{number // 10000}.{number // 100 % 100}.{number % 100}", os.path.normpath(path)
+
+
+def _cublas_folders() -> list[str]:
+    """pip's come first, as a torch that is imported later must get the release that it was built with."""
+    from_pip = [f"{entry or '.'}/nvidia/{package}/lib" for entry in sys.path for package in ("cu13", "cublas")]
+    homes = [*filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH"))), "/usr/local/cuda"]
+    from_toolkits = [f"{home}/{folder}" for home in homes for folder in ("lib64", "lib")]
+
+    def existing(folders: list[str]) -> list[str]:
+        return [f"{os.path.abspath(folder)}/" for folder in folders if os.path.isdir(folder) and ":" not in folder]
+
+    return [*existing(from_pip), "", *existing(from_toolkits)]  # "" is the loader's search path
+
+
+_C.cublas_lt_search(os.fsencode(":".join(_cublas_folders())))

@@ -5,7 +5,7 @@ import platform
 import textwrap
 from importlib import metadata
 
-from fusedops import __version__, runtime
+from fusedops import _C, __version__, runtime
 
 
 def _installed(package: str) -> str:
@@ -15,9 +15,15 @@ def _installed(package: str) -> str:
         return f"no {package}"
 
 
-def _kernels_for(card: runtime.Card) -> str:
-    if card.capability < runtime.OLDEST_CAPABILITY:
-        return f"none: they need sm_{runtime.OLDEST_CAPABILITY} or later"
+def _cublas_lt() -> str:
+    if found := runtime.cublas_lt():
+        return ", ".join(found)
+    return "not found, so dense products are slower: pip install nvidia-cublas (nvidia-cublas-cu12 for CUDA 12)"
+
+
+def _kernels_for(index: int, card: runtime.Card) -> str:
+    if reason := _C.cuda_refusal(index):
+        return f"none: {reason}"
     if card.capability == 90:
         code = "sm_90a machine code"
     elif card.capability < 90:
@@ -43,8 +49,11 @@ def run(args: argparse.Namespace) -> int:
     else:
         for index, card in enumerate(runtime.cards()):
             facts = f"sm_{card.capability}, {card.multiprocessors} SMs, {card.memory / 2**30:.0f} GiB"
-            rows += [(f"GPU {index}", f"{card.name}, {facts}"), ("kernels", _kernels_for(card))]
+            rows += [(f"GPU {index}", f"{card.name}, {facts}"), ("kernels", _kernels_for(index, card))]
+    if build["cuda"]:
+        rows.append(("cuBLASLt", _cublas_lt()))
     rows.append(("entries", ", ".join(build["kernels"])))
     for label, text in rows:
-        print(textwrap.fill(text, 110, initial_indent=f"{label:<10}", subsequent_indent=" " * 10))
+        lines = textwrap.wrap(text, 100, break_long_words=False, break_on_hyphens=False)  # paths stay whole
+        print(f"{label:<10}" + ("\n" + " " * 10).join(lines))
     return 0

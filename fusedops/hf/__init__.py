@@ -1,9 +1,12 @@
 """Swap fused kernels into a model, block by block, wherever a block is seen to compute what a kernel computes."""
 
+import warnings
+
 from torch import nn
 
 # Loaded now, or a broken install would first fail inside a trial and pass for a block that is not recognised.
 import fusedops.autograd  # noqa: F401
+from fusedops import runtime
 from fusedops.fp8.recipe import Recipe, recipe_or_default
 
 from . import hub_kernels
@@ -57,6 +60,7 @@ def patch(
     """
     _require_module("patch", model)
     recipe = None if fp8 is None else recipe_or_default("patch: fp8", fp8)
+    _warn_of_unusable_gpu(model)
     wanted = {"mlp": mlp, "rope": rope, "norm": norm, "moe": moe, "loss": loss}
     kinds: list[type[Patch]] = KINDS if recipe is None else [*KINDS, ProjectionPatch]
     report = Report({kind.kind: kind.tally_type(kind.kind, strict) for kind in kinds})
@@ -128,6 +132,14 @@ def _note_other_experts(model: nn.Module, blocks: list[Patch], report: Report) -
         experts = module._modules.get("experts")
         if experts is not None and in_fp8.isdisjoint((module, *experts.modules())):
             report.kept.append(Left("fp8", name, type(module).__name__, "its experts are not patched as `moe`"))
+
+
+def _warn_of_unusable_gpu(model: nn.Module) -> None:
+    # A model that is still on the CPU may be moved later. Asking about the cards would start CUDA before a fork.
+    if not (runtime.driver_is_too_old() or any(parameter.is_cuda for parameter in model.parameters())):
+        return
+    if reason := runtime.unusable_reason("cuda"):
+        warnings.warn(f"patch: nothing will be fused on the GPU, as {reason}", RuntimeWarning, stacklevel=3)
 
 
 def _require_module(caller: str, model: object) -> None:
