@@ -29,7 +29,7 @@ and one in bf16. The marks come from the calls that the report counted in both.
 
 A tiny model has its type's default options, changed where that gives it one layer of each kind. For a checkpoint with
 other options, read its own report, or run `fusedops compare`. Joins are described in
-[patching-layers.md](patching-layers.md).
+[Patching](patching.md#joins-within-a-layer).
 """
 
 
