@@ -7,15 +7,12 @@ import copy
 
 import peft
 import pytest
-import tokenizers
 import torch
-import transformers
 
 import fusedops
 from fusedops.hf import PatchError
 from fusedops.ops import head
 from tests.hf.models import (
-    VOCAB,
     assert_as_accurate,
     assert_same,
     gradients,
@@ -25,7 +22,7 @@ from tests.hf.models import (
     tokens,
     twins,
 )
-from tests.hf.trainers import arguments, assert_ran_fused, examples, isolated, recorded, recorded_graphs
+from tests.hf.trainers import arguments, assert_ran_fused, examples, isolated, recorded, recorded_graphs, tokenizer
 from tests.support.memory import recorded_launches
 
 trl = pytest.importorskip("trl", minversion="1.17")
@@ -44,15 +41,11 @@ def _isolated(monkeypatch):
 
 
 def sft(model, rows, folder, peft_config=None, **changes):
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"<{i}>": i for i in range(VOCAB)}, "<0>"))
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="<0>", bos_token="<1>", eos_token="<2>"
-    )
     settings = trl.SFTConfig(**arguments(folder, model.device.type, **changes))
     data = datasets.Dataset.from_list(rows)
     torch.manual_seed(4)
     return trl.SFTTrainer(
-        model, settings, train_dataset=data, eval_dataset=data, processing_class=tokenizer, peft_config=peft_config
+        model, settings, train_dataset=data, eval_dataset=data, processing_class=tokenizer(), peft_config=peft_config
     )
 
 

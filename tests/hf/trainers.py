@@ -5,10 +5,11 @@ import os
 from unittest import mock
 
 import accelerate
+import tokenizers
 import torch
 import transformers
 
-from .models import gradients, tokens
+from .models import VOCAB, gradients, tokens
 
 
 @contextlib.contextmanager
@@ -36,6 +37,12 @@ def arguments(folder, device, **changes):
         **{"save_strategy": "no", "bf16": False, "gradient_checkpointing": False, "dataloader_pin_memory": False},
         **changes,
     }
+
+
+def tokenizer():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"<{i}>": i for i in range(VOCAB)}, "<0>"))
+    special = {"pad_token": "<0>", "bos_token": "<1>", "eos_token": "<2>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
 
 
 def examples(model):
