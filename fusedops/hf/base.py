@@ -102,7 +102,7 @@ class Patch:
             and own.__self__ is self
             and type(module).forward is self.examined
             and not has_hooks(module)
-            and changed_setting(module, self.settings) is None
+            and not (self.settings and changed_setting(module, self.settings))
         )
 
     def fall_back(self, reason: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -118,7 +118,7 @@ class Patch:
         """The class's forward is what was examined, so it must be what the instance runs."""
         module = self.owner()
         current = vars(module).get(forward_slot(module))
-        if current is None or current == MethodType(type(module).forward, module):
+        if current is None or current == class_forward(module):
             return
         earlier = patch_of(module)
         if earlier is None or current != earlier.forward:
@@ -139,7 +139,7 @@ class Patch:
         if attributes.get("forward") == self.forward:
             del attributes["forward"]
         if attributes.get("_old_forward") == self.forward:
-            attributes["_old_forward"] = MethodType(type(module).forward, module)
+            attributes["_old_forward"] = class_forward(module)
         del attributes[_REPLICATE], attributes[_ATTRIBUTE]
         self.installed = False
 
@@ -171,6 +171,11 @@ def patch_of(module: nn.Module) -> Patch | None:
     # Not getattr: wrappers such as PeftModel answer with the attributes of what they wrap.
     block = module.__dict__.get(_ATTRIBUTE)
     return block if block is not None and block.owner() is module else None
+
+
+def class_forward(module: nn.Module) -> MethodType:
+    """What `module.forward` is while the instance has none of its own."""
+    return MethodType(type(module).forward, module)
 
 
 def forward_slot(module: nn.Module) -> str:

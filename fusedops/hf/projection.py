@@ -5,13 +5,12 @@ Where a layer stands decides this, not what it computes: a head, a router and a 
 
 import re
 from collections.abc import Iterator, Sequence
-from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
 
 from fusedops.fp8.linear import fp8_linear
-from fusedops.nn.plain import has_hooks, is_plain
+from fusedops.nn.plain import is_plain
 from fusedops.producers import is_dtensor_type
 
 from .base import patch_of
@@ -74,12 +73,12 @@ def fp8_weights(*projections: Any) -> list[Tensor] | None:
     """As `plain_weights`, for projections whose only addition is this patch."""
     weights: list[Tensor] = []
     for projection in projections:
-        if type(projection) is not nn.Linear or has_hooks(projection) or projection.bias is not None:
+        patch = patch_of(projection) if type(projection) is nn.Linear else None
+        if patch is None or not patch.is_whole_call(projection):
             return None
-        own = projection.__dict__.get("forward")
-        if not (isinstance(own, MethodType) and own.__self__ is patch_of(projection) and is_plain(projection.weight)):
+        if projection.bias is not None or not is_plain(weight := projection.weight):
             return None
-        weights.append(projection.weight)
+        weights.append(weight)
     return weights
 
 

@@ -16,7 +16,19 @@ from tests.support.accuracy import assert_same_results
 from tests.support.fp8_reference import RECIPES, Reference, assert_expected
 from tests.support.memory import recorded_launches
 
-from .models import FP8_MODELS, LAYERS, TRANSFORMERS_4, calls, fp8_model, pickled, step, tiny, tokens, twins
+from .models import (
+    FP8_MODELS,
+    LAYERS,
+    TRANSFORMERS_4,
+    assert_same,
+    calls,
+    fp8_model,
+    pickled,
+    step,
+    tiny,
+    tokens,
+    twins,
+)
 
 CURRENT, DELAYED = RECIPES["current"], RECIPES["delayed"]
 # (projections that are called, FP8 expert blocks) in a layer. transformers 4's gpt-oss has no interface to its experts.
@@ -217,6 +229,13 @@ def test_listed_experts_that_must_be_called_stay_in_fp8(device):
     assert fp8_products(lambda: step(model, device)) == 3 * (4 * LAYERS + 3 * 4) + 6
     assert calls(report)["moe"] == (1, 1)
     assert report.calls["fp8"].fell_back == 0
+
+
+@pytest.mark.skipif(not TRANSFORMERS_4, reason="transformers 5 has no lists of experts")
+def test_listed_experts_follow_a_replaced_linear_forward(monkeypatch):
+    stock, model, _ = twins(fp8_model("mixtral"), fp8=CURRENT)
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda self, x: 1.5 * x @ self.weight.T)
+    assert_same(step(model), step(stock))
 
 
 @each_model
