@@ -1,6 +1,6 @@
 """The PyTorch adapter's autograd Functions. Each `apply` takes its op's arguments, by position."""
 
-from fusedops.autograd import backend as backend
+from fusedops.autograd import backend as backend  # Importing it defines torch.ops.fusedops.
 from fusedops.autograd.add_rms_norm import AddRMSNormFunction
 from fusedops.autograd.cross_entropy import CrossEntropyFunction
 from fusedops.autograd.gated_activation import GatedActivationFunction, PackedGatedActivationFunction, SwiGLUFunction

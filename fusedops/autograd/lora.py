@@ -10,7 +10,10 @@ from fusedops.ops.lora import SLOTS, adapted_product, slots_of, summed, terms_of
 
 
 class _LoRAFunction(Function):
-    """Takes `a`, or else `low`. It only allocates y, and leaves in `operands` what the caller is to fill y from."""
+    """Takes `a`, or else `low`: x @ a.T, which a caller with dropout computes itself. See ops/lora.py for the slots.
+
+    It only allocates y, and leaves in `operands` what the caller is to fill y from.
+    """
 
     @staticmethod
     def forward(

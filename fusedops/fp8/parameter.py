@@ -194,6 +194,7 @@ torch.serialization.add_safe_globals([_rebuild])
 
 
 def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Views and copies stay FP8, a write is rounded into the codes, and any other op gets the decoded values."""
     # Composite ops, such as `to` and `reshape`, arrive whole in inference mode.
     if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
         return result

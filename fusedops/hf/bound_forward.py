@@ -2,12 +2,12 @@
 
 import inspect
 from collections.abc import Callable
-from types import CodeType, MethodType
+from types import CodeType
 from typing import Any
 
 from torch import nn
 
-from .base import patch_of
+from .base import class_forward, patch_of
 
 
 class BoundForward:
@@ -46,8 +46,7 @@ class BoundForward:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        module = self.patch.module()
-        return inspect.signature(self.patch.inner or MethodType(type(module).forward, module))
+        return inspect.signature(self.patch.inner or class_forward(self.patch.module()))
 
     @property
     def __code__(self) -> CodeType:

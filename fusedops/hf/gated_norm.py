@@ -1,6 +1,5 @@
 """RMSNorm with a gate, as in Mamba 2 and Qwen3-Next: the norm's kernel and the gated activation's, in either order."""
 
-import inspect
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -67,8 +66,7 @@ class GatedNormPatch(Patch):
 
     @classmethod
     def recognise(cls, module: nn.Module, survey: Survey) -> Patch | None:
-        with probe.failures_as_unrecognised():
-            parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
+        parameters = probe.forward_parameters(module)
         takes_two = len(parameters) == 2 and all(each.kind == each.POSITIONAL_OR_KEYWORD for each in parameters)
         return cls(module, survey, tuple(each.name for each in parameters)) if takes_two else None
 
@@ -119,8 +117,7 @@ class _Trial:
         self.read: set[str] = set()
 
     def examine(self) -> Finding:
-        # Rows of every magnitude, so that some are of the size at which eps matters.
-        x = (0.5 + probe.noise((12, self.width), 0)) * torch.logspace(-8, 3, 12, dtype=torch.float32)[:, None]
+        x = norm_probe.rows_of_every_magnitude(self.width)
         gate, weight = 2 * probe.noise(x.shape, 1), 0.5 + probe.noise((self.width,), 2)
         formula = self.formula(x.view(3, 4, -1), gate.view(3, 4, -1), weight)
         batches = [

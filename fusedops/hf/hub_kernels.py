@@ -7,12 +7,11 @@ kernels off, as `Trainer` does for `DataParallel`, or on.
 import sys
 import weakref
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 from torch import nn
 
-from .base import forward_slot, patch_of
+from .base import class_forward, forward_slot, patch_of
 
 _METHODS = ("set_use_kernels", "reset_kernels")
 
@@ -41,7 +40,7 @@ class _KeepingPatches:
 
 def _is_reset(module: nn.Module) -> bool:
     """Within accelerate's hooks the class's forward takes the patch's place."""
-    return vars(module).get(forward_slot(module)) in (None, MethodType(type(module).forward, module))
+    return vars(module).get(forward_slot(module)) in (None, class_forward(module))
 
 
 def keep_patches(model: nn.Module) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from .base import Patch, patch_of
+from .base import Patch, class_forward, patch_of
 
 
 class InnerPatch(Patch):
@@ -15,11 +15,11 @@ class InnerPatch(Patch):
     def require_stock_forward(self) -> None:
         module = self.owner()
         earlier = patch_of(module)
-        if not _holders(module, _own_forward(module) if earlier is None else earlier.forward):
+        if not _holders(module, class_forward(module) if earlier is None else earlier.forward):
             super().require_stock_forward()
 
     def take_forward(self, module: nn.Module) -> None:
-        holders = _holders(module, _own_forward(module))
+        holders = _holders(module, class_forward(module))
         for holder, name in holders:
             setattr(holder, name, self.forward)
         if not holders:
@@ -28,12 +28,8 @@ class InnerPatch(Patch):
     def remove(self) -> None:
         module = self.owner()
         for holder, name in _holders(module, self.forward):
-            setattr(holder, name, _own_forward(module))
+            setattr(holder, name, class_forward(module))
         super().remove()
-
-
-def _own_forward(module: nn.Module) -> MethodType:
-    return MethodType(type(module).forward, module)
 
 
 def _holders(module: nn.Module, forward: Callable[..., Any]) -> list[tuple[Any, str]]:

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import fusedops
+from fusedops.autograd.backend import is_capturing
 
 from .report import LossTally
 
@@ -97,7 +98,7 @@ class HeadSource(Source):
 
     def compute(self, reason: str) -> Tensor:
         operands = self._operands()
-        if not self.call.running and not _is_capturing(self.sample):
+        if not self.call.running and not is_capturing(self.sample):
             now = operands[1].select(1, 0)
             if not torch.allclose(now, self.sample, rtol=0, atol=0, equal_nan=True):
                 raise _too_late("the head's weights have changed")
@@ -160,10 +161,6 @@ def _mark(tensor: Tensor) -> tuple[Any, ...]:
 
 def _is_freed(tensor: Tensor) -> bool:
     return tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0
-
-
-def _is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _too_late(event: str) -> RuntimeError:

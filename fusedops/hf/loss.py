@@ -4,9 +4,7 @@ While the model is called with labels its head returns lazy logits. The model's 
 them, its own loss function shifts the labels and divides by the trainer's count, and only `F.cross_entropy` is ours.
 """
 
-import inspect
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 import torch
@@ -17,7 +15,7 @@ import fusedops
 from fusedops.autograd.backend import needs_one_graph
 
 from . import probe
-from .base import Patch, Survey, forward_slot, patch_of
+from .base import Patch, Survey, class_forward, forward_slot, patch_of
 from .bound_forward import BoundForward
 from .guards import unsupported
 from .head import Scope, head_of, state, take_head
@@ -53,7 +51,7 @@ class LossPatch(Patch):
         if not (hasattr(type(module), "loss_function") and hasattr(type(module), "get_output_embeddings")):
             return None
         with probe.failures_as_unrecognised():
-            names = list(inspect.signature(type(module).forward).parameters)[1:]
+            names = [each.name for each in probe.forward_parameters(module)]
             if "labels" not in names:
                 return None
             if (head := head_of(module)) is None:
@@ -143,7 +141,7 @@ class LossPatch(Patch):
         adopt_trl_forward(module)
         attributes, slot = vars(module), forward_slot(module)
         attributes.setdefault("add_model_tags", self.add_model_tags)
-        if attributes.get(slot) != MethodType(type(module).forward, module):
+        if attributes.get(slot) != class_forward(module):
             self.inner = attributes.get(slot)
         attributes.update({slot: self.forward, _SLOT: self.loss_function})
         take_head(head_of(module), self.tally)

@@ -1,6 +1,5 @@
 """What the trials of MoE blocks share: small sizes, the operations that routing needs, and the comparison."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,8 +43,7 @@ def inputs(*shapes: Sequence[int]) -> list[Tensor]:
 
 
 def argument_names(module: nn.Module, count: int) -> tuple[str, ...]:
-    with probe.failures_as_unrecognised():
-        names = tuple(inspect.signature(type(module).forward).parameters)[1:]
+    names = tuple(each.name for each in probe.forward_parameters(module))
     if len(names) != count:
         raise UnrecognisedError(f"its forward takes {len(names)} arguments, not {count}")
     return names

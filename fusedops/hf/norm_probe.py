@@ -49,7 +49,7 @@ class Finding(NamedTuple):
     width: int | None  # None: any
     cases: dict[Case, tuple[Formula, torch.dtype]]  # with the result's dtype; a case that is missing falls back
     read: set[str]
-    contiguous: bool  # whether its result is, where the kernels' would be laid out as a transposed input is
+    contiguous: bool  # whether its result is contiguous even for a transposed input, whose layout the kernels keep
 
 
 def examine(module: nn.Module) -> Finding:
@@ -70,6 +70,11 @@ def examine(module: nn.Module) -> Finding:
             cases[case] = match
     transposed = probe.noise((3, 2, trial.width), 0).transpose(0, 1)
     return Finding(shapes, width, cases, trial.read, trial.stock(transposed, *trial.parameters).is_contiguous())
+
+
+def rows_of_every_magnitude(width: int) -> Tensor:
+    """Twelve, some of the size at which eps matters."""
+    return (0.5 + probe.noise((12, width), 0)) * torch.logspace(-8, 3, 12, dtype=torch.float32)[:, None]
 
 
 def likely_eps(module: nn.Module, read: set[str]) -> list[float]:
@@ -137,8 +142,7 @@ class _Trial:
 
     def formulas(self, is_poly: bool) -> list[Formula]:
         """Those that give the module's values and gradients in fp32. They differ only in where they round."""
-        # Rows of every magnitude, so that some are of the size at which eps matters.
-        x = (0.5 + probe.noise((12, self.width), 0)) * torch.logspace(-8, 3, 12, dtype=torch.float32)[:, None]
+        x = rows_of_every_magnitude(self.width)
         y = self.stock(x, *self.parameters)
         for eps in likely_eps(self.module, self.read):
             formulas = [

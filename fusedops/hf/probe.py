@@ -142,10 +142,15 @@ def settings_of(module: nn.Module, names: Collection[str]) -> Settings:
     return tuple((name, getattr(module, name, ...)) for name in sorted(names))
 
 
+def forward_parameters(module: nn.Module) -> list[inspect.Parameter]:
+    """Those of the class's forward, without `self`."""
+    with failures_as_unrecognised():
+        return list(inspect.signature(type(module).forward).parameters.values())[1:]
+
+
 def input_name(module: nn.Module) -> str:
     """The name of the forward's only argument. An optional second, such as a gate, is there to be used."""
-    with failures_as_unrecognised():
-        parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
+    parameters = forward_parameters(module)
     if not parameters or any(p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters[1:]):
         raise UnrecognisedError("its forward does not take a single input")
     return parameters[0].name

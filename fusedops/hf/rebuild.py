@@ -3,7 +3,7 @@
 import dis
 import inspect
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -35,8 +35,7 @@ class RebuiltForward:
         used = dict.fromkeys(globals_used(body.__code__))
         self.copied = tuple((name, self.source[name]) for name in used if name in self.source)
 
-        # Given `__name__`, Dynamo would look the names up in the real module.
-        private = {name: value for name, value in self.source.items() if name != "__name__"} | dict(rotations)
+        private = private_globals(body) | dict(rotations)
         code = body.__code__
         self.sites: Counter[str] = Counter()
         if plan is not None:
@@ -88,7 +87,19 @@ def _rebuild(function: Any, private: dict[str, Any], body: CodeType) -> Function
             raise UnrecognisedError("its forward has a decorator that cannot be rebuilt")
         code, scope, replacement = function.__code__, function.__globals__, CellType(_rebuild(inner, private, body))
         cells = tuple(replacement if cell.cell_contents is inner else cell for cell in cells or ())
+    return copy_function(function, code, scope, cells)
+
+
+def private_globals(function: Callable[..., Any]) -> dict[str, Any]:
+    """A copy of its globals without `__name__`, given which Dynamo would look the names up in the real module."""
+    return {name: value for name, value in function.__globals__.items() if name != "__name__"}
+
+
+def copy_function(
+    function: FunctionType, code: CodeType, scope: dict[str, Any], cells: tuple[CellType, ...] | None
+) -> FunctionType:
+    """With `function`'s name and defaults, but this code, these globals and this closure."""
     # Dynamo keeps compiled frames on the code object, and those of the stock function belong to other globals.
-    rebuilt = FunctionType(code.replace(), scope, function.__name__, function.__defaults__, cells)
-    rebuilt.__kwdefaults__ = function.__kwdefaults__
-    return rebuilt
+    copy = FunctionType(code.replace(), scope, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -1,4 +1,4 @@
-"""Where a model's own code is expected to be faster than the expert kernels. All of `patch`'s thresholds are here."""
+"""Where a model's own code is expected to be faster than the expert kernels. The MLPs' threshold is in nn/plain.py."""
 
 import torch
 from torch import Tensor

@@ -24,6 +24,7 @@ from .guards import unsupported
 from .head import Scope, state
 from .logit_sources import Call
 from .probe import UnrecognisedError
+from .rebuild import copy_function, private_globals
 from .report import LossTally
 
 FLAG = "fused_lm_head"  # the keyword with which a trainer asks that forward for per-token results
@@ -52,13 +53,11 @@ def _is_trls(function: Any) -> bool:
 
 
 def _adopted(stock: Any) -> Callable[..., Any]:
-    # Given `__name__`, Dynamo would look the names up in the real module.
-    private = {name: value for name, value in stock.__globals__.items() if name != "__name__"}
+    private = private_globals(stock)
     # Only where it uses Triton does TRL drop ignored tokens. Elsewhere it gives them a label and a gradient of 0.
     private["_use_triton"] = lambda device: device.type == "cpu" or stock.__globals__["_use_triton"](device)
     private[_KERNEL] = _Kernel(private[_KERNEL])
-    rebuilt = FunctionType(stock.__code__.replace(), private, stock.__name__, stock.__defaults__, stock.__closure__)
-    rebuilt.__kwdefaults__ = stock.__kwdefaults__
+    rebuilt = copy_function(stock, stock.__code__, private, stock.__closure__)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         patch = patch_of(self)  # Looked up now: wrappers keep this function through `unpatch`, `patch` and copies.
