@@ -2,15 +2,16 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
 import numpy as np
 
 from fusedops import _C
-from fusedops.producers import DLPACK_CUDA_DEVICES, is_tensor_type
+from fusedops.producers import DLPACK_CUDA_DEVICES, is_jax_type, is_tensor_type
+from fusedops.strided import Strided
 
-Array = Any  # a torch tensor, a NumPy or CuPy array, or another mutable DLPack array
+Array = Any  # a torch tensor, a NumPy, CuPy or JAX array, or another mutable DLPack array
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Backend:
     uint8: Any
     kernels: Any = _C
     traced: bool = False  # sizes may be symbolic, and arrays may have no memory
+    is_jax: bool = False  # Then the op has to go through `on_jax`.
     allows_tf32: Callable[[], bool] = bool
     on_gpu: Callable[[Array], bool] = lambda array: array.__dlpack_device__()[0] in DLPACK_CUDA_DEVICES
     # A matrix, or a copy of it if the fast GPU products cannot take it: its rows are strided, broadcast or unaligned.
@@ -35,8 +37,14 @@ def is_torch(array: Array) -> bool:
     return is_tensor_type(type(array))
 
 
-def backend_of(array: Array, name: str = "the input") -> Backend:
+def library_of(array: Array) -> str:
     if is_torch(array):
+        return "torch"
+    return "numpy" if isinstance(array, np.ndarray) else type(array).__module__.partition(".")[0]
+
+
+def backend_of(array: Array, name: str = "the input") -> Backend:
+    if is_tensor_type(type(array)):
         import fusedops.autograd.backend as adapter
 
         return adapter.backend_of(array, name)
@@ -45,9 +53,25 @@ def backend_of(array: Array, name: str = "the input") -> Backend:
     cupy = sys.modules.get("cupy")
     if cupy is not None and isinstance(array, cupy.ndarray):
         return _cupy_backend(cupy)
+    if isinstance(array, Strided):
+        return _STRIDED
+    if is_jax_type(type(array)):
+        return _jax_backend(name)
     if hasattr(array, "__dlpack__") and hasattr(array, "__array_namespace__"):
-        return _standard_backend(array.__array_namespace__(), name)
+        return _standard_backend(array.__array_namespace__())
     raise TypeError(f"{name} must be an array, not {type(array).__name__}")
+
+
+def on_jax(function: Callable[..., Any], variables: dict[str, Any]) -> Any:
+    """Calls a function of `fusedops.ops` again, on views of its JAX arrays. `variables` are its `locals()`.
+
+    A decorator would be neater, but would cost every call on torch tensors a frame.
+    """
+    from fusedops import jax_arrays
+
+    code = function.__code__
+    arguments = {name: variables[name] for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}
+    return jax_arrays.call(function.__module__.rpartition(".")[2], function, arguments)
 
 
 def promoted(backend: Backend, array: Array, other: Array | None) -> Any:
@@ -71,6 +95,25 @@ _NUMPY = Backend(
 )
 
 
+def _empty_strided(like: Strided, shape: Sequence[int], dtype: Any = None) -> Strided:
+    return like.lender.empty(shape, like.dtype if dtype is None else dtype)
+
+
+_STRIDED = replace(
+    _NUMPY,
+    empty_like=lambda array, dtype=None: _empty_strided(array, array.shape, dtype),
+    empty=_empty_strided,
+    are_halves=lambda first, second: False,
+)
+
+
+def _jax_backend(name: str) -> Backend:
+    def refuse(*arguments: Any, **options: Any) -> NoReturn:
+        raise TypeError(f"{name} is a JAX array among arrays of a different library")
+
+    return replace(_STRIDED, empty_like=refuse, empty=refuse, is_jax=True)
+
+
 def _cupy_backend(cupy: Any) -> Backend:
     def empty_like(array: Array, dtype: Any = None) -> Array:
         with array.device:
@@ -90,10 +133,7 @@ def _cupy_backend(cupy: Any) -> Backend:
     return Backend(empty_like, empty, are_halves, _NUMPY.float32, _NUMPY.int32, _NUMPY.uint8, dense_rows=dense_rows)
 
 
-def _standard_backend(namespace: Any, name: str) -> Backend:
-    if namespace.__name__.partition(".")[0] == "jax":
-        raise TypeError(f"{name} is a JAX array; those are immutable, and not supported")
-
+def _standard_backend(namespace: Any) -> Backend:
     def empty(like: Array, shape: Sequence[int], dtype: Any = None) -> Array:
         return namespace.empty(shape, dtype=like.dtype if dtype is None else dtype, device=like.device)
 

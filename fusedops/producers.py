@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from fusedops.strided import Strided
+
 DLPACK_CUDA_DEVICES = (2, 13)
 NO_DTENSORS = "only the elementwise ops, norms and RoPE take DTensors: pass its to_local() or full_tensor()"
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's name for it, and a valid handle too
@@ -19,6 +21,8 @@ def describe(kind: type) -> tuple[Any, Any, Any] | None:
     torch, masked = sys.modules.get("torch"), sys.modules.get("numpy.ma")
     if masked is not None and issubclass(kind, masked.MaskedArray):
         raise TypeError("a masked array would lose its mask")
+    if is_jax_type(kind):  # Those of a call on JAX arrays arrive as `Strided`.
+        raise TypeError("it is a JAX array among arrays of a different library")
     exchange = getattr(kind, "__dlpack_c_exchange_api__", None)
     if torch is None or not issubclass(kind, torch.Tensor):
         return exchange, None, None
@@ -56,6 +60,12 @@ def is_awaited_type(kind: type) -> bool:
     return kind is getattr(sys.modules.get("torch.distributed._functional_collectives"), "AsyncCollectiveTensor", None)
 
 
+def is_jax_type(kind: type) -> bool:
+    """An array or a tracer."""
+    jax = sys.modules.get("jax")
+    return jax is not None and issubclass(kind, (jax.Array, jax.core.Tracer))
+
+
 def export(array: Any, stream: int | None) -> tuple[Any, int]:
     """A DLPack capsule that is ready on `stream`, and that stream. A call's first array gets None, and chooses."""
     options = {}
@@ -72,4 +82,4 @@ def _current_stream(array: Any) -> int:
     cupy = sys.modules.get("cupy")
     if cupy is not None and isinstance(array, cupy.ndarray):
         return cupy.cuda.get_current_stream(array.device.id).ptr
-    return 0
+    return array.lender.stream if isinstance(array, Strided) else 0

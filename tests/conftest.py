@@ -16,6 +16,8 @@ pytest.register_assert_rewrite("tests.support")
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU; skipped only where there is none")
     config.addinivalue_line("markers", "sanitize: reaches every CUDA kernel at small sizes, for compute-sanitizer")
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes most of the card
+    os.environ["JAX_NUM_CPU_DEVICES"] = "2"
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # The workers already fill the cores.
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fusedops.arrays import Array, backend_of, promoted
+from fusedops.arrays import Array, backend_of, on_jax, promoted
 from fusedops.ops.norm_gradients import allocate
 
 
@@ -17,6 +17,8 @@ def forward(
 ) -> tuple[Array, Array]:
     """(y, summed)."""
     backend = backend_of(x, "add_rms_norm: x")
+    if backend.is_jax:
+        return on_jax(forward, locals())
     summed = backend.empty_like(x, dtype=promoted(backend, x, residual))
     y = backend.empty_like(summed, dtype=None if weight_in_fp32 else promoted(backend, summed, weight))
     backend.kernels.add_rms_norm_forward(x, residual, weight, y, summed, eps, offset, weight_in_fp32)
@@ -35,6 +37,8 @@ def backward(
 ) -> tuple[Array | None, Array | None]:
     """(dx, dweight). dx is the residual's gradient too, and has summed's dtype."""
     backend = backend_of(summed, "add_rms_norm: summed")
+    if backend.is_jax:
+        return on_jax(backward, locals())
     dx, dweight, _, partials = allocate(backend, "add_rms_norm", summed, weight, None, needed)
     backend.kernels.add_rms_norm_backward(summed, weight, dy, dsum, dx, dweight, partials, eps, offset)
     return dx, dweight

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from fusedops.arrays import Array, backend_of
+from fusedops.arrays import Array, backend_of, on_jax
 from fusedops.ops.loss_options import DEFAULT, Options, by_token, check_labels, check_reduction, reduce, token_results
+from fusedops.ops.operands import require_array
 
 
 class Results(NamedTuple):
@@ -25,6 +26,8 @@ def forward(
     for_backward: bool = True,
 ) -> Results:
     backend = backend_of(logits, "cross_entropy: logits")
+    if backend.is_jax:
+        return on_jax(forward, locals())
     check_labels("cross_entropy", labels, logits, "logits")
     check_reduction("cross_entropy", reduction)
     losses, entropy, predicted = token_results(backend, logits, labels, return_entropy, return_predicted)
@@ -42,9 +45,10 @@ def backward(
 ) -> Array:
     """dlogits. `dloss` is fp32, in the shape of the loss; `normalisers` and `divisor` are those of `forward`."""
     backend = backend_of(logits, "cross_entropy: logits")
+    if backend.is_jax:
+        return on_jax(backward, locals())
     check_labels("cross_entropy", labels, logits, "logits")
-    if not hasattr(dloss, "shape"):
-        raise TypeError(f"cross_entropy: dloss must be an array, not {type(dloss).__name__}")
+    require_array("cross_entropy: dloss", dloss)
     if dloss.ndim and tuple(dloss.shape) != tuple(labels.shape):
         raise ValueError(f"cross_entropy: dloss has shape {list(dloss.shape)} but must be [] or {list(labels.shape)}")
     dlosses = by_token(dloss) if dloss.ndim else dloss

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 from fusedops import _C
-from fusedops.arrays import Array, backend_of
+from fusedops.arrays import Array, backend_of, on_jax
 
 ACTIVATIONS = tuple(_C.KERNELS["gated_activation_forward"][-1][-1].split())
 
 
 def forward(gate: Array, up: Array | None, activation: str) -> Array:
     backend = backend_of(gate, "gated_activation: gate")
+    if backend.is_jax:
+        return on_jax(forward, locals())
     y = backend.empty_like(gate)
     backend.kernels.gated_activation_forward(gate, up, y, activation)
     return y
@@ -20,6 +22,8 @@ def backward(
 ) -> tuple[Array | None, Array | None]:
     """(dgate, dup). They are the halves of one array when gate and up are."""
     backend = backend_of(gate, "gated_activation: gate")
+    if backend.is_jax:
+        return on_jax(backward, locals())
     needs_up = up is not None and needed[1]
     if needed[0] and needs_up and backend.are_halves(gate, up):
         half = gate.shape[-1]
@@ -34,6 +38,8 @@ def backward(
 
 def forward_packed(gate_up: Array, activation: str = "silu") -> Array:
     backend = backend_of(gate_up, "packed_gated_activation: gate_up")
+    if backend.is_jax:
+        return on_jax(forward_packed, locals())
     shape = gate_up.shape
     y = backend.empty(gate_up, (*shape[:-1], shape[-1] // 2 if shape else 0))
     backend.kernels.packed_activation_forward(gate_up, y, activation)
@@ -42,6 +48,8 @@ def forward_packed(gate_up: Array, activation: str = "silu") -> Array:
 
 def backward_packed(dy: Array, gate_up: Array, activation: str = "silu") -> Array:
     backend = backend_of(gate_up, "packed_gated_activation: gate_up")
+    if backend.is_jax:
+        return on_jax(backward_packed, locals())
     dgate_up = backend.empty_like(gate_up)
     backend.kernels.packed_activation_backward(gate_up, dy, dgate_up, activation)
     return dgate_up

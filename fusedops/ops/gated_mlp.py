@@ -7,11 +7,11 @@ Backward makes `hidden` again from `pre`. In the stages, an `up_weight` of None 
 import math
 from collections.abc import Sequence
 
-from fusedops.arrays import Array, Backend, backend_of
+from fusedops.arrays import Array, Backend, backend_of, on_jax
 from fusedops.ops import dense, products
 from fusedops.ops.dense import as_matrix
 from fusedops.ops.gated_activation import ACTIVATIONS
-from fusedops.ops.operands import require_like, require_rank
+from fusedops.ops.operands import FLOATS, require_dtype, require_like, require_rank
 
 # From this many tokens, the Hopper kernel with the activation in its epilogue beats cuBLASLt and a separate pass.
 EPILOGUE_TOKENS: float = 512
@@ -31,14 +31,12 @@ def check(x: Array, gate_weight: Array, up_weight: Array | None, down_weight: Ar
     backend = backend_of(x, f"{op}: x")
     if not x.ndim:
         raise ValueError(f"{op}: x has shape [] but must be [..., inputs]")
-    dtype = x.dtype
-    if str(dtype).rpartition(".")[2] not in ("bfloat16", "float16", "float32"):
-        raise TypeError(f"{op}: x has dtype {dtype} but must be float32, bfloat16 or float16")
+    require_dtype(f"{op}: x", x, FLOATS)
     if activation not in ACTIVATIONS:
         raise ValueError(f"{op}: activation is {activation!r} but must be one of: {' '.join(ACTIVATIONS)}")
     require_rank(first, gate_weight, 2, "outputs, inputs")
     require_rank(f"{op}: down_weight", down_weight, 2, "outputs, intermediate")
-    inner = gate_weight.shape[0]
+    dtype, inner = x.dtype, gate_weight.shape[0]
     shape = inner, x.shape[-1]
     require_like(first, gate_weight, shape, dtype, x, "x")
     if up_weight is not None:
@@ -165,6 +163,8 @@ def _backward(
 
 
 def forward(x: Array, gate_weight: Array, up_weight: Array, down_weight: Array, *, activation: str = "silu") -> Array:
+    if backend_of(x, "gated_mlp: x").is_jax:
+        return on_jax(forward, locals())
     require_up_weight(up_weight)
     return run(x, gate_weight, up_weight, down_weight, activation)
 
@@ -180,11 +180,15 @@ def backward(
     needed: Sequence[bool] = (True, True, True, True),
 ) -> tuple[Array | None, ...]:
     """(dx, dgate_weight, dup_weight, ddown_weight). It computes gate and up again, which autograd would have saved."""
+    if backend_of(x, "gated_mlp: x").is_jax:
+        return on_jax(backward, locals())
     require_up_weight(up_weight)
     return _backward(dy, x, gate_weight, up_weight, down_weight, activation, needed)
 
 
 def forward_packed(x: Array, gate_up_weight: Array, down_weight: Array, *, activation: str = "silu") -> Array:
+    if backend_of(x, "packed_gated_mlp: x").is_jax:
+        return on_jax(forward_packed, locals())
     return run(x, gate_up_weight, None, down_weight, activation)
 
 
@@ -198,6 +202,8 @@ def backward_packed(
     needed: Sequence[bool] = (True, True, True),
 ) -> tuple[Array | None, Array | None, Array | None]:
     """(dx, dgate_up_weight, ddown_weight)."""
+    if backend_of(x, "packed_gated_mlp: x").is_jax:
+        return on_jax(backward_packed, locals())
     needed = needed[0], needed[1], False, needed[2]
     dx, dgate_up, _, ddown = _backward(dy, x, gate_up_weight, None, down_weight, activation, needed)
     return dx, dgate_up, ddown

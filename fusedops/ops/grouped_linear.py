@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fusedops.arrays import Array, Backend, backend_of
+from fusedops.arrays import Array, Backend, backend_of, on_jax
 from fusedops.kernel_config import DEFAULT, KernelConfig
 from fusedops.ops import products
 from fusedops.ops.operands import require_like, require_rank
@@ -27,6 +27,8 @@ def forward(
     x: Array, weight: Array, offsets: Array, bias: Array | None = None, *, config: KernelConfig = DEFAULT
 ) -> Array:
     backend = backend_of(x, "grouped_linear: x")
+    if backend.is_jax:
+        return on_jax(forward, locals())
     _check(x, weight, offsets, config)
     return products.grouped(backend, backend.dense_rows(x), weight, offsets, bias, zero_rest=True, config=config)
 
@@ -43,6 +45,10 @@ def backward(
 ) -> tuple[Array | None, Array | None, Array | None]:
     """(dx, dweight, dbias). With `main_grad`, an fp32 array, dweight is added to that and comes back as None."""
     backend = backend_of(x, "grouped_linear: x")
+    if backend.is_jax:
+        if main_grad is not None:
+            raise TypeError("grouped_linear: main_grad cannot be added to, as JAX arrays are immutable")
+        return on_jax(backward, locals())
     _check(x, weight, offsets, config)
     require_like("grouped_linear: dy", dy, (x.shape[0], weight.shape[1]), x.dtype, x, "x")
     if main_grad is not None:

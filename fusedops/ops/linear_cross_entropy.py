@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from numbers import Integral
 
-from fusedops.arrays import Array, Backend, backend_of
+from fusedops.arrays import Array, Backend, backend_of, on_jax
 from fusedops.ops import head as chunked
 from fusedops.ops.dense import as_matrix
 from fusedops.ops.head import Gradients, Head
 from fusedops.ops.loss_options import DEFAULT, Options, check_labels, check_reduction, reduce
-from fusedops.ops.operands import require_like, require_rank
+from fusedops.ops.operands import FLOATS, require_dtype, require_like, require_rank
 
 _NAME = "linear_cross_entropy"
 
@@ -20,15 +20,14 @@ def checked(
     backend = backend_of(hidden, f"{op}: hidden")
     check_labels(op, labels, hidden, "hidden")
     require_rank(f"{op}: weight", weight, 2, "classes, width")
-    if not str(hidden.dtype).endswith(("float32", "float16")):
-        raise TypeError(f"{op}: hidden has dtype {hidden.dtype} but must be float32, bfloat16 or float16")
+    require_dtype(f"{op}: hidden", hidden, FLOATS)
     classes, width = weight.shape
     if width != hidden.shape[-1]:
         raise ValueError(f"{op}: weight has {width} columns but hidden has {hidden.shape[-1]}")
     if classes == 0 or width == 0:
         raise ValueError(f"{op}: weight has shape {list(weight.shape)} but must not be empty")
     require_like(f"{op}: weight", weight, weight.shape, hidden.dtype, hidden, "hidden")
-    require_like(f"{op}: labels", labels, labels.shape, labels.dtype, hidden, "hidden")
+    require_like(f"{op}: labels", labels, labels.shape, None, hidden, "hidden")
     if bias is not None:
         require_like(f"{op}: bias", bias, (classes,), hidden.dtype, hidden, "hidden")
     if chunk_tokens is not None:
@@ -56,6 +55,8 @@ def forward(
     chunk_tokens: int | None = None,
 ) -> tuple[Array, Array | None, Array | None]:
     """(loss, entropy, predicted)."""
+    if backend_of(hidden, f"{_NAME}: hidden").is_jax:
+        return on_jax(forward, locals())
     backend, head = checked(_NAME, hidden, weight, labels, bias, chunk_tokens)
     check_reduction(_NAME, reduction)
     results = chunked.forward_only(backend, head, options, chunk_tokens, return_entropy, return_predicted)
@@ -75,6 +76,8 @@ def backward(
     needed: Sequence[bool] = (True, True, True),
 ) -> Gradients:
     """(dhidden, dweight, dbias). `dloss` is fp32, in the shape of the loss. It makes the logits again."""
+    if backend_of(hidden, f"{_NAME}: hidden").is_jax:
+        return on_jax(backward, locals())
     backend, head = checked(_NAME, hidden, weight, labels, bias, chunk_tokens)
     check_reduction(_NAME, reduction)
     require_like(

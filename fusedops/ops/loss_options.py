@@ -4,6 +4,7 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from fusedops.arrays import Array, Backend
+from fusedops.ops.operands import INTEGERS, require_dtype
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -67,12 +68,9 @@ def check_reduction(op: str, reduction: str) -> None:
 
 def check_labels(op: str, labels: Array, rows: Array, rows_name: str) -> None:
     """There is one integer label for each of the `rows`. Their device is left for the kernel to check."""
-    if not hasattr(labels, "shape"):
-        raise TypeError(f"{op}: labels must be an array, not {type(labels).__name__}")
     if rows.ndim == 0:
         raise ValueError(f"{op}: {rows_name} has shape [] but must have at least one dimension")
-    if not str(labels.dtype).endswith(("int64", "int32")) or "uint" in str(labels.dtype):
-        raise TypeError(f"{op}: labels has dtype {labels.dtype} but must be int32 or int64")
+    require_dtype(f"{op}: labels", labels, INTEGERS)
     if tuple(labels.shape) != tuple(rows.shape[:-1]):
         raise ValueError(
             f"{op}: labels has shape {list(labels.shape)} but {rows_name} has leading shape {list(rows.shape[:-1])}"

@@ -5,9 +5,9 @@ Each pass has two halves, up and down, which meet at the pre-activations.
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fusedops.arrays import Array, Backend, backend_of
+from fusedops.arrays import Array, Backend, backend_of, on_jax
 from fusedops.kernel_config import DEFAULT, KernelConfig
 from fusedops.ops import products
 from fusedops.ops.moe_experts_checks import check_like_x, check_routing, check_weights
@@ -191,6 +191,8 @@ def forward(
     limit: float = math.inf,
     up_offset: float = 0.0,
 ) -> Array:
+    if backend_of(x, "moe_experts: x").is_jax:
+        return on_jax(forward, locals())
     gate = Gate(activation, layout, limit, up_offset)
     backend, routing, plan = _routed(x, gate_up, down, top_k_index, top_k_weights, (gate_up_bias, down_bias), gate)
     hidden = up_forward(backend, x, gate_up, gate_up_bias, None, routing, plan)[1]
@@ -207,13 +209,18 @@ def backward(
     *,
     gate_up_bias: Array | None = None,
     down_bias: Array | None = None,
+    activation: str = "silu",
+    layout: str = "halves",
+    limit: float = math.inf,
+    up_offset: float = 0.0,
     needed: Sequence[bool] = (True,) * 6,
-    **gate_settings: Any,
 ) -> Gradients:
     """(dx, dgate_up, ddown, dtop_k_weights, dgate_up_bias, ddown_bias). It computes the pre-activations again."""
+    if backend_of(x, "moe_experts: x").is_jax:
+        return on_jax(backward, locals())
     check_like_x("moe_experts", "dout", dout, x)
-    biases = (gate_up_bias, down_bias)
-    backend, routing, plan = _routed(x, gate_up, down, top_k_index, top_k_weights, biases, Gate(**gate_settings))
+    biases, gate = (gate_up_bias, down_bias), Gate(activation, layout, limit, up_offset)
+    backend, routing, plan = _routed(x, gate_up, down, top_k_index, top_k_weights, biases, gate)
     up_needed = (needed[0], needed[1], needed[4] and gate_up_bias is not None, False)
     down_needed = (any(up_needed), needed[2], needed[5] and down_bias is not None, needed[3])
     activations = up_forward(backend, x, gate_up, gate_up_bias, None, routing, plan)[not (any(up_needed) or needed[3])]

@@ -6,32 +6,11 @@ from numbers import Real
 
 from fusedops.arrays import Array
 from fusedops.ops.gated_activation import ACTIVATIONS
+from fusedops.ops.operands import FLOATS, INTEGERS, require_dtype, require_like, require_rank
 from fusedops.ops.products import Gate
 from fusedops.ops.routing import MOST_EXPERTS
 
 LAYOUTS = ("halves", "interleaved", "ungated")
-_FLOATS = ("float32", "bfloat16", "float16")
-_INTEGERS = ("int32", "int64")
-
-
-def _check_dtype(op: str, name: str, array: Array, allowed: tuple[str, ...]) -> None:
-    if str(array.dtype).removeprefix("torch.") not in allowed:
-        raise TypeError(f"{op}: {name} has dtype {array.dtype} but must be one of: {', '.join(allowed)}")
-
-
-def _check_companion(op: str, name: str, array: Array, x: Array, rank: int) -> None:
-    if not hasattr(array, "ndim") or not hasattr(array, "dtype"):
-        raise TypeError(f"{op}: {name} must be an array, not {type(array).__name__}")
-    if type(array.dtype) is not type(x.dtype) and hasattr(array.dtype, "kind") != hasattr(x.dtype, "kind"):
-        raise TypeError(f"{op}: {name} and x are arrays of different libraries")
-    if getattr(array, "device", None) != getattr(x, "device", None):
-        raise ValueError(f"{op}: {name} is on device {array.device} but x is on {x.device}")
-    if array.ndim != rank:
-        raise ValueError(f"{op}: {name} has shape {list(array.shape)} but must have {rank} dimensions")
-
-
-def _refuse_shape(op: str, name: str, array: Array, shape: Sequence[int], source: str) -> ValueError:
-    return ValueError(f"{op}: {name} has shape {list(array.shape)} but must have {list(shape)}, to match {source}")
 
 
 def check_gate(op: str, gate: Gate) -> None:
@@ -50,10 +29,9 @@ def check_weights(
 ) -> None:
     """With `cast`, x is yet to be given the weights' dtype."""
     check_gate(op, gate)
-    _check_companion(op, "x", x, x, 2)
-    _check_companion(op, "gate_up", gate_up, x, 3)
-    _check_companion(op, "down", down, x, 3)
-    _check_dtype(op, "x", x, _FLOATS)
+    require_rank(f"{op}: x", x, 2, "tokens, hidden")
+    require_rank(f"{op}: gate_up", gate_up, 3, "experts, outputs, hidden")
+    require_dtype(f"{op}: x", x, FLOATS)
     experts, outputs, hidden = gate_up.shape
     if hidden != x.shape[1]:
         raise ValueError(f"{op}: gate_up has {hidden} columns but x has {x.shape[1]}")
@@ -62,37 +40,25 @@ def check_weights(
     if gate.layout != "ungated" and outputs % 2:
         raise ValueError(f"{op}: gate_up has {outputs} rows for each expert, which is not even")
     if cast:
-        _check_dtype(op, "gate_up", gate_up, _FLOATS)
-    elif gate_up.dtype != x.dtype:
-        raise TypeError(f"{op}: gate_up has dtype {gate_up.dtype} but x has {x.dtype}")
-    _check_like_gate_up(op, "down", down, gate_up, (experts, hidden, outputs // (1 if gate.layout == "ungated" else 2)))
+        require_dtype(f"{op}: gate_up", gate_up, FLOATS)
+    dtype, width = gate_up.dtype, outputs // (1 if gate.layout == "ungated" else 2)
+    require_like(f"{op}: gate_up", gate_up, (experts, outputs, hidden), None if cast else x.dtype, x, "x")
+    require_like(f"{op}: down", down, (experts, hidden, width), dtype, gate_up, "gate_up")
     for name, bias, columns in (("gate_up_bias", biases[0], outputs), ("down_bias", biases[1], hidden)):
         if bias is not None:
-            _check_companion(op, name, bias, x, 2)
-            _check_like_gate_up(op, name, bias, gate_up, (experts, columns))
-
-
-def _check_like_gate_up(op: str, name: str, array: Array, gate_up: Array, shape: tuple[int, ...]) -> None:
-    if array.shape != shape:
-        raise _refuse_shape(op, name, array, shape, f"gate_up's {list(gate_up.shape)}")
-    if array.dtype != gate_up.dtype:
-        raise TypeError(f"{op}: {name} has dtype {array.dtype} but gate_up has {gate_up.dtype}")
+            require_like(f"{op}: {name}", bias, (experts, columns), dtype, gate_up, "gate_up")
 
 
 def check_routing(op: str, x: Array, index: Array, weights: Array, weights_name: str = "top_k_weights") -> None:
-    _check_companion(op, "top_k_index", index, x, 2)
-    _check_companion(op, weights_name, weights, x, 2)
-    _check_dtype(op, "top_k_index", index, _INTEGERS)
-    _check_dtype(op, weights_name, weights, _FLOATS)
-    if index.shape[0] != x.shape[0]:
-        raise ValueError(f"{op}: top_k_index has {index.shape[0]} tokens but x has {x.shape[0]}")
-    if weights.shape != index.shape:
-        raise _refuse_shape(op, weights_name, weights, index.shape, "top_k_index")
+    require_rank(f"{op}: top_k_index", index, 2, "tokens, k")
+    shape = x.shape[0], index.shape[1]
+    require_like(f"{op}: top_k_index", index, shape, None, x, "x")
+    require_dtype(f"{op}: top_k_index", index, INTEGERS)
+    require_like(f"{op}: {weights_name}", weights, shape, None, index, "top_k_index")
+    require_dtype(f"{op}: {weights_name}", weights, FLOATS)
 
 
 def check_like_x(op: str, name: str, array: Array, x: Array) -> None:
     """Any float dtype will do."""
-    _check_companion(op, name, array, x, 2)
-    _check_dtype(op, name, array, _FLOATS)
-    if array.shape != x.shape:
-        raise _refuse_shape(op, name, array, x.shape, "x")
+    require_like(f"{op}: {name}", array, x.shape, None, x, "x")
+    require_dtype(f"{op}: {name}", array, FLOATS)

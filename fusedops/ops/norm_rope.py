@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from fusedops.arrays import Array, backend_of, promoted
+from fusedops.arrays import Array, backend_of, on_jax, promoted
 from fusedops.ops.norm_gradients import allocate_partials
 from fusedops.ops.rope import output_for
 
@@ -24,6 +24,8 @@ def forward(
     compute_in_fp32: bool = False,
 ) -> tuple[Array, Array]:
     backend = backend_of(q, "norm_rope: q")
+    if backend.is_jax:
+        return on_jax(forward, locals())
     dtype = q.dtype if weight_in_fp32 else promoted(backend, q, q_weight)
     if dtype == q.dtype and not compute_in_fp32:
         dtype = promoted(backend, q, cos)
@@ -53,6 +55,8 @@ def backward(
 ) -> tuple[Array | None, ...]:
     """(dq, dk, dq_weight, dk_weight), from the gradients of the results. If one of those is None, so are its two."""
     backend = backend_of(q, "norm_rope: q")
+    if backend.is_jax:
+        return on_jax(backward, locals())
     dq_out, dq, dq_weight = _allocate("norm_rope: q", dq_out, q, q_weight, needed[0], needed[2])
     dk_out, dk, dk_weight = _allocate("norm_rope: k", dk_out, k, k_weight, needed[1], needed[3])
     slots = sum(math.prod(each.shape) for each in (dq_weight, dk_weight) if each is not None)

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fusedops.arrays import Array, backend_of
+from fusedops.arrays import Array, backend_of, on_jax
 from fusedops.ops.norm_gradients import allocate
 
 
 def forward(x: Array, weight: Array, bias: Array, eps: float = 1e-6, *, dtype: Any = None) -> Array:
     """`dtype` is the result's, and x's by default."""
     backend = backend_of(x, "poly_norm: x")
+    if backend.is_jax:
+        return on_jax(forward, locals())
     y = backend.empty_like(x, dtype=dtype)
     backend.kernels.poly_norm_forward(x, weight, bias, y, eps)
     return y
@@ -20,6 +22,8 @@ def backward(
 ) -> tuple[Array | None, Array | None, Array | None]:
     """(dx, dweight, dbias)."""
     backend = backend_of(x, "poly_norm: x")
+    if backend.is_jax:
+        return on_jax(backward, locals())
     dx, dweight, dbias, partials = allocate(backend, "poly_norm", x, weight, bias, needed)
     backend.kernels.poly_norm_backward(x, weight, dy, dx, dweight, dbias, partials, eps)
     return dx, dweight, dbias

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fusedops.arrays import Array, backend_of, promoted
+from fusedops.arrays import Array, backend_of, on_jax, promoted
 
 
 def forward(
@@ -17,6 +17,8 @@ def forward(
     compute_in_fp32: bool = False,
 ) -> tuple[Array, Array]:
     backend = backend_of(q, "rope: q")
+    if backend.is_jax:
+        return on_jax(forward, locals())
     dtype = q.dtype if compute_in_fp32 else promoted(backend, q, cos)
     q_out, k_out = backend.empty_like(q, dtype=dtype), output_for(k, "rope: k", q, dtype)
     backend.kernels.rope_rotate(q, k, cos, sin, q_out, k_out, unsqueeze_dim, interleaved, compute_in_fp32, False)
@@ -51,6 +53,8 @@ def backward(
     dq, dk = dq if needed[0] else None, dk if needed[1] else None
     first = dq if needed[0] else dk
     backend = backend_of(first, "rope: dq" if needed[0] else "rope: dk")
+    if backend.is_jax:
+        return on_jax(backward, locals())
     q_out = backend.empty_like(dq, dtype=dtype) if needed[0] else None
     k_out = output_for(dk, "rope: dk", first, dtype) if needed[1] else None
     backend.kernels.rope_rotate(dq, dk, cos, sin, q_out, k_out, unsqueeze_dim, interleaved, compute_in_fp32, True)

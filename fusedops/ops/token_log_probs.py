@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fusedops.arrays import Array
+from fusedops.arrays import Array, backend_of, on_jax
 from fusedops.ops import head as chunked
 from fusedops.ops.head import Gradients
 from fusedops.ops.linear_cross_entropy import checked, shaped_for
@@ -22,6 +22,8 @@ def forward(
     chunk_tokens: int | None = None,
 ) -> tuple[Array, Array | None]:
     """(log-probabilities, entropy)."""
+    if backend_of(hidden, f"{_NAME}: hidden").is_jax:
+        return on_jax(forward, locals())
     backend, head = checked(_NAME, hidden, weight, labels, bias, chunk_tokens)
     return chunked.forward_only(backend, head, options, chunk_tokens, return_entropy, False, negated=True)[:2]
 
@@ -39,6 +41,8 @@ def backward(
     needed: Sequence[bool] = (True, True, True),
 ) -> Gradients:
     """(dhidden, dweight, dbias). The incoming gradients are fp32, in the labels' shape, or None for zeros."""
+    if backend_of(hidden, f"{_NAME}: hidden").is_jax:
+        return on_jax(backward, locals())
     backend, head = checked(_NAME, hidden, weight, labels, bias, chunk_tokens)
     for name, incoming in (("dlog_probs", dlog_probs), ("dentropy", dentropy)):
         if incoming is not None:

@@ -12,11 +12,11 @@ from fusedops import _C, ops
 from fusedops.autograd import CrossEntropyFunction
 from fusedops.ops.loss_options import make_options
 from tests.support.accuracy import assert_results_accurate, assert_same_bits, assert_same_results, run
+from tests.support.array_cases import from_numpy, to_numpy
 from tests.support.losses import ALL_OPTIONS, CROSS_ENTROPY
 from tests.support.memory import recorded_allocations, recorded_launches
 from tests.support.ops import check, each_dtype, random_grads
 from tests.support.refusals import assert_refused
-from tests.test_arrays import from_numpy, to_numpy
 
 LOGGED = {"return_entropy": True, "return_predicted": True}
 

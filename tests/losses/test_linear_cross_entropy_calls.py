@@ -15,6 +15,7 @@ from fusedops.autograd.backend import DIRECT, DISPATCHED
 from fusedops.ops import head, linear_cross_entropy
 from fusedops.ops.loss_options import make_options
 from tests.support.accuracy import assert_results_accurate, assert_same_bits, assert_same_results, run
+from tests.support.array_cases import from_numpy, to_numpy
 from tests.support.compiler import INDUCTOR
 from tests.support.head import (
     LOSS,
@@ -30,7 +31,6 @@ from tests.support.head import (
 from tests.support.memory import recorded_allocations, recorded_launches
 from tests.support.ops import check, each_dtype
 from tests.support.refusals import assert_refused
-from tests.test_arrays import from_numpy, to_numpy
 
 
 def gradients_asked_for(launches):

@@ -10,10 +10,10 @@ import torch
 import fusedops
 from fusedops.ops import token_log_probs
 from tests.support.accuracy import assert_results_accurate, assert_same_results, assert_values, run
+from tests.support.array_cases import from_numpy, to_numpy
 from tests.support.head import LOG_PROBS, SIZES, named, placed, sample, trained_only, usual_sample
 from tests.support.memory import recorded_launches
 from tests.support.ops import check, each_dtype, random_grads
-from tests.test_arrays import from_numpy, to_numpy
 
 OPTIONS = {
     "plain": {},
