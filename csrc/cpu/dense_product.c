@@ -1,3 +1,4 @@
+#include "cpu/checks.h"
 #include "cpu/matrix.h"
 
 static bool dense_product_check(const dense_product_args *args, fo_error *error) {

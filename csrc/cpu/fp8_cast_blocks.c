@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "cpu/checks.h"
 #include "cpu/fp8_span.h"
 #include "cpu/matrix.h"
 

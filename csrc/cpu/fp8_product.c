@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "cpu/checks.h"
 #include "cpu/matrix.h"
 
 // An empty group's scale may be anything.
@@ -38,10 +39,7 @@ static void fp8_product_cpu(const fp8_product_args *args) {
 
 static bool fp8_weight_gradient_check(const fp8_weight_gradient_args *args, fo_error *error) {
   int64_t groups = args->dweight.shape[0], places = args->x.shape[1];
-  if (args->accumulate && args->dweight.dtype != FO_F32) {
-    return fo_refuse_type(error, "dweight has dtype %s but must be float32 to accumulate",
-                          args->dweight.dtype == FO_BF16 ? "bfloat16" : "float16");
-  }
+  if (!fo_check_accumulation(args->accumulate, &args->dweight, error)) return false;
   if (!fo_check_groups("dweight", &args->dweight, &args->offsets, error)) return false;
   if (args->rows < 0 || args->rows >= places + FO_FP8_RUN || places != fo_fp8_places(groups, args->rows)) {
     return fo_refuse(error, "x has %" PRId64 " places, which %" PRId64 " rows in %" PRId64 " groups do not make",

@@ -17,10 +17,6 @@ void fo_write_bytes(const fo_tensor *tensor, int64_t offset, int64_t stride, int
   for (int i = 0; i < count; i++) data[offset + i * stride] = bytes[i];
 }
 
-FO_VECTORISED void fo_scale_span(float factor, int count, float *values) {
-  for (int i = 0; i < count; i++) values[i] *= factor;
-}
-
 FO_VECTORISED uint32_t fo_span_amax_bits(int count, const float *values) {
   uint32_t bits = 0;
   for (int i = 0; i < count; i++) bits = fo_max_bits(bits, fo_magnitude_bits(values[i]));

@@ -9,9 +9,7 @@
 void fo_read_codes(const fo_tensor *codes, int format, int64_t offset, int64_t stride, int count, float *values);
 void fo_write_bytes(const fo_tensor *tensor, int64_t offset, int64_t stride, int count, const uint8_t *bytes);
 
-void fo_scale_span(float factor, int count, float *values);
 uint32_t fo_span_amax_bits(int count, const float *values);
-
 void fo_encode_span(int format, int count, const float *values, uint8_t *codes);
 
 // Columns `start` to `start + count` of one of a group's rows.

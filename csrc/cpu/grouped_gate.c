@@ -1,5 +1,6 @@
 #include <inttypes.h>
 
+#include "cpu/checks.h"
 #include "cpu/matrix.h"
 #include "cpu/span.h"
 
@@ -164,7 +165,7 @@ static void grouped_gate_backward_cpu(const grouped_gate_backward_args *args) {
       write_dpre(&pass, row, start, scale, &span);
       if (fo_given(&args->dscales)) write_dscales(&args->dscales, row, start, &span);
       if (fo_given(&args->scaled_hidden)) {
-        for (int i = 0; i < span.count; i++) span.hidden[i] *= scale;
+        fo_scale_span(scale, span.count, span.hidden);
         fo_write_row(&args->scaled_hidden, row, start, span.count, span.hidden);
       }
     }

@@ -1,3 +1,4 @@
+#include "cpu/checks.h"
 #include "cpu/matrix.h"
 #include "cpu/span.h"
 
@@ -5,26 +6,6 @@ static bool grouped_product_check(const grouped_product_args *args, fo_error *er
   return fo_check_groups("weight", &args->weight, &args->offsets, error) &&
          fo_check_same_rows(ROWS_OF(args, y, scatter), ROWS_OF(args, x, gather), error) &&
          CHECK_GEMM_SETTINGS(args, error);
-}
-
-bool fo_multiply_groups(const grouped_product_args *args) {
-  int64_t groups = args->weight.shape[0], rows = fo_indexed_rows(&args->x, &args->gather);
-  int64_t end = fo_grouped_rows(&args->offsets, groups, rows);
-  if (end < 0) {
-    fo_fill_rows(fo_all_rows(args->y), NAN);
-    return true;
-  }
-  if (args->zero_rest) fo_fill_rows((fo_rows){args->y, &args->scatter, end, rows - end}, 0.0f);
-  for (int64_t group = 0; group < groups; group++) {
-    fo_product product = {
-        .a = fo_group_rows(&args->x, &args->gather, &args->offsets, group),
-        .b = fo_all_rows(fo_group_part(&args->weight, group)),
-        .c = fo_group_rows(&args->y, &args->scatter, &args->offsets, group),
-        .bias = fo_group_part(&args->bias, group),
-    };
-    if (!fo_multiply(&product)) return false;
-  }
-  return true;
 }
 
 static void grouped_product_cpu(const grouped_product_args *args) {
@@ -35,11 +16,8 @@ static bool grouped_weight_gradient_check(const grouped_weight_gradient_args *ar
   if (fo_given(&args->dy_gather) && fo_given(&args->x_gather)) {
     return fo_refuse(error, "dy_gather and x_gather are both given, but only one may be");
   }
-  if (args->accumulate && args->dweight.dtype != FO_F32) {
-    return fo_refuse_type(error, "dweight has dtype %s but must be float32 to accumulate",
-                          args->dweight.dtype == FO_BF16 ? "bfloat16" : "float16");
-  }
-  return fo_check_groups("dweight", &args->dweight, &args->offsets, error) &&
+  return fo_check_accumulation(args->accumulate, &args->dweight, error) &&
+         fo_check_groups("dweight", &args->dweight, &args->offsets, error) &&
          fo_check_same_rows(ROWS_OF(args, dy, dy_gather), ROWS_OF(args, x, x_gather), error) &&
          fo_check_sum_dtype("dweight", &args->dweight, &args->x, error) && CHECK_GEMM_SETTINGS(args, error);
 }
@@ -68,19 +46,6 @@ static void grouped_weight_gradient_cpu(const grouped_weight_gradient_args *give
 static bool grouped_bias_gradient_check(const grouped_bias_gradient_args *args, fo_error *error) {
   return fo_check_groups("dbias", &args->dbias, &args->offsets, error) &&
          (!fo_given(&args->scales) || fo_check_same_rows("scales", &args->scales, ROWS_OF(args, dy, gather), error));
-}
-
-FO_VECTORISED void fo_sum_rows(const fo_rows *dy, const fo_tensor *scales, int64_t start, int count, float *sums) {
-  double totals[FO_SPAN] = {0};
-  float values[FO_SPAN];
-  for (int64_t i = 0; i < dy->count; i++) {
-    int64_t row = fo_row_of(dy, i);
-    if (row < 0) continue;
-    double scale = fo_given(scales) ? fo_load(scales, (dy->first + i) * scales->strides[0]) : 1.0f;
-    fo_read_row(&dy->matrix, row, start, count, values);
-    for (int j = 0; j < count; j++) totals[j] += scale * values[j];
-  }
-  for (int j = 0; j < count; j++) sums[j] = (float)totals[j];
 }
 
 static void grouped_bias_gradient_cpu(const grouped_bias_gradient_args *args) {

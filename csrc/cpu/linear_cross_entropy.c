@@ -3,8 +3,9 @@
 #include <inttypes.h>
 
 #include "blas.h"
-#include "cpu/fp8_span.h"
+#include "cpu/checks.h"
 #include "cpu/matrix.h"
+#include "cpu/span.h"
 #include "ops/cross_entropy_math.h"
 
 static bool check_contiguous(const char *name, const fo_tensor *tensor, int rank, fo_error *error) {
@@ -27,14 +28,10 @@ static bool check_size(const char *name, int64_t size, const char *unit, int64_t
   return size == wanted || fo_refuse(error, "%s has %" PRId64 " %s but must have %" PRId64, name, size, unit, wanted);
 }
 
-static bool check_int32(const char *name, const fo_tensor *tensor, fo_error *error) {
-  return tensor->dtype == FO_I32 || fo_refuse_type(error, "%s has dtype int64 but must be int32", name);
-}
-
 static bool check_gradient_dtype(const char *name, const fo_tensor *gradient, fo_dtype dtype, fo_error *error) {
   return !fo_given(gradient) || gradient->dtype == FO_F32 || gradient->dtype == dtype ||
          fo_refuse_type(error, "%s has dtype %s but must be float32, or have hidden's dtype where it is written once",
-                        name, gradient->dtype == FO_BF16 ? "bfloat16" : "float16");
+                        name, fo_float_name(gradient->dtype));
 }
 
 // The arguments that both kernels have.
@@ -64,8 +61,8 @@ static bool check_head(const head_arguments *args, bool kept, fo_error *error) {
   if (fo_given(&args->dhidden) && args->dhidden.dtype != args->hidden.dtype && !fo_given(&args->parts)) {
     return fo_refuse(error, "parts is needed for a dhidden of another dtype than hidden's");
   }
-  return fo_check_dlosses(&args->dlosses, tokens, error) && check_int32("order", &args->order, error) &&
-         check_int32("counts", &args->counts, error) &&
+  return fo_check_dlosses(&args->dlosses, tokens, error) && fo_check_int32("order", &args->order, error) &&
+         fo_check_int32("counts", &args->counts, error) &&
          check_size("counts", args->counts.shape[0], "items", chunks + 1, error) &&
          check_size("factors", args->factors.shape[1], "columns", padded, error) &&
          (!fo_given(&args->parts) || check_range("parts", args->parts.shape[0], "splits", 1, error)) &&

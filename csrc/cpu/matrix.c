@@ -1,8 +1,6 @@
 // Operands are widened to fp32 a block at a time, so the scratch memory is at most 4 MiB whatever the sizes.
 #include "cpu/matrix.h"
 
-#include <inttypes.h>
-
 #include "blas.h"
 #include "cpu/fp8_span.h"
 
@@ -49,10 +47,6 @@ static fo_block read_operand(const fo_rows *rows, int format, bool over_rows, in
                    : read_block(rows, format, start, depth, values);
 }
 
-FO_VECTORISED static void add_to(float *restrict to, int64_t count, const float *from) {
-  for (int64_t i = 0; i < count; i++) to[i] += from[i];
-}
-
 static void write_block(const fo_product *product, int64_t row, int64_t column, fo_block sums) {
   int count = (int)sums.columns;
   float bias[BLOCK], before[BLOCK];
@@ -66,10 +60,10 @@ static void write_block(const fo_product *product, int64_t row, int64_t column, 
       for (int side = 0; side < 2; side++) fo_scale_span(product->inverse_scales[side], count, values);
     }
     if (product->row_scales) fo_scale_span(product->row_scales[row + i], count, values);
-    if (fo_given(&product->bias)) add_to(values, count, bias);
+    if (fo_given(&product->bias)) fo_add_span(count, bias, values);
     if (product->accumulate) {
       fo_read_row(&product->c.matrix, to, column, count, before);
-      add_to(values, count, before);
+      fo_add_span(count, before, values);
     }
     fo_write_row(&product->c.matrix, to, column, count, values);
   }
@@ -93,13 +87,33 @@ bool fo_multiply(const fo_product *product) {
         fo_block a = read_operand(&product->a, product->a_format, product->over_rows, row, k, left);
         fo_block b = read_operand(&product->b, FO_E4M3, product->over_rows, column, k, right);
         done = fo_sgemm(a, transposed(b), (fo_block){k == 0 ? total : part, sums.rows, sums.columns, false});
-        if (done && k > 0) add_to(total, sums.rows * sums.columns, part);
+        if (done && k > 0) fo_add_span((int)(sums.rows * sums.columns), part, total);
       }
       if (done) write_block(product, row, column, sums);
     }
   }
   fo_return_scratch(scratch);
   return done;
+}
+
+bool fo_multiply_groups(const grouped_product_args *args) {
+  int64_t groups = args->weight.shape[0], rows = fo_indexed_rows(&args->x, &args->gather);
+  int64_t end = fo_grouped_rows(&args->offsets, groups, rows);
+  if (end < 0) {
+    fo_fill_rows(fo_all_rows(args->y), NAN);
+    return true;
+  }
+  if (args->zero_rest) fo_fill_rows((fo_rows){args->y, &args->scatter, end, rows - end}, 0.0f);
+  for (int64_t group = 0; group < groups; group++) {
+    fo_product product = {
+        .a = fo_group_rows(&args->x, &args->gather, &args->offsets, group),
+        .b = fo_all_rows(fo_group_part(&args->weight, group)),
+        .c = fo_group_rows(&args->y, &args->scatter, &args->offsets, group),
+        .bias = fo_group_part(&args->bias, group),
+    };
+    if (!fo_multiply(&product)) return false;
+  }
+  return true;
 }
 
 void fo_fill_rows(fo_rows rows, float value) {
@@ -114,35 +128,22 @@ void fo_fill_rows(fo_rows rows, float value) {
   }
 }
 
+FO_VECTORISED void fo_sum_rows(const fo_rows *dy, const fo_tensor *scales, int64_t start, int count, float *sums) {
+  double totals[FO_SPAN] = {0};
+  float values[FO_SPAN];
+  for (int64_t i = 0; i < dy->count; i++) {
+    int64_t row = fo_row_of(dy, i);
+    if (row < 0) continue;
+    double scale = fo_given(scales) ? fo_load(scales, (dy->first + i) * scales->strides[0]) : 1.0f;
+    fo_read_row(&dy->matrix, row, start, count, values);
+    for (int j = 0; j < count; j++) totals[j] += scale * values[j];
+  }
+  for (int j = 0; j < count; j++) sums[j] = (float)totals[j];
+}
+
 int64_t fo_grouped_rows(const fo_tensor *offsets, int64_t groups, int64_t rows) {
   for (int64_t group = 0; group < groups; group++) {
     if (!fo_group_is_sound(offsets, group, rows)) return -1;
   }
   return fo_group_end(offsets, groups - 1, rows);
-}
-
-bool fo_check_settings(int64_t tile_columns, int64_t cluster, int64_t band, fo_error *error) {
-  if (tile_columns != 0 && tile_columns != 128 && tile_columns != 256) {
-    return fo_refuse(error, "tile_columns is %" PRId64 " but must be 0, 128 or 256", tile_columns);
-  }
-  if (cluster < 0 || cluster > 2) return fo_refuse(error, "cluster is %" PRId64 " but must be 0, 1 or 2", cluster);
-  return (band >= 0 && band <= 1024) || fo_refuse(error, "band is %" PRId64 " but must be from 0 to 1024", band);
-}
-
-bool fo_check_groups(const char *name, const fo_tensor *grouped, const fo_tensor *offsets, fo_error *error) {
-  return fo_given(offsets) || grouped->shape[0] == 1 ||
-         fo_refuse(error, "%s has %" PRId64 " groups but there are no offsets", name, grouped->shape[0]);
-}
-
-bool fo_check_same_rows(const char *name, const fo_tensor *tensor, const char *other_name, const fo_tensor *other,
-                        fo_error *error) {
-  return tensor->shape[0] == other->shape[0] || fo_refuse(error, "%s has %" PRId64 " rows but %s has %" PRId64, name,
-                                                          tensor->shape[0], other_name, other->shape[0]);
-}
-
-bool fo_check_sum_dtype(const char *name, const fo_tensor *sum, const fo_tensor *x, fo_error *error) {
-  static const char *const names[FO_DTYPE_COUNT] = {[FO_F32] = "float32", [FO_BF16] = "bfloat16", [FO_F16] = "float16"};
-  return sum->dtype == x->dtype || sum->dtype == FO_F32 ||
-         fo_refuse_type(error, "%s has dtype %s but must be float32 or have x's dtype, %s", name, names[sum->dtype],
-                        names[x->dtype]);
 }

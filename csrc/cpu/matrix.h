@@ -1,4 +1,4 @@
-// What the CPU's matrix kernels share: the product itself, and the checks.
+// The product that the CPU's matrix kernels share, and the groups of rows that it takes.
 #pragma once
 
 #include "products.h"
@@ -47,17 +47,3 @@ void fo_sum_rows(const fo_rows *dy, const fo_tensor *scales, int64_t start, int 
 
 // The end of the last group, or -1 if the offsets are not sound.
 int64_t fo_grouped_rows(const fo_tensor *offsets, int64_t groups, int64_t rows);
-
-bool fo_check_settings(int64_t tile_columns, int64_t cluster, int64_t band, fo_error *error);
-#define CHECK_GEMM_SETTINGS(args, error) fo_check_settings((args)->tile_columns, (args)->cluster, (args)->band, error)
-
-// Without offsets, `grouped` must hold one group.
-bool fo_check_groups(const char *name, const fo_tensor *grouped, const fo_tensor *offsets, fo_error *error);
-bool fo_check_same_rows(const char *name, const fo_tensor *tensor, const char *other_name, const fo_tensor *other,
-                        fo_error *error);
-// A sum has its operands' dtype or is fp32.
-bool fo_check_sum_dtype(const char *name, const fo_tensor *sum, const fo_tensor *x, fo_error *error);
-
-// A name and a tensor, for fo_check_same_rows: the index if it is given, or else its matrix.
-#define ROWS_OF(args, matrix, index) \
-  fo_given(&(args)->index) ? #index : #matrix, fo_given(&(args)->index) ? &(args)->index : &(args)->matrix

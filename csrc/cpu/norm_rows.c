@@ -39,10 +39,6 @@ static void apply_weight(const fo_tensor *weight, float offset, fo_dtype dtype, 
   for (int i = 0; i < count; i++) values[i] *= scales[i];
 }
 
-static void add_span(int count, const float *terms, float *restrict values) {
-  for (int i = 0; i < count; i++) values[i] += terms[i];
-}
-
 static void narrow_sums(const double *wide, float *sums) {
   for (int s = 0; s < FO_NORM_MAX_SUMS; s++) sums[s] = (float)wide[s];
 }
@@ -53,7 +49,7 @@ static void store_sum(const fo_norm_forward *norm, int64_t row) {
     int count = fo_span_length(start, norm->x.shape[1]);
     fo_read_row(&norm->x, row, start, count, values);
     fo_read_row(&norm->residual, row, start, count, residual);
-    add_span(count, residual, values);
+    fo_add_span(count, residual, values);
     fo_write_row(&norm->sum, row, start, count, values);
   }
 }
@@ -86,7 +82,7 @@ static void forward_row(const fo_norm_math *math, const fo_norm_forward *norm, f
     }
     if (fo_norm_per_column(math->traits, &norm->bias)) {
       fo_read_vector(&norm->bias, start, count, biases);
-      add_span(count, biases, values);
+      fo_add_span(count, biases, values);
     }
     fo_write_row(&norm->y, row, start, count, values);
   }
@@ -112,7 +108,7 @@ static void add_column_gradients(const fo_norm_math *math, const fo_norm_backwar
     math->forward_values(factors, count, normed);
     for (int i = 0; i < count; i++) partials[start + i] += dy[i] * normed[i];
   }
-  if (fo_norm_per_column(math->traits, &norm->dbias)) add_span(count, dy, partials + fo_norm_bias_slot(norm, start));
+  if (fo_norm_per_column(math->traits, &norm->dbias)) fo_add_span(count, dy, partials + fo_norm_bias_slot(norm, start));
 }
 
 // `partials` is NULL when no parameter needs a gradient.
@@ -145,7 +141,7 @@ static void backward_row(const fo_norm_math *math, const fo_norm_backward *norm,
     math->backward_values(factors, count, x, g);
     if (fo_given(&norm->dsum)) {
       fo_read_row(&norm->dsum, row, start, count, x);
-      add_span(count, x, g);
+      fo_add_span(count, x, g);
     }
     fo_write_row(&norm->dx, row, start, count, g);
   }

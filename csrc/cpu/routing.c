@@ -2,11 +2,8 @@
 
 #include <inttypes.h>
 
+#include "cpu/checks.h"
 #include "cpu/span.h"
-
-static bool check_int32(const fo_tensor *tensor, const char *name, fo_error *error) {
-  return tensor->dtype != FO_I64 || fo_refuse_type(error, "%s has dtype int64 but must be int32", name);
-}
 
 static bool check_row_for_each_slot(const fo_tensor *rows, const char *name, const fo_tensor *row_of_slot,
                                     fo_error *error) {
@@ -23,9 +20,10 @@ static bool route_check(const route_args *args, fo_error *error) {
   }
   if (rows > INT32_MAX) return fo_refuse(error, "token_of_row has %" PRId64 " rows but must have under 2^31", rows);
   return check_row_for_each_slot(&args->token_of_row, "token_of_row", &args->row_of_slot, error) &&
-         check_int32(&args->offsets, "offsets", error) && check_int32(&args->token_of_row, "token_of_row", error) &&
-         check_int32(&args->slot_of_row, "slot_of_row", error) &&
-         check_int32(&args->row_of_slot, "row_of_slot", error) && check_int32(&args->partials, "partials", error);
+         fo_check_int32("offsets", &args->offsets, error) &&
+         fo_check_int32("token_of_row", &args->token_of_row, error) &&
+         fo_check_int32("slot_of_row", &args->slot_of_row, error) &&
+         fo_check_int32("row_of_slot", &args->row_of_slot, error) && fo_check_int32("partials", &args->partials, error);
 }
 
 static void route_cpu(const route_args *args) {
@@ -69,7 +67,7 @@ static void gather_rows_cpu(const gather_rows_args *args) {
         fo_fill_span(0.0f, count, values);
       } else {
         fo_read_row(&args->x, from, start, count, values);
-        for (int i = 0; i < count; i++) values[i] *= scale;
+        fo_scale_span(scale, count, values);
       }
       fo_write_row(&args->y, row, start, count, values);
     }
@@ -77,7 +75,7 @@ static void gather_rows_cpu(const gather_rows_args *args) {
 }
 
 static bool combine_rows_check(const combine_rows_args *args, fo_error *error) {
-  return check_int32(&args->row_of_slot, "row_of_slot", error) &&
+  return fo_check_int32("row_of_slot", &args->row_of_slot, error) &&
          check_row_for_each_slot(&args->y, "y", &args->row_of_slot, error);
 }
 
@@ -95,7 +93,7 @@ static void combine_span(const combine_rows_args *args, int64_t token, int64_t s
   if (fo_given(&args->addend)) {
     fo_round_span(args->y.dtype, count, sums);
     fo_read_row(&args->addend, token, start, count, values);
-    for (int i = 0; i < count; i++) sums[i] += values[i];
+    fo_add_span(count, values, sums);
   }
   fo_write_row(&args->out, token, start, count, sums);
 }
@@ -114,7 +112,7 @@ static bool routing_weight_gradient_check(const routing_weight_gradient_args *ar
   if (fo_given(&args->offsets) && (!fo_given(&args->partners) || args->offsets.shape[0] == 0)) {
     return fo_refuse(error, "offsets is given but partners has no rows");
   }
-  return check_int32(&args->row_of_slot, "row_of_slot", error);
+  return fo_check_int32("row_of_slot", &args->row_of_slot, error);
 }
 
 static float weight_gradient_of(const routing_weight_gradient_args *args, int64_t token, int32_t row) {

@@ -49,3 +49,11 @@ FO_VECTORISED void fo_round_span(fo_dtype dtype, int count, float *values) {
     for (int i = 0; i < count; i++) values[i] = fo_round(FO_F16, values[i]);
   }
 }
+
+FO_VECTORISED void fo_scale_span(float factor, int count, float *values) {
+  for (int i = 0; i < count; i++) values[i] *= factor;
+}
+
+FO_VECTORISED void fo_add_span(int count, const float *terms, float *restrict values) {
+  for (int i = 0; i < count; i++) values[i] += terms[i];
+}

@@ -1,0 +1,26 @@
+// What several kernels' `_check` functions ask. Each describes a fault in `error` and returns false.
+#pragma once
+
+#include "kernel.h"
+
+const char *fo_float_name(fo_dtype dtype);
+
+// An absent tensor passes.
+bool fo_check_int32(const char *name, const fo_tensor *indices, fo_error *error);
+
+bool fo_check_gemm_settings(int64_t tile_columns, int64_t cluster, int64_t band, fo_error *error);
+#define CHECK_GEMM_SETTINGS(args, error) \
+  fo_check_gemm_settings((args)->tile_columns, (args)->cluster, (args)->band, error)
+
+// Without offsets, `grouped` must hold one group.
+bool fo_check_groups(const char *name, const fo_tensor *grouped, const fo_tensor *offsets, fo_error *error);
+bool fo_check_same_rows(const char *name, const fo_tensor *tensor, const char *other_name, const fo_tensor *other,
+                        fo_error *error);
+// A sum has its operands' dtype or is fp32.
+bool fo_check_sum_dtype(const char *name, const fo_tensor *sum, const fo_tensor *x, fo_error *error);
+// Only an fp32 gradient can be added to.
+bool fo_check_accumulation(bool accumulate, const fo_tensor *dweight, fo_error *error);
+
+// A name and a tensor, for fo_check_same_rows: the index if it is given, or else its matrix.
+#define ROWS_OF(args, matrix, index) \
+  fo_given(&(args)->index) ? #index : #matrix, fo_given(&(args)->index) ? &(args)->index : &(args)->matrix
