@@ -9,6 +9,9 @@
 //   float <math>_backward_value(factors, float x, float g)         dx
 //   enum { <math>_forward_sums, <math>_backward_sums }             how many sums each pass keeps
 //
+// It also names its `<op>_traits`, and turns its arguments into the structs below, in `<op>_forward_problem` and
+// `<op>_backward_problem`.
+//
 // Backward recomputes the row's statistics, which is free while the row is in registers, so forward saves none.
 // With per-column weights, <math>_forward_value must also hold for the backward factors: it gives dweight.
 #pragma once
@@ -41,6 +44,23 @@ typedef struct {
   fo_tensor x, weight, dy, dsum, dx, dweight, dbias, partials;
   float eps, offset;
 } fo_norm_backward;
+
+// Defines `<op>_forward_problem` and `<op>_backward_problem`, for a norm with a weight, a bias and no option but eps.
+#define FO_PROBLEMS_WITH_BIAS(op)                                                                  \
+  static inline fo_norm_forward op##_forward_problem(const op##_forward_args *args) {              \
+    return (fo_norm_forward){                                                                      \
+        .x = args->x, .weight = args->weight, .bias = args->bias, .y = args->y, .eps = args->eps}; \
+  }                                                                                                \
+  static inline fo_norm_backward op##_backward_problem(const op##_backward_args *args) {           \
+    return (fo_norm_backward){.x = args->x,                                                        \
+                              .weight = args->weight,                                              \
+                              .dy = args->dy,                                                      \
+                              .dx = args->dx,                                                      \
+                              .dweight = args->dweight,                                            \
+                              .dbias = args->dbias,                                                \
+                              .partials = args->partials,                                          \
+                              .eps = args->eps};                                                   \
+  }
 
 typedef struct {
   float inverse_columns, eps;

@@ -1,6 +1,7 @@
-#include "common/groups.cuh"
+#include "ops/fp8_scales.h"
+
 #include "common/launch.cuh"
-#include "ops/fp8_cast.h"
+#include "common/packet.cuh"
 
 constexpr int THREADS = 1024;
 

@@ -24,20 +24,7 @@ FO_DECLARE(layer_norm_backward, LAYER_NORM_BACKWARD)
 
 enum { layer_norm_traits = FO_NORM_CENTERED | FO_NORM_BIASED };
 
-static inline fo_norm_forward layer_norm_forward_problem(const layer_norm_forward_args *args) {
-  return (fo_norm_forward){.x = args->x, .weight = args->weight, .bias = args->bias, .y = args->y, .eps = args->eps};
-}
-
-static inline fo_norm_backward layer_norm_backward_problem(const layer_norm_backward_args *args) {
-  return (fo_norm_backward){.x = args->x,
-                            .weight = args->weight,
-                            .dy = args->dy,
-                            .dx = args->dx,
-                            .dweight = args->dweight,
-                            .dbias = args->dbias,
-                            .partials = args->partials,
-                            .eps = args->eps};
-}
+FO_PROBLEMS_WITH_BIAS(layer_norm)
 
 // x arrives less its mean as fp32 summed it. Summing x again finds what that missed, which is all there is in a row
 // that is nearly constant.

@@ -1,10 +1,9 @@
-// cross_entropy.h's loss of logits = hidden weight^T + bias, rounded to T, which exist for one chunk of tokens at a
-// time.
+// cross_entropy.h's loss of logits = hidden weight^T + bias, rounded to T. The logits exist for only one chunk of
+// tokens at a time.
 //
 // The tokens that count are put first, so that ignored ones fill the last chunks and cost no products. For a chunk's
 // row r, the gradient of its logits is row_scales[r] * factors[r]. That leaves a kernel free to store exponentials
-// before their sum is known. The other arrays of a chunk are scratch memory, and a CPU kernel uses only `packed` of
-// them.
+// before their sum is known. A chunk's other arrays are scratch memory, of which the CPU uses only `packed`.
 #pragma once
 
 #include "ops/cross_entropy.h"
@@ -55,8 +54,7 @@ enum {
 FO_DECLARE(head_loss, HEAD_LOSS)
 
 // The gradients from the one chunk that `head_loss` kept, times dlosses / divisor.
-// Only dweight needs the values of `hidden`. It is not for fp16, in which a row of `hidden` times its scale could
-// underflow.
+// Only dweight needs the values of `hidden`. fp16 is refused: a row of `hidden` times its scale could underflow.
 #define HEAD_GRADIENTS_OF_KEPT(ARG)     \
   ARG(IN, hidden, "T", "tokens width")  \
   ARG(IN, weight, "T", "classes width") \

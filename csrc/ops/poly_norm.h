@@ -24,20 +24,7 @@ FO_DECLARE(poly_norm_backward, POLY_NORM_BACKWARD)
 
 enum { poly_norm_traits = FO_NORM_SCALARS };
 
-static inline fo_norm_forward poly_norm_forward_problem(const poly_norm_forward_args *args) {
-  return (fo_norm_forward){.x = args->x, .weight = args->weight, .bias = args->bias, .y = args->y, .eps = args->eps};
-}
-
-static inline fo_norm_backward poly_norm_backward_problem(const poly_norm_backward_args *args) {
-  return (fo_norm_backward){.x = args->x,
-                            .weight = args->weight,
-                            .dy = args->dy,
-                            .dx = args->dx,
-                            .dweight = args->dweight,
-                            .dbias = args->dbias,
-                            .partials = args->partials,
-                            .eps = args->eps};
-}
+FO_PROBLEMS_WITH_BIAS(poly_norm)
 
 // Index i stands for the power 3 - i throughout, as in the weight.
 enum { poly_forward_sums = 3, poly_backward_sums = 7 };
@@ -63,8 +50,8 @@ FO_INLINE float poly_forward_value(const float *factors, float x) {
   return ((factors[0] * x + factors[1]) * x + factors[2]) * x + factors[3];
 }
 
-// For the power p, with r its inverse RMS and S = sum(dy x^p):  dw = r S,  dx = p w r (dy x^(p-1) - x^(2p-1) r^2 S /
-// n).
+// For the power p, with r its inverse RMS and S = sum(dy x^p):
+//   dw = r S,  dx = p w r (dy x^(p-1) - x^(2p-1) r^2 S / columns)
 FO_INLINE void poly_backward_terms(float x, float dy, float *sums) {
   poly_forward_terms(x, sums);
   float square = x * x, cube = square * x;

@@ -55,6 +55,7 @@ FO_DECLARE(combine_rows, COMBINE_ROWS)
   ARG(OUT, dweights, "W", "tokens slots")
 FO_DECLARE(routing_weight_gradient, ROUTING_WEIGHT_GRADIENT)
 
+// As fo_offset, for a matrix with no folds.
 FO_INLINE int64_t slot_offset(const fo_tensor *matrix, int64_t token, int64_t slot) {
   return token * matrix->strides[0] + slot * matrix->strides[1];
 }

@@ -10,7 +10,8 @@
   ARG(INTEGER, rows, "", "")
 FO_DECLARE(split_offsets, SPLIT_OFFSETS)
 
-// The host refuses such counts. The others reach a GPU among the launch's parameters, so nothing waits for a copy.
+// The same for counts on the host, where bad ones are refused. They reach a GPU among the launch's parameters, so
+// nothing waits for a copy.
 #define HOST_SPLIT_OFFSETS(ARG)    \
   ARG(INTEGERS, m_splits, "", "")  \
   ARG(OUT, offsets, "i", "groups") \
