@@ -130,9 +130,7 @@ void fo_logit_rows_cuda(const fo_logit_rows *rows, const fo_gpu *gpu) {
   if (rows->count || read_twice) blocks = fo_min(blocks, gpu->multiprocessors * MOST_THREADS / (threads * block_rows));
 
   bool use_packets = !gpu->portable && logits.strides[1] == 1 && (!fo_given(&dlogits) || dlogits.strides[1] == 1);
-  auto kernel = logits.dtype == FO_BF16  ? choose_kernel<FO_BF16>(rows)
-                : logits.dtype == FO_F16 ? choose_kernel<FO_F16>(rows)
-                                         : choose_kernel<FO_F32>(rows);
+  auto kernel = FOR_DTYPE(choose_kernel, logits.dtype)(rows);
   launch_early(kernel, {blocks, dim3(threads, block_rows)}, gpu, *rows, fo_logit_map_of(&rows->settings), use_packets);
 }
 
@@ -149,7 +147,7 @@ void cross_entropy_backward_cuda(const cross_entropy_backward_args *args, const 
 template <class Value>
 static __device__ __forceinline__ Value sum_over_warp(Value value) {
 #pragma unroll
-  for (int distance = WARP / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(0xffffffffu, value, distance);
+  for (int distance = WARP / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
   return value;
 }
 

@@ -117,8 +117,7 @@ static __global__ void __launch_bounds__(CAST_THREADS, T == FO_F32 || FORMAT == 
 template <bool WHOLE, int FORMAT>
 static auto kernel_for(fo_dtype dtype) {
   if (dtype == FO_BYTE) return cast_tiles<FO_BYTE, WHOLE, FO_E4M3>;
-  return by_dtype(dtype, cast_tiles<FO_BF16, WHOLE, FORMAT>, cast_tiles<FO_F16, WHOLE, FORMAT>,
-                  cast_tiles<FO_F32, WHOLE, FORMAT>);
+  return FOR_DTYPE(cast_tiles, dtype, WHOLE, FORMAT);
 }
 
 static void launch_tiles(const fo_cast &cast, bool records, const fo_gpu *gpu) {

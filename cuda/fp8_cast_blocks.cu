@@ -74,7 +74,7 @@ static void launch_rounding(const fo_rounding &rounding, const fo_gpu *gpu) {
   rounding_job job = {
       rounding, tiling_of(rounding.from), !gpu->portable && in_pieces(values, PATCH),
       !gpu->portable && in_pieces(rounding.along_rows, PATCH) && in_pieces(rounding.along_columns, PATCH)};
-  auto kernel = by_dtype(values.dtype, round_tiles<FO_BF16>, round_tiles<FO_F16>, round_tiles<FO_F32>);
+  auto kernel = FOR_DTYPE(round_tiles, values.dtype);
   launch_early(kernel, {job.tiling.blocks, CAST_THREADS}, gpu, job);
 }
 
@@ -121,6 +121,6 @@ void fp8_quantize_blocks_cuda(const fp8_quantize_blocks_args *args, const fo_gpu
   fo_cast_rows from = fo_weight_to_cast(&values);
   bool whole = !gpu->portable && in_pieces(values, PATCH) && in_pieces(codes, PATCH);
   quantizing_job job = {from, codes, fo_as_one_group(&args->exponents), args->format, tiling_of(from), whole};
-  auto kernel = by_dtype(values.dtype, quantize_tiles<FO_BF16>, quantize_tiles<FO_F16>, quantize_tiles<FO_F32>);
+  auto kernel = FOR_DTYPE(quantize_tiles, values.dtype);
   launch_early(kernel, {job.tiling.blocks, CAST_THREADS}, gpu, job);
 }

@@ -1,7 +1,7 @@
 #include "ops/fp8_scales.h"
 
 #include "common/launch.cuh"
-#include "common/packet.cuh"
+#include "common/warp.cuh"
 
 constexpr int THREADS = 1024;
 

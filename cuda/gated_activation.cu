@@ -1,24 +1,12 @@
-#include "common/divider.cuh"
 #include "common/launch.cuh"
-#include "common/packet.cuh"
+#include "common/places.cuh"
 #include "ops/gated_activation.h"
 
 enum { THREADS = 128, PACKETS = 2 };
 
-// A thread takes PACKETS packets, a block apart, and the card schedules the blocks in address order.
-typedef struct {
-  uint32_t row, column;
-  bool inside;
-} place;
-
-static __device__ __forceinline__ place place_of(int p, const fo_tensor &matrix, const divider &row_packets) {
-  uint32_t row = (blockIdx.x * PACKETS + p) * THREADS + threadIdx.x, column = take_digit(&row, row_packets) * PACKET;
-  return {row, column, row < (uint32_t)matrix.shape[0]};
-}
-
 // Ones, where there is nothing to load.
 template <fo_dtype T>
-static __device__ __forceinline__ packet<T> load_at(const fo_tensor &matrix, place at) {
+static __device__ __forceinline__ packet<T> load_at(const fo_tensor &matrix, packet_place at) {
   packet<T> values;
 #pragma unroll
   for (uint32_t &word : values.word) word = T == FO_F32 ? 0x3f800000u : T == FO_BF16 ? 0x3f803f80u : 0x3c003c00u;
@@ -27,7 +15,7 @@ static __device__ __forceinline__ packet<T> load_at(const fo_tensor &matrix, pla
 }
 
 template <fo_dtype T>
-static __device__ __forceinline__ void store_at(const fo_tensor &matrix, place at, const float *values) {
+static __device__ __forceinline__ void store_at(const fo_tensor &matrix, packet_place at, const float *values) {
   if (at.inside && fo_given(&matrix)) {
     store_packet(matrix.data, fo_row_offset(&matrix, at.row) + at.column, pack<T>(values));
   }
@@ -49,11 +37,11 @@ static __device__ __forceinline__ void by_range(const packet<T> &gate, Compute c
 template <fo_dtype T, fo_activation ACTIVATION>
 static __global__ void gated_packets(const __grid_constant__ gated_activation_forward_args args, divider row_packets) {
   await_previous_kernel();
-  place at[PACKETS];
+  packet_place at[PACKETS];
   packet<T> gate[PACKETS], up[PACKETS];
 #pragma unroll
   for (int p = 0; p < PACKETS; p++) {
-    at[p] = place_of(p, args.gate, row_packets);
+    at[p] = place_of<THREADS, PACKETS>(p, args.gate, row_packets);
     gate[p] = load_at<T>(args.gate, at[p]), up[p] = load_at<T>(args.up, at[p]);
   }
 #pragma unroll
@@ -72,11 +60,11 @@ static __global__ void gated_packets(const __grid_constant__ gated_activation_fo
 template <fo_dtype T, fo_activation ACTIVATION>
 static __global__ void gated_packets(const __grid_constant__ gated_activation_backward_args args, divider row_packets) {
   await_previous_kernel();
-  place at[PACKETS];
+  packet_place at[PACKETS];
   packet<T> gate[PACKETS], up[PACKETS], dy[PACKETS];
 #pragma unroll
   for (int p = 0; p < PACKETS; p++) {
-    at[p] = place_of(p, args.gate, row_packets);
+    at[p] = place_of<THREADS, PACKETS>(p, args.gate, row_packets);
     gate[p] = load_at<T>(args.gate, at[p]), up[p] = load_at<T>(args.up, at[p]), dy[p] = load_at<T>(args.dy, at[p]);
   }
 #pragma unroll

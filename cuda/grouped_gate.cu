@@ -129,9 +129,7 @@ static void launch_pass(const Args &args, int64_t columns, bool others_in_packet
   int64_t parts = args.pre.shape[0] * fo_ceil_div(columns, FO_DSCALE_COLUMNS);
   // Few enough blocks that each can afford to check the offsets.
   unsigned blocks = (unsigned)fo_min(fo_ceil_div(parts, BLOCK_PARTS), 24 * gpu->multiprocessors);
-  auto kernel = args.pre.dtype == FO_BF16  ? gate_pass<FO_BF16, Args>
-                : args.pre.dtype == FO_F16 ? gate_pass<FO_F16, Args>
-                                           : gate_pass<FO_F32, Args>;
+  auto kernel = FOR_DTYPE(gate_pass, args.pre.dtype, Args);
   bool packets = others_in_packets && in_packets(args.pre, 2) && columns % PACKET == 0;
   launch_early(kernel, {blocks, THREADS}, gpu, args, columns, packets);
 }
@@ -148,7 +146,7 @@ void gate_pass_backward_cuda(const gate_pass_backward_args *args, const fo_gpu *
 
 void grouped_gate_forward_cuda(const grouped_gate_forward_args *args, const fo_gpu *gpu) {
   if (args->pre.shape[0] == 0 || args->pre.shape[1] == 0) return;
-  if (!gpu->portable && gpu->hopper && launch_on_hopper(*args, gpu)) return;
+  if (tries_hopper(gpu) && launch_on_hopper(*args, gpu)) return;
   for (int up = 0; up <= fo_given(&args->up_weight); up++) {
     grouped_product_args product = fo_pre_product(args, up);
     grouped_product_cuda(&product, gpu);
@@ -159,7 +157,7 @@ void grouped_gate_forward_cuda(const grouped_gate_forward_args *args, const fo_g
 
 void grouped_gate_backward_cuda(const grouped_gate_backward_args *args, const fo_gpu *gpu) {
   if (args->pre.shape[0] == 0 || args->pre.shape[1] == 0) return;
-  if (!gpu->portable && gpu->hopper && launch_on_hopper(*args, gpu)) return;
+  if (tries_hopper(gpu) && launch_on_hopper(*args, gpu)) return;
   grouped_product_args product = fo_dh_product(args);
   grouped_product_cuda(&product, gpu);
   launch_pass(*args, args->weight.shape[1], in_packets(args->dpre, 2) && in_packets(args->scaled_hidden, 2), gpu);

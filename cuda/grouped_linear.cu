@@ -6,13 +6,13 @@
 
 void grouped_product_cuda(const grouped_product_args *args, const fo_gpu *gpu) {
   if (args->y.shape[0] == 0 || args->y.shape[1] == 0) return;
-  if (!gpu->portable && gpu->hopper && launch_on_hopper(*args, gpu)) return;
+  if (tries_hopper(gpu) && launch_on_hopper(*args, gpu)) return;
   launch_portable(*args, gpu);
 }
 
 void grouped_weight_gradient_cuda(const grouped_weight_gradient_args *args, const fo_gpu *gpu) {
   if (args->dweight.shape[0] == 0 || args->dweight.shape[1] == 0 || args->dweight.shape[2] == 0) return;
-  if (!gpu->portable && gpu->hopper && launch_on_hopper(*args, gpu)) return;
+  if (tries_hopper(gpu) && launch_on_hopper(*args, gpu)) return;
   launch_portable(*args, gpu);
 }
 
@@ -88,11 +88,6 @@ static __global__ void __launch_bounds__(THREADS)
   fo_store(&args.dbias, fo_offset(&args.dbias, group, column), sound ? (float)total : NAN);
 }
 
-template <fo_dtype T>
-static auto kernel_for(const fo_tensor &dy) {
-  return in_packets(dy, 2) ? sum_group_rows<T, true> : sum_group_rows<T, false>;
-}
-
 void grouped_bias_gradient_cuda(const grouped_bias_gradient_args *args, const fo_gpu *gpu) {
   int64_t groups = args->dbias.shape[0], packets = fo_ceil_div(args->dbias.shape[1], PACKET);
   if (groups == 0 || packets == 0) return;
@@ -100,8 +95,7 @@ void grouped_bias_gradient_cuda(const grouped_bias_gradient_args *args, const fo
   int across = WARP;
   while (across > 2 && groups * fo_ceil_div(packets, across) < gpu->multiprocessors) across /= 2;
   unsigned strips = (unsigned)fo_ceil_div(packets, across);
-  auto kernel = args->dy.dtype == FO_BF16  ? kernel_for<FO_BF16>(args->dy)
-                : args->dy.dtype == FO_F16 ? kernel_for<FO_F16>(args->dy)
-                                           : kernel_for<FO_F32>(args->dy);
+  auto kernel = in_packets(args->dy, 2) ? FOR_DTYPE(sum_group_rows, args->dy.dtype, true)
+                                        : FOR_DTYPE(sum_group_rows, args->dy.dtype, false);
   launch_early(kernel, {(unsigned)groups * strips, THREADS}, gpu, *args, across, strips);
 }

@@ -5,10 +5,6 @@
 #include "loss/rows.h"
 #include "products.h"
 
-static bool tries_hopper(const fo_gpu *gpu) {
-  return gpu->hopper && !gpu->portable;
-}
-
 static void multiply_densely(const fo_head_chunk &chunk, dense_product_args product, const fo_gpu *gpu) {
   product.workspace = chunk.workspace, product.tf32 = chunk.tf32;
   dense_product_cuda(&product, gpu);

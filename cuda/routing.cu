@@ -7,7 +7,7 @@
 
 #include "common/divider.cuh"
 #include "common/launch.cuh"
-#include "common/packet.cuh"
+#include "common/warp.cuh"
 
 constexpr int MOST_THREADS = 512;
 constexpr int BATCH = 4, COUNT_BATCH = 16;  // the slots, and the other blocks' counts, that a lane loads at once
@@ -107,17 +107,12 @@ static __device__ __forceinline__ void sum_lower_experts(int experts, int32_t *t
   int32_t carried = 0;
   for (int first = 0; first < experts; first += WARP) {
     int expert = first + threadIdx.x;
-    int32_t own = expert < experts ? totals[expert] : 0, sum = own;
-#pragma unroll
-    for (unsigned distance = 1; distance < WARP; distance *= 2) {
-      int32_t lower = __shfl_up_sync(0xffffffffu, sum, distance);
-      if (threadIdx.x >= distance) sum += lower;
-    }
+    int32_t own = expert < experts ? totals[expert] : 0, sum = sum_through_lane(own, threadIdx.x);
     if (expert < experts) {
       totals[expert] = carried + sum;
       earlier[expert] += carried + sum - own;
     }
-    carried += __shfl_sync(0xffffffffu, sum, WARP - 1);
+    carried += __shfl_sync(ALL_LANES, sum, WARP - 1);
   }
 }
 
@@ -139,7 +134,7 @@ static __device__ __forceinline__ void place_run(const route_args &args, const s
 #pragma unroll
     for (int b = 0; b < BATCH; b++) {
       int32_t expert = experts[b];
-      unsigned peers = __match_any_sync(0xffffffffu, expert), rank = __popc(peers & ((1u << lane) - 1));
+      unsigned peers = __match_any_sync(ALL_LANES, expert), rank = __popc(peers & ((1u << lane) - 1));
       int32_t row = expert >= 0 ? starts[expert] + taken[expert] + rank : expert;
       __syncwarp();  // all have read the counter before its first lane moves it on
       if (expert >= 0 && rank == 0) taken[expert] += __popc(peers);

@@ -1,25 +1,13 @@
 // The passes that follow the routing: gathering rows, summing each token's, and the routing weights' gradient.
-#include "common/divider.cuh"
 #include "common/launch.cuh"
+#include "common/places.cuh"
 #include "common/row_sum.cuh"
 #include "ops/routing.h"
 
 enum { THREADS = 128, GATHERED_PACKETS = 4 };
 
-// A thread takes PACKETS packets of the result, a block apart.
-typedef struct {
-  uint32_t row, column;
-  bool inside;
-} result_place;
-
-template <int PACKETS>
-static __device__ __forceinline__ result_place result_place_of(int p, const fo_tensor &result, const divider &packets) {
-  uint32_t row = (blockIdx.x * PACKETS + p) * THREADS + threadIdx.x, column = take_digit(&row, packets) * PACKET;
-  return {row, column, row < (uint32_t)result.shape[0]};
-}
-
 // The result's dtype differs from the rows' only under autocast, which is not worth a template.
-static __device__ __forceinline__ void store_result(const fo_tensor &result, result_place at, const float *values) {
+static __device__ __forceinline__ void store_result(const fo_tensor &result, packet_place at, const float *values) {
   int64_t offset = at.row * result.strides[0] + at.column;
   if (result.dtype == FO_BF16) {
     store_packet(result.data, offset, pack<FO_BF16>(values));
@@ -44,20 +32,15 @@ static void launch_over(const fo_tensor &result, void (*kernel)(Args, divider), 
   launch_early(kernel, {blocks, THREADS}, gpu, args, divider_of(row_packets));
 }
 
-#define BY_DTYPE(dtype, kernel, ...)                                \
-  ((dtype) == FO_BF16  ? kernel<FO_BF16 __VA_OPT__(, ) __VA_ARGS__> \
-   : (dtype) == FO_F16 ? kernel<FO_F16 __VA_OPT__(, ) __VA_ARGS__>  \
-                       : kernel<FO_F32 __VA_OPT__(, ) __VA_ARGS__>)
-
 template <fo_dtype T>
 static __global__ void gather_packets(const __grid_constant__ gather_rows_args args, divider row_packets) {
   await_previous_kernel();
-  result_place at[GATHERED_PACKETS];
+  packet_place at[GATHERED_PACKETS];
   int64_t from[GATHERED_PACKETS];
   packet<T> loaded[GATHERED_PACKETS] = {};
 #pragma unroll
   for (int p = 0; p < GATHERED_PACKETS; p++) {
-    at[p] = result_place_of<GATHERED_PACKETS>(p, args.y, row_packets);
+    at[p] = place_of<THREADS, GATHERED_PACKETS>(p, args.y, row_packets);
     from[p] = at[p].inside ? fo_indexed_row(&args.x, &args.gather, at[p].row) : -1;
   }
 #pragma unroll
@@ -86,7 +69,7 @@ void gather_rows_cuda(const gather_rows_args *args, const fo_gpu *gpu) {
   int64_t count = args->y.shape[0] * args->y.shape[1];
   if (count == 0) return;
   if (takes_packets(args->x, args->y, gpu)) {
-    launch_over(args->y, BY_DTYPE(args->x.dtype, gather_packets), GATHERED_PACKETS, *args, gpu);
+    launch_over(args->y, FOR_DTYPE(gather_packets, args->x.dtype), GATHERED_PACKETS, *args, gpu);
   } else {
     gather_portable<<<looping_blocks(count, THREADS), THREADS, 0, stream_of(gpu)>>>(*args);
   }
@@ -95,7 +78,7 @@ void gather_rows_cuda(const gather_rows_args *args, const fo_gpu *gpu) {
 // Adds SLOTS slots from `first` on to each packet's sums. All their rows are on their way before any is used.
 // Indices and scales are read even where they are not wanted, from a safe place: branches would make them queue.
 template <fo_dtype T, int SLOTS, int PACKETS>
-static __device__ __forceinline__ void add_slots(const combine_rows_args &args, const result_place *at, uint32_t first,
+static __device__ __forceinline__ void add_slots(const combine_rows_args &args, const packet_place *at, uint32_t first,
                                                  float (*sums)[PACKET]) {
   uint32_t slots = (uint32_t)args.row_of_slot.shape[1];
   int32_t row[PACKETS * SLOTS];
@@ -126,10 +109,10 @@ static __device__ __forceinline__ void add_slots(const combine_rows_args &args, 
 template <fo_dtype T, int SLOTS, int PACKETS>
 static __global__ void combine_packets(const __grid_constant__ combine_rows_args args, divider row_packets) {
   await_previous_kernel();
-  result_place at[PACKETS];
+  packet_place at[PACKETS];
   float sums[PACKETS][PACKET] = {};
 #pragma unroll
-  for (int p = 0; p < PACKETS; p++) at[p] = result_place_of<PACKETS>(p, args.out, row_packets);
+  for (int p = 0; p < PACKETS; p++) at[p] = place_of<THREADS, PACKETS>(p, args.out, row_packets);
 #pragma unroll 1
   for (uint32_t first = 0; first < (uint32_t)args.row_of_slot.shape[1]; first += SLOTS) {
     add_slots<T, SLOTS, PACKETS>(args, at, first, sums);
@@ -166,7 +149,7 @@ static __global__ void combine_portable(const __grid_constant__ combine_rows_arg
 
 template <int SLOTS, int PACKETS>
 static void launch_combine(const combine_rows_args &args, const fo_gpu *gpu) {
-  launch_over(args.out, BY_DTYPE(args.y.dtype, combine_packets, SLOTS, PACKETS), PACKETS, args, gpu);
+  launch_over(args.out, FOR_DTYPE(combine_packets, args.y.dtype, SLOTS, PACKETS), PACKETS, args, gpu);
 }
 
 void combine_rows_cuda(const combine_rows_args *args, const fo_gpu *gpu) {
@@ -234,6 +217,6 @@ void routing_weight_gradient_cuda(const routing_weight_gradient_args *args, cons
   unsigned lanes = fo_given(&args->x) ? WARP : 1;
   while (lanes < WARP && 4 * lanes < args->dscales.shape[1]) lanes *= 2;
   bool packets = !gpu->portable && fo_given(&args->x) && in_packets(args->x, 2) && in_packets(args->partners, 2);
-  auto kernel = packets ? BY_DTYPE(args->partners.dtype, sum_weight_gradients) : sum_weight_gradients<FO_ABSENT>;
+  auto kernel = packets ? FOR_DTYPE(sum_weight_gradients, args->partners.dtype) : sum_weight_gradients<FO_ABSENT>;
   launch_early(kernel, {looping_blocks(count * lanes, THREADS), dim3(lanes, THREADS / lanes)}, gpu, *args);
 }

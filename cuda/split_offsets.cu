@@ -1,7 +1,7 @@
 #include "ops/split_offsets.h"
 
-#include "common/groups.cuh"
 #include "common/launch.cuh"
+#include "common/warp.cuh"
 
 // One warp, each of whose lanes has a run of the groups.
 static __global__ void __launch_bounds__(WARP) add_up_splits(const __grid_constant__ split_offsets_args args) {
@@ -9,12 +9,7 @@ static __global__ void __launch_bounds__(WARP) add_up_splits(const __grid_consta
   int64_t groups = args.offsets.shape[0], run = fo_ceil_div(groups, WARP), own = 0;
   int64_t first = threadIdx.x * run, last = fo_min(first + run, groups);
   for (int64_t group = first; group < last; group++) own += fo_load_split(&args, group);
-  int64_t through = own;
-#pragma unroll
-  for (unsigned distance = 1; distance < WARP; distance *= 2) {
-    int64_t below = __shfl_up_sync(ALL_LANES, through, distance);
-    if (threadIdx.x >= distance) through += below;
-  }
+  int64_t through = sum_through_lane(own, threadIdx.x);
   bool sound = __shfl_sync(ALL_LANES, through, WARP - 1) == args.rows;
   int64_t end = through - own;
   for (int64_t group = first; group < last; group++) {

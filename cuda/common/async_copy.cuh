@@ -7,9 +7,9 @@ static __device__ __forceinline__ uint32_t shared_address(const void *pointer) {
   return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
-// Sixteen bytes, or sixteen zeros without touching `from`.
-static __device__ __forceinline__ void copy_async(uint32_t to, const void *from, bool wanted = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0) : "memory");
+// Copies the first `bytes` of sixteen, and makes the others zeros without reading them.
+static __device__ __forceinline__ void copy_async(uint32_t to, const void *from, int bytes = 16) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
 static __device__ __forceinline__ void load_shared(uint32_t from, uint32_t *word) {

@@ -4,8 +4,6 @@
 #include "common/packet.cuh"
 #include "ops/grouped_linear.h"
 
-#define ALL_LANES 0xffffffffu
-
 // The end of the last group, or -1 if the offsets are not sound.
 static __device__ __forceinline__ int64_t grouped_rows(const fo_tensor &offsets, int64_t rows) {
   if (!fo_given(&offsets)) return rows;
@@ -33,12 +31,7 @@ static __device__ __forceinline__ group_rows find_row_tile(const fo_tensor &offs
   int lane = threadIdx.x % WARP, own = 0;
 #pragma unroll 1
   for (int64_t i = 0; i < run; i++) own += tiles_of(lane * run + i);
-  int through = own;
-#pragma unroll
-  for (int distance = 1; distance < WARP; distance *= 2) {
-    int below = __shfl_up_sync(ALL_LANES, through, distance);
-    if (lane >= distance) through += below;
-  }
+  int through = sum_through_lane(own, lane);
   int owner = __popc(__ballot_sync(ALL_LANES, through <= tile));
   if (owner == WARP) return {groups, rows, rows};
 

@@ -1,3 +1,4 @@
+// How kernels are chosen and started.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -8,8 +9,15 @@ static inline cudaStream_t stream_of(const fo_gpu *gpu) {
   return (cudaStream_t)gpu->stream;
 }
 
-#define FOR_DTYPE(kernel, dtype) \
-  ((dtype) == FO_BF16 ? kernel<FO_BF16> : (dtype) == FO_F16 ? kernel<FO_F16> : kernel<FO_F32>)
+static inline bool tries_hopper(const fo_gpu *gpu) {
+  return gpu->hopper && !gpu->portable;
+}
+
+// The instance of `kernel` for a float dtype that is known only at run time. Further template arguments may follow.
+#define FOR_DTYPE(kernel, dtype, ...)                               \
+  ((dtype) == FO_BF16  ? kernel<FO_BF16 __VA_OPT__(, ) __VA_ARGS__> \
+   : (dtype) == FO_F16 ? kernel<FO_F16 __VA_OPT__(, ) __VA_ARGS__>  \
+                       : kernel<FO_F32 __VA_OPT__(, ) __VA_ARGS__>)
 
 // For kernels that loop over their work by the size of the grid.
 static inline unsigned looping_blocks(int64_t items, int threads) {
@@ -34,8 +42,8 @@ typedef struct {
 template <class... Parameters, class... Arguments>
 static inline void launch_early(void (*kernel)(Parameters...), launch_shape shape, const fo_gpu *gpu,
                                 const Arguments &...arguments) {
-  // Past 48 KiB a kernel needs leave on each device. It gets all there is, or two threads could undo each other's;
-  // so such a kernel has no static shared memory.
+  // Past 48 KiB of shared memory, a kernel's limit must be raised on each device. It is raised to all there is, so that
+  // one thread cannot lower what another just set. Such a kernel can therefore have no static shared memory.
   if (shape.shared_bytes > 40 << 10) {
     cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu->shared_bytes);
   }

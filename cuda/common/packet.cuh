@@ -1,9 +1,10 @@
 // A packet is eight neighbouring elements, moved with 16-byte accesses and kept in registers as they were stored.
 #pragma once
 
+#include "common/warp.cuh"
 #include "kernel.h"
 
-enum { PACKET = 8, WARP = 32 };
+enum { PACKET = 8 };
 
 template <fo_dtype T>
 struct packet {

@@ -20,7 +20,7 @@ static __device__ __forceinline__ void sum_over_lanes(float *values, int lanes) 
   for (int distance = WARP / 2; distance > 0; distance /= 2) {
     if (distance >= lanes) continue;
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) values[i] += __shfl_xor_sync(0xffffffffu, values[i], distance);
+    for (int i = 0; i < COUNT; i++) values[i] += __shfl_xor_sync(ALL_LANES, values[i], distance);
   }
 }
 
@@ -36,7 +36,7 @@ static __device__ __forceinline__ float spread_sums(float *values) {
 #pragma unroll
     for (int i = 0; i < COUNT / 2; i++) {
       float kept = upper ? values[i + COUNT / 2] : values[i], sent = upper ? values[i] : values[i + COUNT / 2];
-      values[i] = kept + __shfl_xor_sync(0xffffffffu, sent, DISTANCE);
+      values[i] = kept + __shfl_xor_sync(ALL_LANES, sent, DISTANCE);
     }
     return spread_sums<COUNT / 2, DISTANCE / 2>(values);
   }
@@ -63,5 +63,5 @@ static __device__ __forceinline__ void sum_over_row(float *values, row_sum_buffe
   for (unsigned warp = lane % RUN; warp < warps; warp += RUN) total += by_warp[warp];
   sum_over_lanes<1>(&total, min(warps, RUN));
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) values[i] = __shfl_sync(0xffffffffu, total, i * RUN);
+  for (int i = 0; i < COUNT; i++) values[i] = __shfl_sync(ALL_LANES, total, i * RUN);
 }

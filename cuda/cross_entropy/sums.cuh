@@ -19,7 +19,7 @@ static __device__ __forceinline__ Value choose_over_row(Value value, Value *by_w
   auto over_lanes = [&](unsigned lanes) {
 #pragma unroll
     for (unsigned distance = WARP / 2; distance > 0; distance /= 2) {
-      if (distance < lanes) value = choose(value, __shfl_xor_sync(0xffffffffu, value, distance));
+      if (distance < lanes) value = choose(value, __shfl_xor_sync(ALL_LANES, value, distance));
     }
   };
   over_lanes(blockDim.x);

@@ -1,6 +1,5 @@
 // How the blockDim.x threads of a row divide it. Its aligned middle goes in packets. What lies before and after, and
-// the packet that holds the label, go as loose elements, so that the packets' code tests for neither an end nor a
-// label.
+// the packet that holds the label, go as loose elements, so the packets' code tests for neither an end nor a label.
 #pragma once
 
 #include "common/packet.cuh"

@@ -86,8 +86,3 @@ static inline bool in_pieces(const fo_tensor &tensor, int count) {
   return tensor.strides[2] == 1 && tensor.shape[2] % count == 0 && (uintptr_t)tensor.data % bytes == 0 &&
          tensor.strides[1] * item % bytes == 0 && groups_are_aligned(tensor, bytes);
 }
-
-template <class Kernel>
-static inline Kernel by_dtype(fo_dtype dtype, Kernel bf16, Kernel f16, Kernel f32) {
-  return dtype == FO_BF16 ? bf16 : dtype == FO_F16 ? f16 : f32;
-}

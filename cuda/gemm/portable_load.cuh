@@ -96,7 +96,8 @@ struct stage_loader {
     if (aligned) {
 #pragma unroll
       for (int i = 0; i < chunks; i++) {
-        copy_async_part(to + i * line_step * layout::pitch, data + line_offset[i], present[i] ? count * item : 0);
+        copy_async(shared_address(to + i * line_step * layout::pitch), data + line_offset[i],
+                   present[i] ? count * item : 0);
       }
     } else {
       uint4 values[chunks];

@@ -4,12 +4,6 @@
 #include "common/async_copy.cuh"
 #include "dtype.h"
 
-// Copies the first `bytes` of sixteen, and makes the others zeros without reading them.
-static __device__ __forceinline__ void copy_async_part(void *to, const void *from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
-               : "memory");
-}
-
 static __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

@@ -4,7 +4,7 @@
 #include "common/runs.cuh"
 #include "loss/rows.h"
 
-enum { PREPARING_THREADS = 256, PREPARING_WARPS = PREPARING_THREADS / (int)WARP };
+enum { PREPARING_THREADS = 256, PREPARING_WARPS = PREPARING_THREADS / WARP, FINISHING_THREADS = WARP * WARP };
 
 typedef struct {
   fo_head_chunk chunk;
@@ -43,7 +43,7 @@ static __global__ void __launch_bounds__(PREPARING_THREADS)
   bool known = label >= 0 && label < chunk.weight.shape[0];
   float logit = 0.0f, hidden[PACKET], weight[PACKET], slope;
 #pragma unroll 4
-  for (int64_t column = threadIdx.x * PACKET; known && column < width; column += (int)WARP * PACKET) {
+  for (int64_t column = threadIdx.x * PACKET; known && column < width; column += WARP * PACKET) {
     int count = (int)fo_min(PACKET, width - column);
     load_run<FO_BF16>(chunk.packed, {row, column, count, whole}, hidden);
     load_run<FO_BF16>(chunk.weight, {label, column, count, whole}, weight);
@@ -80,7 +80,7 @@ static __device__ __forceinline__ bool finish_row(const exponentials_job &job, i
 }
 
 // A block is 32 rows across, and its 32 warps share each row's sums.
-static __global__ void __launch_bounds__(WARP *WARP) finish_rows(const __grid_constant__ exponentials_job job) {
+static __global__ void __launch_bounds__(FINISHING_THREADS) finish_rows(const __grid_constant__ exponentials_job job) {
   __shared__ float by_warp[WARP][WARP];
   await_previous_kernel();
   int64_t row = (int64_t)blockIdx.x * WARP + threadIdx.x,

@@ -8,12 +8,12 @@ enum { THREADS = 256, ORDERING_THREADS = WARP * WARP };
 // How many threads of the block before this one are `flagged`, and how many in all.
 static __device__ __forceinline__ int flagged_before(bool flagged, int *by_warp, int *total) {
   int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-  uint32_t flags = __ballot_sync(~0u, flagged);
+  uint32_t flags = __ballot_sync(ALL_LANES, flagged);
   __syncthreads();  // the last call's readers are done
   if (lane == 0) by_warp[warp] = __popc(flags);
   __syncthreads();
-  *total = __reduce_add_sync(~0u, by_warp[lane]);
-  return __reduce_add_sync(~0u, lane < warp ? by_warp[lane] : 0) + __popc(flags & ((1u << lane) - 1));
+  *total = __reduce_add_sync(ALL_LANES, by_warp[lane]);
+  return __reduce_add_sync(ALL_LANES, lane < warp ? by_warp[lane] : 0) + __popc(flags & ((1u << lane) - 1));
 }
 
 static __global__ void __launch_bounds__(ORDERING_THREADS)

@@ -31,12 +31,14 @@ constexpr int resident_blocks(int row_registers) {
 }
 
 template <class Math, fo_dtype T, int PACKETS>
-constexpr int forward_registers = PACKETS *packet<T>::words *(Math::traits &FO_NORM_RESIDUAL ? 2 : 1) +
-                                  (Math::traits & FO_NORM_BIASED ? PACKET : 0);
+constexpr int forward_registers() {
+  int rows = (Math::traits & FO_NORM_RESIDUAL) ? 2 : 1, for_bias = (Math::traits & FO_NORM_BIASED) ? PACKET : 0;
+  return rows * PACKETS * packet<T>::words + for_bias;
+}
 
 template <class Math, fo_dtype T, fo_dtype Y, int PACKETS>
 static __global__
-__launch_bounds__(NORM_MAX_THREADS, resident_blocks(forward_registers<Math, T, PACKETS>)) void norm_forward(
+__launch_bounds__(NORM_MAX_THREADS, resident_blocks(forward_registers<Math, T, PACKETS>())) void norm_forward(
     const __grid_constant__ fo_norm_forward norm) {
   __shared__ row_sum_buffers buffers;
   await_previous_kernel();

@@ -1,6 +1,6 @@
 // The second step of a norm's parameter gradients: adds up the blocks' partial sums, in a fixed order.
 #include "common/launch.cuh"
-#include "common/packet.cuh"
+#include "common/warp.cuh"
 #include "norm/partials.h"
 
 enum { THREADS = 1024 };

@@ -61,8 +61,7 @@ struct rotation_in_fp32 {
   }
 };
 
-// The same where everything has one 16-bit dtype. Its paired instructions round each product and sum just as eager
-// does.
+// The same where everything has one 16-bit dtype. Its paired instructions round each product and sum as eager does.
 template <fo_dtype T, bool INTERLEAVED>
 struct rotation_in_pairs {
   using pair = std::conditional_t<T == FO_BF16, __nv_bfloat162, __half2>;

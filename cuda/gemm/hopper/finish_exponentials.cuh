@@ -47,7 +47,7 @@ DEVICE void exponentiate_tile(const gemm_problem &problem, const gemm_tile &tile
 #pragma unroll
     for (int distance = lanes / 2; distance > 0; distance /= 2) {
 #pragma unroll
-      for (float &total : totals) total += __shfl_xor_sync(~0u, total, distance);
+      for (float &total : totals) total += __shfl_xor_sync(ALL_LANES, total, distance);
     }
     if (inside && own_part < parts && own_part * FO_SUM_COLUMNS < room) {
       sums[at.row] = own_part ? totals[parts - 1] : totals[0];

@@ -113,7 +113,7 @@ struct gate_backward_rows {
 #pragma unroll
     for (int distance = lanes_a_part / 2; distance > 0; distance /= 2) {
 #pragma unroll
-      for (gate_gradient_packets<T> &each : found) each.dscale += __shfl_xor_sync(~0u, each.dscale, distance);
+      for (gate_gradient_packets<T> &each : found) each.dscale += __shfl_xor_sync(ALL_LANES, each.dscale, distance);
     }
     // All of a part's lanes have the sums, and each of its first stores one row's.
     int own = threadIdx.x % lanes_a_part, part = (tile.first_column + at.column) / FO_DSCALE_COLUMNS;

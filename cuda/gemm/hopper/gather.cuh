@@ -31,10 +31,10 @@ struct row_gatherer {
       offsets[i] = fetched[i] < problem.gathered_rows ? fetched[i] * problem.gathered_pitch : OUTSIDE;
       largest = max(largest, offsets[i]);
     }
-    all_inside = __all_sync(~0u, largest != OUTSIDE);
+    all_inside = __all_sync(ALL_LANES, largest != OUTSIDE);
 #pragma unroll
     for (int row = 0; row < rows; row += rows_a_copy) {
-      source[row / rows_a_copy] = __shfl_sync(~0u, offsets[row / WARP], row % WARP + lane_id() / lanes_a_row);
+      source[row / rows_a_copy] = __shfl_sync(ALL_LANES, offsets[row / WARP], row % WARP + lane_id() / lanes_a_row);
     }
   }
 

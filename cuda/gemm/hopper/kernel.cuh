@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/launch.cuh"
+#include "gemm/hopper/operands.h"
 #include "gemm/hopper/plan.h"
 
 #if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)

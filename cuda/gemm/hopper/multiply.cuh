@@ -14,7 +14,7 @@ DEVICE void clear_past_end(char (*boxes)[BOX_BYTES], int depth) {
     *(uint4 *)(boxes[box] + row * 128 + thread % 8 * 16) = {};
   }
   fence_for_tensor_cores();
-  asm volatile("bar.sync 1, %0;" ::"n"((int)WARP * MULTIPLYING_WARPS) : "memory");
+  asm volatile("bar.sync 1, %0;" ::"n"(WARP * MULTIPLYING_WARPS) : "memory");
 }
 
 template <int TILE>

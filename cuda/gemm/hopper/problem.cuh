@@ -89,22 +89,22 @@ typedef struct alignas(16) {
   int rows;  // inside the result; 0 where a block only keeps step with its cluster, and -1 when there are no more tiles
   int first_row, first_column, group;
   int first_k, depth;
-  int unsound;  // the offsets are, and so the result is NaN
-  int shares_right;
+  int unsound;       // the offsets are bad, so the result is NaN
+  int shares_right;  // the cluster's other tile has the same columns, so each block loads half of them for both
 } gemm_tile;
 
 // A ring of operand stages from the loader to the multipliers, then one finished tile from them to the finishers.
 template <int TILE>
 struct gemm_shared {
   static constexpr int stages = TILE == 256 ? 3 : 5, boxes = (TILE_ROWS + TILE) / BOX;
-  // No loader is more tiles ahead of a warp in its cluster than there are stages, and three.
+  // A loader is at most `stages` + 3 tiles ahead of any warp in its cluster.
   static constexpr int tiles_ahead = 16;
 
   char stage[stages][boxes][BOX_BYTES];
   char result[TILE * (2 * TILE_ROWS + 16)];  // either way round, with 16 bytes after each row against bank conflicts
   gemm_tile tiles[tiles_ahead];
   uint64_t stage_full[stages], stage_free[stages], result_full, result_free, mail_full[tiles_ahead];
-  uint32_t mail[tiles_ahead];
+  uint32_t mail[tiles_ahead];  // claimed turns, on their way to the cluster's other loading warps; see `next_turn`
 };
 
 typedef struct {

@@ -89,7 +89,7 @@ DEVICE bool elected() {
 
 // Tells the compiler that all lanes hold the same value.
 DEVICE int uniform(int value) {
-  return __shfl_sync(~0u, value, 0);
+  return __shfl_sync(ALL_LANES, value, 0);
 }
 
 // What lies outside the map arrives as zeros. With TO_BOTH, it lands in both blocks of the cluster.
@@ -110,7 +110,7 @@ DEVICE void load_box(uint32_t to, const CUtensorMap *map, int inner, int outer, 
 
 // A shuffle that moves nothing. The compiler would otherwise add up the address's terms again at every use.
 DEVICE char *kept_whole(const char *address) {
-  return (char *)__cvta_global_to_generic(__shfl_sync(~0u, (uint64_t)address, threadIdx.x));
+  return (char *)__cvta_global_to_generic(__shfl_sync(ALL_LANES, (uint64_t)address, threadIdx.x));
 }
 
 // As `copy_async`, and brings the next 128 bytes of the row into L2.

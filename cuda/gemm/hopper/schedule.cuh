@@ -35,12 +35,8 @@ DEVICE void slide_window(const gemm_problem &problem, int first_group, uint32_t 
   int begin = schedule->sound && (real || rest) ? (int)fo_group_end(&problem.offsets, group - 1, problem.rows) : 0;
   int end = schedule->sound && real ? (int)fo_group_end(&problem.offsets, group, problem.rows) : 0;
   if (rest) end = schedule->sound ? problem.rows : problem.out_rows;
-  uint32_t own = real || rest ? turns_of<OVER_ROWS>(problem, end - begin) : 0, running = own;
-#pragma unroll
-  for (int distance = 1; distance < WARP; distance *= 2) {
-    uint32_t before = __shfl_up_sync(~0u, running, distance);
-    if (lane >= distance) running += before;
-  }
+  uint32_t own = real || rest ? turns_of<OVER_ROWS>(problem, end - begin) : 0;
+  uint32_t running = sum_through_lane(own, lane);
   schedule->first_group = first_group;
   schedule->begin = begin, schedule->end = end;
   schedule->end_turn = first_turn + running, schedule->first_turn = schedule->end_turn - own;
@@ -60,7 +56,7 @@ DEVICE tile_schedule start_schedule(const gemm_problem &problem) {
       turns += turns_of<OVER_ROWS>(problem, problem.rows - (int)end);
     }
   }
-  tile_schedule schedule = {(bool)__all_sync(~0u, sound), __reduce_add_sync(~0u, turns)};
+  tile_schedule schedule = {(bool)__all_sync(ALL_LANES, sound), __reduce_add_sync(ALL_LANES, turns)};
   if (OVER_ROWS && !schedule.sound) schedule.turns = turns_of<OVER_ROWS>(problem, problem.out_rows);
   slide_window<OVER_ROWS>(problem, 0, 0, &schedule);
   return schedule;
@@ -71,13 +67,13 @@ template <int TILE, bool OVER_ROWS>
 DEVICE gemm_tile tile_of_turn(const gemm_problem &problem, uint32_t turn, int rank, tile_schedule *schedule) {
   if (turn >= schedule->turns) return {.rows = -1};
   uint32_t later;
-  while (!(later = __ballot_sync(~0u, turn < schedule->end_turn))) {
-    slide_window<OVER_ROWS>(problem, schedule->first_group + WARP, __shfl_sync(~0u, schedule->end_turn, WARP - 1),
+  while (!(later = __ballot_sync(ALL_LANES, turn < schedule->end_turn))) {
+    slide_window<OVER_ROWS>(problem, schedule->first_group + WARP, __shfl_sync(ALL_LANES, schedule->end_turn, WARP - 1),
                             schedule);
   }
   int lane = __ffs(later) - 1, group = schedule->first_group + lane;
-  int begin = __shfl_sync(~0u, schedule->begin, lane), end = __shfl_sync(~0u, schedule->end, lane);
-  uint32_t index = (turn - __shfl_sync(~0u, schedule->first_turn, lane)) * problem.cluster + rank;
+  int begin = __shfl_sync(ALL_LANES, schedule->begin, lane), end = __shfl_sync(ALL_LANES, schedule->end, lane);
+  uint32_t index = (turn - __shfl_sync(ALL_LANES, schedule->first_turn, lane)) * problem.cluster + rank;
   uint32_t row_tiles = row_tiles_of<OVER_ROWS>(problem, end - begin);
 
   gemm_tile tile = {.group = group, .unsound = !schedule->sound};
@@ -103,7 +99,8 @@ DEVICE gemm_tile tile_of_turn(const gemm_problem &problem, uint32_t turn, int ra
 // A cluster's first turn is its number. Later ones go to whoever asks first, so that a block which starts late, behind
 // a collective's kernel, holds nobody up. Every turn ends in one claim, so the last claim wraps the count back to zero.
 typedef struct {
-  uint32_t turn, claimed, letters;
+  uint32_t turn, claimed;
+  uint32_t letters;  // how many claims have gone through `mail`
 } turn_taker;
 
 DEVICE uint32_t cluster_count(const gemm_problem &problem) {

@@ -6,10 +6,10 @@
 #include "gemm/hopper/ptx.cuh"
 
 DEVICE int multiplier_thread() {
-  return threadIdx.x - (int)WARP * SERVING_WARPS;
+  return threadIdx.x - WARP * SERVING_WARPS;
 }
 
-// Or, where it is not `biased`, adds NaN.
+// Adds the group's bias. A tile that is not `biased` comes here only for its bad offsets, and gets NaN.
 template <fo_dtype T, int TILE>
 DEVICE void add_bias(const gemm_problem &problem, const gemm_tile &tile, bool biased, float *sums) {
   int column = tile.first_column + 2 * (threadIdx.x % 4), room = problem.width - column;
@@ -54,7 +54,7 @@ template <int TILE>
 DEVICE void set_aside(char *result, float *sums, bool first, bool last) {
   uint4 *own = (uint4 *)result + multiplier_thread();
 #pragma unroll
-  for (int j = 0; j < TILE / 2; j += PACKET, own += (int)WARP * MULTIPLYING_WARPS) {
+  for (int j = 0; j < TILE / 2; j += PACKET, own += WARP * MULTIPLYING_WARPS) {
     packet<FO_BF16> aside = first ? packet<FO_BF16>{} : load_packet<FO_BF16>(own, 0);
     float leading[PACKET];
 #pragma unroll

@@ -1,0 +1,145 @@
+#include "gemm/hopper/operands.h"
+
+#include "common/driver.cuh"
+#include "common/packet.cuh"
+
+enum { MOST_ELEMENTS = 1 << 28 };  // along any dimension, so that a few times it fits in an int
+
+static bool is_usable(int64_t size, int64_t pitch) {
+  return size > 0 && size <= MOST_ELEMENTS && (size == 1 || (pitch > 0 && pitch % 16 == 0));
+}
+
+// [groups, rows, columns] with dense rows; the tensor that it came from may have been the transpose.
+typedef struct {
+  char *data;
+  fo_dtype dtype;
+  int64_t groups, rows, columns;
+  int64_t group_pitch, pitch;  // bytes
+  bool transposed;
+} dense_view;
+
+static bool view_matrices(const fo_tensor &tensor, dense_view *view, bool any_columns = false) {
+  int64_t item = fo_item_size(tensor.dtype);
+  int inner = tensor.strides[2] == 1 ? 2 : 1, outer = 3 - inner;
+  *view = {(char *)tensor.data,          tensor.dtype,        tensor.shape[0],
+           tensor.shape[outer],          tensor.shape[inner], item * tensor.strides[0],
+           item * tensor.strides[outer], inner == 1};
+  return tensor.strides[inner] == 1 && (uintptr_t)tensor.data % 16 == 0 &&
+         (any_columns || view->columns % PACKET == 0) && is_usable(view->columns, 16) &&
+         is_usable(view->rows, view->pitch) && view->pitch <= UINT32_MAX && view->groups > 0 &&
+         view->groups <= INT32_MAX && (view->groups == 1 || is_usable(2, view->group_pitch));
+}
+
+static bool view_matrix(const fo_tensor &matrix, dense_view *view, bool any_columns = false) {
+  fo_tensor stack = {
+      matrix.data, matrix.dtype, 0, {1, matrix.shape[0], matrix.shape[1]}, {0, matrix.strides[0], matrix.strides[1]}};
+  return view_matrices(stack, view, any_columns) && !view->transposed;
+}
+
+bool view_rows(const fo_tensor &matrix, matrix_rows *rows) {
+  dense_view view = {};
+  bool usable = !fo_given(&matrix) || view_matrix(matrix, &view);
+  *rows = {view.data, (uint32_t)view.pitch};
+  return usable;
+}
+
+// The one array that a list's groups are part of.
+static bool unlist(fo_tensor *tensor, group_numbers *numbers) {
+  numbers->listed = tensor->listed;
+  if (!tensor->listed) return tensor->shape[0] <= MOST_ELEMENTS;
+  int64_t groups = tensor->shape[0], lowest = INT64_MAX, step = 1 << 20, most = 0;
+  for (int64_t group = 0; group < groups; group++) lowest = fo_min(lowest, tensor->listed[group]);
+  for (int64_t group = 0; group < groups; group++) step |= tensor->listed[group] - lowest;
+  step &= -step;
+  for (int64_t group = 0; group < groups; group++) {
+    int64_t number = (tensor->listed[group] - lowest) >> __builtin_ctzll(step);
+    numbers->number[group] = (int)number, most = fo_max(most, number);
+  }
+  tensor->data = (char *)tensor->data + lowest * fo_item_size(tensor->dtype);
+  tensor->shape[0] = most + 1, tensor->strides[0] = step;
+  return most < INT32_MAX;
+}
+
+bool view_bias(const fo_tensor &given, gemm_problem *problem) {
+  fo_tensor bias = given;
+  if (!fo_given(&bias)) return true;
+  if (!unlist(&bias, &problem->bias_numbers)) return false;
+  uint64_t pitch = bias.strides[0] * fo_item_size(bias.dtype);
+  problem->bias = {(char *)bias.data, (uint32_t)pitch};
+  return in_packets(bias, 2) && pitch <= UINT32_MAX;
+}
+
+bool view_dweight(const fo_tensor &given, gemm_problem *problem, bool *transposed) {
+  fo_tensor dweight = given;
+  dense_view view;
+  if (!unlist(&dweight, &problem->weight_numbers) || !view_matrices(dweight, &view)) return false;
+  problem->groups = (int)given.shape[0];
+  problem->out = {view.data, (uint32_t)view.pitch}, problem->out_group_pitch = view.group_pitch;
+  problem->out_rows = (uint32_t)view.rows, problem->out_dtype = view.dtype;
+  *transposed = view.transposed;
+  return true;
+}
+
+fo_tensor as_pairs(const fo_tensor &codes, int last) {
+  fo_tensor pairs = codes;
+  int64_t odd = codes.shape[last];
+  pairs.dtype = FO_BF16, pairs.shape[last] /= 2;
+  for (int dim = 0; dim < last; dim++) odd |= codes.strides[dim], pairs.strides[dim] /= 2;
+  if (odd % 2 || codes.strides[last] != 1) pairs.shape[last] = 0;
+  return pairs;
+}
+
+bool view_indices(const fo_tensor &vector, const int32_t **indices) {
+  *indices = (const int32_t *)vector.data;
+  return !fo_given(&vector) || (vector.dtype == FO_I32 && (vector.strides[0] == 1 || vector.shape[0] == 1));
+}
+
+static bool encode_map(const dense_view &view, CUtensorMap *map) {
+  static decltype(&cuTensorMapEncodeTiled) found;
+  auto encode = __atomic_load_n(&found, __ATOMIC_RELAXED);
+  if (!encode) __atomic_store_n(&found, encode = DRIVER_FUNCTION(cuTensorMapEncodeTiled), __ATOMIC_RELAXED);
+  cuuint64_t pitch = view.rows > 1 ? view.pitch : fo_ceil_div(view.columns, PACKET) * 16;
+  cuuint64_t sizes[] = {(cuuint64_t)view.columns, (cuuint64_t)view.rows, (cuuint64_t)view.groups};
+  cuuint64_t pitches[] = {pitch, view.groups > 1 ? (cuuint64_t)view.group_pitch : pitch * view.rows};
+  cuuint32_t box[] = {BOX, BOX, 1}, steps[] = {1, 1, 1};
+  return encode && encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, view.data, sizes, pitches, box, steps,
+                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+bool set_left(const fo_tensor &matrix, const fo_tensor &gather, const fo_tensor &offsets, gemm_problem *problem) {
+  dense_view view;
+  int64_t rows = fo_indexed_rows(&matrix, &gather);
+  if (matrix.dtype == FO_F32 || !view_matrix(matrix, &view, problem->any_classes) ||
+      !view_indices(gather, &problem->gather) || !is_usable(rows, 16))
+    return false;
+  problem->offsets = offsets, problem->rows = (int)rows;
+  problem->height = problem->depth = (int)view.columns;
+  problem->gathered = view.data;
+  problem->gathered_rows = (uint32_t)view.rows, problem->gathered_pitch = (uint32_t)(view.pitch / 16);
+  return problem->gather ? view.rows * (view.pitch / 16) < UINT32_MAX : encode_map(view, &problem->left);
+}
+
+static bool set_right(const dense_view &view, gemm_problem *problem) {
+  bool encoded = encode_map(view, &problem->right[0]);
+  problem->right[1] = problem->right[0];
+  return encoded;
+}
+
+bool set_weights(const fo_tensor &given, const fo_tensor *up, gemm_problem *problem) {
+  fo_tensor first = given;
+  dense_view view, up_view;
+  if (!unlist(&first, &problem->weight_numbers) || !view_matrices(first, &view) ||
+      (first.shape[1] % PACKET && !problem->any_classes) || !set_right(view, problem))
+    return false;
+  problem->groups = (int)given.shape[0], problem->width = (int)first.shape[1];
+  problem->right_k_major = !view.transposed, problem->paired = up != NULL;
+  return !up || (view_matrices(*up, &up_view) && up_view.transposed == view.transposed &&
+                 encode_map(up_view, &problem->right[1]));
+}
+
+bool set_right_rows(const fo_tensor &matrix, gemm_problem *problem) {
+  dense_view view;
+  problem->width = (int)matrix.shape[1];
+  return view_matrix(matrix, &view) && set_right(view, problem);
+}
