@@ -18,8 +18,8 @@ from pathlib import Path
 import torch
 
 from benchmarks import profile, report, runner, timing
+from benchmarks.building import LIGER_TUNING
 from benchmarks.cases import CASES
-from benchmarks.cases.base import LIGER_TUNING
 from benchmarks.targets import PEERS
 
 

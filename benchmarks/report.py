@@ -7,7 +7,7 @@ import platform
 import torch
 
 import fusedops
-from benchmarks.cases.base import liger_tunes_experts
+from benchmarks.building import liger_tunes_experts
 from benchmarks.targets import OURS, PEERS, is_met
 
 _VERDICTS = {True: "met", False: "MISSED", None: "unknown"}

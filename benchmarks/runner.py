@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks import profile, timing
-from benchmarks.cases.base import VARIANTS, Built
+from benchmarks.case import VARIANTS, Built
 from benchmarks.targets import OURS, PEERS, Result
 
 CONTENDERS = (OURS, *PEERS, *VARIANTS)
@@ -52,9 +52,8 @@ def _training_step(function, inputs):
     leaves = [tensor for tensor in inputs if tensor.requires_grad] + getattr(function, "leaves", [])
     outputs = function(*inputs)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    grads = [
-        torch.randn_like(output) if output.dim() else torch.ones_like(output) for output in outputs
-    ]  # A loss's is 1.
+    # A loss's gradient is 1.
+    grads = [torch.randn_like(output) if output.dim() else torch.ones_like(output) for output in outputs]
     return lambda: torch.autograd.grad(function(*inputs), leaves, grads)
 
 

@@ -6,7 +6,7 @@ import time
 
 import torch
 
-BATCH_MS = 8.0  # Long enough to hide the clock's own cost, short enough for contenders to share the card's moods.
+BATCH_MS = 8.0  # Long enough to hide the timer's own cost, short enough that all contenders see the same clocks.
 
 
 def time_batch(step, calls, device, lead_in=True):

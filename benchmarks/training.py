@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 import fusedops
-from benchmarks.cases.base import holding, liger_tunes_experts
+from benchmarks.building import holding, liger_tunes_experts
 
 LEARNING_RATE = 1e-12  # Too small to move a bf16 weight: every step has the same loss and the same routing.
 LORA_RANK = 16

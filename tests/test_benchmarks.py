@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -23,6 +25,11 @@ def _case(name):
 
 def _inputs(case):
     return case.op.inputs("cpu", runner.CPU_TOKENS, **case.sizes | case.op.cpu_sizes)
+
+
+def test_training_can_be_imported_first():
+    """It is in a new process, since this one has imported the cases already."""
+    subprocess.run([sys.executable, "-c", "import benchmarks.training"], cwd=Path(__file__).parents[1], check=True)
 
 
 def test_every_case_runs_on_the_cpu(tmp_path, capsys):

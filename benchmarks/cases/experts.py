@@ -5,7 +5,8 @@ from dataclasses import replace
 import torch
 
 import fusedops
-from benchmarks.cases.base import Built, Case, Op, Variant, holding, leaf, liger, parameter
+from benchmarks.building import holding, leaf, liger, parameter
+from benchmarks.case import Built, Case, Op, Variant
 from benchmarks.targets import Memory, Speedup
 
 
@@ -81,7 +82,7 @@ def _against_default(name, tokens, op=EXPERTS, without=(), **sizes):
     """At Qwen3's shape: where a target is missed, `patch` would slow a model down."""
     targets = (Speedup(1.0, over="eager"),)
     without = ("compile", "liger", *without)
-    return Case(f"experts {name}", op, tokens, _QWEN3 | sizes, targets, tokens <= 256, without)
+    return Case(f"experts {name}", op, tokens, _QWEN3 | sizes, targets, host_bound=tokens <= 256, without=without)
 
 
 CASES = [

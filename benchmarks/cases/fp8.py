@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from benchmarks.cases.base import Built, Case, Variant
+from benchmarks.case import Built, Case, Variant
 from benchmarks.cases.experts import EXPERTS, MIXTRAL
 from benchmarks.cases.linear import GROUPED_LINEAR, LARGE
 from benchmarks.targets import Speedup

@@ -6,8 +6,9 @@ from functools import partial
 import torch
 
 import fusedops
-from benchmarks.cases.base import Built, Case, Op, Variant, leaf, parameter
-from benchmarks.cases.linear import LARGE, SMALL
+from benchmarks.building import leaf, parameter
+from benchmarks.case import Built, Case, Op, Variant
+from benchmarks.cases.linear import LARGE, SMALL, grouped_flops, grouped_traffic
 from benchmarks.targets import Speedup
 
 
@@ -74,8 +75,8 @@ LAYER = Op(
     inputs=_inputs,
     ours=Built(_layer),
     eager=Built(_loop),
-    traffic=lambda x, weight: 3 * (x.nbytes + weight.nbytes) + 2 * len(x) * weight.shape[1] * x.itemsize,
-    flops=lambda x, weight: 6 * len(x) * weight[0].numel(),
+    traffic=grouped_traffic,
+    flops=grouped_flops,
     variants={"portable": Variant(Built(_layer), fusedops.portable_kernels)},
     shares_inputs=True,
     cpu_sizes={"inputs": 32, "outputs": 64},
@@ -88,12 +89,21 @@ MAIN_GRAD = replace(
 )
 
 _ONE = {"groups": 1, "inputs": 4096, "outputs": 11008}
-_FASTER, _EAGER = (Speedup(1.0, over="separate-add"),), ("compile", "portable")
+_FASTER = (Speedup(1.0, over="separate-add"),)
+_LEFT_OUT = ("compile", "portable")
 
 CASES = [
-    Case("batched_linear 4096 rows", LAYER, 4096, SMALL, (Speedup(4.0, over="eager"),), True, ("compile",)),
-    Case("batched_linear 65536 rows", LAYER, 65536, LARGE, without=_EAGER),
-    Case("main_grad 65536 rows", MAIN_GRAD, 65536, LARGE, _FASTER, without=_EAGER),
-    Case("main_grad 8192 rows", MAIN_GRAD, 8192, LARGE, _FASTER, without=_EAGER),
-    Case("main_grad linear 4096 rows", MAIN_GRAD, 4096, _ONE, _FASTER, without=_EAGER),
+    Case(
+        "batched_linear 4096 rows",
+        LAYER,
+        4096,
+        SMALL,
+        (Speedup(4.0, over="eager"),),
+        host_bound=True,
+        without=("compile",),
+    ),
+    Case("batched_linear 65536 rows", LAYER, 65536, LARGE, without=_LEFT_OUT),
+    Case("main_grad 65536 rows", MAIN_GRAD, 65536, LARGE, _FASTER, without=_LEFT_OUT),
+    Case("main_grad 8192 rows", MAIN_GRAD, 8192, LARGE, _FASTER, without=_LEFT_OUT),
+    Case("main_grad linear 4096 rows", MAIN_GRAD, 4096, _ONE, _FASTER, without=_LEFT_OUT),
 ]

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import fusedops
-from benchmarks.cases.base import Built, Case, Op, Variant, leaf, liger, parameter
+from benchmarks.building import leaf, liger_swiglu, parameter
+from benchmarks.case import Built, Case, Op, Variant
 from benchmarks.targets import Speedup
 from tests.support import references
 
@@ -31,7 +32,7 @@ GATED_MLP = Op(
     eager=references.gated_mlp,
     traffic=lambda x, gate, up, down: 5 * x.nbytes + 9 * gate.nbytes,
     flops=lambda x, gate, up, down: 18 * len(x) * gate.numel(),
-    liger=_linears_around(lambda gate, up: liger("swiglu", "LigerSiLUMulFunction")(gate, up)),
+    liger=_linears_around(liger_swiglu),
     variants={
         "no-epilogue": Variant(fusedops.gated_mlp, _without_epilogue),
         "activation-only": Variant(_linears_around(fusedops.swiglu)),
@@ -55,12 +56,20 @@ def _loop_of_linears(x, weight, offsets):
     return lambda x, weight, offsets: torch.cat([F.linear(*pair) for pair in zip(x.split(sizes), weight, strict=True)])
 
 
+def grouped_traffic(x, weight, offsets=None):
+    return 3 * (x.nbytes + weight.nbytes) + 2 * len(x) * weight.shape[1] * x.itemsize
+
+
+def grouped_flops(x, weight, offsets=None):
+    return 6 * len(x) * weight[0].numel()
+
+
 GROUPED_LINEAR = Op(
     inputs=_grouped_inputs,
     ours=fusedops.grouped_linear,
     eager=Built(_loop_of_linears),
-    traffic=lambda x, weight, offsets: 3 * (x.nbytes + weight.nbytes) + 2 * len(x) * weight.shape[1] * x.itemsize,
-    flops=lambda x, weight, offsets: 6 * len(x) * weight[0].numel(),
+    traffic=grouped_traffic,
+    flops=grouped_flops,
     native=lambda x, weight, offsets: torch._grouped_mm(x, weight.mT, offsets),
     bmm=lambda x, weight, offsets: torch.bmm(x.unflatten(0, (len(weight), -1)), weight.mT).flatten(0, 1),
     variants={"portable": Variant(fusedops.grouped_linear, fusedops.portable_kernels)},

@@ -3,7 +3,8 @@
 import torch
 
 import fusedops
-from benchmarks.cases.base import Built, Case, Op, Variant, holding, leaf, parameter
+from benchmarks.building import holding, leaf, parameter
+from benchmarks.case import Built, Case, Op, Variant
 from benchmarks.targets import Speedup
 from tests.support import references
 

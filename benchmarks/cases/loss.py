@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import fusedops
-from benchmarks.cases.base import Built, Case, Op, Variant, leaf, liger, parameter
+from benchmarks.building import leaf, liger, parameter
+from benchmarks.case import Built, Case, Op, Variant
 from benchmarks.targets import Memory, Speedup
 
 _IGNORED = -100

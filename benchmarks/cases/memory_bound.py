@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import fusedops
-from benchmarks.cases.base import Case, Op, Variant, leaf, liger
+from benchmarks.building import leaf, liger, liger_swiglu
+from benchmarks.case import Case, Op, Variant
 from benchmarks.targets import OfCeiling, Speedup
 from tests.support import references
 
@@ -53,7 +54,7 @@ SWIGLU = Op(
     ours=fusedops.swiglu,
     eager=references.swiglu,
     traffic=_passes(8),
-    liger=lambda gate, up: liger("swiglu", "LigerSiLUMulFunction")(gate, up),
+    liger=liger_swiglu,
 )
 PACKED_SWIGLU = Op(
     inputs=_rows(1),

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks import training
-from benchmarks.cases.base import Built, Case, Op, Variant
+from benchmarks.case import Built, Case, Op, Variant
 from benchmarks.targets import Memory, Speedup
 from fusedops.fp8 import DelayedScaling
 

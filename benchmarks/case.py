@@ -1,13 +1,8 @@
 """An Op says how to call each contender; a Case gives it sizes and targets."""
 
 import contextlib
-import importlib
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
-
-import torch
 
 # Other ways to make our own call. They are shown beside it, and are no peers.
 VARIANTS = (
@@ -22,7 +17,6 @@ VARIANTS = (
     "all-labels",  # the same loss with no label ignored
     "fp8",  # a model patched with delayed scaling
 )
-LIGER_TUNING = "LIGER_FUSED_MOE_AUTOTUNE"  # Liger reads this from the environment when it is imported.
 
 
 @dataclass(frozen=True)
@@ -76,30 +70,3 @@ class Case:
     rounds: int | None = None  # By default the runner chooses.
     crowded: bool = False  # Another stream keeps some of the GPU busy during the rounds.
     title: str | None = None  # Its label in the chart.
-
-
-@cache
-def liger(module, function):
-    """Imported at first use, since Liger-Kernel is optional."""
-    return getattr(importlib.import_module(f"liger_kernel.ops.{module}"), function).apply
-
-
-def liger_tunes_experts():
-    return os.environ.get(LIGER_TUNING, "1").lower() not in ("0", "false", "no")
-
-
-def leaf(device, *shape, dtype=torch.bfloat16):
-    return torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
-
-
-def parameter(device, *shape, dtype=torch.bfloat16):
-    """N(0, 0.02), as a model's weights start."""
-    return torch.nn.Parameter(torch.empty(shape, dtype=dtype, device=device).normal_(0, 0.02))
-
-
-def holding(parameters, module_class, config, **options):
-    """A module whose parameters are these very tensors, by name, with none of its own ever allocated."""
-    with torch.device("meta"):
-        module = module_class(config, **options)
-    module.load_state_dict(parameters, assign=True)
-    return module
