@@ -2,7 +2,6 @@
 
 import collections
 import gc
-import itertools
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,20 +13,21 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from tests.support.accuracy import as_tuple, assert_results_accurate, assert_same_results, run
 from tests.support.cases import cases
 from tests.support.memory import recorded_allocations, recorded_launches
-from tests.support.ops import NORM_ROPE, ROPE, SIZES, check, each_dtype, each_op, each_size, flat_results, random_grads
-
-
-def trainable_names(inputs):
-    return [name for name, tensor in inputs.items() if tensor.requires_grad]
-
-
-def with_trainable(inputs, names):
-    return {name: tensor.detach().requires_grad_(name in names) for name, tensor in inputs.items()}
-
-
-def trainable_mixes(inputs):
-    names = trainable_names(inputs)
-    return [mix for count in range(1, len(names) + 1) for mix in itertools.combinations(names, count)]
+from tests.support.ops import (
+    NORM_ROPE,
+    ROPE,
+    SIZES,
+    assert_repeatable,
+    check,
+    each_dtype,
+    each_op,
+    each_size,
+    flat_results,
+    random_grads,
+    trainable_mixes,
+    trainable_names,
+    with_trainable,
+)
 
 
 @each_op
@@ -180,10 +180,7 @@ def test_tensors_are_freed_without_the_cycle_collector(device, op):
 def test_twenty_runs_give_the_same_bits(kernel_device, op, size):
     rows, width = size
     inputs = op.sample(rows if kernel_device == "cuda" else rows // 16, width, device=kernel_device)
-    grads = random_grads(op, inputs)
-    first = run(op.fused, inputs, grads)
-    for _ in range(19):
-        assert_same_results(run(op.fused, inputs, grads), first)
+    assert_repeatable(op, inputs)
 
 
 @each_op

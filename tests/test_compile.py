@@ -12,8 +12,8 @@ import fusedops
 from fusedops.autograd.backend import DISPATCHED
 from tests.support.accuracy import as_tuple, assert_same_results, run
 from tests.support.cases import CASES, cases, state_of
-from tests.support.compiler import INDUCTOR, Graphs, compile_whole
-from tests.support.ops import ADD_RMS_NORM, LAYER_NORM, PACKED, RMS_NORM, ROPE, SWIGLU, gated, randn, random_grads
+from tests.support.compiler import INDUCTOR, Graphs, assert_compiles, compile_whole
+from tests.support.ops import ADD_RMS_NORM, LAYER_NORM, PACKED, RMS_NORM, ROPE, SWIGLU, gated, randn
 
 each_compiled_case = cases(*(case.name for case in CASES if case.compiles))
 
@@ -103,11 +103,6 @@ def test_a_checkpoint_inside_the_graph(case, selective, monkeypatch):
     assert_steps_match(case, "cpu", monkeypatch, (19, 50), wrap, backend=graphs)
     kernel, count = ("fp8_cast_weight", 1) if case.recipe else ("dense_product", 2 + 6)
     assert graphs.backward[0].count(f"ops.fusedops.{kernel}.") == count
-
-
-def assert_compiles(op, inputs, **options):
-    grads = random_grads(op, inputs, **options)
-    assert_same_results(run(compile_whole(op.fused), inputs, grads, **options), run(op.fused, inputs, grads, **options))
 
 
 def test_optional_and_frozen_inputs(device):

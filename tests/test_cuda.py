@@ -5,7 +5,7 @@ import torch
 
 from tests.support.accuracy import assert_same_results, run
 from tests.support.graphs import overwrite
-from tests.support.ops import SIZES, check, each_op, each_size, random_grads
+from tests.support.ops import SIZES, check, check_on_a_gpu_that_is_not_current, each_op, each_size, random_grads
 
 pytestmark = pytest.mark.cuda
 
@@ -30,11 +30,7 @@ def test_inputs_made_on_a_side_stream(op, size):
 @each_op
 @each_size
 def test_tensors_on_a_device_that_is_not_current(op, size):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    with torch.cuda.device(0):
-        check(op, op.sample(*size, torch.bfloat16, "cuda:1"))
-        assert torch.cuda.current_device() == 0
+    check_on_a_gpu_that_is_not_current(op, size)
 
 
 @each_op

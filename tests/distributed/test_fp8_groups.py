@@ -15,6 +15,7 @@ import fusedops
 from fusedops import fp8, nn
 from tests.hf.models import assert_same, calls, fp8_model, tokens
 from tests.support.accuracy import assert_same_results
+from tests.support.graphs import no_synchronisation
 
 from .ranks import everyones
 
@@ -186,12 +187,8 @@ def test_a_capture_reduces_at_once_and_takes_no_earlier_amax():
 def test_the_host_does_not_wait():
     model, (x, dy) = Heads("cuda"), batch(0, "cuda")
     step(model, x, dy, shared)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with counted() as collectives:
-            step(model, x, dy, shared)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    with no_synchronisation(), counted() as collectives:
+        step(model, x, dy, shared)
     assert collectives.call_count == 2
 
 

@@ -18,19 +18,18 @@ from tests.support.fp8_kernel_checks import (
     check_dequantizing,
     check_weight_cast,
     decode,
+    each_format,
     encode,
     offsets_of,
 )
 from tests.support.memory import guarded_allocations
-from tests.support.ops import DTYPES, each_dtype
+from tests.support.ops import DTYPES, each_dtype, each_half_dtype
 from tests.support.product_draws import GROUP_SIZES, ProductDraw
 from tests.support.refusals import assert_refused
 
-each_format = pytest.mark.parametrize("format", FORMATS)
-
 
 @each_format
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@each_half_dtype
 def test_every_16_bit_value(kernel_device, format, dtype):
     x = torch.arange(-(2**15), 2**15).short().view(dtype).view(256, 256)
     codes = check_cast(x.to(kernel_device), None, torch.ones(1, device=kernel_device), format).codes.cpu()

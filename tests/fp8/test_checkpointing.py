@@ -8,12 +8,12 @@ import weakref
 import pytest
 import torch
 from torch.distributed._composable import checkpoint as composable_checkpoint
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from fusedops import fp8
 from tests.support.accuracy import assert_same_results
-from tests.support.fp8_reference import RECIPES
-from tests.support.fp8_training import Model, batch, call_directly, one_call, train
+from tests.support.fp8_reference import each_recipe
+from tests.support.fp8_training import NOT_REENTRANT, REENTRANT, Model, batch, call_directly, one_call, train
 
 
 class _Recompute(torch.autograd.Function):
@@ -36,8 +36,6 @@ def _save_everything(*arguments, **options):
     return CheckpointPolicy.PREFER_SAVE
 
 
-REENTRANT = functools.partial(checkpoint, use_reentrant=True)
-NOT_REENTRANT = functools.partial(checkpoint, use_reentrant=False)
 WRAPS = {"reentrant": REENTRANT, "not_reentrant": NOT_REENTRANT}
 OTHER_WRAPS = {
     "custom": _Recompute.apply,
@@ -96,13 +94,13 @@ def _assert_unchanged(device, recipe, wrap, forward):
     assert_same_results(train(model, recipe, range(3), wrap, forward), expected)
 
 
-@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+@each_recipe
 @pytest.mark.parametrize("wrap", (WRAPS | OTHER_WRAPS).values(), ids=WRAPS | OTHER_WRAPS)
 def test_three_steps(device, recipe, wrap):
     _assert_unchanged(device, recipe, wrap, one_call)
 
 
-@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+@each_recipe
 @pytest.mark.parametrize("wrap", WRAPS.values(), ids=WRAPS)
 @pytest.mark.parametrize(
     "forward",

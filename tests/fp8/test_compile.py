@@ -7,15 +7,13 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from fusedops import fp8, nn
 from tests.support.accuracy import assert_same_bits, assert_same_results
 from tests.support.compiler import INDUCTOR, Graphs, compile_whole
-from tests.support.fp8_training import WIDTH, Model, batch, call_directly, train
+from tests.support.fp8_training import NOT_REENTRANT, REENTRANT, WIDTH, Model, batch, call_directly, train
 
 DELAYED = fp8.DelayedScaling(margin=1, fp8_format=fp8.Format.E4M3, amax_history_len=5, amax_compute_algo="most_recent")
-REENTRANT, NOT_REENTRANT = (partial(checkpoint, use_reentrant=flag) for flag in (True, False))
 each_checkpoint = pytest.mark.parametrize("wrap", [REENTRANT, NOT_REENTRANT], ids=["reentrant", "not_reentrant"])
 
 

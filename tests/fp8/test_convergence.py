@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import cross_entropy, gelu
 
 from fusedops import fp8, nn
-from tests.support.fp8_parameters import each_recipe
+from tests.support.fp8_reference import each_recipe
 
 STEPS, BATCH, RATE = 300, 64, 1e-3
 BYTES, CONTEXT, WIDTH = 128, 8, 128

@@ -17,9 +17,11 @@ from fusedops.fp8.experts import fp8_experts
 from fusedops.ops import gate_pass
 from fusedops.ops.products import Gate
 from tests.support.accuracy import assert_accurate, assert_same_bits, assert_same_results, run
-from tests.support.fp8_reference import RECIPES, Expected, Reference, assert_expected
-from tests.support.memory import guarded_allocations, recorded_launches
-from tests.support.moe_references import GPT_OSS, _hidden, sample_moe, sample_routed, transposed
+from tests.support.fp8_reference import Expected, Reference, assert_expected, each_recipe
+from tests.support.memory import arguments_of, guarded_allocations, recorded_launches
+from tests.support.moe_references import GPT_OSS, sample_moe, sample_routed, transposed
+from tests.support.ops import trainable_names, with_trainable
+from tests.support.references import gated_hidden
 
 EXPERTS = 4
 FORMS = {
@@ -34,7 +36,6 @@ FORMS = {
 _STAGES = ("pre", "hidden", "y", "dhidden", "dpre", "dinputs")
 
 each = pytest.mark.parametrize
-each_recipe = each("recipe", RECIPES.values(), ids=RECIPES)
 
 
 def layer(recipe, **options):
@@ -90,7 +91,7 @@ def check_step(function, references, inputs, gate=None, scales_input=False):
 
     def gated(dtype):
         pre, dhidden = stages["pre"].to(dtype).clone().requires_grad_(), stages["dhidden"].to(dtype)
-        return run(_hidden, {"pre": pre}, [dhidden], **(gate or Gate())._asdict())
+        return run(gated_hidden, {"pre": pre}, [dhidden], **(gate or Gate())._asdict())
 
     eager, exact = gated(x.dtype), gated(torch.float64)
     assert_accurate(stages["hidden"], eager["out0"], exact["out0"], name="hidden")
@@ -148,9 +149,9 @@ def test_frozen_inputs_get_no_work(form, device):
     inputs = sample(20, 16, torch.bfloat16, device)
     function, dout = layer(Float8CurrentScaling(), **options), torch.randn_like(inputs["x"])
     everything = run(function, inputs, [dout])
-    names = [name for name, tensor in inputs.items() if tensor.requires_grad]
+    names = trainable_names(inputs)
     for trainable in (*itertools.combinations(names, 1), *itertools.combinations(names, len(names) - 1)):
-        some = {name: tensor.detach().requires_grad_(name in trainable) for name, tensor in inputs.items()}
+        some = with_trainable(inputs, trainable)
         with recorded_launches() as launches:
             results = run(function, some, [dout])
         assert_same_results(results, {name: everything[name] for name in ("out0", *(f"d{n}" for n in trainable))})
@@ -159,8 +160,7 @@ def test_frozen_inputs_get_no_work(form, device):
 
     with recorded_launches() as launches:
         assert_same_bits(run(function, inputs, [dout], context=torch.no_grad)["out0"], everything["out0"])
-    for kernel, arguments in launches:
-        assert dict(zip((row[0] for row in _C.KERNELS[kernel]), arguments, strict=True)).get("transposed") is None
+    assert all(arguments_of(launch).get("transposed") is None for launch in launches)
 
 
 @each_recipe
@@ -209,7 +209,7 @@ def test_the_gate_passes_follow_the_offsets(layout, device):
 
 @each("name", ["x", "gate_up", "down", "top_k_weights"])
 def test_a_second_derivative_raises(name):
-    inputs = {key: tensor.detach().requires_grad_(key == name) for key, tensor in sample_moe(5, 16).items()}
+    inputs = with_trainable(sample_moe(5, 16), [name])
     out = layer(DelayedScaling())(*inputs.values())
     (gradient,) = torch.autograd.grad(out.sum(), inputs[name], create_graph=True)
     with pytest.raises(RuntimeError, match="second derivative"):

@@ -7,11 +7,10 @@ import torch
 from torch.nn import Parameter
 
 from fusedops import fp8, nn
-from fusedops._C import KERNELS
 from fusedops.fp8 import DelayedScaling, Float8CurrentScaling, Format, MXFP8BlockScaling
 from tests.support.accuracy import assert_same_bits
-from tests.support.fp8_reference import RECIPES, Reference, assert_expected, matrices_of
-from tests.support.memory import guarded_allocations, recorded_launches
+from tests.support.fp8_reference import RECIPES, Reference, assert_expected, each_recipe, matrices_of
+from tests.support.memory import arguments_of, guarded_allocations, recorded_launches
 
 GEMMS = 4
 SPLITS = [[130, 0, 33, 257], [1, 300, 0, 119], [105, 105, 105, 105], [0, 0, 420, 0]]
@@ -23,7 +22,6 @@ OPTIONS = {
     "current_e4m3": Float8CurrentScaling(fp8_format=Format.E4M3),
     "mxfp8_hybrid": MXFP8BlockScaling(fp8_format=Format.HYBRID),
 }
-each_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 
 
 def _weights(layout, values):
@@ -33,7 +31,7 @@ def _weights(layout, values):
     return [Parameter(part.clone()) for part in parts]
 
 
-def _train(device, recipe, dtype=torch.bfloat16, layout="list", fused=False, size=(272, 144), autocast=None):
+def _check_training(device, recipe, dtype=torch.bfloat16, layout="list", fused=False, size=(272, 144), autocast=None):
     def draw(*shape, dtype=dtype):
         return torch.randn(shape, dtype=dtype, device=device)
 
@@ -71,26 +69,26 @@ def _train(device, recipe, dtype=torch.bfloat16, layout="list", fused=False, siz
 
 @pytest.mark.parametrize("recipe", OPTIONS.values(), ids=OPTIONS)
 def test_options(kernel_device, recipe):
-    _train(kernel_device, recipe)
+    _check_training(kernel_device, recipe)
 
 
 @each_recipe
 @pytest.mark.parametrize("fused", [False, True], ids=["grad", "main_grad"])
 @pytest.mark.parametrize("layout", ["batched", "stacked", "transposed"])
 def test_layouts(device, recipe, layout, fused):
-    _train(device, recipe, layout=layout, fused=fused)
+    _check_training(device, recipe, layout=layout, fused=fused)
 
 
 @each_recipe
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("size", [(272, 144), (37, 21)], ids=str)
 def test_dtypes_and_sizes(device, recipe, dtype, size):
-    _train(device, recipe, dtype, size=size)
+    _check_training(device, recipe, dtype, size=size)
 
 
 @each_recipe
 def test_fp32_under_autocast(device, recipe):
-    _train(device, recipe, torch.float32, autocast=torch.bfloat16)
+    _check_training(device, recipe, torch.float32, autocast=torch.bfloat16)
 
 
 @each_recipe
@@ -177,7 +175,7 @@ def test_frozen_inputs_cost_nothing(recipe, grad_enabled, dx, dweight, dbias):
     assert [each.grad is not None for each in (x, layer.weight, layer.bias)] == [dx, dweight, dbias]
     layouts, products = [], 0
     for kernel, arguments in launches:
-        given = dict(zip((entry[0] for entry in KERNELS[kernel]), arguments, strict=True))
+        given = arguments_of((kernel, arguments))
         if "cast" in kernel or "round" in kernel:
             names = ("along_rows", "along_columns") if recipe.mxfp8() else ("codes", "transposed")
             layouts.append(tuple(given[name] is not None for name in names))

@@ -12,7 +12,8 @@ from torch.optim.optimizer import _default_to_fused_or_foreach
 
 from fusedops import fp8, nn
 from tests.support.accuracy import assert_same_bits
-from tests.support.fp8_parameters import assert_same_bytes, draw_weight, each_layout, each_recipe, reloaded, rounded_as
+from tests.support.fp8_parameters import assert_same_bytes, draw_weight, each_layout, reloaded, rounded_as
+from tests.support.fp8_reference import each_recipe
 
 
 class _ThroughData(Optimizer):

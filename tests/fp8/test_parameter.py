@@ -12,7 +12,8 @@ from torch.nn.functional import linear
 from fusedops import fp8, nn
 from fusedops.fp8 import Fp8Tensor, parameter
 from tests.support.accuracy import assert_same_bits
-from tests.support.fp8_parameters import assert_same_bytes, draw_weight, each_layout, each_recipe, reloaded, rounded_as
+from tests.support.fp8_parameters import assert_same_bytes, draw_weight, each_layout, reloaded, rounded_as
+from tests.support.fp8_reference import each_recipe
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 

@@ -7,7 +7,7 @@ from fusedops.autograd.backend import DIRECT
 from fusedops.kernel_config import CANDIDATES
 from fusedops.ops import fp8
 from tests.support.accuracy import assert_same_bits
-from tests.support.fp8_kernel_checks import FORMATS, Operands, decode, offsets_of
+from tests.support.fp8_kernel_checks import FORMATS, Operands, decode, each_format, offsets_of
 from tests.support.memory import guarded_allocations
 from tests.support.ops import DTYPES, each_dtype
 from tests.support.product_draws import GROUP_SIZES
@@ -24,7 +24,6 @@ SHAPES = {
     "ragged outputs": ((33, 200), 0, 160, 35),
 }
 each_shape = pytest.mark.parametrize("shape", SHAPES)
-each_format = pytest.mark.parametrize("format", FORMATS)
 
 
 def operands_of(shape, device, format):

@@ -1,37 +1,24 @@
 """Scales: how they are saved, moved and protected, and how they fare in CUDA graphs."""
 
 import copy
-import functools
-import io
 import math
 import pickle
 from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from fusedops import fp8, nn
 from fusedops.fp8 import DelayedScaling, Format
 from tests.support.accuracy import assert_same_bits, assert_same_results
-from tests.support.fp8_reference import RECIPES
-from tests.support.fp8_training import SPLITS, WIDTH, Model, batch, call_directly, train
+from tests.support.fp8_parameters import reloaded
+from tests.support.fp8_reference import RECIPES, each_recipe
+from tests.support.fp8_training import NOT_REENTRANT, REENTRANT, SPLITS, WIDTH, Model, batch, call_directly, train
 
 # nn.Linear(4, 2) of weights 0.5 after two steps of STORED_RECIPE: inputs of 4 then 2, gradients of 8 then 16.
 STORED = Path(__file__).parents[1] / "data" / "fp8_state_v1.pt"
 STORED_RECIPE = DelayedScaling(margin=1, amax_history_len=3)
-WRAPS = {
-    "plain": call_directly,
-    "reentrant": functools.partial(checkpoint, use_reentrant=True),
-    "not_reentrant": functools.partial(checkpoint, use_reentrant=False),
-}
-each_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
-
-
-def _saved_and_loaded(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True, map_location="cpu")
+WRAPS = {"plain": call_directly, "reentrant": REENTRANT, "not_reentrant": NOT_REENTRANT}
 
 
 def _trained(device="cpu"):
@@ -45,7 +32,7 @@ def _trained(device="cpu"):
 def test_resuming_gives_the_same_bits(device, recipe, wrap):
     unbroken, resumed = Model(device), Model(device)
     train(unbroken, recipe, range(3), wrap)
-    resumed.load_state_dict(_saved_and_loaded(unbroken.state_dict()))
+    resumed.load_state_dict(reloaded(unbroken.state_dict(), map_location="cpu"))
     assert_same_results(train(resumed, recipe, range(3, 6), wrap), train(unbroken, recipe, range(3, 6)))
 
 
@@ -185,13 +172,6 @@ def test_a_loss_scaler_skips_a_step_that_overflows(device, recipe):
         optimizer.zero_grad()
         skipped.append(torch.equal(layer.weight, before))
     assert skipped == [True, False]
-
-
-def _graph_step(layer, recipe, x, splits):
-    with fp8.fp8_autocast(fp8_recipe=recipe):
-        y = layer(x, splits)
-    gradients = torch.autograd.grad(y, [x, *layer.parameters()], y.detach())
-    return dict(enumerate((y.detach(), *gradients)))
 
 
 def test_captures_that_would_go_stale_are_refused(monkeypatch):

@@ -11,7 +11,7 @@ import torch
 from fusedops.kernel_config import CANDIDATES
 from tests.support import references
 from tests.support.accuracy import assert_accurate
-from tests.support.ops import each_dtype
+from tests.support.ops import both_cuda_kernels, each_dtype
 from tests.support.product_checks import (
     ALL,
     PRODUCT_KERNELS,
@@ -221,7 +221,7 @@ def test_tf32_rounds_no_more_than_to_ten_bits(kernel_device):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("kernel_device", ["cuda", "cuda-portable"], indirect=True)
+@both_cuda_kernels
 @each("kernel", PRODUCT_KERNELS)
 def test_a_captured_graph_replays_on_new_groups(kernel_device, kernel):
     fixed = HOPPER | {"sizes": (200, 200), "rest": 0, "outputs": 328}

@@ -12,6 +12,7 @@ from tests.support.accuracy import assert_accurate, assert_same_bits
 from tests.support.draws import Draw
 from tests.support.memory import guarded_allocations
 from tests.support.ops import each_dtype
+from tests.support.references import gathered
 from tests.support.refusals import assert_refused
 
 REMOTE, BAD = -1, -2
@@ -70,13 +71,6 @@ def test_route_refuses_what_it_cannot_hold():
     assert_refused(_C.route, wide, "offsets", TypeError)
 
 
-def padded(matrix, index):
-    """matrix[index], with zeros for an index outside it."""
-    inside = (index >= 0) & (index < len(matrix))
-    rows = torch.cat([matrix, matrix.new_zeros(1, *matrix.shape[1:])])
-    return rows[torch.where(inside, index, len(matrix))]
-
-
 def sizes(draw):
     """(tokens, k, columns)."""
     k, columns = draw.choice((1, 2, 3, 4, 6, 8, 16, 19)), draw.choice((8, 72, 1032) if draw.fast else (9, 41, 264))
@@ -103,8 +97,8 @@ def test_gather_rows_gives_eager_s_bits(kernel_device, seed):
     index = torch.randint(-2, tokens + 2, (tokens * k,), device=kernel_device, dtype=(torch.int32, torch.int64)[k % 2])
     scales = draw.tensor(index.shape, draw.other_dtype(), trainable=False).abs()
     with guarded_allocations():
-        assert_same_bits(routing.gather_rows(DIRECT, x, index), padded(x, index))
-        expected = (padded(x, index).float() * scales[:, None].float()).to(dtype)
+        assert_same_bits(routing.gather_rows(DIRECT, x, index), gathered(x, index))
+        expected = (gathered(x, index).float() * scales[:, None].float()).to(dtype)
         assert_same_bits(routing.gather_rows(DIRECT, x, index, scales, dtype), expected)
         scales = scales[:tokens].to(x.dtype)
         assert_same_bits(routing.gather_rows(DIRECT, x, None, scales), x * scales[:, None])
@@ -126,7 +120,7 @@ def test_combine(kernel_device, seed):
         out = DIRECT.empty(y, (tokens, columns), dtype)
         routing.combine(DIRECT, y, row_of_slot, scales, out, addend=addend, scattered=scattered)
 
-    terms = padded(y, source).double() * (1 if scales is None else padded(scales, row_of_slot)[..., None])
+    terms = gathered(y, source).double() * (1 if scales is None else gathered(scales, row_of_slot)[..., None])
     exact, eager = terms.sum(1), terms.float().sum(1)
     if addend is not None:
         exact, eager = exact + addend, eager.to(y.dtype).float() + addend
@@ -140,14 +134,14 @@ def test_weight_gradient(kernel_device, seed):
     rows, row_of_slot = tokens * k, shuffled_rows(tokens, k, kernel_device)
     weights = torch.empty(tokens, k, dtype=draw.other_dtype(), device=kernel_device)
     dscales = draw.tensor((rows, draw.choice((1, 2, 6, 23, 112, 200))), torch.float32, trainable=False)
-    terms, operands = padded(dscales, row_of_slot).double(), []
+    terms, operands = gathered(dscales, row_of_slot).double(), []
     if draw.chance(0.7):
         offsets = torch.tensor([0, 7, 7, 100, rows, rows], device=kernel_device) if draw.chance(0.5) else None
         x = draw.tensor((tokens, columns), draw.other_dtype(), trainable=False)
         partners = draw.tensor((rows if offsets is None else len(offsets), columns), trainable=False)
         every_row = torch.arange(rows, device=kernel_device)
         by_row = partners if offsets is None else partners[torch.searchsorted(offsets, every_row, right=True)]
-        products = x[:, None].double() * padded(by_row, row_of_slot)
+        products = x[:, None].double() * gathered(by_row, row_of_slot)
         dscales = dscales if draw.chance(0.5) else None
         terms, operands = products if dscales is None else torch.cat([terms, products], -1), [x, partners, offsets]
     with guarded_allocations():

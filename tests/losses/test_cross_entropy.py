@@ -7,11 +7,11 @@ import torch
 
 import fusedops
 from tests.support import loss_references
-from tests.support.accuracy import assert_same_bits, assert_same_results, assert_values, run
+from tests.support.accuracy import assert_same_bits, assert_values, run
 from tests.support.draws import Draw
 from tests.support.losses import ALL_OPTIONS, CROSS_ENTROPY
 from tests.support.memory import guarded_allocations
-from tests.support.ops import check, each_dtype, random_grads
+from tests.support.ops import assert_repeatable, check, each_dtype
 
 OPTIONS = {
     "plain": {},
@@ -236,10 +236,7 @@ def test_a_label_outside_the_classes_gives_nan_for_its_token_alone(kernel_device
 
 def test_twenty_runs_give_the_same_bits(kernel_device):
     inputs = sample(512, 9001 if kernel_device == "cuda" else 301, torch.bfloat16, kernel_device)
-    grads = random_grads(CROSS_ENTROPY, inputs, **OPTIONS["all"])
-    first = run(fusedops.cross_entropy, inputs, grads, **OPTIONS["all"])
-    for _ in range(19):
-        assert_same_results(run(fusedops.cross_entropy, inputs, grads, **OPTIONS["all"]), first)
+    assert_repeatable(CROSS_ENTROPY, inputs, **OPTIONS["all"])
 
 
 def test_the_reference_is_torch_s_own_loss():

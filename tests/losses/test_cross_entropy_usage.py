@@ -15,7 +15,7 @@ from tests.support.accuracy import assert_results_accurate, assert_same_bits, as
 from tests.support.array_cases import from_numpy, to_numpy
 from tests.support.losses import ALL_OPTIONS, CROSS_ENTROPY
 from tests.support.memory import recorded_allocations, recorded_launches
-from tests.support.ops import check, each_dtype, random_grads
+from tests.support.ops import check_on_a_gpu_that_is_not_current, each_dtype, random_grads
 from tests.support.refusals import assert_refused
 
 LOGGED = {"return_entropy": True, "return_predicted": True}
@@ -89,11 +89,7 @@ def test_numpy_numbers_serve_as_options():
 
 @pytest.mark.cuda
 def test_tensors_on_a_device_that_is_not_current():
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    with torch.cuda.device(0):
-        check(CROSS_ENTROPY, sample(67, 9001, torch.bfloat16, "cuda:1"))
-        assert torch.cuda.current_device() == 0
+    check_on_a_gpu_that_is_not_current(CROSS_ENTROPY, (67, 9001))
 
 
 @pytest.mark.parametrize(

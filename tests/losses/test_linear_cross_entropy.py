@@ -21,7 +21,7 @@ from tests.support.head import (
     usual_sample,
 )
 from tests.support.memory import guarded_allocations
-from tests.support.ops import check, each_dtype
+from tests.support.ops import both_cuda_kernels, check, each_dtype, each_half_dtype
 
 OPTIONS = {
     "plain": {},
@@ -72,7 +72,7 @@ def test_long_chunks(kernel_device, chunk_tokens):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("kernel_device", ["cuda", "cuda-portable"], indirect=True)
+@both_cuda_kernels
 @each_dtype
 def test_a_vocabulary_of_128256(kernel_device, dtype):
     inputs = sample(260, 64, 128256, dtype, kernel_device)
@@ -220,7 +220,7 @@ EXTREMES = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@each_half_dtype
 @pytest.mark.parametrize("change", EXTREMES.values(), ids=EXTREMES)
 def test_extreme_logits(kernel_device, dtype, change):
     """Exponentials that are taken relative to the label's logit overflow on some of these."""

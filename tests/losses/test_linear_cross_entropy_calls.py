@@ -23,18 +23,17 @@ from tests.support.head import (
     each_mode,
     grads_for,
     mode_options,
-    named,
     sample,
     trained_only,
     usual_sample,
 )
-from tests.support.memory import recorded_allocations, recorded_launches
+from tests.support.memory import arguments_of, recorded_allocations, recorded_launches
 from tests.support.ops import check, each_dtype
 from tests.support.refusals import assert_refused
 
 
 def gradients_asked_for(launches):
-    return {name for launch in launches for name in TRAINABLE if named(launch).get(f"d{name}") is not None}
+    return {name for launch in launches for name in TRAINABLE if arguments_of(launch).get(f"d{name}") is not None}
 
 
 @each_mode
@@ -55,7 +54,7 @@ def test_no_grad_costs_no_gradient_work(device, mode):
         loss = LOSS.fused(*inputs.values(), **mode_options(mode, inputs))
     assert not loss.requires_grad
     assert not gradients_asked_for(launches)
-    assert not named(launches[0])["keep"]
+    assert not arguments_of(launches[0])["keep"]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +65,7 @@ def test_default_chunks(tokens, trained, chunk):
     inputs = trained_only(sample(tokens, 8, 3), ("hidden", *trained))
     with recorded_launches() as launches:
         LOSS.fused(*inputs.values()).backward()
-    passes = [named(launch) for launch in launches if launch[0] == "head_loss"]
+    passes = [arguments_of(launch) for launch in launches if launch[0] == "head_loss"]
     assert [len(each["factors"]) for each in passes] == [chunk]  # A reduced loss never makes its logits twice.
 
 
@@ -265,7 +264,7 @@ def test_the_kernel_refuses_arrays_that_break_its_contract():
         recorded_launches() as launches,
     ):
         LOSS.fused(*inputs.values(), chunk_tokens=5)
-    good = named(launches[0])
+    good = arguments_of(launches[0])
     contiguous = ("order", "counts", "factors", "row_scales", "sums", "dhidden", "dbias", "packed", "parts")
     spoiled = [(name, _spread(good[name])) for name in (*contiguous, "workspace")]
     spoiled += [(name, good[name].long()) for name in ("order", "counts")]

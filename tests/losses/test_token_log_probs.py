@@ -11,8 +11,8 @@ import fusedops
 from fusedops.ops import token_log_probs
 from tests.support.accuracy import assert_results_accurate, assert_same_results, assert_values, run
 from tests.support.array_cases import from_numpy, to_numpy
-from tests.support.head import LOG_PROBS, SIZES, named, placed, sample, trained_only, usual_sample
-from tests.support.memory import recorded_launches
+from tests.support.head import LOG_PROBS, SIZES, placed, sample, trained_only, usual_sample
+from tests.support.memory import arguments_of, recorded_launches
 from tests.support.ops import check, each_dtype, random_grads
 
 OPTIONS = {
@@ -48,14 +48,14 @@ def test_one_result_unused_and_the_other_summed(kernel_device, used):
     grads[used] = torch.ones((), device=kernel_device).expand(inputs["labels"].shape)
     with recorded_launches() as launches:
         check(LOG_PROBS, inputs, grads, return_entropy=True)
-    backward = [named(launch) for launch in launches if launch[0] == "head_loss"][-1]
+    backward = [arguments_of(launch) for launch in launches if launch[0] == "head_loss"][-1]
     assert (backward["dentropy"] is not None) == (used == 1)
 
 
 def test_a_frozen_head_gets_no_work(kernel_device):
     with recorded_launches() as launches:
         check(LOG_PROBS, trained_only(usual_sample(kernel_device), ["hidden"]))
-    assert all(named(launch).get(name) is None for launch in launches for name in ("dweight", "dbias"))
+    assert all(arguments_of(launch).get(name) is None for launch in launches for name in ("dweight", "dbias"))
 
 
 def test_compiled(device):

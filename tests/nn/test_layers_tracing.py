@@ -1,6 +1,5 @@
 """The linear layers under torch.compile, in CUDA graphs and on other streams."""
 
-import contextlib
 from functools import partial
 
 import pytest
@@ -9,6 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from tests.support.accuracy import assert_same_bits, assert_same_results
 from tests.support.compiler import INDUCTOR
+from tests.support.graphs import no_synchronisation
 from tests.support.layers import SPLITS, assert_main_grads, build, each_kind, forward, named, sample, step
 
 
@@ -62,15 +62,6 @@ def test_the_first_microbatch_under_compile(device):
     step(compiled(layer), x, dy, is_first_microbatch=True)
     assert_main_grads(layer, x, dy, 0, 1)
     assert (layer.weight1.main_grad == 1).all()
-
-
-@contextlib.contextmanager
-def no_synchronisation():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.cuda

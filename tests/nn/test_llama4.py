@@ -11,11 +11,11 @@ from transformers import Llama4TextConfig
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
 import fusedops
-from fusedops import _C, KernelConfig, autotune
+from fusedops import KernelConfig, autotune
 from fusedops.kernel_config import CANDIDATES
 from fusedops.nn import Llama4MoE
 from tests.support.accuracy import assert_accurate, assert_allclose, assert_same_bits, assert_same_results, run
-from tests.support.memory import recorded_launches
+from tests.support.memory import arguments_of, recorded_launches
 from tests.support.moe_references import ROUTED
 from tests.support.ops import each_dtype
 from tests.support.refusals import assert_refused
@@ -176,8 +176,7 @@ def launched(block, x, dout):
     """The results, and each launch's arguments by name."""
     with recorded_launches() as launches:
         results = results_of(block, x, dout)
-    names = {kernel: [row[0] for row in table] for kernel, table in _C.KERNELS.items()}
-    return results, [{"kernel": name, **dict(zip(names[name], args, strict=True))} for name, args in launches]
+    return results, [{"kernel": launch[0], **arguments_of(launch)} for launch in launches]
 
 
 def tiles_of(launches):

@@ -10,7 +10,7 @@ from tests.support import references
 from tests.support.accuracy import assert_same_results, run
 from tests.support.draws import Draw
 from tests.support.memory import recorded_allocations
-from tests.support.ops import PACKED, check, each_dtype, each_size, gated, randn, random_grads
+from tests.support.ops import PACKED, check, each_dtype, each_half_dtype, each_size, gated, randn, random_grads
 
 ACTIVATIONS = list(references.ACTIVATIONS)
 each_activation = pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -65,7 +65,7 @@ def test_functions_agree_with_their_apply(device, activation):
 
 
 @each_activation
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@each_half_dtype
 def test_rounds_where_eager_rounds(kernel_device, activation, dtype):
     op = gated(activation)
     ours, eager, _ = check(op, op.sample(64, 512, dtype, kernel_device))

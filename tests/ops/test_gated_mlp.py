@@ -14,9 +14,8 @@ from tests.support.accuracy import assert_same_results, run
 from tests.support.draws import Draw
 from tests.support.linear_ops import GATED_MLP, MLPS, PACKED_MLP, drawn_size, drawn_weight, force_epilogue
 from tests.support.memory import recorded_allocations, recorded_launches
-from tests.support.ops import check, each_of, randn, random_grads
+from tests.support.ops import check, each_of, randn, random_grads, with_trainable
 from tests.support.refusals import assert_refused
-from tests.test_autograd import with_trainable
 
 each_mlp = each_of(MLPS)
 

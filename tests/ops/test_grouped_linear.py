@@ -12,7 +12,7 @@ from tests.support.accuracy import assert_accurate, assert_same_bits, assert_sam
 from tests.support.draws import Draw
 from tests.support.linear_ops import GROUPED_LINEAR, drawn_size, drawn_weight
 from tests.support.memory import recorded_launches
-from tests.support.ops import check, each_dtype, random_grads
+from tests.support.ops import check, each_dtype, random_grads, with_trainable
 from tests.support.refusals import assert_refused
 
 sample = GROUPED_LINEAR.sample
@@ -122,7 +122,7 @@ def test_main_grad_under_compile_and_autocast(device):
     [("x", "grouped_product"), ("weight", "grouped_weight_gradient"), ("bias", "grouped_bias_gradient")],
 )
 def test_one_launch_for_each_result(device, trained, kernel):
-    inputs = {name: t.detach().requires_grad_(name == trained) for name, t in sample(40, 32, device=device).items()}
+    inputs = with_trainable(sample(40, 32, device=device), [trained])
     with recorded_launches() as launches:
         fusedops.grouped_linear(*inputs.values(), main_grad=torch.zeros_like(inputs["weight"])).sum().backward()
     assert [name for name, _ in launches] == ["grouped_product", kernel]

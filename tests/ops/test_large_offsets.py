@@ -12,12 +12,22 @@ import fusedops
 from tests.support import head, loss_references
 from tests.support.accuracy import assert_accurate, assert_results_accurate, run
 from tests.support.losses import CROSS_ENTROPY
-from tests.support.ops import ADD_RMS_NORM, NORM_ROPE, NORMS, OPS, PACKED, ROPE, SWIGLU, check, each_dtype, each_of
+from tests.support.ops import (
+    ADD_RMS_NORM,
+    NORM_ROPE,
+    NORMS,
+    OPS,
+    PACKED,
+    ROPE,
+    SWIGLU,
+    both_cuda_kernels,
+    check,
+    each_dtype,
+    each_of,
+)
 
 ROWS, WIDTH = 524289, 4096  # The last row starts at element 2^31.
 ENDS = [0, 1, -2, -1]
-
-both_cuda_kernels = pytest.mark.parametrize("kernel_device", ["cuda", "cuda-portable"], indirect=True)
 
 
 @pytest.fixture

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from tests import test_autograd, test_compile, test_cuda
-from tests.support.accuracy import assert_same_results, run
+from tests import test_autograd, test_cuda
+from tests.support.compiler import assert_compiles
 from tests.support.linear_ops import GATED_MLP, GROUPED_LINEAR, LINEAR, MLPS, force_epilogue
-from tests.support.ops import check, each_dtype, random_grads
+from tests.support.ops import assert_repeatable, check, each_dtype
 
 # (rows, width). Only the second reaches the Hopper kernel.
 each_size = pytest.mark.parametrize("size", [(29, 18), (150, 72)], ids=["ragged", "aligned"])
@@ -76,17 +76,14 @@ def test_no_tokens(kernel_device, op, dtype, width):
 
 def test_twenty_runs_give_the_same_bits(kernel_device, op):
     inputs = op.sample(*((4099, 512) if kernel_device == "cuda" else (130, 32)), torch.bfloat16, kernel_device)
-    grads = random_grads(op, inputs)
-    first = run(op.fused, inputs, grads)
-    for _ in range(19):
-        assert_same_results(run(op.fused, inputs, grads), first)
+    assert_repeatable(op, inputs)
 
 
 @pytest.mark.parametrize("op", [(GROUPED_LINEAR, False), (GATED_MLP, True)], indirect=True, ids=["grouped", "mlp"])
 def test_compiles_under_autocast_with_a_frozen_weight(device, op):
     inputs = op.sample(40, 32, device=device)
     inputs[op.parameters[0]].requires_grad_(False)
-    test_compile.assert_compiles(op, inputs, context=lambda: torch.autocast(device, torch.bfloat16))
+    assert_compiles(op, inputs, context=lambda: torch.autocast(device, torch.bfloat16))
 
 
 @pytest.mark.cuda

@@ -1,6 +1,5 @@
 """The experts under autograd, autocast, checkpointing, compilation and streams."""
 
-import itertools
 from functools import partial
 from unittest import mock
 
@@ -16,7 +15,15 @@ from tests.support.compiler import compile_whole
 from tests.support.graphs import overwrite
 from tests.support.memory import recorded_launches
 from tests.support.moe_references import GPT_OSS, MOE, ROUTED, sample_moe, transposed
-from tests.support.ops import check, each_of, flat_results, random_grads
+from tests.support.ops import (
+    check,
+    check_on_a_gpu_that_is_not_current,
+    each_of,
+    flat_results,
+    random_grads,
+    trainable_mixes,
+    with_trainable,
+)
 
 PRODUCTS = ("grouped_product", "grouped_gate_forward", "grouped_gate_backward", "grouped_weight_gradient")
 
@@ -34,10 +41,9 @@ def retyped(inputs, dtype, *names):
 @each_form
 def test_frozen_inputs_cost_no_work(device, op):
     sample = op.sample(150, 32, torch.bfloat16, device, experts=8, **({"bias": True} if op is MOE else {}))
-    names = [name for name, tensor in sample.items() if tensor.requires_grad]
-    for mix in (set(mix) for count in range(1, len(names) + 1) for mix in itertools.combinations(names, count)):
+    for mix in map(set, trainable_mixes(sample)):
         with recorded_launches() as launches:
-            check(op, {name: tensor.detach().requires_grad_(name in mix) for name, tensor in sample.items()})
+            check(op, with_trainable(sample, mix))
         through_down = bool(mix - {"down", "down_bias", "addend"})
         through_gate_up = bool(mix & {"x", "top_k_scores"})
         assert count_products(launches) == 2 + through_down + through_gate_up + len(mix & {"gate_up", "down"}), mix
@@ -141,7 +147,7 @@ def test_what_is_kept_for_backward_and_for_how_long(device, op):
 @pytest.mark.parametrize("trainable", [("x", "top_k_weights", "gate_up_bias", "down_bias"), ("down",)], ids=str)
 def test_compiling_with_biases_frozen_inputs_and_autocast(device, trainable):
     inputs = transposed(sample_moe(19, 32, device=device, bias=True))
-    inputs = {name: tensor.detach().requires_grad_(name in trainable) for name, tensor in inputs.items()}
+    inputs = with_trainable(inputs, trainable)
     options = {"context": partial(torch.autocast, device, torch.bfloat16), **GPT_OSS}
     grads, function = random_grads(MOE, inputs, **options), compile_whole(MOE.fused)
     assert_same_results(run(function, inputs, grads, **options), run(MOE.fused, inputs, grads, **options))
@@ -165,8 +171,4 @@ def test_inputs_made_on_a_side_stream(op):
 
 @pytest.mark.cuda
 def test_tensors_on_a_device_that_is_not_current():
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    with torch.cuda.device(0):
-        check(MOE, sample_moe(300, 256, torch.bfloat16, "cuda:1"))
-        assert torch.cuda.current_device() == 0
+    check_on_a_gpu_that_is_not_current(MOE, (300, 256))

@@ -13,11 +13,11 @@ from transformers.models.mixtral import modeling_mixtral
 import fusedops
 from fusedops import ops
 from tests.support import references
-from tests.support.accuracy import assert_allclose, assert_results_accurate, assert_same_results, run
+from tests.support.accuracy import assert_allclose, assert_results_accurate, run
 from tests.support.draws import Draw
 from tests.support.memory import guarded_allocations, recorded_launches
 from tests.support.moe_references import GPT_OSS, MOE, ROUTED, sample_moe, sample_routed, transposed
-from tests.support.ops import check, each_dtype, each_of, flat_results, randn, random_grads
+from tests.support.ops import assert_repeatable, check, each_dtype, each_of, flat_results, randn, random_grads
 from tests.support.refusals import assert_refused
 
 TOLERANCES = {torch.float32: (1, 1e-5), torch.bfloat16: (1e4, 1e-2)}
@@ -186,10 +186,7 @@ def test_no_tokens(kernel_device, op, dtype, hidden):
 @each_form
 def test_twenty_runs_give_the_same_bits(kernel_device, op):
     inputs = op.sample(512, 128 if kernel_device == "cuda" else 16, torch.bfloat16, kernel_device, experts=16, k=8)
-    grads = random_grads(op, inputs)
-    first = run(op.fused, inputs, grads)
-    for _ in range(19):
-        assert_same_results(run(op.fused, inputs, grads), first)
+    assert_repeatable(op, inputs)
 
 
 def test_wide_experts_gather_in_a_pass_of_their_own(device, monkeypatch):

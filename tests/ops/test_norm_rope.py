@@ -15,7 +15,7 @@ from tests.support import references
 from tests.support.accuracy import assert_same_bits, assert_same_results, assert_values, run
 from tests.support.draws import Draw
 from tests.support.memory import recorded_allocations
-from tests.support.ops import NORM_ROPE, check, each_dtype, each_size, randn, random_grads
+from tests.support.ops import NORM_ROPE, check, each_dtype, each_half_dtype, each_size, randn, random_grads
 from tests.support.refusals import assert_refused
 
 GEMMA = {"offset": 1.0, "weight_in_fp32": True}
@@ -59,7 +59,7 @@ def test_against_the_models_own_code(kernel_device, dtype, table_batch, modeling
     check(dataclasses.replace(NORM_ROPE, reference=reference), inputs, **options)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@each_half_dtype
 @pytest.mark.parametrize("in_fp32", [(), WEIGHTS, ("cos", "sin"), (*WEIGHTS, "cos", "sin")], ids="_".join)
 @pytest.mark.parametrize("options", [{}, GEMMA, {"offset": 1.0, "compute_in_fp32": True}], ids=str)
 def test_rounds_where_the_two_ops_round(kernel_device, dtype, in_fp32, options):

@@ -8,7 +8,17 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 import fusedops
 from tests.support.accuracy import assert_results_accurate, assert_same_bits, assert_same_results, assert_values, run
 from tests.support.draws import Draw
-from tests.support.ops import DTYPES, RMS_NORM, check, each_dtype, each_size, flat_results, randn, random_grads
+from tests.support.ops import (
+    DTYPES,
+    RMS_NORM,
+    check,
+    each_dtype,
+    each_half_dtype,
+    each_size,
+    flat_results,
+    randn,
+    random_grads,
+)
 
 STYLES = {
     "llama": {},
@@ -40,7 +50,7 @@ def test_every_dtype_of_weight(device, options, dtype, size):
 
 
 @each_style
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@each_half_dtype
 def test_forward_rounds_where_eager_rounds(kernel_device, options, dtype):
     ours, eager, _ = check(RMS_NORM, RMS_NORM.sample(64, 512, dtype, kernel_device), **options)
     # Another order of summation moves a rare value. Rounding in another place moves one in four.

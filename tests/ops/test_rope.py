@@ -20,12 +20,11 @@ from tests.support.accuracy import (
     run,
 )
 from tests.support.draws import Draw
-from tests.support.ops import ROPE, check, each_dtype, each_size, randn, random_grads
+from tests.support.ops import ROPE, check, each_dtype, each_half_dtype, each_size, randn, random_grads
 
 LLAMA_ROPE = dataclasses.replace(ROPE, reference=modeling_llama.apply_rotary_pos_emb)
 TOLERANCES = {torch.float32: (1e-5, 1e-5), torch.bfloat16: (1e-1, 1e-5)}
 each_published_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=["fp32", "bf16"])
-each_half_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 
 
 def llama_inputs(shape, dtype, device, *, table_batch=1, transposed=True):

@@ -8,7 +8,16 @@ import fusedops
 from tests.support.accuracy import assert_same_results, assert_values, run
 from tests.support.draws import Draw
 from tests.support.memory import recorded_allocations
-from tests.support.ops import SWIGLU, check, each_dtype, each_size, randn, random_grads
+from tests.support.ops import (
+    SWIGLU,
+    both_cuda_kernels,
+    check,
+    each_dtype,
+    each_half_dtype,
+    each_size,
+    randn,
+    random_grads,
+)
 
 
 @each_dtype
@@ -28,8 +37,8 @@ def test_any_shape_and_layout(kernel_device, seed):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("kernel_device", ["cuda", "cuda-portable"], indirect=True)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@both_cuda_kernels
+@each_half_dtype
 def test_same_bits_as_hugging_face_for_every_finite_gate(kernel_device, dtype):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=kernel_device).view(dtype)
     gate = values[values.isfinite()].repeat(16, 1)

@@ -3,12 +3,12 @@
 import pytest
 
 from tests.support.accuracy import assert_results_accurate, run
-from tests.support.ops import random_grads
+from tests.support.ops import both_cuda_kernels, random_grads
 
 MARKS = [
     pytest.mark.cuda,
     pytest.mark.sanitize,
-    pytest.mark.parametrize("kernel_device", ["cuda", "cuda-portable"], indirect=True),
+    both_cuda_kernels,
 ]
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -11,8 +12,10 @@ from fusedops.ops import fp8
 from tests.support.accuracy import assert_same_bits
 from tests.support.fp8_reference import E4M3, E5M2, Coded, assert_expected, expected_product, narrow, round_blocks
 from tests.support.memory import guarded_allocations
+from tests.support.references import gathered
 
 FORMATS = {"e4m3": E4M3, "e5m2": E5M2}
+each_format = pytest.mark.parametrize("format", FORMATS)
 POISON = 0xFF  # What a guarded allocation starts as. No cast makes this code.
 RUN = 128
 
@@ -44,11 +47,8 @@ def scattered(stack):
     return [stack[0].clone(), *later]
 
 
-def _gathered(x, gather):
-    if gather is None:
-        return x.cpu()
-    index = gather.cpu().long()
-    return F.pad(x.cpu(), (0, 0, 0, 1))[torch.where((index >= 0) & (index < len(x)), index, len(x))]
+def _gathered_on_cpu(x, gather):
+    return gathered(x.cpu(), None if gather is None else gather.cpu())
 
 
 def _padded(codes):
@@ -84,7 +84,7 @@ class _Scaling:
 
 
 def check_cast(x, offsets, scales, format, *, gather=None, shared=False, codes=True, transposed=True):
-    values = _gathered(x, gather)
+    values = _gathered_on_cpu(x, gather)
     ranges = ranges_of(offsets, len(values))
     scaling = _Scaling([values[begin:end] for begin, end in ranges], scales, shared, format, x.device)
     with guarded_allocations():
@@ -132,7 +132,7 @@ def check_dequantizing(codes, dtype, format):
 
 
 def check_rounding(x, offsets, dtype, format, *, gather=None):
-    values = _gathered(x, gather)
+    values = _gathered_on_cpu(x, gather)
     with guarded_allocations():
         results = fp8.round_blocks(DIRECT, x, offsets, dtype, format, gather=gather, along_columns=True)
     by_rows, by_columns = (torch.full(values.shape, math.nan, dtype=dtype) for _ in range(2))

@@ -8,8 +8,6 @@ import torch
 from fusedops import fp8
 from tests.support.accuracy import assert_same_bits
 
-RECIPES = {"delayed": fp8.DelayedScaling(), "current": fp8.Float8CurrentScaling(), "mxfp8": fp8.MXFP8BlockScaling()}
-each_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 each_layout = pytest.mark.parametrize("blockwise", [False, True], ids=["per-gemm", "blockwise"])
 
 

@@ -1,10 +1,14 @@
 """A small model of FP8 layers, and everything that a few steps of it produce."""
 
+from functools import partial
+
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from fusedops import fp8, nn
 
 WIDTH, SPLITS = 64, [70, 0, 130, 9]
+REENTRANT, NOT_REENTRANT = (partial(checkpoint, use_reentrant=flag) for flag in (True, False))
 
 
 class Model(torch.nn.Module):

@@ -1,5 +1,7 @@
 """CUDA graphs, and a stand-in for them on the CPU."""
 
+import contextlib
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -67,3 +69,12 @@ def capture(function, device, warm_up=False):
 def overwrite(targets, sources):
     for target, source in zip(targets, sources, strict=True):
         target.detach().copy_(source.detach())
+
+
+@contextlib.contextmanager
+def no_synchronisation():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

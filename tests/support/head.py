@@ -133,9 +133,3 @@ def grads_for(inputs, reduction="mean", return_entropy=False, **unused):
     labels = inputs["labels"]
     first = torch.randn(labels.shape if reduction == "none" else ()).to(labels.device)
     return [first, None] if return_entropy else [first]
-
-
-def named(launch):
-    """The arguments of one of `recorded_launches`, by name."""
-    kernel, arguments = launch
-    return dict(zip((row[0] for row in fusedops._C.KERNELS[kernel]), arguments, strict=True))

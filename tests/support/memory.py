@@ -5,6 +5,7 @@ from unittest import mock
 
 import torch
 
+from fusedops import _C
 from fusedops.autograd.backend import DIRECT
 
 _GUARD_BYTES = 512  # A multiple of the allocator's alignment, so that guarding does not change which kernel runs.
@@ -68,3 +69,9 @@ def recorded_launches():
 
     with mock.patch.object(DIRECT, "kernels", Recorder()):
         yield launches
+
+
+def arguments_of(launch):
+    """The arguments of one of `recorded_launches`, by name."""
+    kernel, arguments = launch
+    return dict(zip((row[0] for row in _C.KERNELS[kernel]), arguments, strict=True))

@@ -1,7 +1,5 @@
 """The sparse blocks in eager PyTorch, step for step as Hugging Face has them, and inputs for them."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 
@@ -11,14 +9,6 @@ from tests.support import references
 from tests.support.ops import Op
 
 GPT_OSS = {"activation": "quick_gelu", "layout": "interleaved", "limit": 7.0, "up_offset": 1.0}
-
-
-def _hidden(pre, activation="silu", layout="halves", limit=math.inf, up_offset=0.0):
-    if layout == "ungated":
-        return references.gated_activation(pre, None, activation)
-    gate, up = pre.chunk(2, dim=-1) if layout == "halves" else (pre[..., ::2], pre[..., 1::2])
-    gate, up = references.clamp(gate, None, limit), references.clamp(up, -limit, limit)
-    return references.gated_activation(gate, up + up_offset, activation)
 
 
 def _each(stacked, count):
@@ -31,7 +21,7 @@ def moe_experts(x, gate_up, down, top_k_index, top_k_weights, gate_up_bias=None,
     experts = zip(*(_each(each, len(down)) for each in (gate_up, gate_up_bias, down, down_bias)), strict=True)
     for expert, (first, first_bias, second, second_bias) in enumerate(experts):
         tokens, slots = torch.where(top_k_index == expert)
-        y = F.linear(_hidden(F.linear(x[tokens], first, first_bias), **gate), second, second_bias)
+        y = F.linear(references.gated_hidden(F.linear(x[tokens], first, first_bias), **gate), second, second_bias)
         out = out.index_add(0, tokens, (y * top_k_weights[tokens, slots, None]).to(out.dtype))
     return out
 
@@ -41,7 +31,8 @@ def routed_experts(x, gate_up, down, top_k_index, top_k_scores, addend=None, act
     results = []
     for expert, (first, second) in enumerate(zip(gate_up.unbind(), down.unbind(), strict=True)):
         tokens, slots = torch.where(top_k_index == expert)
-        y = F.linear(_hidden(F.linear(x[tokens] * top_k_scores[tokens, slots, None], first), activation), second)
+        pre = F.linear(x[tokens] * top_k_scores[tokens, slots, None], first)
+        y = F.linear(references.gated_hidden(pre, activation), second)
         results.append(y.new_zeros(x.shape).index_add(0, tokens, y))
     routed = torch.stack(results).sum(0).to(results[0].dtype)
     return routed if addend is None else (addend + routed).to(addend.dtype)
@@ -58,7 +49,7 @@ def _terms(grads, x, gate_up, down, index, weights, gate_up_bias, down_bias, gat
         inputs, dy = (x[tokens] * weight, dout[tokens]) if scales_input else (x[tokens], dout[tokens] * weight)
         pre = F.linear(inputs, first, None if gate_up_bias is None else gate_up_bias[expert])
         with torch.enable_grad():
-            hidden = _hidden(pre.requires_grad_(), **gate)
+            hidden = references.gated_hidden(pre.requires_grad_(), **gate)
         dpre = torch.autograd.grad(hidden, pre, dy @ second)[0].abs()
         y = F.linear(hidden.abs(), second.abs(), None if down_bias is None else down_bias[expert].abs())
         dinputs = dpre @ first.abs()

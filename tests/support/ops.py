@@ -1,6 +1,7 @@
 """Each op as the tests see it, and `check`, which puts one call through every test that applies to all of them."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ import torch
 
 import fusedops
 from tests.support import references, terms
-from tests.support.accuracy import as_tuple, assert_results_accurate, assert_same_bits, run
+from tests.support.accuracy import as_tuple, assert_results_accurate, assert_same_bits, assert_same_results, run
 from tests.support.memory import guarded_allocations
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -98,7 +99,22 @@ def each_of(ops):
 
 each_op = each_of(OPS)
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp32", "bf16", "fp16"])
+each_half_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+both_cuda_kernels = pytest.mark.parametrize("kernel_device", ["cuda", "cuda-portable"], indirect=True)
 each_size = pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
+
+
+def trainable_names(inputs):
+    return [name for name, tensor in inputs.items() if tensor.requires_grad]
+
+
+def with_trainable(inputs, names):
+    return {name: tensor.detach().requires_grad_(name in names) for name, tensor in inputs.items()}
+
+
+def trainable_mixes(inputs):
+    names = trainable_names(inputs)
+    return [mix for count in range(1, len(names) + 1) for mix in itertools.combinations(names, count)]
 
 
 def random_grads(op, inputs, *, context=contextlib.nullcontext, **options):
@@ -119,6 +135,22 @@ def check(op, inputs, grads=None, **options):
     for name, copy in before.items():
         assert_same_bits(given[name], copy, name=f"{name} was written to")
     return Checked(ours, *assert_results_accurate(op, ours, inputs, grads, **options))
+
+
+def check_on_a_gpu_that_is_not_current(op, size):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with torch.cuda.device(0):
+        check(op, op.sample(*size, torch.bfloat16, "cuda:1"))
+        assert torch.cuda.current_device() == 0
+
+
+def assert_repeatable(op, inputs, **options):
+    """Twenty runs give the same bits, forward and backward."""
+    grads = random_grads(op, inputs, **options)
+    first = run(op.fused, inputs, grads, **options)
+    for _ in range(19):
+        assert_same_results(run(op.fused, inputs, grads, **options), first)
 
 
 def flat_results(outputs, inputs, grads):

@@ -62,12 +62,6 @@ def _inside(index, matrix):
     return (index >= 0) & (index < len(matrix))
 
 
-def _gathered(matrix, index):
-    if index is None:
-        return matrix
-    return F.pad(matrix, (0, 0, 0, 1))[torch.where(_inside(index, matrix), index, len(matrix)).long()]
-
-
 def _groups(offsets, rows):
     ends = [rows] if offsets is None else offsets.tolist()
     return [slice(*pair) for pair in itertools.pairwise([0, *ends])]
@@ -79,7 +73,7 @@ def _with_groups(tensor, rank):
 
 def _grouped(precision, x, weight, offsets, bias, gather):
     """Only the rows of the groups."""
-    dtype, x = x.dtype, precision.linear(_gathered(x, gather))
+    dtype, x = x.dtype, precision.linear(references.gathered(x, gather))
     weight = precision.linear(_with_groups(weight, 3))
     bias = None if bias is None else precision.linear(_with_groups(bias, 2))
     parts = [x.new_empty(0, weight.shape[1])]
@@ -106,24 +100,19 @@ def _sums(precision, parts, like, before=None):
 
 
 def grouped_weight_gradient(precision, dy, x, offsets, dy_gather, x_gather, dweight, accumulate, **settings):
-    dy, x = precision.linear(_gathered(dy, dy_gather)), precision.linear(_gathered(x, x_gather))
+    dy, x = precision.linear(references.gathered(dy, dy_gather)), precision.linear(references.gathered(x, x_gather))
     parts = [precision.product(dy[rows].T, x[rows]) for rows in _groups(offsets, len(x))]
     return {"dweight": _sums(precision, parts, dweight, dweight if accumulate else None)}
 
 
 def grouped_bias_gradient(precision, dy, offsets, gather, scales, dbias):
-    dy = precision.linear(_gathered(dy, gather).float())
+    dy = precision.linear(references.gathered(dy, gather).float())
     dy = dy if scales is None else dy * precision.linear(scales)[:, None]
     return {"dbias": _sums(precision, [dy[rows].sum(0) for rows in _groups(offsets, len(dy))], dbias)}
 
 
 def _gate(pre, activation, layout, limit, up_offset, **settings):
-    if layout == "ungated":
-        return references.gated_activation(pre, None, activation)
-    half = pre.shape[1] // 2
-    gate, up = (pre[:, :half], pre[:, half:]) if layout == "halves" else (pre[:, 0::2], pre[:, 1::2])
-    gate, up = references.clamp(gate, None, limit), references.clamp(up, -limit, limit)
-    return references.gated_activation(gate, up + up_offset, activation)
+    return references.gated_hidden(pre, activation, layout, limit, up_offset)
 
 
 def grouped_gate_forward(precision, x, weight, up_weight, offsets, bias, gather, pre, hidden, **gate):

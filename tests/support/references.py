@@ -4,6 +4,8 @@ The signatures are those of the fusedops functions. Given float64 tensors nothin
 the exact result, as the eager yardstick of the accuracy test, and as the benchmarks' eager and compiled contenders.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 
@@ -41,6 +43,15 @@ def swiglu(gate, up):
     return gated_activation(gate, up, "silu")
 
 
+def gated_hidden(pre, activation="silu", layout="halves", limit=math.inf, up_offset=0.0):
+    """What an expert makes of its pre-activations."""
+    if layout == "ungated":
+        return gated_activation(pre, None, activation)
+    gate, up = pre.chunk(2, dim=-1) if layout == "halves" else (pre[..., ::2], pre[..., 1::2])
+    gate, up = clamp(gate, None, limit), clamp(up, -limit, limit)
+    return gated_activation(gate, up + up_offset, activation)
+
+
 def gated_mlp(x, gate_weight, up_weight, down_weight, *, activation="silu"):
     return F.linear(gated_activation(F.linear(x, gate_weight), F.linear(x, up_weight), activation), down_weight)
 
@@ -55,6 +66,14 @@ def grouped_linear(x, weight, offsets, bias=None):
     biases = [None] * len(ends) if bias is None else bias
     y = torch.cat([F.linear(*operands) for operands in zip(groups, weight, biases, strict=True)])
     return F.pad(y, (0, 0, 0, len(rest))) if len(rest) else y
+
+
+def gathered(rows, index):
+    """rows[index], with zeros for an index outside them. With no index, all the rows."""
+    if index is None:
+        return rows
+    inside = (index >= 0) & (index < len(rows))
+    return torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])[torch.where(inside, index, len(rows)).long()]
 
 
 def rope_tables(positions, width, dtype, *, interleaved=False):
