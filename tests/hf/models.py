@@ -80,6 +80,10 @@ def fp8_model(model_type, device="cpu", dtype=torch.float32, **changes):
     return (tiny_moe if model_type in MOE_CONFIGS else tiny)(model_type, device, dtype, **changes)
 
 
+def scales_of(model):
+    return {name: entry["scaling"] for name, entry in fusedops.fp8.state_dict(model)["weights"].items()}
+
+
 def pickled(model):
     file = io.BytesIO()
     torch.save(model, file)

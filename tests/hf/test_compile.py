@@ -17,6 +17,7 @@ from .models import (
     assert_same,
     fp8_model,
     losses,
+    scales_of,
     step,
     tiny,
     tiny_moe,
@@ -120,10 +121,6 @@ def test_fp8_layers_share_a_full_graph(model_type, recipe, reentrant, backend):
 def checkpointed(forward, reentrant):
     """Around the graph. Some releases of transformers put their own checkpoint inside `forward`."""
     return lambda *args, **kwargs: checkpoint(partial(forward, **kwargs), *args, use_reentrant=reentrant)
-
-
-def scales_of(model):
-    return {name: entry["scaling"] for name, entry in fusedops.fp8.state_dict(model)["weights"].items()}
 
 
 def test_layers_share_a_graph(backend, device):

@@ -9,11 +9,10 @@ import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 import fusedops
-from fusedops import fp8
 from fusedops.hf import PatchError
 from fusedops.hf.base import patch_of
 from tests.support.accuracy import assert_same_results
-from tests.support.fp8_reference import RECIPES, Reference, assert_expected
+from tests.support.fp8_reference import RECIPES, Reference, assert_expected, each_recipe
 from tests.support.memory import recorded_launches
 
 from .models import (
@@ -24,6 +23,7 @@ from .models import (
     calls,
     fp8_model,
     pickled,
+    scales_of,
     step,
     tiny,
     tokens,
@@ -68,7 +68,7 @@ def test_every_projection_and_expert_runs_in_fp8(model_type, device):
 
 
 @each_model
-@each("recipe", RECIPES.values(), ids=RECIPES)
+@each_recipe
 def test_results_stay_near_stock(recipe, model_type, device):
     """Every token goes to every expert, since one that changed its choice would change by all of its value."""
     options = {} if model_type == "llama" else {"num_experts_per_tok": 4}
@@ -78,7 +78,7 @@ def test_results_stay_near_stock(recipe, model_type, device):
     assert_near(step(model, device), step(stock, device))
 
 
-@each("recipe", RECIPES.values(), ids=RECIPES)
+@each_recipe
 def test_a_projection_matches_the_reference(recipe, device):
     model = tiny("qwen2", device, torch.bfloat16)
     fusedops.patch(model, fp8=recipe)
@@ -185,10 +185,6 @@ def test_checkpointing_gives_the_same_bits(how, model_type, device):
         expected = step(model, device)
         assert_same_results(dict(zip(expected, step(checkpointed, device).values(), strict=True)), expected)
     torch.testing.assert_close(*(scales_of(each) for each in (checkpointed, model)), rtol=0, atol=0)
-
-
-def scales_of(model):
-    return {name: entry["scaling"] for name, entry in fp8.state_dict(model)["weights"].items()}
 
 
 @each("lora_first", [False, True])

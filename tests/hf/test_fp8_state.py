@@ -1,7 +1,6 @@
 """`fp8.state_dict` and `fp8.load_state_dict`."""
 
 import copy
-import io
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ import torch
 import fusedops
 from fusedops import fp8
 from tests.support.accuracy import assert_same_results
+from tests.support.fp8_parameters import reloaded
 
 from .models import FP8_MODELS, fp8_model, step
 
@@ -31,13 +31,6 @@ def train(model, device, steps):
     return results
 
 
-def through_a_file(*states):
-    file = io.BytesIO()
-    torch.save(states, file)
-    file.seek(0)
-    return torch.load(file, map_location="cpu", weights_only=True)
-
-
 def assert_same_state(ours, expected):
     assert ours["weights"].keys() == expected["weights"].keys()
     for name, entry in expected["weights"].items():
@@ -50,7 +43,7 @@ def test_resuming_gives_the_bits_of_an_unbroken_run(model_type, device):
     scales = fp8.state_dict(model)
     weights = copy.deepcopy(model.state_dict())
     expected = train(model, device, 2)
-    weights, scales = through_a_file(weights, scales)
+    weights, scales = reloaded((weights, scales), map_location="cpu")
 
     fresh, used, without = (patched(model_type, device, steps=steps) for steps in (0, 1, 0))
     for each in (fresh, used):
@@ -64,7 +57,7 @@ def test_resuming_gives_the_bits_of_an_unbroken_run(model_type, device):
 
 @pytest.mark.parametrize("recipe", [RECIPE, fp8.Float8CurrentScaling(), fp8.MXFP8BlockScaling()])
 def test_a_state_without_scales_starts_afresh(recipe):
-    (empty,) = through_a_file(fp8.state_dict(patched(recipe=recipe)))
+    empty = reloaded(fp8.state_dict(patched(recipe=recipe)))
     model = patched(recipe=recipe, steps=1)
     fp8.load_state_dict(model, empty)
     assert fp8.state_dict(model) == empty
