@@ -54,6 +54,6 @@ FO_VECTORISED void fo_scale_span(float factor, int count, float *values) {
   for (int i = 0; i < count; i++) values[i] *= factor;
 }
 
-FO_VECTORISED void fo_add_span(int count, const float *terms, float *restrict values) {
-  for (int i = 0; i < count; i++) values[i] += terms[i];
+FO_VECTORISED void fo_add_span(int count, const float *terms, float *restrict sums) {
+  for (int i = 0; i < count; i++) sums[i] += terms[i];
 }

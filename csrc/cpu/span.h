@@ -21,10 +21,10 @@ static inline int fo_span_length(int64_t start, int64_t end) {
 void fo_read_span(const fo_tensor *tensor, int64_t offset, int64_t stride, int count, float *values);
 void fo_write_span(const fo_tensor *tensor, int64_t offset, int64_t stride, int count, const float *values);
 
-// These change `values` in place.
+// These change their last argument in place.
 void fo_round_span(fo_dtype dtype, int count, float *values);
 void fo_scale_span(float factor, int count, float *values);
-void fo_add_span(int count, const float *terms, float *restrict values);
+void fo_add_span(int count, const float *terms, float *restrict sums);
 
 static inline void fo_fill_span(float value, int count, float *values) {
   for (int i = 0; i < count; i++) values[i] = value;
