@@ -7,6 +7,7 @@
 static PyObject *describe_type, *export_array;
 static PyObject *described;  // type -> describe_type(type)
 enum { EXCHANGE_CAPSULE, IS_LAZY, RESOLVE };
+enum { MOST_DESCRIBED = 256 };  // or types that a program makes as it goes would never be freed
 
 bool fo_array_init(void) {
   if (_import_array() < 0) return false;
@@ -35,10 +36,14 @@ bool fo_refuse_object(const char *name, PyObject *object, const char *expected, 
   return false;
 }
 
+bool fo_is_refusal(void) {
+  return PyErr_ExceptionMatches(PyExc_Exception) && !PyErr_ExceptionMatches(PyExc_MemoryError);
+}
+
 // Puts the argument's name on the exception that its producer raised.
 static bool refuse_unreadable(const char *name, fo_error *error) {
   if (!PyErr_Occurred()) return fo_refuse(error, "%s cannot be read through DLPack", name);
-  if (!PyErr_ExceptionMatches(PyExc_Exception) || PyErr_ExceptionMatches(PyExc_MemoryError)) return false;
+  if (!fo_is_refusal()) return false;
   bool wrong_type = PyErr_ExceptionMatches(PyExc_TypeError);
   PyObject *type = NULL, *value = NULL, *traceback = NULL;
   PyErr_Fetch(&type, &value, &traceback);
@@ -118,18 +123,15 @@ static bool read_exported(const char *name, PyObject *object, fo_call *call, fo_
   return true;
 }
 
-// Returns a borrowed tuple.
+// Returns a new reference: another thread may replace or drop the kept one.
 static PyObject *description_of(PyObject *object) {
   PyObject *type = (PyObject *)Py_TYPE(object);
   PyObject *description = PyDict_GetItemWithError(described, type);
-  if (description || PyErr_Occurred()) return description;
+  if (description || PyErr_Occurred()) return Py_XNewRef(description);
+  if (PyDict_Size(described) >= MOST_DESCRIBED) PyDict_Clear(described);
   description = PyObject_CallFunctionObjArgs(describe_type, type, NULL);
-  if (!description) return NULL;
-  // Another thread may have got here first, and may still be using its own tuple.
-  PyObject *kept = PyObject_CallMethod(described, "setdefault", "OO", type, description);
-  Py_DECREF(description);
-  Py_XDECREF(kept);
-  return kept;
+  if (description && PyDict_SetItem(described, type, description) < 0) Py_CLEAR(description);
+  return description;
 }
 
 static const DLPackExchangeAPI *usable_exchange(PyObject *capsule) {
@@ -142,11 +144,8 @@ static const DLPackExchangeAPI *usable_exchange(PyObject *capsule) {
   return exchange && exchange->dltensor_from_py_object_no_sync && exchange->current_work_stream ? exchange : NULL;
 }
 
-bool fo_read_array(const char *name, PyObject *object, bool written, fo_call *call, fo_array *array, fo_error *error) {
-  array->exchange = NULL;
-  array->view.read_only = false;
-  PyObject *description = description_of(object);
-  if (!description) return refuse_unreadable(name, error);
+static bool read_described(const char *name, PyObject *object, PyObject *description, bool written, fo_call *call,
+                           fo_array *array, fo_error *error) {
   if (description == Py_None) return fo_refuse_object(name, object, "an array", error);
   if (PyArray_Check(object)) return read_numpy(name, (PyArrayObject *)object, array, error);
   array->exchange = usable_exchange(PyTuple_GetItem(description, EXCHANGE_CAPSULE));
@@ -163,6 +162,16 @@ bool fo_read_array(const char *name, PyObject *object, bool written, fo_call *ca
   }
   return array->exchange->dltensor_from_py_object_no_sync(object, &array->view.tensor) == 0 ||
          refuse_unreadable(name, error);
+}
+
+bool fo_read_array(const char *name, PyObject *object, bool written, fo_call *call, fo_array *array, fo_error *error) {
+  array->exchange = NULL;
+  array->view.read_only = false;
+  PyObject *description = description_of(object);
+  if (!description) return refuse_unreadable(name, error);
+  bool readable = read_described(name, object, description, written, call, array, error);
+  Py_DECREF(description);
+  return readable;
 }
 
 bool fo_split_rows(const char *name, int64_t batch, bool transposed, fo_array *array, fo_error *error) {

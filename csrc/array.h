@@ -18,5 +18,8 @@ bool fo_read_array(const char *name, PyObject *object, bool written, fo_call *ca
 // Views a vector or matrix as `batch` of them, one below another, each transposed if asked.
 bool fo_split_rows(const char *name, int64_t batch, bool transposed, fo_array *array, fo_error *error);
 
+// Whether the pending exception may be blamed on an argument. An interrupt or a lack of memory may not.
+bool fo_is_refusal(void);
+
 // Refuses `object` as not being `expected`, by the name of its type.
 bool fo_refuse_object(const char *name, PyObject *object, const char *expected, fo_error *error);

@@ -14,6 +14,7 @@ void fo_register(fo_kernel *kernel) {
 }
 
 static bool run(const fo_kernel *kernel, const void *args, const fo_call *call) {
+  if (!call->agreed.writes) return true;  // an empty array's other dimensions may be too long to loop over
   fo_error error = {.message = FO_NO_CUDA_BUILD};
   bool done = false;
   if (call->agreed.device.device_type == DL_CUDA) {
@@ -133,6 +134,7 @@ PyMODINIT_FUNC PyInit__C(void) {
   PyObject *tables = module ? PyDict_New() : NULL;
   bool ready = tables && PyModule_AddFunctions(module, fo_machine_methods) == 0 &&
                PyModule_AddIntConstant(module, "MAX_LISTED_GROUPS", FO_MAX_LISTED_GROUPS) == 0 &&
+               PyModule_AddIntConstant(module, "MAX_GROUPS", FO_MAX_GROUPS) == 0 &&
                PyModule_AddObjectRef(module, "KERNELS", tables) == 0 &&
                PyModule_AddStringConstant(module, "ARCHITECTURES", FO_ARCHITECTURES) == 0;
   for (const fo_kernel *kernel = kernels; ready && kernel; kernel = kernel->next) {

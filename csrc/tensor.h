@@ -5,6 +5,9 @@
 
 enum { FO_MAX_DIMS = 4, FO_MAX_FOLDS = 7, FO_MAX_LISTED_GROUPS = 256 };
 
+// Each group adds a row of tiles to a GPU's grid, whose blocks are counted in 31 bits.
+enum { FO_MAX_GROUPS = 1 << 20 };
+
 // An argument declared "... columns" arrives as a matrix, [rows, columns], with its leading dimensions merged.
 // Those that strides keep from merging are the `folds`, innermost first; strides[0] is the outermost's.
 typedef struct {

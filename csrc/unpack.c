@@ -23,6 +23,15 @@ static bool read_array(const fo_argument *argument, PyObject *object, fo_call *c
   return true;
 }
 
+// Replaces the exception of a failed conversion with one that names the argument.
+static bool converted(const char *name, PyObject *object, const char *expected, fo_error *error) {
+  if (!PyErr_Occurred()) return true;
+  if (!fo_is_refusal()) return false;
+  bool too_large = PyErr_ExceptionMatches(PyExc_OverflowError);
+  PyErr_Clear();
+  return too_large ? fo_refuse(error, "%s is too large", name) : fo_refuse_object(name, object, expected, error);
+}
+
 static bool is_list(PyObject *object) {
   return PyList_Check(object) || PyTuple_Check(object);
 }
@@ -55,6 +64,14 @@ typedef struct {
   bool transposed;
 } part_view;
 
+static bool read_part_view(const char *name, PyObject *batch, PyObject *transposed, part_view *how, fo_error *error) {
+  how->batch = PyLong_AsLongLong(batch);
+  if (!converted(name, batch, "split by an integer", error)) return false;
+  if (how->batch < 1) return fo_refuse(error, "%s must have a positive batch", name);
+  how->transposed = PyObject_IsTrue(transposed) > 0;
+  return converted(name, transposed, "transposed by a bool", error);
+}
+
 static bool read_part(const fo_argument *argument, PyObject *object, part_view how, fo_call *call, fo_array *array,
                       fo_error *error) {
   if (!read_array(argument, object, call, array, error)) return false;
@@ -66,8 +83,7 @@ static bool unpack_list(const fo_signature *signature, int index, PyObject *list
   const fo_argument *argument = &signature->kernel->arguments[index];
   part_view how = {0};
   if (PyTuple_Check(list) && PyTuple_Size(list) == 3 && is_list(PyTuple_GetItem(list, 0))) {
-    how = (part_view){PyLong_AsLongLong(PyTuple_GetItem(list, 1)), PyTuple_GetItem(list, 2) == Py_True};
-    if (how.batch < 1) return fo_refuse(error, "%s must have a positive batch", argument->name);
+    if (!read_part_view(argument->name, PyTuple_GetItem(list, 1), PyTuple_GetItem(list, 2), &how, error)) return false;
     list = PyTuple_GetItem(list, 0);
   }
   PyObject *parts = held_items(argument->name, list, call, error);
@@ -113,21 +129,12 @@ static bool unpack_choice(const fo_argument *argument, PyObject *object, int *ch
   if (!PyUnicode_Check(object)) return fo_refuse_object(argument->name, object, "a string", error);
   Py_ssize_t length = 0;
   const char *given = PyUnicode_AsUTF8AndSize(object, &length);
-  if (!given) return false;
+  if (!given) return converted(argument->name, object, "text that UTF-8 can encode", error);
   const char *rest = argument->dims;
   for (fo_word word = fo_next_word(&rest); word.length > 0; word = fo_next_word(&rest), ++*choice) {
     if (word.length == length && memcmp(word.text, given, (size_t)length) == 0) return true;
   }
   return fo_refuse(error, "%s is '%.60s' but must be one of: %s", argument->name, given, argument->dims);
-}
-
-// Replaces the exception of a failed conversion with one that names the argument.
-static bool converted(const char *name, PyObject *object, const char *expected, fo_error *error) {
-  if (!PyErr_Occurred()) return true;
-  if (!PyErr_ExceptionMatches(PyExc_Exception)) return false;
-  bool too_large = PyErr_ExceptionMatches(PyExc_OverflowError);
-  PyErr_Clear();
-  return too_large ? fo_refuse(error, "%s is too large", name) : fo_refuse_object(name, object, expected, error);
 }
 
 static bool unpack_integers(const char *name, PyObject *list, fo_call *call, fo_integers *integers, fo_error *error) {
@@ -163,6 +170,14 @@ static bool unpack_one(const fo_signature *signature, int index, PyObject *objec
   }
 }
 
+// Arrays that came by `__dlpack__` have settled the stream already.
+static bool find_stream(fo_call *call, fo_error *error) {
+  DLDevice device = call->agreed.device;
+  return device.device_type != DL_CUDA || !call->exchange ||
+         call->exchange->current_work_stream(device.device_type, device.device_id, &call->stream) == 0 ||
+         fo_refuse(error, "the library of %s gave no stream for cuda:%d", call->agreed.device_by, device.device_id);
+}
+
 bool fo_unpack(const fo_signature *signature, PyObject *const *objects, fo_call *call, void *args) {
   const fo_kernel *kernel = signature->kernel;
   fo_error error;
@@ -170,16 +185,12 @@ bool fo_unpack(const fo_signature *signature, PyObject *const *objects, fo_call 
   for (int i = 0; valid && i < kernel->argument_count; i++) {
     valid = unpack_one(signature, i, objects[i], call, args, &error);
   }
-  if (!valid || !kernel->check(args, &error)) {
-    if (!PyErr_Occurred()) {
-      // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Branch): a failure sets `error` or a Python exception
-      PyErr_Format(error.wrong_type ? PyExc_TypeError : PyExc_ValueError, "%s: %s", kernel->op, error.message);
-    }
-    return false;
+  if (valid && kernel->check(args, &error) && find_stream(call, &error)) return true;
+  if (!PyErr_Occurred()) {
+    // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Branch): a failure sets `error` or a Python exception
+    PyErr_Format(error.wrong_type ? PyExc_TypeError : PyExc_ValueError, "%s: %s", kernel->op, error.message);
   }
-  DLDevice device = call->agreed.device;
-  if (device.device_type != DL_CUDA || !call->exchange) return true;
-  return call->exchange->current_work_stream(device.device_type, device.device_id, &call->stream) == 0;
+  return false;
 }
 
 void fo_release(fo_call *call) {

@@ -92,6 +92,7 @@ static bool check_device(const char *name, DLDevice device, fo_agreed *agreed, f
     return fo_refuse(error, "%s is on a device of DLPack type %d but must be on the CPU or a CUDA device", name,
                      device.device_type);
   }
+  if (device.device_id < 0) return fo_refuse(error, "%s reports an impossible device, cuda:%d", name, device.device_id);
   if (!agreed->device_by) {
     agreed->device_by = name;
     agreed->device = device;
@@ -120,12 +121,22 @@ static bool check_layout(const char *name, const DLTensor *given, bool written, 
     empty |= size == 0;
     overlapping |= size > 1 && strides[dim] == 0;
   }
+  if (given->byte_offset > (uint64_t)limit) {
+    return fo_refuse(error, "%s reports an impossible byte offset, %" PRIu64, name, given->byte_offset);
+  }
   if (empty) return true;
   if (!given->data) return fo_refuse(error, "%s has elements but no memory", name);
   if (((uintptr_t)given->data + given->byte_offset) & (given->dtype.bits / 8u - 1)) {
     return fo_refuse(error, "%s is not aligned to the size of its elements", name);
   }
   return !(written && overlapping) || fo_refuse(error, "%s is an output but is broadcast", name);
+}
+
+static bool has_elements(const DLTensor *given) {
+  for (int dim = 0; dim < given->ndim; dim++) {
+    if (given->shape[dim] == 0) return false;
+  }
+  return true;
 }
 
 static bool check_leading(const char *name, const int64_t *shape, int rank, fo_agreed *agreed, fo_error *error) {
@@ -220,6 +231,7 @@ bool fo_validate(const fo_signature *signature, int index, const fo_view *view, 
       return false;
     }
   }
+  agreed->writes |= written && has_elements(given);
   tensor->dtype = find_dtype(given->dtype);
   tensor->data = given->data ? (char *)given->data + given->byte_offset : NULL;
   return true;
@@ -248,9 +260,7 @@ bool fo_validate_part(const fo_signature *signature, int index, const fo_view *v
                      shape_label(first->shape + skipped, rank - skipped).text, name);
   }
   *start = 0;
-  for (int dim = 0; dim < rank; dim++) {
-    if (first->shape[dim] == 0) return true;
-  }
+  if (!has_elements(given)) return true;
   if (memcmp(strides, first->strides + skipped, bytes) != 0) {
     return fo_refuse(error, "%s[%" PRId64 "] has strides %s but %s[0] has %s", name, part,
                      shape_label(strides, given->ndim).text, name,

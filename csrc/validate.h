@@ -44,6 +44,7 @@ typedef struct {
   } dtypes[26];
   const char *device_by, *leading_by;
   DLDevice device;
+  bool writes;  // some output has elements
   int leading_rank;
   int64_t leading[FO_MAX_RANK];
 } fo_agreed;

@@ -1,6 +1,7 @@
 from collections.abc import Callable
 
 ARCHITECTURES: str
+MAX_GROUPS: int
 MAX_LISTED_GROUPS: int
 KERNELS: dict[str, tuple[tuple[str, str, str, str], ...]]
 

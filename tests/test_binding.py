@@ -1,116 +1,30 @@
-"""The raw kernels check every argument against their tables. `_valid_calls` must reach each of them."""
+"""The raw kernels check every argument against their tables."""
 
 import contextlib
-import dataclasses
-import functools
 
 import numpy as np
 import pytest
 import torch
 
-import fusedops
 from fusedops import _C
-from fusedops.autograd.backend import DIRECT
-from fusedops.ops import fp8, gate_pass, routing
-from fusedops.ops.products import Gate
-from tests.support.accuracy import run
-from tests.support.memory import recorded_launches
-from tests.support.ops import OPS, random_grads
+from tests.support.kernel_calls import INPUTS, OUTPUTS, each_kernel, valid_calls
 from tests.support.producers import Exporter, LegacyExporter
-from tests.support.product_checks import PRODUCT_KERNELS
-from tests.support.product_draws import ProductDraw
 from tests.support.refusals import assert_refused, reference_counts
 
-INPUTS, OUTPUTS = ("in", "optional_in", "list_in", "optional_list_in"), ("out", "optional_out", "list_out")
 PRODUCERS = {"numpy": lambda array: array, "torch": torch.from_numpy, "dlpack": Exporter, "legacy": LegacyExporter}
-
 UPDATING = ("fp8_cast", "fp8_cast_weight", "fp8_update_scales")  # They read some of their outputs.
 
-each_kernel = pytest.mark.parametrize("kernel", sorted(_C.KERNELS))
 each_producer = pytest.mark.parametrize("wrap", PRODUCERS.values(), ids=PRODUCERS)
-
-
-def _route_and_combine():
-    x, weights = torch.randn(9, 8), torch.randn(9, 2)
-    with_partials = dataclasses.replace(DIRECT, traced=True)
-    routed = routing.route(with_partials, torch.randint(4, (9, 2)), weights, 4, needs_slots=True)
-    rows = routing.gather_rows(DIRECT, x, routed.token_of_row, routed.scales)
-    routing.combine(DIRECT, rows, routed.row_of_slot, routed.scales, torch.empty_like(x), addend=x)
-    # Without dscales, for which no width is wrong.
-    routing.weight_gradient(DIRECT, weights, routed.row_of_slot, None, x, x[:4], routed.offsets)
-
-
-def _pass_through_a_gate():
-    pre, gate = torch.randn(9, 16), Gate(layout="interleaved")
-    gate_pass.backward(DIRECT, gate_pass.forward(DIRECT, pre, None, gate), pre, None, gate)
-
-
-def _add_up_splits():
-    offsets = torch.empty(3, dtype=torch.int32)
-    DIRECT.kernels.split_offsets(torch.tensor([2, 3, 4]), offsets, 9)
-    DIRECT.kernels.host_split_offsets([2, 3, 4], offsets, 9)
-
-
-def _cast_and_multiply_fp8():
-    x, weight, offsets = torch.randn(9, 16), torch.randn(2, 32, 16), torch.tensor([4, 9])
-    scales, amax = torch.ones(2), torch.zeros(2)
-    rows = fp8.cast(DIRECT, x, offsets, scales, amax, gather=torch.arange(9), transposed=True)
-    codes, _, inverse_scales = fp8.cast_weight(DIRECT, weight, scales, amax, transposed=True)
-    fp8.update_scales(DIRECT, amax[None], torch.zeros(1, 2, 4), scales[None], inverse_scales=inverse_scales[None])
-    fp8.arrange_codes(DIRECT, codes, inverse_scales, transposed=True)
-    fp8.dequantize(DIRECT, codes, inverse_scales, torch.float32)
-    fp8.product(DIRECT, rows.codes, rows.inverse_scales, codes, inverse_scales, offsets, x.dtype, torch.randn(2, 32))
-    fp8.weight_gradient(DIRECT, *rows[1:], *rows[1:], offsets, 9, torch.empty(2, 16, 16))
-    # Without offsets, for which no length is wrong.
-    fp8.round_blocks(DIRECT, x, None, x.dtype, gather=torch.arange(9), along_columns=True)
-    fp8.round_weight_blocks(DIRECT, weight, x.dtype, along_columns=True)
-    fp8.dequantize_blocks(DIRECT, *fp8.quantize_blocks(DIRECT, x), x.dtype)
-
-
-def _take_losses():
-    """With no padding and no ignored token, every element of every output is written."""
-    hidden, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((9, 8), (64, 8), (64,)))
-    labels, logged = torch.randint(8, (9,)), {"return_entropy": True, "return_predicted": True}
-    fusedops.cross_entropy(hidden, labels, **logged)[0].backward()
-    for chunk_tokens in (None, 3):
-        fusedops.linear_cross_entropy(hidden, weight, labels, bias, chunk_tokens=chunk_tokens, **logged)[0].backward()
-
-
-def _product_call(kernel):
-    """Every row of every output is written."""
-    fixed = dict.fromkeys(("gathered", "biased", "scaled", "separate", "all_outputs"), True)
-    fixed |= dict.fromkeys(("scattered", "accumulate", "bad_indices", "workspace"), False)
-    sizes = {"sizes": (4, 5), "rest": 0, "inputs": 8, "outputs": 16}
-    call = getattr(ProductDraw(0, "cpu", **fixed, **sizes, dtype=torch.float32, layout="halves"), kernel)()
-    arguments = [call[name] for name, *_ in _C.KERNELS[kernel]]
-    arguments = [arg.contiguous() if torch.is_tensor(arg) else arg for arg in arguments]
-    getattr(_C, kernel)(*arguments)
-    return arguments
-
-
-@functools.cache
-def _valid_calls():
-    with recorded_launches() as launches:
-        for op in OPS:
-            inputs = op.sample(9, 8)
-            run(op.fused, inputs, random_grads(op, inputs))
-        _route_and_combine()
-        _cast_and_multiply_fp8()
-        _add_up_splits()
-        _pass_through_a_gate()
-        _take_losses()
-        DIRECT.kernels.lora_slots(torch.randn(9, 8), torch.empty(9, 2), 2, 0.5, False)
-    return dict(launches) | {kernel: _product_call(kernel) for kernel in PRODUCT_KERNELS}
 
 
 def valid_arguments(kernel):
     """Those of a real call, as fresh NumPy arrays. Outputs hold their right answers."""
-    return [arg.detach().numpy().copy() if torch.is_tensor(arg) else arg for arg in _valid_calls()[kernel]]
+    return [arg.detach().numpy().copy() if torch.is_tensor(arg) else arg for arg in valid_calls()[kernel]]
 
 
 def positions(kernel, roles):
     """Of the arguments that the valid call gives."""
-    rows = zip(_C.KERNELS[kernel], _valid_calls()[kernel], strict=True)
+    rows = zip(_C.KERNELS[kernel], valid_calls()[kernel], strict=True)
     return [(index, row[0]) for index, (row, value) in enumerate(rows) if row[1] in roles and value is not None]
 
 

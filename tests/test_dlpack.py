@@ -1,8 +1,10 @@
 """Our reading of DLPack: the structs' layout, and the corners of the format."""
 
+import gc
 import os
 import shlex
 import subprocess
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 import torch
 
 from fusedops import _C
-from tests.support.producers import Described, Exporter
+from tests.support.producers import Described, Exchanging, Exporter, Raising, RaisingInExchange, exchanging
 from tests.support.refusals import assert_refused
 
 FIELDS = {
@@ -111,6 +113,7 @@ def test_an_empty_array_may_have_no_memory(x):
         {"code": 10, "bits": 8},
         {"data": None},
         {"byte_offset": 1},
+        {"byte_offset": 2**63},
         {"ndim": -1},
         {"shape": (-3, 4)},
         {"shape": (2**40, 2**40)},
@@ -126,12 +129,40 @@ def test_an_output_whose_writes_would_not_count(x, flags):
     assert_refused(copy, [Described(x), Described(np.empty_like(x), flags=flags)], "y", ValueError)
 
 
-def test_a_producer_s_refusal_is_passed_on_with_the_argument_s_name(x):
-    class Unwilling(Exporter):
-        def __dlpack__(self, **options):
-            raise BufferError("not today")
+@pytest.mark.parametrize("raising", [Raising, RaisingInExchange])
+def test_a_producer_s_refusal_is_passed_on_with_the_argument_s_name(x, raising):
+    assert "not today" in assert_refused(copy, [raising(x, BufferError), x], "gate", ValueError)
+    for error in (MemoryError, KeyboardInterrupt):
+        with pytest.raises(error, match=r"^not today$"):
+            copy(raising(x, error), x)
 
-    assert "not today" in assert_refused(copy, [Exporter(x), Unwilling(np.empty_like(x))], "y")
+
+@pytest.mark.parametrize(
+    ("kind", "by_table"),
+    [(Exchanging, True), (exchanging(major=2, older=Exchanging), True), (exchanging(major=2), False)],
+    ids=["known", "newer_with_a_known_one", "newer"],
+)
+def test_only_an_exchange_table_of_a_known_version_is_used(x, kind, by_table):
+    y = np.zeros_like(x)
+    output = kind(y, major=2 if by_table else 1)  # `__dlpack__` would be refused for its version.
+    copy(kind(x), output)
+    np.testing.assert_array_equal(y, x)
+
+
+def test_a_library_that_gives_no_stream(x):
+    on_gpu = [Exchanging(array, device_type=2) for array in (x, np.empty_like(x))]
+    assert "no stream" in assert_refused(copy, on_gpu, "gate", ValueError)
+
+
+def test_types_made_on_the_fly_are_not_kept_for_ever(x):
+    def used_type():
+        kind = type("Passing", (Exporter,), {})
+        np.testing.assert_array_equal(read(kind(x), x.shape), x)
+        return weakref.ref(kind)
+
+    types = [used_type() for _ in range(1000)]
+    gc.collect()
+    assert sum(each() is not None for each in types) <= 256
 
 
 def test_a_producer_that_gives_no_capsule(x):

@@ -19,6 +19,10 @@ bool fo_check_gemm_settings(int64_t tile_columns, int64_t cluster, int64_t band,
 }
 
 bool fo_check_groups(const char *name, const fo_tensor *grouped, const fo_tensor *offsets, fo_error *error) {
+  if (grouped->shape[0] > FO_MAX_GROUPS) {
+    return fo_refuse(error, "%s has %" PRId64 " groups but may have at most %d", name, grouped->shape[0],
+                     FO_MAX_GROUPS);
+  }
   return fo_given(offsets) || grouped->shape[0] == 1 ||
          fo_refuse(error, "%s has %" PRId64 " groups but there are no offsets", name, grouped->shape[0]);
 }

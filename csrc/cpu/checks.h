@@ -12,7 +12,7 @@ bool fo_check_gemm_settings(int64_t tile_columns, int64_t cluster, int64_t band,
 #define CHECK_GEMM_SETTINGS(args, error) \
   fo_check_gemm_settings((args)->tile_columns, (args)->cluster, (args)->band, error)
 
-// Without offsets, `grouped` must hold one group.
+// `grouped` may hold FO_MAX_GROUPS, or without offsets just one.
 bool fo_check_groups(const char *name, const fo_tensor *grouped, const fo_tensor *offsets, fo_error *error);
 bool fo_check_same_rows(const char *name, const fo_tensor *tensor, const char *other_name, const fo_tensor *other,
                         fo_error *error);

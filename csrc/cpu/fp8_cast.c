@@ -29,13 +29,17 @@ static bool check_padding(const char *name, const fo_tensor *output, int dim, in
 
 static bool check_weight(const fo_tensor *weight, const fo_tensor *codes, const fo_tensor *transposed,
                          fo_error *error) {
-  return check_padding("codes", codes, 2, weight->shape[2], error) &&
+  return fo_check_cast_size("weight", fo_weight_to_cast(weight), error) &&
+         check_padding("codes", codes, 2, weight->shape[2], error) &&
          check_padding("transposed", transposed, 2, weight->shape[1], error);
 }
 
 static bool fp8_cast_check(const fp8_cast_args *args, fo_error *error) {
   int64_t groups = args->inverse_scales.shape[0], rows = fo_indexed_rows(&args->x, &args->gather);
-  if (!fo_check_groups("inverse_scales", &args->inverse_scales, &args->offsets, error)) return false;
+  if (!fo_check_groups("inverse_scales", &args->inverse_scales, &args->offsets, error) ||
+      !fo_check_cast_size("x", fo_rows_to_cast(&args->x, &args->offsets, &args->gather), error)) {
+    return false;
+  }
   if (fo_given(&args->transposed) && args->transposed.shape[1] != fo_fp8_places(groups, rows)) {
     return fo_refuse(error, "transposed has %" PRId64 " places but must have %" PRId64, args->transposed.shape[1],
                      fo_fp8_places(groups, rows));
@@ -81,6 +85,7 @@ static uint32_t cast_group(const fo_cast *cast, int64_t group) {
   const fo_tensor *codes = &cast->codes, *transposed = &cast->transposed;
   int64_t begin = fo_cast_begin(from, group), end = fo_group_end(&from->offsets, group, from->rows);
   int64_t columns = from->values.shape[2], place = from->is_weight ? 0 : fo_fp8_first_place(group, begin);
+  if (columns == 0) return 0;
   uint8_t band[BAND][FO_SPAN];
   uint32_t amax = 0;
   for (int64_t top = begin; top < end; top += BAND) {
@@ -145,8 +150,7 @@ static void fp8_arrange_codes_cpu(const fp8_arrange_codes_args *args) {
 }
 
 static bool fp8_dequantize_check(const fp8_dequantize_args *args, fo_error *error) {
-  (void)args, (void)error;
-  return true;
+  return fo_check_cast_size("codes", fo_weight_to_cast(&args->codes), error);
 }
 
 static void fp8_dequantize_cpu(const fp8_dequantize_args *args) {

@@ -11,13 +11,13 @@ enum { WIDTH = 4 * FO_MX_BLOCK };
 static bool fp8_round_blocks_check(const fp8_round_blocks_args *args, fo_error *error) {
   bool by_rows = fo_given(&args->along_rows);
   const fo_tensor *output = by_rows ? &args->along_rows : &args->along_columns;
+  if (!fo_check_cast_size("x", fo_rows_to_cast(&args->x, &args->offsets, &args->gather), error)) return false;
   return !fo_given(output) ||
          fo_check_same_rows(by_rows ? "along_rows" : "along_columns", output, ROWS_OF(args, x, gather), error);
 }
 
 static bool fp8_round_weight_blocks_check(const fp8_round_weight_blocks_args *args, fo_error *error) {
-  (void)args, (void)error;
-  return true;
+  return fo_check_cast_size("weight", fo_weight_to_cast(&args->weight), error);
 }
 
 static float unit_of(int format, int count, const float *block) {

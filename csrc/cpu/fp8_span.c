@@ -1,5 +1,7 @@
 #include "cpu/fp8_span.h"
 
+#include <inttypes.h>
+
 FO_VECTORISED void fo_read_codes(const fo_tensor *codes, int format, int64_t offset, int64_t stride, int count,
                                  float *values) {
   const uint8_t *data = codes->data;
@@ -40,4 +42,14 @@ void fo_read_cast_row(const fo_cast_rows *from, int64_t group, int64_t row, int6
   }
   int64_t offset = fo_group_start(tensor, group) + fo_offset_in_group(tensor, 0, found, start);
   fo_read_span(tensor, offset, tensor->strides[2], count, values);
+}
+
+bool fo_check_cast_size(const char *name, fo_cast_rows from, fo_error *error) {
+  int64_t columns = from.values.shape[2], group_tiles = fo_max(fo_ceil_div(from.rows, FO_FP8_RUN), 1);
+  int64_t row_tiles = from.is_weight ? from.groups * group_tiles : from.groups + group_tiles;
+  return row_tiles <= (1 << 30) / fo_max(fo_ceil_div(columns, FO_FP8_RUN), 1) ||
+         fo_refuse(error,
+                   "%s has %" PRId64 " groups, %" PRId64 " rows and %" PRId64
+                   " columns, but may make at most 2^30 tiles of 128 x 128",
+                   name, from.groups, from.rows, columns);
 }

@@ -14,3 +14,6 @@ void fo_encode_span(int format, int count, const float *values, uint8_t *codes);
 
 // Columns `start` to `start + count` of one of a group's rows.
 void fo_read_cast_row(const fo_cast_rows *from, int64_t group, int64_t row, int64_t start, int count, float *values);
+
+// The GPU gives each tile of 128 x 128 values a block, and counts the blocks in 31 bits.
+bool fo_check_cast_size(const char *name, fo_cast_rows from, fo_error *error);

@@ -1,0 +1,1 @@
+"""Fuzzing, threads and streams, leaks, lack of memory, and limits."""
