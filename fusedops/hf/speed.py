@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fusedops.autograd.backend import is_hopper
+from fusedops.ops.routing import MOST_EXPERTS
 
 # Where the portable kernel still wins, because launches and passes over memory set the stock time, not the products.
 SMALL_WORK = 2**28  # rows x the elements of one expert
@@ -24,6 +25,8 @@ def slower_reason(
     `weights` ends with down, and holds all the experts or, if they must first be `stacked`, one of them.
     `stock_rows` is how many rows the stock code computes, if that is more.
     """
+    if experts > MOST_EXPERTS:
+        return f"the kernels take no more than {MOST_EXPERTS} experts"
     down = weights[-1]
     hidden, width = down.shape[-2:]
     elements = sum([weight.shape[-2] * weight.shape[-1] for weight in weights])

@@ -32,7 +32,7 @@ def check(x: Array, gate_weight: Array, up_weight: Array | None, down_weight: Ar
     if not x.ndim:
         raise ValueError(f"{op}: x has shape [] but must be [..., inputs]")
     require_dtype(f"{op}: x", x, FLOATS)
-    if activation not in ACTIVATIONS:
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
         raise ValueError(f"{op}: activation is {activation!r} but must be one of: {' '.join(ACTIVATIONS)}")
     require_rank(first, gate_weight, 2, "outputs, inputs")
     require_rank(f"{op}: down_weight", down_weight, 2, "outputs, intermediate")

@@ -57,6 +57,8 @@ def chunk_size(hidden: Array, needs_dweight: bool, chunk_tokens: int | None) -> 
             chunk_tokens = TRAINED_CHUNK
         else:  # One chunk needs no fp32 dweight, which is as large as its further rows, and takes time.
             chunk_tokens = tokens
+    elif not isinstance(chunk_tokens, int):  # NumPy's narrow integers would overflow in the buffers' sizes.
+        chunk_tokens = int(chunk_tokens)
     return max(tokens, 1) if tokens <= chunk_tokens else chunk_tokens
 
 

@@ -1,5 +1,6 @@
 """The cross-entropy of hidden @ weight.T + bias, with only one chunk of tokens' logits in memory at a time."""
 
+import math
 from collections.abc import Sequence
 from numbers import Integral
 
@@ -26,6 +27,9 @@ def checked(
         raise ValueError(f"{op}: weight has {width} columns but hidden has {hidden.shape[-1]}")
     if classes == 0 or width == 0:
         raise ValueError(f"{op}: weight has shape {list(weight.shape)} but must not be empty")
+    tokens = math.prod(labels.shape)
+    if tokens >= 2**31 or classes >= 2**31 or width >= 2**31:
+        raise ValueError(f"{op}: {tokens} tokens, {classes} classes and {width} columns must each be under 2^31")
     require_like(f"{op}: weight", weight, weight.shape, hidden.dtype, hidden, "hidden")
     require_like(f"{op}: labels", labels, labels.shape, None, hidden, "hidden")
     if bias is not None:

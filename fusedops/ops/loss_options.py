@@ -28,7 +28,10 @@ DEFAULT = Options()
 def _number(op: str, name: str, value: Any, least: float, most: float, wanted: str) -> float:
     if not isinstance(value, (float, int, Real)):
         raise TypeError(f"{op}: {name} must be a number, not {type(value).__name__}")
-    number = float(value)
+    try:
+        number = float(value)
+    except OverflowError:
+        raise ValueError(f"{op}: {name} is too large") from None
     if not least <= number <= most:
         raise ValueError(f"{op}: {name} is {value} but must be {wanted}")
     return number

@@ -15,7 +15,7 @@ LAYOUTS = ("halves", "interleaved", "ungated")
 
 def check_gate(op: str, gate: Gate) -> None:
     for name, value, allowed in (("activation", gate.activation, ACTIVATIONS), ("layout", gate.layout, LAYOUTS)):
-        if value not in allowed:
+        if not isinstance(value, str) or value not in allowed:
             raise ValueError(f"{op}: {name} is {value!r} but must be one of: {', '.join(allowed)}")
     for name, number, least in (("limit", gate.limit, 0), ("up_offset", gate.up_offset, -math.inf)):
         if not isinstance(number, (int, float, Real)):
@@ -56,6 +56,9 @@ def check_routing(op: str, x: Array, index: Array, weights: Array, weights_name:
     require_dtype(f"{op}: top_k_index", index, INTEGERS)
     require_like(f"{op}: {weights_name}", weights, shape, None, index, "top_k_index")
     require_dtype(f"{op}: {weights_name}", weights, FLOATS)
+    tokens, k = shape
+    if tokens * k >= 2**31:
+        raise ValueError(f"{op}: top_k_index has {tokens} tokens of {k} slots but must have under 2^31 slots in all")
 
 
 def check_like_x(op: str, name: str, array: Array, x: Array) -> None:
