@@ -74,7 +74,10 @@ static bool fill_descriptors(const fo_cublas_lt *library, const product_key &key
 
 static product_plan make_plan(const fo_cublas_lt *library, const product_key &key, descriptors *all) {
   void **handle = &handles[key.device];
-  if (!*handle && library->create(handle)) *handle = NULL;
+  if (!*handle && library->create(handle)) {
+    *handle = NULL;
+    return {};  // matches no key, so it is tried again: memory may have been short
+  }
   lt_preference preference;
   auto set = [&](int attribute, auto value) {
     return !library->set_preference(&preference, attribute, &value, sizeof value);

@@ -52,10 +52,12 @@ class TensorCall(Call):
         if state is not None and role in state.waiting:
             reduction.settle(state)
         amax = backend.empty(like, (self.gemms,), torch.float32) if state is None else state.amax_of[role]
+        # First: if memory ran out between the cast and the advance, this amax would linger into the next call's.
+        used = state.scales_of[role].clone() if remember and state is not None else None
         result = cast(None if state is None else state.scales_of[role], amax)
         if state is not None:
-            if remember:
-                self._used[role] = state.scales_of[role].clone(), result.inverse_scales
+            if used is not None:
+                self._used[role] = used, result.inverse_scales
             if self._group is None:
                 state.advance(backend, role, amax, result.inverse_scales)
             else:

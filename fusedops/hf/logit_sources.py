@@ -102,8 +102,9 @@ class HeadSource(Source):
             now = operands[1].select(1, 0)
             if not torch.allclose(now, self.sample, rtol=0, atol=0, equal_nan=True):
                 raise _too_late("the head's weights have changed")
+        logits = nn.functional.linear(*(each.to(self.dtype) for each in operands))
         self.call.count_built(reason)
-        return nn.functional.linear(*(each.to(self.dtype) for each in operands))
+        return logits
 
     def gradients(self, dlogits: Tensor, wanted: tuple[bool, ...]) -> list[Tensor | None]:
         hidden, weight, *biases = self._operands()
