@@ -18,9 +18,9 @@ def _differentiable(name: str, *arguments: Any) -> Any:
 def _promoted(gate: Array, up: Array | None) -> tuple[Array, Array | None]:
     if getattr(up, "dtype", gate.dtype) == gate.dtype:
         return gate, up
-    import fusedops.autograd.gated_activation as adapter
+    import fusedops.autograd as adapter
 
-    return adapter.promote_under_autocast(gate, up)
+    return adapter.gated_activation.promote_under_autocast(gate, up)
 
 
 def swiglu(gate: Array, up: Array) -> Array:
@@ -47,19 +47,19 @@ def packed_gated_activation(gate_up: Array, activation: str = "silu") -> Array:
 def gated_mlp(x: Array, gate_weight: Array, up_weight: Array, down_weight: Array, *, activation: str = "silu") -> Array:
     """down(activation(gate(x)) * up(x)), with each weight [outputs, inputs], as `nn.Linear` holds it."""
     if is_torch(x):
-        import fusedops.autograd.gated_mlp as adapter
+        import fusedops.autograd as adapter
 
         ops.gated_mlp.require_up_weight(up_weight)
-        return adapter.apply(x, gate_weight, up_weight, down_weight, activation)
+        return adapter.gated_mlp.apply(x, gate_weight, up_weight, down_weight, activation)
     return ops.gated_mlp.forward(x, gate_weight, up_weight, down_weight, activation=activation)
 
 
 def packed_gated_mlp(x: Array, gate_up_weight: Array, down_weight: Array, *, activation: str = "silu") -> Array:
     """`gated_mlp` with gate's and up's rows in one weight, gate first. That weight gets one gradient."""
     if is_torch(x):
-        import fusedops.autograd.gated_mlp as adapter
+        import fusedops.autograd as adapter
 
-        return adapter.apply(x, gate_up_weight, None, down_weight, activation)
+        return adapter.gated_mlp.apply(x, gate_up_weight, None, down_weight, activation)
     return ops.gated_mlp.forward_packed(x, gate_up_weight, down_weight, activation=activation)
 
 
@@ -103,9 +103,9 @@ def rope(
     `compute_in_fp32` rounds only the results, and to q's dtype whatever the tables'.
     """
     if is_torch(q):
-        import fusedops.autograd.rope as adapter
+        import fusedops.autograd as adapter
 
-        tables = adapter.detach_without_grad(cos, sin)
+        tables = adapter.rope.detach_without_grad(cos, sin)
         return _differentiable("RoPEFunction", q, k, *tables, unsqueeze_dim, interleaved, compute_in_fp32)
     return ops.rope.forward(
         q, k, cos, sin, unsqueeze_dim=unsqueeze_dim, interleaved=interleaved, compute_in_fp32=compute_in_fp32
@@ -160,10 +160,10 @@ def norm_rope(
     The norm is over each head's channels, as in Qwen3 and Gemma 3.
     """
     if is_torch(q):
-        import fusedops.autograd.rope as adapter
+        import fusedops.autograd as adapter
 
         options = eps, offset, weight_in_fp32, unsqueeze_dim, interleaved, compute_in_fp32
-        tables = adapter.detach_without_grad(cos, sin)
+        tables = adapter.rope.detach_without_grad(cos, sin)
         return _differentiable("NormRoPEFunction", q, k, q_weight, k_weight, *tables, *options)
     return ops.norm_rope.forward(
         q,
@@ -219,7 +219,7 @@ def moe_experts(
     arrays = (x, gate_up, down, top_k_index, top_k_weights)
     gate = Gate(activation, layout, limit, up_offset)
     if is_torch(x):
-        import fusedops.autograd.moe_experts as adapter
+        import fusedops.autograd as adapter
 
-        return adapter.moe_experts(*arrays, gate_up_bias, down_bias, gate)
+        return adapter.moe_experts.moe_experts(*arrays, gate_up_bias, down_bias, gate)
     return ops.moe_experts.forward(*arrays, gate_up_bias=gate_up_bias, down_bias=down_bias, **gate._asdict())

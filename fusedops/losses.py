@@ -46,9 +46,9 @@ def cross_entropy(
     )
     arguments = logits, labels, options, reduction, return_entropy, return_predicted
     if is_torch(logits):
-        import fusedops.autograd.cross_entropy as adapter
+        import fusedops.autograd as adapter
 
-        return _asked_for(adapter.apply(*arguments))
+        return _asked_for(adapter.cross_entropy.apply(*arguments))
     return _asked_for(ops.cross_entropy.forward(*arguments, for_backward=False)[:3])
 
 
@@ -80,9 +80,9 @@ def linear_cross_entropy(
     )
     arguments = hidden, weight, labels, bias, options, reduction, return_entropy, return_predicted, chunk_tokens
     if is_torch(hidden):
-        import fusedops.autograd.linear_cross_entropy as adapter
+        import fusedops.autograd as adapter
 
-        return _asked_for(adapter.apply(*arguments))
+        return _asked_for(adapter.linear_cross_entropy.apply(*arguments))
     return _asked_for(ops.linear_cross_entropy.forward(*arguments))
 
 
@@ -105,7 +105,7 @@ def token_log_probs(
     options = make_options("token_log_probs", ignore_index=ignore_index, softcap=softcap, logit_scale=logit_scale)
     arguments = hidden, weight, labels, bias, options, return_entropy, chunk_tokens
     if is_torch(hidden):
-        import fusedops.autograd.linear_cross_entropy as adapter
+        import fusedops.autograd as adapter
 
-        return _asked_for(adapter.log_probs(*arguments))
+        return _asked_for(adapter.linear_cross_entropy.log_probs(*arguments))
     return _asked_for(ops.token_log_probs.forward(*arguments))

@@ -27,9 +27,9 @@ def _enter(module: ModuleType) -> None:
 
 def _experts_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     # Not sooner: an adapter that cannot load must not break transformers for those who never select it.
-    from fusedops.hf.experts import selected_forward
+    import fusedops.hf as hf
 
-    return selected_forward(module, args, kwargs)
+    return hf.experts.selected_forward(module, args, kwargs)
 
 
 class _Finder:

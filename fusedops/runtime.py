@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -19,14 +20,23 @@ class Card(NamedTuple):
     memory: int  # bytes
 
 
+_portable_blocks: dict[object, bool] = {}  # those that are open, oldest first; threads close them in any order
+_portable_lock = threading.Lock()
+
+
 @contextmanager
 def portable_kernels(enabled: bool = True) -> Iterator[None]:
     """Forces the CUDA kernels that take any shape on any card. It holds for all threads, as autograd has its own."""
-    before = _C.set_portable(enabled)
+    block = object()
+    with _portable_lock:
+        _C.set_portable(enabled)
+        _portable_blocks[block] = bool(enabled)
     try:
         yield
     finally:
-        _C.set_portable(before)
+        with _portable_lock:
+            del _portable_blocks[block]
+            _C.set_portable(next(reversed(_portable_blocks.values()), False))
 
 
 def _version(number: int) -> str | None:

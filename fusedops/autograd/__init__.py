@@ -1,6 +1,11 @@
-"""The PyTorch adapter's autograd Functions. Each `apply` takes its op's arguments, by position."""
+"""The PyTorch adapter's autograd Functions. Each `apply` takes its op's arguments, by position.
+
+Code that is loaded on first use imports this package before any module in it. A thread that began with such a module
+would wait for the package while another, loading the package, waited for the module.
+"""
 
 from fusedops.autograd import backend as backend  # Importing it defines torch.ops.fusedops.
+from fusedops.autograd import gated_mlp as gated_mlp
 from fusedops.autograd.add_rms_norm import AddRMSNormFunction
 from fusedops.autograd.cross_entropy import CrossEntropyFunction
 from fusedops.autograd.gated_activation import GatedActivationFunction, PackedGatedActivationFunction, SwiGLUFunction

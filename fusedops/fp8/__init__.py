@@ -1,5 +1,6 @@
 """FP8 training, with Transformer Engine's names."""
 
+import fusedops.autograd  # noqa: F401 (before its modules: see there)
 from fusedops.fp8.context import fp8_autocast, fp8_model_init, is_fp8_available, is_mxfp8_available, reset
 from fusedops.fp8.linear import fp8_linear
 from fusedops.fp8.model_state import load_state_dict, state_dict

@@ -5,7 +5,7 @@ import warnings
 from torch import nn
 
 # Loaded now, or a broken install would first fail inside a trial and pass for a block that is not recognised.
-import fusedops.autograd  # noqa: F401
+import fusedops.nn  # noqa: F401
 from fusedops import runtime
 from fusedops.fp8.recipe import Recipe, recipe_or_default
 

@@ -8,6 +8,7 @@ data); the numbers, compared with our own CPU kernels, then settle the formula, 
 import enum
 import functools
 import inspect
+import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -43,10 +44,14 @@ def failures_as_unrecognised() -> Iterator[None]:
         raise UnrecognisedError(f"it failed on a trial input ({type(error).__name__}: {detail})") from error
 
 
+_examining = threading.RLock()  # Warning filters are the process's, and two threads would restore each other's.
+
+
 @contextmanager
 def neutral_state() -> Iterator[None]:
     """Findings must not depend on the modes under which `patch` happens to be called."""
     with (
+        _examining,
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),

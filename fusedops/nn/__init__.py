@@ -1,5 +1,6 @@
 """PyTorch modules, with the parameter names and shapes of those they replace, so that checkpoints load both ways."""
 
+import fusedops.fp8  # noqa: F401 (before its modules: see fusedops.autograd)
 from fusedops.nn.experts import Experts
 from fusedops.nn.linear import BatchedLinear, GroupedLinear, Linear
 from fusedops.nn.llama4 import Llama4MoE
