@@ -55,12 +55,12 @@ def test_examples(page, device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # TRL sends some.
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))  # Inductor is slow.
-    namespace, missing = {"__name__": "__main__"}, []
+    namespace, missing = {"__name__": "__main__"}, set()
     default = torch.device(device) if device == "cuda" and page in ON_ANY_DEVICE else contextlib.nullcontext()
     with trainers.isolated(), default:
         for block in manual.examples(page):
             if absent := manual.missing_packages(block, OPTIONAL):
-                missing += absent
+                missing.update(absent)
             elif block.kind == "python" or device == "cuda":
                 assumed(page, block, namespace, device)
                 manual.run(page, block, namespace)
