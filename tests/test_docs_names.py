@@ -104,3 +104,25 @@ def test_dotted_names_and_paths_exist(page):
             # The package may be an installed one, away from the tree.
             root = Path(fusedops.__file__).parents[1] if span.startswith("fusedops/") else ROOT
             assert (root / span).exists(), span
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", manual.prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`]+`", "", manual.prose(page)))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_resolve(page):
+    for path, anchor in links(page):
+        target = PAGES[page].parent / path if path else PAGES[page]
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target.stem), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert {Path(path).stem for path, _ in links("README")} >= PAGES.keys() - {"README"}
