@@ -1,4 +1,4 @@
-"""Linear layers with Transformer Engine's constructors and parameter names."""
+"""Linear layers with Transformer Engine's keywords and parameter names."""
 
 import os
 from collections.abc import Sequence
