@@ -19,7 +19,7 @@ from .llama4 import Llama4Patch
 from .loss import LossPatch
 from .mlp import MLPPatch
 from .norm import NormPatch
-from .probe import UnrecognisedError, neutral_state
+from .probe import UnrecognisedError, examining, neutral_state
 from .projection import ProjectionPatch, linear_layers
 from .report import Left, PatchError, Report
 from .rope import RoPEPatch
@@ -66,7 +66,7 @@ def patch(
     report = Report({kind.kind: kind.tally_type(kind.kind, strict) for kind in kinds})
     surveys = {kind: Survey(report.calls[kind.kind]) for kind in KINDS if wanted[kind.kind]}
 
-    with neutral_state():
+    with examining, neutral_state():
         found = [_recognise(name, module, surveys, report) for name, module in model.named_modules()]
     blocks = [block for block in found if block is not None]
     if recipe is not None:

@@ -133,7 +133,7 @@ def _find(experts: Description, child: Description | None) -> tuple[Any, ...] | 
 @functools.lru_cache(maxsize=1024)
 def _find_once(experts: Description, child: Description | None) -> tuple[Any, ...] | str:
     # This can be in the middle of a forward. A new thread is under none of its modes: checkpointing's hooks above all.
-    with ThreadPoolExecutor(1) as pool:
+    with probe.examining, ThreadPoolExecutor(1) as pool:
         try:
             return tuple(pool.submit(_examine, experts, child).result())
         except UnrecognisedError as reason:

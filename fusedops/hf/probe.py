@@ -44,14 +44,15 @@ def failures_as_unrecognised() -> Iterator[None]:
         raise UnrecognisedError(f"it failed on a trial input ({type(error).__name__}: {detail})") from error
 
 
-_examining = threading.RLock()  # Warning filters are the process's, and two threads would restore each other's.
+# Held around `neutral_state`, whose warning filters are global: two threads would restore each other's. It is apart
+# because an examination may wait for another in a thread of its own.
+examining = threading.RLock()
 
 
 @contextmanager
 def neutral_state() -> Iterator[None]:
     """Findings must not depend on the modes under which `patch` happens to be called."""
     with (
-        _examining,
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),

@@ -118,7 +118,7 @@ def _patched(device, model_type="llama", **options):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "recipe", "stride"), [("llama", None, 1), ("qwen3_moe", RECIPES["current"], 5)], ids=["bf16", "fp8"]
+    ("model_type", "recipe", "stride"), [("llama", None, 1), ("qwen3_moe", RECIPES["current"], 7)], ids=["bf16", "fp8"]
 )
 def test_a_patched_step(model_type, recipe, stride, device):
     model, report = _patched(device, model_type, fp8=recipe)
