@@ -14,7 +14,7 @@ from fusedops.nn.plain import is_observed, is_plain_linear, plain_weights
 
 from .guards import unsupported, unsupported_mix
 from .join_tally import JoinTally
-from .probe import UnrecognisedError, failures_as_unrecognised, neutral_state, noise
+from .probe import UnrecognisedError, examining, failures_as_unrecognised, neutral_state, noise
 
 KIND = "lora"
 
@@ -87,7 +87,7 @@ def _follows_formula(layer: Any, name: str) -> bool:
     forward = type(layer).forward
     if forward not in _known_forwards:
         try:
-            with neutral_state(), torch.no_grad(), failures_as_unrecognised():
+            with examining, neutral_state(), torch.no_grad(), failures_as_unrecognised():
                 _known_forwards[forward] = _passes_trial(layer, name)
         except UnrecognisedError:
             _known_forwards[forward] = False

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from . import rope_forms, rope_probe
 from .base import Patch, Survey
 from .guards import unless_sharded, unsupported
-from .probe import UnrecognisedError, failures_as_unrecognised, neutral_state
+from .probe import UnrecognisedError, examining, failures_as_unrecognised, neutral_state
 from .rebuild import Plan, RebuiltForward, RebuiltPatch, globals_used
 from .report import Tally
 
@@ -134,7 +134,7 @@ class RotatingForward(RebuiltForward):
 
 def _restore(owner: type[nn.Module], tally: Tally, plan: Plan | None = None) -> RotatingForward:
     """Functions cannot be pickled or copied, so a copy examines the class afresh. Saved models name this function."""
-    with neutral_state():
+    with examining, neutral_state():
         return RotatingForward(owner, tally, plan)
 
 
