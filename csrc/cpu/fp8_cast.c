@@ -85,7 +85,7 @@ static uint32_t cast_group(const fo_cast *cast, int64_t group) {
   const fo_tensor *codes = &cast->codes, *transposed = &cast->transposed;
   int64_t begin = fo_cast_begin(from, group), end = fo_group_end(&from->offsets, group, from->rows);
   int64_t columns = from->values.shape[2], place = from->is_weight ? 0 : fo_fp8_first_place(group, begin);
-  if (columns == 0) return 0;
+  if (columns == 0 || begin == end) return 0;
   uint8_t band[BAND][FO_SPAN];
   uint32_t amax = 0;
   for (int64_t top = begin; top < end; top += BAND) {

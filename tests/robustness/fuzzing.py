@@ -69,7 +69,7 @@ class Fuzz(random.Random):
             name: [sizes.get(size, size) if self.chance(share) else size for size in each.shape]
             for name, each in tensors.items()
         }
-        if any(math.prod(shape) > _MOST_ELEMENTS for shape in shapes.values()):
+        if any(math.prod(filter(None, shape)) > _MOST_ELEMENTS for shape in shapes.values()):
             return {}
         return {name: _resized(tensors[name], shape) for name, shape in shapes.items()}
 
