@@ -93,7 +93,7 @@ struct stage_loader {
     if (!DEPTH_MAJOR) find_lines(operand);
     char *to = stage + threadIdx.x / line_chunks * layout::pitch + threadIdx.x % line_chunks * CHUNK_BYTES;
     int count = (int)fo_max(0, fo_min(chunk, elements_left));
-    if (aligned) {
+    if (aligned && count % chunk == 0) {  // A copy of part of a chunk counts as a read of all of it.
 #pragma unroll
       for (int i = 0; i < chunks; i++) {
         copy_async(shared_address(to + i * line_step * layout::pitch), data + line_offset[i],

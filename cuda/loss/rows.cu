@@ -64,8 +64,19 @@ static void launch_over_runs(void (*kernel)(fo_head_chunk, Arguments...), int64_
   launch_early(kernel, {(unsigned)fo_min(blocks, 64 * gpu->multiprocessors), THREADS}, gpu, chunk, arguments...);
 }
 
+// A kept chunk is the caller's, so neither its count nor its order is trusted.
+static __device__ __forceinline__ int64_t counted_rows(const fo_head_chunk &chunk) {
+  return fo_max(0, fo_min(*chunk.count, chunk.factors.shape[0]));
+}
+
+// Negative where it is no token.
+static __device__ __forceinline__ int64_t token_of(const fo_head_chunk &chunk, int64_t row) {
+  return chunk.order[row] < chunk.hidden.shape[0] ? chunk.order[row] : -1;
+}
+
 static __device__ __forceinline__ float scale_of(const fo_head_chunk &chunk, int64_t row) {
-  return chunk.row_scales[row] * fo_incoming_at(&chunk.late, chunk.order[row]);
+  int64_t token = token_of(chunk, row);
+  return token < 0 ? NAN : chunk.row_scales[row] * fo_incoming_at(&chunk.late, token);
 }
 
 template <fo_dtype T>
@@ -75,7 +86,8 @@ static __global__ void __launch_bounds__(THREADS)
   for_each_run(0, chunk.packed.shape[0], chunk.packed.shape[1], [&](int64_t row, int64_t column, int count) {
     float values[PACKET] = {}, scale = 1.0f;
     if (row < *chunk.count) {
-      load_run<T>(chunk.hidden, {chunk.order[row], column, count, whole}, values);
+      int64_t token = token_of(chunk, row);
+      if (token >= 0) load_run<T>(chunk.hidden, {token, column, count, whole}, values);
       if (scaled) scale = scale_of(chunk, row);
     }
     for (float &value : values) value *= scale;
@@ -94,9 +106,11 @@ static __global__ void __launch_bounds__(THREADS)
   await_previous_kernel();
   fo_tensor parts = {chunk.parts.data, FO_F32, 0, {}, {chunk.parts.shape[2], 1}};
   for_each_run(0, chunk.factors.shape[0], chunk.hidden.shape[1], [&](int64_t row, int64_t column, int count) {
+    int64_t token = token_of(chunk, row);
+    if (token < 0) return;
     float totals[PACKET] = {}, values[PACKET];
     if (row < *chunk.count) {
-      if (splits == 0) load_run<T>(chunk.dhidden, {chunk.order[row], column, count, whole}, totals);
+      if (splits == 0) load_run<T>(chunk.dhidden, {token, column, count, whole}, totals);
       for (int split = 0; split < splits; split++) {
         load_run<FO_F32>(parts, {split * chunk.parts.shape[1] + row, column, count, whole}, values);
         for (int i = 0; i < PACKET; i++) totals[i] += values[i];
@@ -104,7 +118,7 @@ static __global__ void __launch_bounds__(THREADS)
       float scale = scale_of(chunk, row);
       for (float &total : totals) total *= scale;
     }
-    store_run<T>(chunk.dhidden, {chunk.order[row], column, count, whole}, totals);
+    store_run<T>(chunk.dhidden, {token, column, count, whole}, totals);
   });
 }
 
@@ -123,10 +137,10 @@ static __global__ void __launch_bounds__(THREADS) clear_rest(const __grid_consta
   await_previous_kernel();
   const fo_tensor &factors = chunk.factors;
   float zeros[PACKET] = {};
-  for_each_run(*chunk.count, factors.shape[0] - *chunk.count, factors.shape[1],
-               [&](int64_t row, int64_t column, int count) {
-                 store_run<T>(factors, {row, column, count, whole}, zeros);
-               });
+  int64_t counted = counted_rows(chunk);
+  for_each_run(counted, factors.shape[0] - counted, factors.shape[1], [&](int64_t row, int64_t column, int count) {
+    store_run<T>(factors, {row, column, count, whole}, zeros);
+  });
 }
 
 void clear_uncounted_factors(const fo_head_chunk &chunk, const fo_gpu *gpu) {
@@ -143,9 +157,10 @@ static __global__ void __launch_bounds__(THREADS) sum_strip(const __grid_constan
   await_previous_kernel();
   int own_row = threadIdx.x / STRIP_RUNS, own_column = threadIdx.x % STRIP_RUNS * PACKET;
   int64_t strip = (int64_t)blockIdx.x * STRIP_COLUMNS, room = chunk.factors.shape[1] - strip;
+  int64_t counted = counted_rows(chunk);
   float totals[PACKET] = {}, lost[PACKET] = {}, values[PACKET];
 #pragma unroll 4
-  for (int64_t row = own_row; row < *chunk.count; row += STRIP_ROWS) {
+  for (int64_t row = own_row; row < counted; row += STRIP_ROWS) {
     load_run<T>(chunk.factors, {row, strip + own_column, (int)fo_min(PACKET, room - own_column), whole}, values);
     float scale = scale_of(chunk, row);
     for (int i = 0; i < PACKET; i++) {  // Kahan's sum: a label's term dwarfs the many others.

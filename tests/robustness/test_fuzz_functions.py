@@ -51,7 +51,9 @@ def _is_refused(name, valid, trainable, seed, device, *, numpy=False):
     else:
         wanted = {key for key, each in tensors.items() if key in trainable and each.is_floating_point()}
         arguments |= {key: t.detach().requires_grad_(key in wanted and fuzz.chance(0.8)) for key, t in tensors.items()}
-    message = refusal_of(partial(_both_passes, _FUNCTIONS[name], arguments), list(arguments.values()))
+    # compute-sanitizer keeps the Python frames of each launch, so test_leaks.py counts the GPU's references.
+    watched = list(arguments.values()) if device == "cpu" else []
+    message = refusal_of(partial(_both_passes, _FUNCTIONS[name], arguments), watched)
     fuzz.assert_only_outputs_changed(refused=message is not None)
     assert message is None or re.match(r"\w+: ", message), f"a refusal names no op: {message}"
     return message is not None
