@@ -38,6 +38,12 @@ def _fixed_seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def any_size_is_enough(monkeypatch):
+    """On a GPU, small products would otherwise be left to the projections."""
+    monkeypatch.setattr(fusedops.nn.plain, "LEAST_GPU_WORK", 0)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=CUDA)])
 def device(request):
     """Each device type, with the kernels that a user gets."""

@@ -1,7 +1,5 @@
 """The raw kernels check every argument against their tables."""
 
-import contextlib
-
 import numpy as np
 import pytest
 import torch
@@ -136,12 +134,15 @@ def test_none_for_a_required_array(kernel):
 
 
 @each_kernel
-def test_leaving_out_an_optional_array_is_safe(kernel):
+def test_an_optional_array_may_be_left_out_unless_another_needs_it(kernel):
+    arrays = {name for _, name in positions(kernel, INPUTS + OUTPUTS)}
     for index, _ in positions(kernel, ("optional_in", "optional_out", "optional_list_in")):
         arguments = valid_arguments(kernel)
         arguments[index] = None
-        with contextlib.suppress(ValueError):  # Some come only in pairs.
+        try:
             getattr(_C, kernel)(*arguments)
+        except ValueError as error:
+            assert arrays.intersection(str(error).split())
 
 
 @each_kernel

@@ -31,9 +31,7 @@ ALL = ("add_norm", "residual_norm", "qkv", "norm_rope")
 MODELS = {"llama": ALL[:3], "qwen2": ALL[:3], "qwen3": ALL, "qwen3_moe": ALL, "gemma3_text": ALL, "phi3": ALL[:2]}
 
 
-@pytest.fixture(autouse=True)
-def _any_size_is_enough(monkeypatch):
-    monkeypatch.setattr(fusedops.nn.plain, "LEAST_GPU_WORK", 0)
+pytestmark = pytest.mark.usefixtures("any_size_is_enough")
 
 
 def each(kinds, count=LAYERS):

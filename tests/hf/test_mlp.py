@@ -84,9 +84,7 @@ NEAR_MISSES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _whole_at_any_size(monkeypatch):
-    monkeypatch.setattr(fusedops.nn.plain, "LEAST_GPU_WORK", 0)
+pytestmark = pytest.mark.usefixtures("any_size_is_enough")
 
 
 def check(stock, mlp, device):

@@ -55,9 +55,7 @@ PROJECTIONS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _whole_at_any_size(monkeypatch):
-    monkeypatch.setattr(fusedops.nn.plain, "LEAST_GPU_WORK", 0)
+pytestmark = pytest.mark.usefixtures("any_size_is_enough")
 
 
 def check_module(ours, theirs, x, **options):
