@@ -27,6 +27,11 @@ class Toolkit(NamedTuple):
         home = self.nvcc.parents[1]
         return [str(folder) for pattern in ("lib64", "lib", "targets/*/lib") for folder in home.glob(pattern)]
 
+    def is_only_a_compiler(self) -> bool:
+        """conda's torch brings nvcc, for Triton, without the runtime's headers and static library."""
+        has_runtime = any(Path(folder, "libcudart_static.a").exists() for folder in self.library_folders())
+        return (self.nvcc.parents[1] / "conda-meta").is_dir() and not has_runtime
+
 
 def packages_to_fetch() -> list[str]:
     return PIP_PACKAGES if _installed_toolkit() is None and _needs_cuda() else []
@@ -52,7 +57,7 @@ def _choice() -> str:
 
 
 def _needs_cuda() -> bool:
-    """For a machine without a toolkit."""
+    """For a machine without a toolkit that is new enough."""
     if _choice():
         return _choice() != "0"
     driver = _driver_version()
@@ -63,6 +68,12 @@ def _needs_cuda() -> bool:
             "driver, or install a CUDA 12 toolkit (conda-forge's cuda-nvcc=12.8 needs no root) and put nvcc on the "
             "PATH, or set FUSEDOPS_CUDA=0 to build for the CPU alone."
         )
+    if driver is None and (too_old := _toolkits()):
+        raise SystemExit(
+            f"error: fusedops needs nvcc {_dotted(OLDEST)} or later to build its GPU kernels, which {too_old[0].nvcc} "
+            f"is not. Set FUSEDOPS_CUDA=1 to have pip fetch nvcc {PIP_MAJOR}, or FUSEDOPS_CUDA=0 to build for the CPU "
+            "alone."
+        )
     return driver is not None
 
 
@@ -70,13 +81,17 @@ def _installed_toolkit() -> Toolkit | None:
     """The first that is new enough, and if possible one whose code the driver runs."""
     if _choice() == "0":
         return None
+    usable = [toolkit for toolkit in _toolkits() if toolkit.version >= OLDEST]
+    driver = _driver_version()
+    return min(usable, key=lambda toolkit: driver is not None and toolkit.version[0] > driver[0], default=None)
+
+
+def _toolkits() -> list[Toolkit]:
     homes = filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH")))
     own = [] if _choice() == "pip" else [*(f"{home}/bin/nvcc" for home in homes), "nvcc", f"{DEFAULT_HOME}/bin/nvcc"]
     from_pip = [f"{entry or '.'}/nvidia/cu{PIP_MAJOR}/bin/nvcc" for entry in sys.path]
     found = [Path(path).resolve() for path in map(shutil.which, [*own, *from_pip]) if path]
-    usable = [toolkit for toolkit in map(_describe, dict.fromkeys(found)) if toolkit.version >= OLDEST]
-    driver = _driver_version()
-    return min(usable, key=lambda toolkit: driver is not None and toolkit.version[0] > driver[0], default=None)
+    return [toolkit for toolkit in map(_describe, dict.fromkeys(found)) if not toolkit.is_only_a_compiler()]
 
 
 def _describe(nvcc: Path) -> Toolkit:

@@ -66,6 +66,24 @@ def test_without_a_driver_or_toolkit_the_build_is_for_the_cpu(build):
     assert build(f"{FOUND}, {FETCHED}", None) == "None []"
 
 
+def test_an_old_toolkit_without_a_driver_stops_the_build(build, tmp_path):
+    """As in a container image, where a build for the CPU would go unnoticed."""
+    nvcc = machines.nvcc(tmp_path / "default", "12.4")
+    message = build(FETCHED, None)
+    assert f"{nvcc.resolve()} is not" in message and "FUSEDOPS_CUDA=1" in message
+
+
+def test_conda_s_nvcc_counts_only_with_its_runtime(build, tmp_path):
+    home = tmp_path / "on_path"
+    nvcc = machines.nvcc(home, "12.9")
+    (home / "conda-meta").mkdir()
+    assert "'nvidia-cuda-nvcc==13.0.*'" in build(FETCHED, 13000)
+    assert build(f"{FOUND}, {FETCHED}", None) == "None []"
+    (libraries := home / "targets/x86_64-linux/lib").mkdir(parents=True)
+    (libraries / "libcudart_static.a").touch()
+    assert build(f"{FOUND}.nvcc, {FETCHED}", 13000) == f"{nvcc.resolve()} []"
+
+
 def test_cuda_is_left_out_when_asked(build, tmp_path):
     machines.nvcc(tmp_path / "home", "13.0")
     assert build(f"{FOUND}, {FETCHED}", 13000, "0") == "None []"
