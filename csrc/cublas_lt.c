@@ -26,6 +26,17 @@ static void *open_file(const char *folder, int folder_length, const char *stem, 
   return length < PATH_MAX ? dlopen(path, RTLD_LAZY | RTLD_LOCAL | flags) : NULL;
 }
 
+// libcublas works only with the cuBLASLt of its own release. With both loaded, a library that asks for them later gets
+// a matching pair.
+static bool open_pair(const char *folder, int folder_length, int major) {
+  // By its path, or LD_LIBRARY_PATH could give libcublas another release's.
+  void *light = open_file(folder, folder_length, "libcublasLt", major, 0);
+  if (!light) return false;
+  if (open_file(folder, folder_length, "libcublas", major, 0)) return true;
+  dlclose(light);
+  return false;
+}
+
 static bool take_loaded(int major) {
   void *opened = open_file("", 0, "libcublasLt", major, RTLD_NOLOAD);
 #define FIND(field, name) (library.field = (__typeof__(library.field))dlsym(opened, name))
@@ -48,10 +59,8 @@ static void open_library(void) {
   }
   for (const char *folder = __atomic_load_n(&search_folders, __ATOMIC_ACQUIRE);; folder++) {
     int length = (int)strcspn(folder, ":");
-    // libcublas works only with the cuBLASLt of its own release, and brings that along. With both loaded, a library
-    // that asks for them later gets a matching pair.
     for (int major = newest; major >= OLDEST; major--) {
-      if (open_file(folder, length, "libcublas", major, 0) && take_loaded(major)) return;
+      if (open_pair(folder, length, major) && take_loaded(major)) return;
     }
     folder += length;
     if (!*folder) return;

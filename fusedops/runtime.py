@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from fusedops import _C
 
-OLDEST_CAPABILITY = 80  # Ampere
+OLDEST_CAPABILITY = 80  # Ampere; cuda/device.cu refuses older cards
 
 
 class Card(NamedTuple):

@@ -49,6 +49,12 @@ def test_one_that_the_driver_cannot_run_is_passed_over(tmp_path):
     assert found(tmp_path, 11080) == "none False"
 
 
+def test_another_release_on_the_library_path_is_not_paired_with_pip_s(tmp_path):
+    path = install(tmp_path / PIP_FOLDERS[13] / "lib", 13)
+    install(tmp_path / "driver", 13)
+    assert found(tmp_path, 13000) == f"13.8.4 {path} False"
+
+
 def test_the_copy_in_the_process_comes_first(tmp_path):
     install(tmp_path / PIP_FOLDERS[13] / "lib", 13)
     loaded = install(tmp_path / "elsewhere", 12)
