@@ -12,11 +12,12 @@ Three steps order its kernels among JAX's own work, and none makes the host wait
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, get_type_hints
 
 import jax
 import numpy as np
 
+from fusedops.arrays import Array
 from fusedops.producers import DLPACK_CUDA_DEVICES
 from fusedops.strided import Strided
 
@@ -92,7 +93,8 @@ class _Call:
 def _device_of(name: str, array: jax.Array) -> Any:
     if isinstance(array, jax.core.Tracer):
         raise TypeError(f"{name} is a JAX tracer; {_EAGER_ONLY}")
-    if not isinstance(array.dtype, np.dtype):
+    # Keys have no NumPy dtype, and JAX cannot export all of ml_dtypes' narrow ones.
+    if not isinstance(array.dtype, np.dtype) or (array.dtype.kind == "V" and array.dtype != jax.numpy.bfloat16):
         raise TypeError(f"{name} has the unsupported dtype {array.dtype}")
     if array.is_deleted():
         raise ValueError(f"{name} has been deleted, or donated to a computation")
@@ -118,12 +120,20 @@ def _common_device(op: str, arguments: dict[str, Any]) -> Any:
     return device
 
 
+@functools.cache
+def _option_names(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(name for name, hint in get_type_hints(function).items() if hint not in (Array, Array | None))
+
+
 def call(op: str, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     """`function(**arguments)`, whose results are whole arrays that it allocated, or None."""
+    # A flag or a number may be given as an array, and is read by value. A view of it would always be true.
+    options = {name: each for name, each in arguments.items() if name in _option_names(function)}
+    arguments = {name: each for name, each in arguments.items() if name not in options}
     device = _common_device(op, arguments)
     # JAX's checks for NaN would look at buffers that are yet to be written.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         token = _allocator(device)((1,), np.dtype(np.int32))
         if isinstance(token, jax.core.Tracer):
             raise TypeError(f"{op}: JAX is tracing this call; {_EAGER_ONLY}")
-        return _Call(function, arguments, device, token).run()
+        return _Call(functools.partial(function, **options), arguments, device, token).run()

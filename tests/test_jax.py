@@ -58,9 +58,28 @@ def test_arrays_that_cannot_be_read_are_refused(jax, x, weight):
         fusedops.rms_norm(x, jax.device_put(WEIGHT, devices[1]))
     with pytest.raises(TypeError, match="rms_norm: x has the unsupported dtype key"):
         fusedops.rms_norm(jax.random.key(0), weight)
+    with pytest.raises(TypeError, match="rms_norm: x has the unsupported dtype int4"):
+        fusedops.rms_norm(x.astype("int4"), weight)
     weight.delete()
     with pytest.raises(ValueError, match="rms_norm: weight has been deleted"):
         fusedops.rms_norm(x, weight)
+
+
+@pytest.mark.parametrize("library", ["jax-cpu", "numpy"])
+def test_options_that_are_arrays_are_read_by_value(library, x, weight):
+    no, eps, needed = (give(library, each) for each in (False, np.float32(0.5), [False, True]))
+    q, table = X.reshape(1, 1, 4, 6), np.cos(X)
+    rotated = fusedops.rope(*(give("jax-cpu", each) for each in (q, q, table, table)), interleaved=no)
+    np.testing.assert_array_equal(rotated, fusedops.rope(q, q, table, table))
+    np.testing.assert_array_equal(fusedops.rms_norm(x, weight, eps), fusedops.rms_norm(X, WEIGHT, 0.5))
+    dx, dweight = ops.rms_norm.backward(x, x, weight, needed=needed)
+    assert dx is None
+    np.testing.assert_array_equal(dweight, ops.rms_norm.backward(X, X, WEIGHT)[1])
+
+
+def test_an_option_is_not_differentiated(jax, x, weight):
+    with pytest.raises(TypeError, match=r"rms_norm: eps .*[Tt]racer"):
+        jax.grad(lambda eps: fusedops.rms_norm(x, weight, eps).sum())(0.5)
 
 
 def test_nothing_is_added_to_a_main_grad(x):
