@@ -28,7 +28,7 @@ def checked(
     if classes == 0 or width == 0:
         raise ValueError(f"{op}: weight has shape {list(weight.shape)} but must not be empty")
     tokens = math.prod(labels.shape)
-    if tokens >= 2**31 or classes >= 2**31 or width >= 2**31:
+    if not backend.traced and max(tokens, classes, width) >= 2**31:  # A trace leaves symbolic sizes to the kernel.
         raise ValueError(f"{op}: {tokens} tokens, {classes} classes and {width} columns must each be under 2^31")
     require_like(f"{op}: weight", weight, weight.shape, hidden.dtype, hidden, "hidden")
     require_like(f"{op}: labels", labels, labels.shape, None, hidden, "hidden")

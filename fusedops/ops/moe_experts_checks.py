@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from numbers import Real
 
-from fusedops.arrays import Array
+from fusedops.arrays import Array, backend_of
 from fusedops.ops.gated_activation import ACTIVATIONS
 from fusedops.ops.operands import FLOATS, INTEGERS, require_dtype, require_like, require_rank
 from fusedops.ops.products import Gate
@@ -57,7 +57,8 @@ def check_routing(op: str, x: Array, index: Array, weights: Array, weights_name:
     require_like(f"{op}: {weights_name}", weights, shape, None, index, "top_k_index")
     require_dtype(f"{op}: {weights_name}", weights, FLOATS)
     tokens, k = shape
-    if tokens * k >= 2**31:
+    # A trace leaves this to the kernel: asking would put a bound on a symbolic size, which `torch.export` refuses.
+    if not backend_of(x, f"{op}: x").traced and tokens * k >= 2**31:
         raise ValueError(f"{op}: top_k_index has {tokens} tokens of {k} slots but must have under 2^31 slots in all")
 
 

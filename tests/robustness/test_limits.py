@@ -62,6 +62,35 @@ def test_slots(device):
     assert_refused_at_once(r"134217728 tokens of 16 slots.*2\^31", fusedops.moe_experts, x, *weights, *routing)
 
 
+def assert_exports_without_a_bound(function, draw, least):
+    class Module(torch.nn.Module):
+        def forward(self, *inputs):
+            return function(*inputs)
+
+    sample, inputs = draw(least + 3), draw(least + 8)
+    shapes = ({0: torch.export.Dim("tokens", min=least)},) * len(sample)
+    exported = torch.export.export(Module(), sample, dynamic_shapes=(shapes,)).module()
+    assert torch.equal(exported(*inputs), function(*inputs))
+
+
+def test_the_limit_on_slots_does_not_bound_an_exported_size():
+    gate_up, down = torch.randn(4, 16, 8), torch.randn(4, 8, 8)
+    assert_exports_without_a_bound(
+        lambda x, *routing: fusedops.moe_experts(x, gate_up, down, *routing),
+        lambda tokens: (torch.randn(tokens, 8), torch.randint(4, (tokens, 2)), torch.rand(tokens, 2)),
+        2,
+    )
+
+
+def test_the_head_s_limit_does_not_bound_an_exported_size():
+    weight = torch.randn(10, 8)
+    assert_exports_without_a_bound(
+        lambda hidden, labels: fusedops.token_log_probs(hidden, weight, labels, chunk_tokens=4),
+        lambda tokens: (torch.randn(tokens, 8), torch.randint(10, (tokens,))),
+        16,
+    )
+
+
 def test_groups(device):
     most = _C.MAX_GROUPS
     weight = torch.arange(most + 1.0, device=device).view(-1, 1, 1)
