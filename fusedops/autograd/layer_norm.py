@@ -1,9 +1,15 @@
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, strided
+from torch.compiler import is_dynamo_compiling
 
 from fusedops.autograd.function import Function, first_order, fp32_under_cuda_autocast
 from fusedops.ops import layer_norm
+
+
+def _needs_no_reordering(x: Any) -> bool:
+    """Then allocating like x is quicker. A tracer may be unable to tell, and the kernel refuses what is sparse."""
+    return type(x) is Tensor and not is_dynamo_compiling() and (x.layout is not strided or x.is_contiguous())
 
 
 class LayerNormFunction(Function):
@@ -13,7 +19,7 @@ class LayerNormFunction(Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float = 1e-5, keep_layout: bool = False
     ) -> Tensor:
-        reorder = not (keep_layout or x.is_contiguous())  # Allocating like x is quicker, where it comes to the same.
+        reorder = not (keep_layout or _needs_no_reordering(x))
         y = layer_norm.forward(x, weight, bias, eps, dtype=fp32_under_cuda_autocast(x), contiguous=reorder)
         ctx.save_for_backward(x, weight, bias)
         ctx.eps = eps

@@ -5,6 +5,7 @@ import torch
 
 import fusedops
 from tests.support.accuracy import assert_same_results, run
+from tests.support.compiler import compile_whole
 from tests.support.draws import Draw
 from tests.support.modules import check_module
 from tests.support.ops import LAYER_NORM, check, each_dtype, each_size, randn, random_grads
@@ -51,6 +52,23 @@ def test_the_result_is_contiguous_as_pytorch_s(device):
     layer = fusedops.nn.LayerNorm(72, device=device)
     for x in randn((5, 3, 72), device=device).transpose(0, 1), randn((3, 72, 5), device=device).mT:
         torch.testing.assert_close(layer(x).view(15, 72), torch.nn.functional.layer_norm(x, (72,)).view(15, 72))
+
+
+def test_the_result_is_contiguous_for_a_count_of_rows_that_depends_on_data(device):
+    def normed(x, kept):
+        return fusedops.layer_norm(x[:, kept.nonzero()[:, 0]].transpose(0, 1), None, None).view(-1, 72)
+
+    x, kept = torch.randn(2, 5, 72, device=device), torch.tensor([1, 0, 1, 1, 0], device=device)
+    expected = torch.nn.functional.layer_norm(x[:, [0, 2, 3]].transpose(0, 1), (72,)).view(6, 72)
+    torch.testing.assert_close(compile_whole(normed)(x, kept), expected)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_what_has_no_strides_is_refused():
+    with pytest.raises(ValueError, match="layer_norm: x cannot be read"):
+        fusedops.layer_norm(torch.ones(2, 8).to_sparse_csr(), None, None)
+    with pytest.raises(TypeError, match="layer_norm: x must be an array, not NoneType"):
+        fusedops.autograd.LayerNormFunction.apply(None, None, None)
 
 
 def test_function_agrees_with_its_apply(device):
