@@ -40,7 +40,7 @@ def _hand_over(buffers: Sequence[jax.Array], token: jax.Array, used: Sequence[ja
 class _Call:
     """One call of an op: the DLPack producer of its token, and the lender of its memory."""
 
-    def __init__(self, function: Callable[..., Any], arguments: dict[str, Any], device: Any, token: jax.Array) -> None:
+    def __init__(self, function: Callable[..., Any], arguments: dict[str, Any], device: Any, token: Array) -> None:
         self.function, self.arguments, self.device, self.token = function, arguments, device, token
         self.stream: int | None = None
         self.used: list[jax.Array] = []
@@ -90,7 +90,7 @@ class _Call:
         return jax.tree.unflatten(structure, shaped)
 
 
-def _device_of(name: str, array: jax.Array) -> Any:
+def _device_of(name: str, array: Array) -> Any:
     if isinstance(array, jax.core.Tracer):
         raise TypeError(f"{name} is a JAX tracer; {_EAGER_ONLY}")
     # Keys have no NumPy dtype, and JAX cannot export all of ml_dtypes' narrow ones.
