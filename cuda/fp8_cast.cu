@@ -137,21 +137,50 @@ static __global__ void clear_vector(const __grid_constant__ fo_tensor vector) {
   for (int64_t i = threadIdx.x; i < vector.shape[0]; i += CAST_THREADS) *fo_entry(&vector, i) = 0.0f;
 }
 
-static void launch_cast(const fo_cast &cast, const fo_gpu *gpu) {
+// The first pass for cold scales. There are seldom any, so a small grid loops over the tiles, and usually leaves at
+// once.
+template <fo_dtype T>
+static __global__ void __launch_bounds__(CAST_THREADS) measure_cold(const __grid_constant__ cast_job job, bool whole) {
+  const fo_cast &cast = job.cast;
+  await_previous_kernel();
+  bool cold = false;
+  for (int64_t i = threadIdx.x % WARP; i < cast.scales.shape[0]; i += WARP) cold |= fo_scales_by_amax(&cast, i);
+  if (!__any_sync(ALL_LANES, cold)) return;
+  for (uint32_t number = blockIdx.x; number < job.tiling.blocks; number += gridDim.x) {
+    cast_tile tile = find_cast_tile(cast.from, job.tiling, number);
+    if (tile.height == 0 || !fo_needs_first_pass(&cast, tile.group)) continue;
+    packet<T> rows[PATCH];
+    load_patch<T>(cast.from, job.tiling, patch_of(tile, threadIdx.x / PATCHES, threadIdx.x % PATCHES), whole, rows);
+    uint32_t amax = __reduce_max_sync(ALL_LANES, amax_bits<PATCH>(rows));
+    if (threadIdx.x % WARP == 0) atomicMax((unsigned *)fo_entry(&cast.amax, tile.group), amax);
+  }
+}
+
+static bool is_capturing(const fo_gpu *gpu) {
+  cudaStreamCaptureStatus capture;
+  return cudaStreamIsCapturing(stream_of(gpu), &capture) != cudaSuccess || capture != cudaStreamCaptureStatusNone;
+}
+
+static void launch_cast(const fo_cast &cast, bool warm, const fo_gpu *gpu) {
   bool current = !fo_given(&cast.scales);
   if (current) {
     launch_early(clear_vector, {1, CAST_THREADS}, gpu, cast.amax);
     launch_tiles(fo_amax_pass(&cast), true, gpu);
+  } else if (fo_given(&cast.amax) && (!warm || is_capturing(gpu))) {
+    cast_job job = {cast, tiling_of(cast.from), true};
+    unsigned blocks = (unsigned)fo_min(job.tiling.blocks, 2 * gpu->multiprocessors);
+    launch_early(FOR_DTYPE(measure_cold, cast.from.values.dtype), {blocks, CAST_THREADS}, gpu, job,
+                 in_pieces(cast.from.values, PATCH));
   }
   launch_tiles(cast, !current && fo_given(&cast.amax), gpu);
 }
 
 void fp8_cast_cuda(const fp8_cast_args *args, const fo_gpu *gpu) {
-  launch_cast(fo_cast_of_rows(args), gpu);
+  launch_cast(fo_cast_of_rows(args), args->warm, gpu);
 }
 
 void fp8_cast_weight_cuda(const fp8_cast_weight_args *args, const fo_gpu *gpu) {
-  launch_cast(fo_cast_of_weight(args), gpu);
+  launch_cast(fo_cast_of_weight(args), args->warm, gpu);
 }
 
 static __global__ void copy_vector(const float *from, const __grid_constant__ group_starts starts,

@@ -119,10 +119,10 @@ static void run_cast(fo_cast cast) {
   int64_t groups = cast.from.groups;
   bool sound = cast.from.is_weight || fo_grouped_rows(&cast.from.offsets, groups, cast.from.rows) >= 0;
   bool current = !fo_given(&cast.scales), writes = fo_given(&cast.codes) || fo_given(&cast.transposed);
-  if (current) {
-    fo_cast pass = fo_amax_pass(&cast);
-    for (int64_t i = 0; i < cast.amax.shape[0]; i++) *fo_entry(&cast.amax, i) = 0.0f;
-    for (int64_t group = 0; sound && group < groups; group++) raise_amax(&cast, group, cast_group(&pass, group));
+  fo_cast pass = fo_amax_pass(&cast);
+  for (int64_t i = 0; current && i < cast.amax.shape[0]; i++) *fo_entry(&cast.amax, i) = 0.0f;
+  for (int64_t group = 0; sound && fo_given(&cast.amax) && group < groups; group++) {
+    if (fo_needs_first_pass(&cast, group)) raise_amax(&cast, group, cast_group(&pass, group));
   }
   for (int64_t group = 0; group < groups; group++) {
     *fo_entry(&cast.inverse_scales, group) = sound ? fo_cast_inverse_scale(&cast, group) : NAN;

@@ -5,6 +5,9 @@
 // first pass overwrites `amax`, which decides the scales. A NaN makes its amax NaN. `inverse_scales` always receives
 // the inverses of the scales used, or NaN where a current amax is not finite. An output may be padded to a multiple of
 // 16, and is then filled with zero codes.
+//
+// A scale of 0 is cold: it has no history. Given an `amax`, such a group alone gets the first pass and current scaling.
+// `warm` promises that no scale is cold, which saves that launch, except in a CUDA graph, whose scales may be replaced.
 #pragma once
 
 #include "ops/fp8_cast_math.h"
@@ -21,7 +24,8 @@
   ARG(OPTIONAL_OUT, codes, "b", "code_rows width")     \
   ARG(OPTIONAL_OUT, transposed, "b", "columns places") \
   ARG(OUT, inverse_scales, "f", "groups")              \
-  ARG(CHOICE, format, "", FP8_FORMAT_NAMES)
+  ARG(CHOICE, format, "", FP8_FORMAT_NAMES)            \
+  ARG(FLAG, warm, "", "")
 FO_DECLARE(fp8_cast, FP8_CAST)
 
 #define FP8_CAST_WEIGHT(ARG)                                  \
@@ -31,7 +35,8 @@ FO_DECLARE(fp8_cast, FP8_CAST)
   ARG(OPTIONAL_OUT, codes, "b", "groups? outputs width")      \
   ARG(OPTIONAL_OUT, transposed, "b", "groups? inputs height") \
   ARG(OUT, inverse_scales, "f", "groups")                     \
-  ARG(CHOICE, format, "", FP8_FORMAT_NAMES)
+  ARG(CHOICE, format, "", FP8_FORMAT_NAMES)                   \
+  ARG(FLAG, warm, "", "")
 FO_DECLARE(fp8_cast_weight, FP8_CAST_WEIGHT)
 
 // The same outputs from a weight that is codes already.
@@ -88,7 +93,7 @@ static inline fo_cast fo_cast_of_codes(const fp8_arrange_codes_args *args) {
   return fo_cast_of_weight(&same);
 }
 
-// Current scaling's first pass.
+// The first pass, which only raises the amax.
 static inline fo_cast fo_amax_pass(const fo_cast *cast) {
   fo_cast pass = {.from = cast->from, .amax = cast->amax};
   return pass;
@@ -99,13 +104,23 @@ FO_INLINE float *fo_entry(const fo_tensor *vector, int64_t group) {
   return (float *)vector->data + group * vector->strides[0];
 }
 
+FO_INLINE bool fo_scales_by_amax(const fo_cast *cast, int64_t group) {
+  return !fo_given(&cast->scales) || (*fo_entry(&cast->scales, group) == 0.0f && fo_given(&cast->amax));
+}
+
+// An amax that serves all the groups must be complete before any of them is cast.
+FO_INLINE bool fo_needs_first_pass(const fo_cast *cast, int64_t group) {
+  return fo_scales_by_amax(cast, group) || cast->amax.shape[0] < cast->scales.shape[0];
+}
+
 FO_INLINE float fo_cast_scale(const fo_cast *cast, int64_t group) {
-  if (fo_given(&cast->scales)) return *fo_entry(&cast->scales, group);
+  if (!fo_scales_by_amax(cast, group)) return *fo_entry(&cast->scales, group);
   return fo_fp8_scale(cast->format, *fo_entry(&cast->amax, group), 1.0f, 1.0f);
 }
 
 // Codes saturate, so an amax that is not finite is passed on as an inverse scale of NaN, for a loss scaler to see.
 FO_INLINE float fo_cast_inverse_scale(const fo_cast *cast, int64_t group) {
-  bool overflowed = !fo_given(&cast->scales) && fo_magnitude_bits(*fo_entry(&cast->amax, group)) >= FO_INFINITY_BITS;
+  bool overflowed =
+      fo_scales_by_amax(cast, group) && fo_magnitude_bits(*fo_entry(&cast->amax, group)) >= FO_INFINITY_BITS;
   return overflowed ? NAN : 1.0f / fo_cast_scale(cast, group);
 }

@@ -94,5 +94,5 @@ FO_INLINE float fo_from_fp8(int format, uint8_t code) {
 FO_INLINE float fo_fp8_scale(int format, float amax, float headroom, float otherwise) {
   if (amax == 0.0f || fo_magnitude_bits(amax) >= FO_INFINITY_BITS) return otherwise;
   float scale = fo_fp8_largest(format) / amax / headroom;
-  return scale > FLT_MAX ? FLT_MAX : scale;
+  return scale > FLT_MAX ? FLT_MAX : scale < FLT_MIN ? FLT_MIN : scale;  // never 0, which marks a cold scale
 }

@@ -36,8 +36,9 @@ typedef struct {
 } cast_tile;
 
 // Row tiles are the runs of a transposed copy, so the groups that end before one need only be counted.
-static __device__ __forceinline__ cast_tile find_cast_tile(const fo_cast_rows &from, const cast_tiling &tiling) {
-  uint32_t number = blockIdx.x, within = take_digit(&number, tiling.band);
+static __device__ __forceinline__ cast_tile find_cast_tile(const fo_cast_rows &from, const cast_tiling &tiling,
+                                                           uint32_t number = blockIdx.x) {
+  uint32_t within = take_digit(&number, tiling.band);
   cast_tile tile = {.column = (int64_t)take_digit(&number, tiling.column_tiles) * CAST_TILE, .sound = true};
   number = number * tiling.band.divisor + within;
   int64_t end = from.rows;

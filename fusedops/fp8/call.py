@@ -43,11 +43,19 @@ class Operand(NamedTuple):
         return self.transposed, self.inverse_scales
 
 
+class UsedScales(NamedTuple):
+    """The delayed scales of a cast that may be repeated."""
+
+    scales: Tensor
+    inverse_scales: Tensor
+    warm: bool  # or else the repeat must find the amax again
+
+
 @dataclass
 class _CachedWeights:
     key: tuple[Any, ...]
     operand: Operand
-    scales: tuple[Tensor, Tensor] | None
+    scales: UsedScales | None
     captured: bool
 
 
@@ -74,7 +82,7 @@ class Call(ABC):
         self.recipe, self.gemms = recipe, gemms
         self.dtype = dtype  # of the result: autocast's, or else the input's
         self._cache = cache
-        self._used: dict[int, tuple[Tensor, Tensor]] = {}  # by role: the delayed scales used, and their inverses
+        self._used: dict[int, UsedScales] = {}  # by role
         self._has_cast_weights = False
         # Weak, since a graph that has run keeps its calls for as long as its loss is held.
         self._cached: weakref.ref[_CachedWeights] | None = None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedops.arrays import Backend
+from fusedops.autograd.backend import is_capturing
 from fusedops.fp8.recipe import DelayedScaling, Format
 from fusedops.ops import fp8
 
@@ -22,17 +23,45 @@ def format_of(fp8_format: Format, role: int) -> str:
     return fp8_format.value[1 if role == GRADIENT else 0]
 
 
+class _Warmth:
+    """Finds out that some scales have all been set, without waiting for the GPU."""
+
+    known = False
+    _polls = 0
+    _seen: Tensor | None = None
+
+    def poll(self, scales: Tensor) -> bool:
+        self._polls += 1
+        # At the 2nd, 4th, 8th... cast, since an expert may stay idle for good.
+        if self._polls > 1 and self._polls.bit_count() == 1 and not is_capturing(scales):
+            if self._seen is None:
+                with torch.inference_mode(False):
+                    self._seen = torch.zeros(len(scales), dtype=scales.dtype, device="cpu", pin_memory=scales.is_cuda)
+            # The copy may land at any time: a scale that has been set is never 0 again.
+            self.known = all(self._seen.copy_(scales, non_blocking=True).tolist())
+        return self.known
+
+
 class DelayedState:
-    """Only kernels and `load` write to it, and in place, so a captured CUDA graph stays valid."""
+    """Only kernels and `load` write to it, and in place, so a captured CUDA graph stays valid.
+
+    A scale is cold, and held as 0, until an amax sets it. Meanwhile each cast takes its scale from its own values.
+    """
 
     def __init__(self, recipe: DelayedScaling, gemms: int, device: torch.device) -> None:
         self.recipe = recipe
         self.waiting: dict[int, Tensor] = {}  # by role: an amax that is yet to be reduced across ranks
         with torch.inference_mode(False):  # The state outlives an evaluation that makes it.
-            self.scales = torch.ones(len(ROLES), gemms, dtype=torch.float32, device=device)
+            self.scales = torch.zeros(len(ROLES), gemms, dtype=torch.float32, device=device)
             self.history = self.scales.new_zeros(len(ROLES), gemms, recipe.amax_history_len)
             self.scales_of, self._history_of = self.scales.unbind(), self.history.unbind()
             self.amax_of = torch.zeros_like(self.scales).unbind()
+        self._warmth = [_Warmth() for _ in ROLES]
+
+    def is_warm(self, backend: Backend, role: int) -> bool:
+        """True only if none of the role's scales is cold. False costs a cast one idle launch, and changes no result."""
+        warmth = self._warmth[role]
+        return warmth.known or (not backend.traced and warmth.poll(self.scales_of[role]))
 
     def advance(self, backend: Backend, role: int, amax: Tensor, inverse_scales: Tensor | None = None) -> None:
         """Takes in a cast's amax and clears it, and spoils that cast's `inverse_scales` if it overflowed."""
@@ -51,6 +80,8 @@ class DelayedState:
         self.waiting.clear()
         self.scales.copy_(scales.detach())
         self.history.copy_(history.detach())
+        self.scales.masked_fill_((self.scales == 1) & ~self.history.any(-1), 0)  # Files hold a cold scale as 1.
+        self._warmth = [_Warmth() for _ in ROLES]
         return self
 
     def to(self, device: torch.device) -> "DelayedState":
@@ -60,7 +91,8 @@ class DelayedState:
         recipe = self.recipe
         options = recipe.margin, _FORMATS.index(recipe.fp8_format), _RULES.index(recipe.amax_compute_algo)
         tensors = torch.tensor(VERSION, device="cpu"), torch.tensor(options, device="cpu")
-        return dict(zip(KEYS, (*tensors, self.scales.clone(), self.history.clone()), strict=True))
+        scales = self.scales.masked_fill(self.scales == 0, 1)
+        return dict(zip(KEYS, (*tensors, scales, self.history.clone()), strict=True))
 
 
 def saved_recipe(state: Mapping[str, Tensor], gemms: int) -> DelayedScaling:

@@ -1,7 +1,8 @@
 """DelayedScaling over several ranks: each scale moves by the largest amax that any of them saw.
 
 A cast's amax waits until its `fp8_autocast` or its backward pass ends, so that one collective serves all the layers.
-If its scale is needed before that, it is reduced then: every cast uses the scale that one process would.
+If its scale is needed before that, it is reduced then: every cast uses the scale that one process would,
+except that a cold one goes by its own rank's values.
 """
 
 from typing import Any, NamedTuple

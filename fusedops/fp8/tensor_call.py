@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from fusedops.arrays import Backend
-from fusedops.autograd.backend import backend_of
+from fusedops.autograd.backend import backend_of, is_capturing
 from fusedops.fp8 import reduction
-from fusedops.fp8.call import Call, Kept, Operand, WeightCache, Weights, by_gemm
+from fusedops.fp8.call import Call, Kept, Operand, UsedScales, WeightCache, Weights, by_gemm
 from fusedops.fp8.delayed import GRADIENT, WEIGHT, DelayedState, format_of
 from fusedops.fp8.parameter import Fp8Tensor
 from fusedops.fp8.recipe import Recipe
 from fusedops.ops import fp8
 
-Caster = Callable[[Tensor | None, Tensor | None], fp8.Cast]  # of (scales, amax)
+Caster = Callable[[Tensor | None, Tensor | None, bool], fp8.Cast]  # of (scales, amax, warm)
 
 
 class TensorCall(Call):
@@ -39,29 +39,32 @@ class TensorCall(Call):
         """The delayed scales that `scaled` would give to a cast."""
         assert self._state is not None
         if role in self._used:
-            return self._used[role][0]
+            return self._used[role].scales
         if role in self._state.waiting:
             reduction.settle(self._state)
         return self._state.scales_of[role]
 
     def scaled(self, backend: Backend, role: int, like: Tensor, cast: Caster, remember: bool) -> fp8.Cast:
         if role in self._used:
-            scales, inverse_scales = self._used[role]
-            return cast(scales, None)._replace(inverse_scales=inverse_scales)
+            scales, inverse_scales, warm = self._used[role]
+            return cast(scales, None if warm else torch.zeros_like(scales), warm)._replace(
+                inverse_scales=inverse_scales
+            )
         state = self._state
-        if state is not None and role in state.waiting:
+        if state is None:
+            return cast(None, None, False)
+        if role in state.waiting:
             reduction.settle(state)
-        amax = backend.empty(like, (self.gemms,), torch.float32) if state is None else state.amax_of[role]
+        scales, amax, warm = state.scales_of[role], state.amax_of[role], state.is_warm(backend, role)
         # First: if memory ran out between the cast and the advance, this amax would linger into the next call's.
-        used = state.scales_of[role].clone() if remember and state is not None else None
-        result = cast(None if state is None else state.scales_of[role], amax)
-        if state is not None:
-            if used is not None:
-                self._used[role] = used, result.inverse_scales
-            if self._group is None:
-                state.advance(backend, role, amax, result.inverse_scales)
-            else:
-                reduction.defer(backend, state, role, result.inverse_scales, self._group)
+        used = scales.clone() if remember else None
+        result = cast(scales, amax, warm)
+        if used is not None:  # Cold scales may be loaded under a captured graph.
+            self._used[role] = UsedScales(used, result.inverse_scales, warm and not is_capturing(like))
+        if self._group is None:
+            state.advance(backend, role, amax, result.inverse_scales)
+        else:
+            reduction.defer(backend, state, role, result.inverse_scales, self._group)
         return result
 
     def _cast_rows(
@@ -70,9 +73,18 @@ class TensorCall(Call):
         backend, format = backend_of(matrix), format_of(self.recipe.fp8_format, role)
         matrix = backend.dense_rows(matrix)
 
-        def cast(scales: Tensor | None, amax: Tensor | None) -> fp8.Cast:
+        def cast(scales: Tensor | None, amax: Tensor | None, warm: bool) -> fp8.Cast:
             return fp8.cast(
-                backend, matrix, offsets, scales, amax, format, gather=gather, codes=plain, transposed=transposed
+                backend,
+                matrix,
+                offsets,
+                scales,
+                amax,
+                format,
+                gather=gather,
+                codes=plain,
+                transposed=transposed,
+                warm=warm,
             )
 
         result = self.scaled(backend, role, matrix, cast, self.repeatable and role != GRADIENT)
@@ -89,8 +101,8 @@ class TensorCall(Call):
         values = self._values_of(weights)
         backend = backend_of(values[0])
 
-        def cast(scales: Tensor | None, amax: Tensor | None) -> fp8.Cast:
-            return fp8.cast_weight(backend, values, scales, amax, codes=plain, transposed=transposed)
+        def cast(scales: Tensor | None, amax: Tensor | None, warm: bool) -> fp8.Cast:
+            return fp8.cast_weight(backend, values, scales, amax, codes=plain, transposed=transposed, warm=warm)
 
         return Operand(*self.scaled(backend, WEIGHT, values[0], cast, cached or self.repeatable), values[0].shape[-2])
 

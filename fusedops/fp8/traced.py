@@ -118,7 +118,7 @@ def _read_scales(amax: Tensor, handle: Tensor, role: int) -> Tensor:
 def _move_scales(amax: Tensor, inverse_scales: Tensor, handle: Tensor, role: int) -> Tensor:
     """The cast has been made already, so this one only hands in its results."""
 
-    def cast(scales: Tensor | None, into: Tensor | None) -> Cast:
+    def cast(scales: Tensor | None, into: Tensor | None, warm: bool) -> Cast:
         if into is not None:
             into.copy_(amax)
         return Cast(None, None, inverse_scales.clone())
@@ -153,7 +153,7 @@ class _TracedDelayedCall(_TracedCurrentCall):
 
     def scaled(self, backend: Backend, role: int, like: Tensor, cast: Caster, remember: bool) -> Cast:
         amax = like.new_zeros(self.gemms, dtype=torch.float32)
-        result = cast(read_scales_op(amax, self.handle, role), amax)
+        result = cast(read_scales_op(amax, self.handle, role), amax, False)
         return result._replace(inverse_scales=move_scales_op(amax, result.inverse_scales, self.handle, role))
 
 

@@ -4,6 +4,7 @@ Codes are uint8, and a format is "e4m3" or "e5m2". A weight is [outputs, inputs]
 either, with any strides. `scales` and `amax` are fp32 vectors with an entry for each group, or one for all.
 
 Delayed scaling passes `scales`, and an `amax` that the cast raises and `update_scales` clears; None records nothing.
+A scale of 0 has no history, and its group's own amax stands in. `warm` promises that there is none, to save a launch.
 Current scaling passes `scales=None`. An `amax` is then overwritten, and need be given only to see it or to share it.
 """
 
@@ -61,6 +62,7 @@ def cast(
     gather: Array | None = None,
     codes: bool = True,
     transposed: bool = False,
+    warm: bool = False,
 ) -> Cast:
     """Of x[gather]. Products take `codes`, and weight gradients `transposed`. With neither, it only finds the amax."""
     rows, columns = (x if gather is None else gather).shape[0], x.shape[-1]
@@ -70,7 +72,8 @@ def cast(
         backend.empty(x, (columns, (rows // _RUN + groups) * _RUN), backend.uint8) if transposed else None,
         backend.empty(x, (groups,), backend.float32),
     )
-    backend.kernels.fp8_cast(x, offsets, gather, scales, _amax_for(backend, result, scales, amax), *result, format)
+    amax = _amax_for(backend, result, scales, amax)
+    backend.kernels.fp8_cast(x, offsets, gather, scales, amax, *result, format, warm)
     return result
 
 
@@ -84,11 +87,12 @@ def cast_weight(
     codes: bool = True,
     transposed: bool = False,
     out: Cast | None = None,
+    warm: bool = False,
 ) -> Cast:
     """The forward product takes `codes`, and the input gradient's `transposed`. Those of `out` need not be padded."""
     result = _empty_weight(backend, weight, codes, transposed) if out is None else out
     amax = _amax_for(backend, result, scales, amax)
-    backend.kernels.fp8_cast_weight(weight, scales, amax, *result, format)
+    backend.kernels.fp8_cast_weight(weight, scales, amax, *result, format, warm)
     return result
 
 

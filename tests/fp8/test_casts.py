@@ -89,6 +89,19 @@ def test_many_bands_of_tiles(kernel_device):
     check_weight_cast(x.view(2, -1, 264), None, "e4m3")
 
 
+@each_dtype
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize(("rows", "columns"), [(40, 17), (4700, 1160)])  # The larger has more tiles than the grid.
+def test_only_cold_scales_come_from_the_values(kernel_device, dtype, shared, rows, columns):
+    x = (torch.randn(rows, columns) * 100).to(kernel_device, dtype)
+    x[-1, -1] = 3000
+    scales, sizes = torch.tensor([0, 0, 0.5, 0], device=kernel_device), [rows // 2, 0, 7, rows // 2 - 7]
+    gather = torch.randperm(rows, device=kernel_device) if shared else None
+    check_cast(x, offsets_of(sizes, kernel_device), scales, "e5m2", shared=shared, gather=gather)
+    check_weight_cast(x.view(4, -1, columns), scales, "e4m3", shared=shared, listed=shared)
+    check_cast(x, None, scales[:1], "e4m3")
+
+
 def test_a_broadcast_gradient(kernel_device):
     dy = torch.full((), 0.3, device=kernel_device).expand(150, 136)
     check_cast(dy, offsets_of([20, 130], kernel_device), None, "e5m2")

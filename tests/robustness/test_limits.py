@@ -179,6 +179,6 @@ def test_rank():
 def test_an_fp8_cast_s_tiles(device):
     def find_amax(*shape):
         amax, inverse_scales = torch.ones(1, device=device), torch.ones(shape[0], device=device)
-        _C.fp8_cast_weight(vast(device, *shape), None, amax, None, None, inverse_scales, "e4m3")
+        _C.fp8_cast_weight(vast(device, *shape), None, amax, None, None, inverse_scales, "e4m3", False)
 
     assert_refused_at_once(r"at most 2\^30 tiles", find_amax, 1, 2**22, 2**22 + 1)

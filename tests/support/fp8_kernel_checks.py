@@ -62,21 +62,19 @@ def _assert_cast(result, codes, transposed, inverse_scales):
 
 
 class _Scaling:
-    """Delayed with `scales`, and otherwise current. `shared` keeps one amax for all the groups."""
+    """Delayed with `scales` that are not 0, and otherwise current. `shared` keeps one amax for all the groups."""
 
     def __init__(self, parts, scales, shared, format, device):
         amax = torch.stack([F.pad(part.float().abs().flatten(), (0, 1)).max() for part in parts])
         amax = amax.max()[None] if shared else amax
         before = torch.rand_like(amax) * 8
         self.amax = before.to(device, copy=True)
-        overflowed = ~amax.isfinite() & (scales is None)
-        if scales is None:
-            largest = torch.full_like(amax, torch.finfo(FORMATS[format]).max)
-            scales = torch.where(amax.isfinite() & (amax > 0), (largest / amax).nan_to_num(), 1)
-            self.expected_amax = amax
-        else:
-            self.expected_amax = torch.maximum(amax, before)
-        self.scales = scales.cpu().expand(len(parts))
+        self.expected_amax = amax = amax if scales is None else torch.maximum(amax, before)
+        scales = torch.zeros(1) if scales is None else scales.cpu()
+        overflowed = ~amax.isfinite() & (scales == 0)
+        largest = torch.full_like(amax, torch.finfo(FORMATS[format]).max)
+        current = torch.where(amax.isfinite() & (amax > 0), (largest / amax).nan_to_num(), 1)
+        self.scales = torch.where(scales == 0, current, scales).expand(len(parts))
         self.inverse_scales = (1 / self.scales).masked_fill(overflowed, torch.nan)
 
     def check(self):

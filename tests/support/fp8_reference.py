@@ -100,7 +100,7 @@ class Reference:
 
     def __init__(self, recipe):
         self.recipe = recipe
-        self.scales = defaultdict(lambda: np.float32(1))
+        self.scales = {}  # of those that have a history
         self.amaxes = defaultdict(list)
 
     def _operand(self, matrix, key, fp8):
@@ -112,15 +112,13 @@ class Reference:
             return round_blocks(matrix, fp8), round_blocks(matrix.T, fp8)
         largest = np.float32(torch.finfo(fp8).max)
         amax = np.float32(matrix.abs().max().item() if matrix.numel() else 0)
+        scale = self.scales.get(key, largest / amax if amax else np.float32(1))
         if recipe.delayed():
-            scale = self.scales[key]
             self.amaxes[key].append(amax)
             if recipe.amax_compute_algo == "max":
                 amax = max(self.amaxes[key][-recipe.amax_history_len :])
             if amax:
                 self.scales[key] = largest / amax / np.float32(2.0**recipe.margin)
-        else:
-            scale = largest / amax if amax else np.float32(1)
         coded = Coded(narrow(matrix.float() * float(scale), fp8), float(np.float32(1) / scale))
         return coded, coded.T
 
@@ -143,4 +141,4 @@ class Reference:
         return {name: Expected(*map(torch.cat, zip(*each, strict=True))) for name, each in parts.items()}
 
     def scale_table(self, gemms):
-        return torch.tensor([[float(self.scales[role, gemm]) for gemm in range(gemms)] for role in range(3)])
+        return torch.tensor([[float(self.scales.get((role, gemm), 1)) for gemm in range(gemms)] for role in range(3)])
