@@ -50,7 +50,7 @@ static bool refuse_unreadable(const char *name, fo_error *error) {
   PyErr_NormalizeException(&type, &value, &traceback);
   REFUSE_WITH_TEXT(fo_refuse, error, "%s %s: %s", name, "cannot be read through DLPack", value);
   if (!PyErr_Occurred()) error->message[strcspn(error->message, "\n")] = '\0';  // torch goes on with a C++ stack trace
-  error->wrong_type = wrong_type;
+  error->exception = wrong_type ? FO_TYPE_ERROR : FO_VALUE_ERROR;
   Py_XDECREF(type);
   Py_XDECREF(traceback);
   return false;

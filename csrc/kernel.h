@@ -65,8 +65,10 @@ typedef struct {
   bool portable;     // use only the kernels that take any shape on any card
 } fo_gpu;
 
+typedef enum { FO_VALUE_ERROR, FO_TYPE_ERROR, FO_INDEX_ERROR } fo_exception;
+
 typedef struct {
-  bool wrong_type;  // TypeError, not ValueError
+  fo_exception exception;
   char message[400];
 } fo_error;
 
@@ -76,6 +78,7 @@ typedef struct fo_kernel {
   const fo_argument *arguments;
   int argument_count;
   bool (*check)(void *args, fo_error *error);  // what the table cannot say; may also put `args` into a normal form
+  bool (*check_values)(const void *args, fo_error *error);  // reads indices before `cpu` runs; may be NULL
   void (*cpu)(const void *args);
   void (*cuda)(const void *args, const fo_gpu *gpu);  // NULL in a build without CUDA
   struct fo_kernel *next;
@@ -85,9 +88,10 @@ enum { FO_MAX_ARGUMENTS = 32, FO_MAX_LISTS = 4, FO_MAX_ARGS_BYTES = 4096 };
 
 FO_EXTERN void fo_register(fo_kernel *kernel);
 
-// Both describe a fault and return false.
+// These describe a fault and return false.
 FO_EXTERN bool fo_refuse(fo_error *error, const char *format, ...) __attribute__((format(printf, 2, 3)));
 FO_EXTERN bool fo_refuse_type(fo_error *error, const char *format, ...) __attribute__((format(printf, 2, 3)));
+FO_EXTERN bool fo_refuse_index(fo_error *error, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 #define FO_TYPE_IN fo_tensor
 #define FO_TYPE_OPTIONAL_IN fo_tensor
@@ -121,20 +125,30 @@ FO_EXTERN bool fo_refuse_type(fo_error *error, const char *format, ...) __attrib
 #endif
 
 // In csrc/cpu/<op>.c, after `<kernel>_check` and `<kernel>_cpu`: makes the kernel `fusedops._C.<kernel>`.
-#define FO_REGISTER(op, kernel, TABLE)                                                                       \
-  static bool kernel##_check_any(void *args, fo_error *error) {                                              \
-    return kernel##_check(args, error);                                                                      \
-  }                                                                                                          \
-  static void kernel##_cpu_any(const void *args) {                                                           \
-    kernel##_cpu(args);                                                                                      \
-  }                                                                                                          \
-  FO_CUDA_ENTRY(kernel)                                                                                      \
-  __attribute__((constructor)) static void kernel##_register(void) {                                         \
-    typedef kernel##_args args_type;                                                                         \
-    static const fo_argument table[] = {TABLE(FO_ROW)};                                                      \
-    enum { count = sizeof table / sizeof table[0] };                                                         \
-    _Static_assert(count - FO_MAX_ARGUMENTS <= 0 && sizeof(args_type) <= FO_MAX_ARGS_BYTES, #kernel);        \
-    static fo_kernel entry = {#op, #kernel, table, count, kernel##_check_any, kernel##_cpu_any, NULL, NULL}; \
-    entry.cuda = kernel##_cuda_any;                                                                          \
-    fo_register(&entry);                                                                                     \
+#define FO_REGISTER(op, kernel, TABLE) FO_REGISTER_ENTRY(op, kernel, TABLE, NULL)
+
+// The same for a kernel that takes a user's labels, ids or offsets. `<kernel>_check_values` refuses bad ones on the
+// CPU, and the CUDA kernel must assert the same, by cuda/common/assertion.cuh.
+#define FO_REGISTER_CHECKING_VALUES(op, kernel, TABLE)                       \
+  static bool kernel##_check_values_any(const void *args, fo_error *error) { \
+    return kernel##_check_values(args, error);                               \
+  }                                                                          \
+  FO_REGISTER_ENTRY(op, kernel, TABLE, kernel##_check_values_any)
+
+#define FO_REGISTER_ENTRY(op, kernel, TABLE, values)                                                                 \
+  static bool kernel##_check_any(void *args, fo_error *error) {                                                      \
+    return kernel##_check(args, error);                                                                              \
+  }                                                                                                                  \
+  static void kernel##_cpu_any(const void *args) {                                                                   \
+    kernel##_cpu(args);                                                                                              \
+  }                                                                                                                  \
+  FO_CUDA_ENTRY(kernel)                                                                                              \
+  __attribute__((constructor)) static void kernel##_register(void) {                                                 \
+    typedef kernel##_args args_type;                                                                                 \
+    static const fo_argument table[] = {TABLE(FO_ROW)};                                                              \
+    enum { count = sizeof table / sizeof table[0] };                                                                 \
+    _Static_assert(count - FO_MAX_ARGUMENTS <= 0 && sizeof(args_type) <= FO_MAX_ARGS_BYTES, #kernel);                \
+    static fo_kernel entry = {#op, #kernel, table, count, kernel##_check_any, values, kernel##_cpu_any, NULL, NULL}; \
+    entry.cuda = kernel##_cuda_any;                                                                                  \
+    fo_register(&entry);                                                                                             \
   }

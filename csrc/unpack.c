@@ -178,6 +178,11 @@ static bool find_stream(fo_call *call, fo_error *error) {
          fo_refuse(error, "the library of %s gave no stream for cuda:%d", call->agreed.device_by, device.device_id);
 }
 
+// On a GPU the values are left to the kernel, since reading them here would wait for it.
+static bool check_host_values(const fo_kernel *kernel, const fo_call *call, const void *args, fo_error *error) {
+  return !kernel->check_values || call->agreed.device.device_type == DL_CUDA || kernel->check_values(args, error);
+}
+
 bool fo_unpack(const fo_signature *signature, PyObject *const *objects, fo_call *call, void *args) {
   const fo_kernel *kernel = signature->kernel;
   fo_error error;
@@ -185,10 +190,13 @@ bool fo_unpack(const fo_signature *signature, PyObject *const *objects, fo_call 
   for (int i = 0; valid && i < kernel->argument_count; i++) {
     valid = unpack_one(signature, i, objects[i], call, args, &error);
   }
-  if (valid && kernel->check(args, &error) && find_stream(call, &error)) return true;
+  valid = valid && kernel->check(args, &error) && check_host_values(kernel, call, args, &error);
+  if (valid && find_stream(call, &error)) return true;
   if (!PyErr_Occurred()) {
-    // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Branch): a failure sets `error` or a Python exception
-    PyErr_Format(error.wrong_type ? PyExc_TypeError : PyExc_ValueError, "%s: %s", kernel->op, error.message);
+    PyObject *const exceptions[] = {
+        [FO_VALUE_ERROR] = PyExc_ValueError, [FO_TYPE_ERROR] = PyExc_TypeError, [FO_INDEX_ERROR] = PyExc_IndexError};
+    // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.ArraySubscript): a failure sets `error` or a Python exception
+    PyErr_Format(exceptions[error.exception], "%s: %s", kernel->op, error.message);
   }
   return false;
 }

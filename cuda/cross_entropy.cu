@@ -1,5 +1,6 @@
 // One kernel serves forward, backward and both at once. A block is (threads of a row, rows), both powers of two.
 // Its portable form is the same with no packets.
+#include "common/assertion.cuh"
 #include "common/launch.cuh"
 #include "cross_entropy/sums.cuh"
 
@@ -134,14 +135,27 @@ void fo_logit_rows_cuda(const fo_logit_rows *rows, const fo_gpu *gpu) {
   launch_early(kernel, {blocks, dim3(threads, block_rows)}, gpu, *rows, fo_logit_map_of(&rows->settings), use_packets);
 }
 
-void cross_entropy_forward_cuda(const cross_entropy_forward_args *args, const fo_gpu *gpu) {
-  fo_logit_rows rows = fo_forward_logit_rows(args);
+// A kernel of its own, since `logit_rows` has no registers to spare.
+static __global__ __launch_bounds__(MOST_THREADS) void check_labels(const __grid_constant__ fo_tensor labels,
+                                                                    int64_t classes, int64_t ignore_index) {
+  await_previous_kernel();
+  assert_labels("cross_entropy", labels, classes, ignore_index);
+}
+
+static void check_and_run(const fo_logit_rows &rows, const fo_gpu *gpu) {
+  if (rows.labels.shape[0] == 0) return;
+  unsigned blocks = (unsigned)fo_min(fo_ceil_div(rows.labels.shape[0], MOST_THREADS), gpu->multiprocessors);
+  launch_early(check_labels, {blocks, MOST_THREADS}, gpu, rows.labels, rows.logits.shape[1],
+               rows.settings.ignore_index);
   fo_logit_rows_cuda(&rows, gpu);
 }
 
+void cross_entropy_forward_cuda(const cross_entropy_forward_args *args, const fo_gpu *gpu) {
+  check_and_run(fo_forward_logit_rows(args), gpu);
+}
+
 void cross_entropy_backward_cuda(const cross_entropy_backward_args *args, const fo_gpu *gpu) {
-  fo_logit_rows rows = fo_backward_logit_rows(args);
-  fo_logit_rows_cuda(&rows, gpu);
+  check_and_run(fo_backward_logit_rows(args), gpu);
 }
 
 template <class Value>

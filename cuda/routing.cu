@@ -5,6 +5,7 @@
 // in which each counts its slots for the others. Only integers are added atomically, so the order cannot show.
 #include "ops/routing.h"
 
+#include "common/assertion.cuh"
 #include "common/divider.cuh"
 #include "common/launch.cuh"
 #include "common/warp.cuh"
@@ -117,10 +118,12 @@ static __device__ __forceinline__ void sum_lower_experts(int experts, int32_t *t
 }
 
 // `starts` has the block's first row for each expert, and `taken` counts the rows before the warp's next.
-static __device__ __forceinline__ void place_run(const route_args &args, const sort_shape &shape, const int32_t *starts,
-                                                 int32_t *taken) {
+// Returns the number of one of this lane's slots whose id is bad, or -1.
+static __device__ __forceinline__ int32_t place_run(const route_args &args, const sort_shape &shape,
+                                                    const int32_t *starts, int32_t *taken) {
   slot_range run = run_of_warp(args, shape);
   unsigned lane = threadIdx.x % WARP;
+  int32_t bad = -1;
   for (int64_t first = run.start; first < run.end; first += BATCH * WARP) {
     int32_t experts[BATCH];
     slot_place at[BATCH];
@@ -134,6 +137,7 @@ static __device__ __forceinline__ void place_run(const route_args &args, const s
 #pragma unroll
     for (int b = 0; b < BATCH; b++) {
       int32_t expert = experts[b];
+      if (expert == FO_BAD_SLOT) bad = (int32_t)at[b].number;
       unsigned peers = __match_any_sync(ALL_LANES, expert), rank = __popc(peers & ((1u << lane) - 1));
       int32_t row = expert >= 0 ? starts[expert] + taken[expert] + rank : expert;
       __syncwarp();  // all have read the counter before its first lane moves it on
@@ -143,6 +147,14 @@ static __device__ __forceinline__ void place_run(const route_args &args, const s
       if (row >= 0 && row < args.token_of_row.shape[0]) describe_row(&args, row, at[b].token, at[b].number, weight[b]);
     }
   }
+  return bad;
+}
+
+static __device__ __forceinline__ void fail_at_slot(const route_args &args, const sort_shape &shape, uint32_t number) {
+  uint32_t token = number, slot = take_digit(&token, shape.slots);
+  long long id = id_of_slot(&args, token, slot), experts = args.offsets.shape[0];
+  FAIL_ASSERTION("moe_experts", "0 <= expert id <= experts", FO_BAD_EXPERT, (long long)token, (long long)slot, id,
+                 experts, experts);
 }
 
 static __global__ void __launch_bounds__(MOST_THREADS)
@@ -169,7 +181,7 @@ static __global__ void __launch_bounds__(MOST_THREADS)
   if (threadIdx.x < WARP) sum_lower_experts(experts, totals, earlier);
   __syncthreads();
 
-  place_run(args, shape, earlier, own);
+  int32_t bad = place_run(args, shape, earlier, own);
   int64_t thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
   for (int64_t expert = thread; expert < experts; expert += threads) {
     *int32_at(&args.offsets, expert * args.offsets.strides[0]) = totals[expert];
@@ -177,6 +189,7 @@ static __global__ void __launch_bounds__(MOST_THREADS)
   for (int64_t row = totals[experts - 1] + thread; row < args.token_of_row.shape[0]; row += threads) {
     describe_row(&args, row, -1, -1, 0.0f);
   }
+  if (bad >= 0) fail_at_slot(args, shape, bad);
 }
 
 void route_cuda(const route_args *args, const fo_gpu *gpu) {

@@ -212,7 +212,7 @@ def moe_experts(
     """For each token of x [tokens, H], the weighted sum of its k experts' gated MLPs.
 
     gate_up is [E, 2I, H] and down [E, H, I], with any strides; top_k_index and top_k_weights are [tokens, k]. An id
-    equal to E adds nothing, and any other outside [0, E) makes its token NaN. An expert's hidden value is
+    equal to E adds nothing, and any other outside [0, E) stops the program. An expert's hidden value is
     activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset), where gate and up are the "halves" of
     gate_up's outputs or "interleaved"; if `layout` is "ungated", gate_up is [E, I, H] and it is activation(gate).
     """

@@ -141,6 +141,16 @@ bool fo_check_dlosses(const fo_tensor *dlosses, int64_t tokens, fo_error *error)
                    dlosses->shape[0], tokens);
 }
 
+bool fo_check_labels(const fo_tensor *labels, int64_t classes, int64_t ignore_index, fo_error *error) {
+  for (int64_t token = 0; token < labels->shape[0]; token++) {
+    int64_t label = fo_load_index(labels, token);
+    if (fo_label_is_sound(label, classes, ignore_index)) continue;
+    return fo_refuse_index(error, FO_BAD_LABEL, (long long)token, (long long)label, (long long)classes,
+                           (long long)ignore_index);
+  }
+  return true;
+}
+
 static bool check_rows(const fo_logit_rows *rows, fo_error *error) {
   int64_t tokens = rows->labels.shape[0];
   if (rows->logits.shape[0] != tokens) {
@@ -158,6 +168,10 @@ static bool cross_entropy_forward_check(const cross_entropy_forward_args *args, 
   return check_rows(&rows, error);
 }
 
+static bool cross_entropy_forward_check_values(const cross_entropy_forward_args *args, fo_error *error) {
+  return fo_check_labels(&args->labels, args->logits.shape[1], args->ignore_index, error);
+}
+
 static void cross_entropy_forward_cpu(const cross_entropy_forward_args *args) {
   fo_logit_rows rows = fo_forward_logit_rows(args);
   fo_logit_rows_cpu(&rows);
@@ -166,6 +180,10 @@ static void cross_entropy_forward_cpu(const cross_entropy_forward_args *args) {
 static bool cross_entropy_backward_check(const cross_entropy_backward_args *args, fo_error *error) {
   fo_logit_rows rows = fo_backward_logit_rows(args);
   return check_rows(&rows, error);
+}
+
+static bool cross_entropy_backward_check_values(const cross_entropy_backward_args *args, fo_error *error) {
+  return fo_check_labels(&args->labels, args->logits.shape[1], args->ignore_index, error);
 }
 
 static void cross_entropy_backward_cpu(const cross_entropy_backward_args *args) {
@@ -189,6 +207,6 @@ static void reduce_losses_cpu(const reduce_losses_args *args) {
   fo_store_reduced(args, sum, counted);
 }
 
-FO_REGISTER(cross_entropy, cross_entropy_forward, CROSS_ENTROPY_FORWARD)
-FO_REGISTER(cross_entropy, cross_entropy_backward, CROSS_ENTROPY_BACKWARD)
+FO_REGISTER_CHECKING_VALUES(cross_entropy, cross_entropy_forward, CROSS_ENTROPY_FORWARD)
+FO_REGISTER_CHECKING_VALUES(cross_entropy, cross_entropy_backward, CROSS_ENTROPY_BACKWARD)
 FO_REGISTER(cross_entropy, reduce_losses, REDUCE_LOSSES)

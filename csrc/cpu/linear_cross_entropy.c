@@ -83,6 +83,10 @@ static bool head_loss_check(const head_loss_args *args, fo_error *error) {
          CONTIGUOUS(sums, 2);
 }
 
+static bool head_loss_check_values(const head_loss_args *args, fo_error *error) {
+  return fo_check_labels(&args->labels, args->weight.shape[0], args->ignore_index, error);
+}
+
 static bool head_gradients_of_kept_check(const head_gradients_of_kept_args *args, fo_error *error) {
   return check_head(&(head_arguments){HEAD_ARGUMENTS(COPY_ARGUMENT)}, true, error) &&
          (fo_given(&args->packed) || !fo_given(&args->dweight) || fo_refuse(error, "packed is needed for dweight"));
@@ -210,6 +214,6 @@ static void scale_gradient_cpu(const scale_gradient_args *args) {
   }
 }
 
-FO_REGISTER(linear_cross_entropy, head_loss, HEAD_LOSS)
+FO_REGISTER_CHECKING_VALUES(linear_cross_entropy, head_loss, HEAD_LOSS)
 FO_REGISTER(linear_cross_entropy, head_gradients_of_kept, HEAD_GRADIENTS_OF_KEPT)
 FO_REGISTER(linear_cross_entropy, scale_gradient, SCALE_GRADIENT)

@@ -26,6 +26,16 @@ static bool route_check(const route_args *args, fo_error *error) {
          fo_check_int32("row_of_slot", &args->row_of_slot, error) && fo_check_int32("partials", &args->partials, error);
 }
 
+static bool route_check_values(const route_args *args, fo_error *error) {
+  long long slots = args->top_k_index.shape[1], experts = args->offsets.shape[0];
+  for (long long i = 0; i < args->token_of_row.shape[0]; i++) {
+    if (expert_of_slot(args, i / slots, i % slots) != FO_BAD_SLOT) continue;
+    long long id = id_of_slot(args, i / slots, i % slots);
+    return fo_refuse_index(error, FO_BAD_EXPERT, i / slots, i % slots, id, experts, experts);
+  }
+  return true;
+}
+
 static void route_cpu(const route_args *args) {
   int64_t rows = args->token_of_row.shape[0], slots = args->top_k_index.shape[1];
   int32_t next_row[FO_MOST_EXPERTS] = {0}, end = 0;
@@ -141,7 +151,7 @@ static void routing_weight_gradient_cpu(const routing_weight_gradient_args *args
   }
 }
 
-FO_REGISTER(routing, route, ROUTE)
+FO_REGISTER_CHECKING_VALUES(moe_experts, route, ROUTE)
 FO_REGISTER(routing, gather_rows, GATHER_ROWS)
 FO_REGISTER(routing, combine_rows, COMBINE_ROWS)
 FO_REGISTER(routing, routing_weight_gradient, ROUTING_WEIGHT_GRADIENT)

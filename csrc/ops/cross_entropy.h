@@ -5,7 +5,7 @@
 //   entropy = -sum(p log(p)),  predicted = the first class with the largest z
 //
 // A token labelled `ignore_index` has a loss, an entropy and gradients of 0 and predicts -1, whatever its logits and
-// its incoming gradients hold. Any other label outside the classes makes its loss and gradients NaN.
+// its incoming gradients hold. Any other label outside the classes stops the call.
 #pragma once
 
 #include "ops/grouped_linear.h"
@@ -23,6 +23,11 @@ typedef struct {
 
 #define LOSS_SETTINGS_OF(args) \
   { (args)->ignore_index, (args)->label_smoothing, (args)->softcap, (args)->logit_scale, (args)->z_loss }
+
+FO_INLINE bool fo_label_is_sound(int64_t label, int64_t classes, int64_t ignore_index) {
+  return (label >= 0 && label < classes) || label == ignore_index;
+}
+#define FO_BAD_LABEL "labels[%lld] is %lld but must be in [0, %lld) or be ignore_index, %lld"
 
 // `normalisers` holds max(z) and sum(exp(z - max(z))) - 1: the logsumexp would lose the second beside a large first.
 #define CROSS_ENTROPY_FORWARD(ARG)                \

@@ -10,6 +10,7 @@
 // For the checks of every kernel that takes LOSS_SETTINGS or `dlosses`.
 FO_EXTERN bool fo_check_loss_settings(const fo_loss_settings *settings, fo_error *error);
 FO_EXTERN bool fo_check_dlosses(const fo_tensor *dlosses, int64_t tokens, fo_error *error);
+FO_EXTERN bool fo_check_labels(const fo_tensor *labels, int64_t classes, int64_t ignore_index, fo_error *error);
 
 static inline fo_logit_rows fo_forward_logit_rows(const cross_entropy_forward_args *args) {
   return (fo_logit_rows){
@@ -160,7 +161,7 @@ FO_INLINE void fo_store_row_results(const fo_logit_rows *rows, fo_row_label labe
   if (label.ignored) {
     fo_store_token(&rows->results, label.token, 0.0f, 0.0f, -1);
   } else {
-    float loss = label.label < 0 ? NAN : fo_row_loss(rows, sums, softmax);
+    float loss = fo_row_loss(rows, sums, softmax);
     fo_store_token(&rows->results, label.token, loss, softmax.log_sum - softmax.mean_depth, predicted);
   }
   if (!fo_given(&rows->normalisers)) return;
@@ -180,7 +181,7 @@ typedef struct {
 
 FO_INLINE fo_row_gradient fo_row_gradient_of(const fo_logit_rows *rows, fo_row_label label, fo_softmax softmax) {
   const fo_loss_settings *settings = &rows->settings;
-  float dloss = label.label < 0 ? NAN : settings->logit_scale * fo_incoming_at(&rows->incoming, label.token);
+  float dloss = settings->logit_scale * fo_incoming_at(&rows->incoming, label.token);
   float inverse_sum = 1.0f / (1.0f + softmax.excess), extra = 0.0f, per_depth = 0.0f;
   if (settings->z_loss > 0.0f) extra = dloss * (2.0f * settings->z_loss * (softmax.peak + softmax.log_sum));
   if (fo_given(&rows->dentropy)) {

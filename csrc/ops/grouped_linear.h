@@ -1,8 +1,9 @@
 // Matrix products over consecutive groups of rows, each group with a weight of its own. Sums are fp32.
 //
-// `offsets` holds each group's end row; without it there is one group, of all the rows. Offsets that decrease or leave
-// [0, rows] make the whole result NaN. A `gather` index outside its matrix reads zeros, and a `scatter` index outside
-// its matrix writes nothing. Transposed weights are strided views.
+// `offsets` holds each group's end row; without it there is one group, of all the rows. A user's offsets come through
+// split_offsets.h or routing.h, which stop at bad ones. These kernels only keep themselves within bounds: offsets that
+// decrease or leave [0, rows] make the whole result NaN. A `gather` index outside its matrix reads zeros, and a
+// `scatter` index outside its matrix writes nothing. Transposed weights are strided views.
 #pragma once
 
 #include "kernel.h"

@@ -4,8 +4,10 @@
 
 #include "ops/grouped_linear.h"
 
-// In `row_of_slot`, for an id equal to the number of experts and for any other id that names no expert.
+// In `row_of_slot`, an id equal to the number of experts is remote. Any other id that names no expert is bad, and stops
+// `route`, so the later kernels meet a bad slot only in a `row_of_slot` that it did not make.
 enum { FO_REMOTE_SLOT = -1, FO_BAD_SLOT = -2 };
+#define FO_BAD_EXPERT "top_k_index[%lld, %lld] is %lld but must be in [0, %lld), or be %lld for no expert"
 
 // A counter for each expert has to fit a few times into a block's shared memory.
 enum { FO_MOST_EXPERTS = 4096 };
@@ -64,11 +66,15 @@ FO_INLINE int32_t *int32_at(const fo_tensor *tensor, int64_t offset) {
   return (int32_t *)tensor->data + offset;
 }
 
+FO_INLINE int64_t id_of_slot(const route_args *args, int64_t token, int64_t slot) {
+  const fo_tensor *index = &args->top_k_index;
+  int64_t offset = slot_offset(index, token, slot);
+  return index->dtype == FO_I32 ? *int32_at(index, offset) : ((const int64_t *)index->data)[offset];
+}
+
 // The slot's expert, or its marker.
 FO_INLINE int32_t expert_of_slot(const route_args *args, int64_t token, int64_t slot) {
-  const fo_tensor *index = &args->top_k_index;
-  int64_t offset = slot_offset(index, token, slot), experts = args->offsets.shape[0];
-  int64_t id = index->dtype == FO_I32 ? *int32_at(index, offset) : ((const int64_t *)index->data)[offset];
+  int64_t id = id_of_slot(args, token, slot), experts = args->offsets.shape[0];
   return id >= 0 && id < experts ? (int32_t)id : id == experts ? FO_REMOTE_SLOT : FO_BAD_SLOT;
 }
 

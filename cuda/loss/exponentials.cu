@@ -31,7 +31,7 @@ static exponentials_job job_of(const head_loss_args &args, const fo_head_chunk &
   };
 }
 
-// A warp for each row. A label that is no class gets a shift of NaN, which leaves its chunk to the plain way.
+// A warp for each row. The labels have been checked, but another stream could have written to them since.
 static __global__ void __launch_bounds__(PREPARING_THREADS)
     find_shifts(const __grid_constant__ exponentials_job job, bool whole) {
   await_previous_kernel();

@@ -1,5 +1,6 @@
 #include "loss/rows.h"
 
+#include "common/assertion.cuh"
 #include "common/launch.cuh"
 #include "common/runs.cuh"
 
@@ -17,8 +18,8 @@ static __device__ __forceinline__ int flagged_before(bool flagged, int *by_warp,
 }
 
 static __global__ void __launch_bounds__(ORDERING_THREADS)
-    put_counted_first(const __grid_constant__ fo_tensor labels, int64_t ignore_index, int32_t *order, int32_t *counts,
-                      int64_t chunk, const __grid_constant__ fo_token_results results) {
+    put_counted_first(const __grid_constant__ fo_tensor labels, int64_t classes, int64_t ignore_index, int32_t *order,
+                      int32_t *counts, int64_t chunk, const __grid_constant__ fo_token_results results) {
   __shared__ int by_warp[WARP];
   await_previous_kernel();
   int64_t tokens = labels.shape[0], counted = 0, placed = 0;
@@ -38,10 +39,11 @@ static __global__ void __launch_bounds__(ORDERING_THREADS)
     if (token < tokens && !own) fo_store_token(&results, token, 0.0f, 0.0f, -1);
     placed += found;
   }
+  assert_labels("linear_cross_entropy", labels, classes, ignore_index);
 }
 
 void order_tokens(const head_loss_args &args, const fo_gpu *gpu) {
-  launch_early(put_counted_first, {1, ORDERING_THREADS}, gpu, args.labels, args.ignore_index,
+  launch_early(put_counted_first, {1, ORDERING_THREADS}, gpu, args.labels, args.weight.shape[0], args.ignore_index,
                (int32_t *)args.order.data, (int32_t *)args.counts.data, args.factors.shape[0],
                fo_token_results{args.losses, args.entropy, args.predicted});
 }

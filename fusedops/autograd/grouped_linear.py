@@ -21,7 +21,9 @@ class GroupedLinearFunction(Function):
     ) -> Tensor:
         if main_grad is not None:
             grouped_linear.check_main_grad(main_grad, weight)
-        y = grouped_linear.forward(x, weight, offsets, bias, config=config)
+        backend = backend_of(x, "grouped_linear: x")
+        offsets = grouped_linear.checked(backend, x, weight, offsets, config)
+        y = grouped_linear.product(backend, x, weight, offsets, bias, config)
         ctx.save_for_backward(x, weight, offsets)
         # main_grad is not saved as a tensor: it may change before backward, and hooks must not swap it for a copy.
         ctx.has_bias, ctx.main_grad, ctx.config = bias is not None, main_grad, config

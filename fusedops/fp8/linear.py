@@ -14,6 +14,7 @@ from fusedops.autograd.layers_main_grad import MainGrads
 from fusedops.fp8.call import Call, Kept, Operand, by_gemm
 from fusedops.fp8.scaling import EAGER_ONLY
 from fusedops.ops.dense import as_matrix
+from fusedops.ops.grouped_linear import checked_offsets
 from fusedops.ops.operands import require_like
 
 _SETTINGS = 3  # Fp8LinearFunction's arguments before the parameters
@@ -59,6 +60,8 @@ def _run(
 ) -> Tensor:
     biases = cast_for_products(*biases) if biases else ()
     outputs = _check(x, weights, biases, offsets, call)
+    if offsets is not None:
+        offsets = checked_offsets(backend_of(x), "fp8_linear", offsets, x)
     fused = MainGrads(weights, is_first_microbatch) if main_grads else None
     options = _Options(call, len(weights), is_first_microbatch, fused, torch.is_grad_enabled())
     y, _ = apply(Fp8LinearFunction, as_matrix(x), offsets, options, *weights, *biases)

@@ -1,21 +1,34 @@
 """y[rows of group g] = x[rows of group g] @ weight[g].T + bias[g]."""
 
+import math
 from collections.abc import Sequence
 
+from fusedops._C import MAX_GROUPS
 from fusedops.arrays import Array, Backend, backend_of, on_jax
 from fusedops.kernel_config import DEFAULT, KernelConfig
 from fusedops.ops import products
-from fusedops.ops.operands import require_like, require_rank
+from fusedops.ops.operands import INTEGERS, require_dtype, require_like, require_rank
 
 
-def _check(x: Array, weight: Array, offsets: Array, config: KernelConfig) -> None:
-    """What is needed to size the results. The kernels check the rest."""
+def checked_offsets(backend: Backend, op: str, offsets: Array, x: Array) -> Array:
+    """A copy for the GEMMs to read. Offsets that decrease or leave x's rows raise, or on a GPU fail an assertion."""
+    require_rank(f"{op}: offsets", offsets, 1, "groups")
+    require_dtype(f"{op}: offsets", offsets, INTEGERS)
+    require_like(f"{op}: offsets", offsets, offsets.shape, None, x, "x")
+    if not backend.traced and offsets.shape[0] > MAX_GROUPS:
+        raise ValueError(f"{op}: offsets has {offsets.shape[0]} groups but may have at most {MAX_GROUPS}")
+    copy = backend.empty(x, offsets.shape, offsets.dtype)
+    backend.kernels.check_offsets(offsets, copy, math.prod(x.shape[:-1]))
+    return copy
+
+
+def checked(backend: Backend, x: Array, weight: Array, offsets: Array, config: KernelConfig) -> Array:
+    """Checks what is needed to size the results, and returns the offsets to use. The kernels check the rest."""
     require_rank("grouped_linear: x", x, 2, "rows, inputs")
     require_rank("grouped_linear: weight", weight, 3, "groups, outputs, inputs")
-    if offsets is None:
-        raise TypeError("grouped_linear: offsets must be an array, not None")
     if not isinstance(config, KernelConfig):
         raise TypeError(f"grouped_linear: config must be a KernelConfig, not {type(config).__name__}")
+    return checked_offsets(backend, "grouped_linear", offsets, x)
 
 
 def check_main_grad(main_grad: Array, weight: Array) -> None:
@@ -29,7 +42,13 @@ def forward(
     backend = backend_of(x, "grouped_linear: x")
     if backend.is_jax:
         return on_jax(forward, locals())
-    _check(x, weight, offsets, config)
+    return product(backend, x, weight, checked(backend, x, weight, offsets, config), bias, config)
+
+
+def product(
+    backend: Backend, x: Array, weight: Array, offsets: Array, bias: Array | None, config: KernelConfig
+) -> Array:
+    """`forward` of operands that have been `checked`."""
     return products.grouped(backend, backend.dense_rows(x), weight, offsets, bias, zero_rest=True, config=config)
 
 
@@ -49,7 +68,7 @@ def backward(
         if main_grad is not None:
             raise TypeError("grouped_linear: main_grad cannot be added to, as JAX arrays are immutable")
         return on_jax(backward, locals())
-    _check(x, weight, offsets, config)
+    offsets = checked(backend, x, weight, offsets, config)
     require_like("grouped_linear: dy", dy, (x.shape[0], weight.shape[1]), x.dtype, x, "x")
     if main_grad is not None:
         check_main_grad(main_grad, weight)
@@ -66,7 +85,7 @@ def gradients(
     config: KernelConfig,
     needed: Sequence[bool],
 ) -> tuple[Array | None, Array | None, Array | None]:
-    """`backward` of operands that forward has checked."""
+    """`backward` of operands that have been `checked`."""
     dy = backend.dense_rows(dy)
     dx = dweight = dbias = None
     if needed[0]:

@@ -12,13 +12,13 @@ _MOST_BLOCKS = 128
 class Routing(NamedTuple):
     offsets: Array  # [experts]: each expert's end row
     token_of_row: Array  # [rows]; -1 past the last expert
-    row_of_slot: Array  # [tokens, k]; -1 for a remote slot and -2 for a bad id
+    row_of_slot: Array  # [tokens, k]; -1 for a remote slot
     scales: Array  # [rows]: the routing weights, in fp32
     slot_of_row: Array | None = None  # [rows], counted over all tokens
 
 
 def route(backend: Backend, index: Array, weights: Array, experts: int, *, needs_slots: bool = False) -> Routing:
-    """Sorts the slots by expert, keeping their order within each."""
+    """Sorts the slots by expert, keeping their order within each. It stops at an id outside [0, experts]."""
     empty, int32 = backend.empty, backend.int32
     tokens, k = index.shape
     rows = tokens * k

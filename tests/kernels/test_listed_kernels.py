@@ -89,10 +89,3 @@ def test_splits_become_offsets(device, groups):
         offsets = torch.empty(groups, dtype=torch.int32, device=device)
         kernel(given, offsets, sum(splits))
         assert offsets.tolist() == list(itertools.accumulate(splits))
-
-
-@pytest.mark.parametrize("splits", [[1, 2, 1, 0], [1, 2, 3, 0], [6, -1, 0, 0], [2**63 - 1, 2**63 - 1, 7, 0]], ids=str)
-def test_impossible_splits_spoil_every_offset(device, splits):
-    offsets = torch.empty(4, dtype=torch.int64, device=device)
-    _C.split_offsets(torch.tensor(splits, device=device), offsets, 5)
-    assert offsets.tolist() == [-1] * 4

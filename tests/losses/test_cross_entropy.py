@@ -224,16 +224,6 @@ def test_no_token_counts(kernel_device, classes, tokens, reduction, expected):
     assert logged(inputs)["out2"].shape == (tokens,)
 
 
-@each_width
-def test_a_label_outside_the_classes_gives_nan_for_its_token_alone(kernel_device, classes):
-    inputs = sample(23, classes, device=kernel_device)
-    expected, bad = logged(inputs), [3, 4, 5, 6, 8]
-    inputs["labels"][bad] = torch.tensor([classes, -1, 2**32, 2**63 - 1, -(2**63)], device=kernel_device)
-    expected["out0"][bad] = expected["dlogits"][bad] = math.nan
-    torch.testing.assert_close(logged(inputs), expected, equal_nan=True)
-    assert fusedops.cross_entropy(*inputs.values()).isnan()
-
-
 def test_twenty_runs_give_the_same_bits(kernel_device):
     inputs = sample(512, 9001 if kernel_device == "cuda" else 301, torch.bfloat16, kernel_device)
     assert_repeatable(CROSS_ENTROPY, inputs, **OPTIONS["all"])

@@ -156,21 +156,6 @@ def test_no_tokens(kernel_device, mode, dtype):
 
 @each_mode
 @each_dtype
-def test_a_label_outside_the_vocabulary_gives_nan(kernel_device, mode, dtype):
-    inputs = usual_sample(kernel_device, dtype, ignored=0)
-    wrong = torch.tensor([-1, len(inputs["weight"]), 2**32 + 1, -(2**40)])
-    inputs["labels"][:4] = wrong
-    options = mode_options(mode, inputs)
-    with guarded_allocations():
-        results = run(LOSS.fused, inputs, grads_for(inputs, **options), **options)
-    for name in ("out0", "dhidden") if mode.startswith("recomputed") else ("dhidden",):
-        assert results[name][:4].isnan().all()
-        assert results[name][4:].isfinite().all()
-    assert all(results[name].isnan().any() for name in ("out0", "dweight", "dbias"))
-
-
-@each_mode
-@each_dtype
 def test_predictions(kernel_device, mode, dtype):
     """Small integers make the logits exact, and ties common: the first of the largest wins."""
     inputs = usual_sample(kernel_device, dtype)

@@ -113,14 +113,6 @@ def test_splits_may_change_before_backward(device):
     assert_same_bits(torch.autograd.grad(y, x, dy)[0], expected)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("change", [-1, 1, -200, 2**62])
-def test_splits_on_the_gpu_that_do_not_add_up_give_nan(change):
-    layer = build("batched", device="cuda")
-    splits = torch.tensor([SPLITS[0] + change, *SPLITS[1:]], device="cuda")
-    assert all(each.isnan().all() for each in step(layer, *sample(layer), splits).values())
-
-
 @each_kind
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])
 def test_autocast(device, kind, dtype):

@@ -68,14 +68,6 @@ def test_rows_past_the_last_group_give_zeros_whatever_they_hold(kernel_device, w
     assert not expected["out0"][last:].any() and not expected["dx"][last:].any()
 
 
-@pytest.mark.parametrize("ends", [[5, 3, 9, 20], [-1, 3, 9, 20], [1, 3, 9, 21], [1, 3, 9, 2**40]], ids=str)
-def test_impossible_offsets_give_nan(kernel_device, ends):
-    inputs = sample(20, 16, torch.bfloat16, kernel_device)
-    grads = random_grads(GROUPED_LINEAR, inputs)
-    results = run(fusedops.grouped_linear, inputs | {"offsets": torch.tensor(ends, device=kernel_device)}, grads)
-    assert all(result.isnan().all() for result in results.values())
-
-
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_weight_s_gradient_has_its_strides(kernel_device, transposed):
     inputs = sample(150, 72, torch.bfloat16, kernel_device)
@@ -125,7 +117,7 @@ def test_one_launch_for_each_result(device, trained, kernel):
     inputs = with_trainable(sample(40, 32, device=device), [trained])
     with recorded_launches() as launches:
         fusedops.grouped_linear(*inputs.values(), main_grad=torch.zeros_like(inputs["weight"])).sum().backward()
-    assert [name for name, _ in launches] == ["grouped_product", kernel]
+    assert [name for name, _ in launches] == ["check_offsets", "grouped_product", kernel]
 
 
 def test_every_configuration_gives_the_same_bits(device):
@@ -135,7 +127,7 @@ def test_every_configuration_gives_the_same_bits(device):
     for config in CANDIDATES:
         with recorded_launches() as launches:
             assert_same_results(run(fusedops.grouped_linear, inputs, grads, config=config), expected)
-        assert [args[-4:-1] for _, args in launches[:3]] == 3 * [(config.tile_columns, config.cluster, config.band)]
+        assert [args[-4:-1] for _, args in launches[1:4]] == 3 * [(config.tile_columns, config.cluster, config.band)]
 
 
 def test_the_function_s_apply_agrees(device):

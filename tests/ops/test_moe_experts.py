@@ -165,15 +165,6 @@ def test_slots_of_experts_on_another_rank(kernel_device, dtype, hidden):
     assert not any(result.any() for result in all_ones([[2, 2]], 2, hidden, dtype, kernel_device).values())
 
 
-@each_width
-@pytest.mark.parametrize("bad", [-1, 3, 2**31, 2**32, -(2**63)])
-def test_a_bad_id_makes_its_token_nan_and_no_other(kernel_device, hidden, bad):
-    ours = all_ones([[0, 1], [bad, 1], [1, 0]], 2, hidden, torch.bfloat16, kernel_device)
-    assert_each_equals(ours["out0"], [2, math.nan, 2])
-    assert_each_equals(ours["dx"][:, 0], [2 * hidden, math.nan, 2 * hidden])
-    assert ours["dtop_k_weights"].isnan().nonzero().tolist() == [[1, 0]]
-
-
 @each_form
 @each_dtype
 @pytest.mark.parametrize("hidden", [16, 17])

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import random
+import re
 
 import numpy as np
 import torch
@@ -154,11 +155,16 @@ def refusal_of(call, watched):
     before, message = reference_counts(watched), None
     try:
         call()
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, IndexError) as error:
         message = str(error)
         assert message, "a refusal has no message"
     assert reference_counts(watched) == before, f"a reference leaked, with the refusal {message}"
     return message
+
+
+def is_about_values(refusal):
+    """A GPU would fail an assertion in place of this refusal, and run no more tests."""
+    return re.match(r"\w+: ((labels|top_k_index|offsets|m_splits)\[|m_splits adds up)", refusal or "") is not None
 
 
 @contextlib.contextmanager

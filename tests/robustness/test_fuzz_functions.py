@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fusedops
-from tests.robustness.fuzzing import SCALE, Fuzz, naming, refusal_of
+from tests.robustness.fuzzing import SCALE, Fuzz, is_about_values, naming, refusal_of
 from tests.support.accuracy import as_tuple
 from tests.support.cases import CASES
 
@@ -36,11 +36,11 @@ def _both_passes(function, arguments):
     if outputs:
         try:
             torch.autograd.grad(outputs, leaves, [torch.ones_like(each) for each in outputs], allow_unused=True)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, IndexError) as error:
             raise AssertionError(f"backward refused what forward took: {error}") from error
 
 
-def _is_refused(name, valid, trainable, seed, device, *, numpy=False):
+def _refusal(name, valid, trainable, seed, device, *, numpy=False):
     fuzz = Fuzz(f"{name} {seed}", device)
     arguments = fuzz.mutate(dict(valid))
     # Python's own `if` reads a flag, and passes on the error of an object that has no truth value.
@@ -56,7 +56,7 @@ def _is_refused(name, valid, trainable, seed, device, *, numpy=False):
     message = refusal_of(partial(_both_passes, _FUNCTIONS[name], arguments), watched)
     fuzz.assert_only_outputs_changed(refused=message is not None)
     assert message is None or re.match(r"\w+: ", message), f"a refusal names no op: {message}"
-    return message is not None
+    return message
 
 
 @each_function
@@ -66,7 +66,7 @@ def test_on_the_cpu(name, numpy):
     outcomes = set()
     for seed in range(100 * SCALE):
         with naming(seed):
-            outcomes.add(_is_refused(name, valid, trainable, seed, "cpu", numpy=numpy))
+            outcomes.add(_refusal(name, valid, trainable, seed, "cpu", numpy=numpy) is None)
     assert outcomes == {False, True}
 
 
@@ -77,4 +77,5 @@ def test_the_gpu_refuses_what_the_cpu_does(name):
     valid, trainable = _valid_call(name)
     for seed in range(40 * SCALE):
         with naming(seed):
-            assert _is_refused(name, valid, trainable, seed, "cuda") == _is_refused(name, valid, trainable, seed, "cpu")
+            if not is_about_values(on_cpu := _refusal(name, valid, trainable, seed, "cpu")):
+                assert (_refusal(name, valid, trainable, seed, "cuda") is None) == (on_cpu is None)

@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedops import _C
-from tests.robustness.fuzzing import SCALE, Fuzz, naming, refusal_of
+from tests.robustness.fuzzing import SCALE, Fuzz, is_about_values, naming, refusal_of
 from tests.support.kernel_calls import INPUTS, OUTPUTS, each_kernel, valid_calls
 from tests.support.ops import DTYPES
 from tests.support.producers import Described, Exchanging, Raising, RaisingInExchange, SilentlyFailing
@@ -78,14 +78,14 @@ def _through_a_producer(fuzz, arguments, kernel):
     return given, True
 
 
-def _is_refused(fuzz, kernel, arguments):
+def _refusal(fuzz, kernel, arguments):
     leaves = tree_leaves(arguments)
     message = refusal_of(lambda: getattr(_C, kernel)(*arguments), [*arguments, *leaves])
     fuzz.assert_only_outputs_changed(refused=message is not None)
     assert not any(each.exports.value for each in leaves if isinstance(each, Described)), "a deleter did not run once"
     if message is not None:
         assert message.partition(" ")[0].rstrip(":").isidentifier() and (": " in message or kernel in message), message
-    return message is not None
+    return message
 
 
 @each_kernel
@@ -97,7 +97,7 @@ def test_any_producer(kernel):
             arguments, must_refuse = _through_a_producer(fuzz, _arguments(fuzz, kernel), kernel)
             if fuzz.chance(0.02):
                 arguments, must_refuse = fuzz.choice((arguments[:-1], [*arguments, None], [])), True
-            outcomes.add(refused := _is_refused(fuzz, kernel, arguments))
+            outcomes.add(refused := _refusal(fuzz, kernel, arguments) is not None)
             assert refused or not must_refuse
     assert outcomes == {False, True}
 
@@ -108,9 +108,9 @@ def test_any_producer(kernel):
 def test_the_gpu_refuses_what_the_cpu_does_and_keeps_within_the_rest(kernel):
     for seed in range(40 * SCALE):
         with naming(seed):
-            fuzzes = [Fuzz(f"{kernel} {seed}", device) for device in ("cpu", "cuda")]
-            on_cpu, on_gpu = (_is_refused(fuzz, kernel, _arguments(fuzz, kernel)) for fuzz in fuzzes)
-            assert on_cpu == on_gpu
+            cpu, gpu = (Fuzz(f"{kernel} {seed}", device) for device in ("cpu", "cuda"))
+            if not is_about_values(on_cpu := _refusal(cpu, kernel, _arguments(cpu, kernel))):
+                assert (_refusal(gpu, kernel, _arguments(gpu, kernel)) is None) == (on_cpu is None)
 
 
 @each_kernel
@@ -125,4 +125,4 @@ def test_empty_arrays_with_a_vast_dimension_take_no_time(kernel, device):
         if any(vast in each.shape and (empty not in each.shape or each.shape.count(vast) > 1) for each in tensors):
             continue
         arguments = tree_map_only(torch.Tensor, partial(resized, {empty: 0, vast: 2**36}), list(valid_calls()[kernel]))
-        _is_refused(Fuzz(0, device), kernel, arguments)
+        _refusal(Fuzz(0, device), kernel, arguments)

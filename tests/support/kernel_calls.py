@@ -41,6 +41,7 @@ def _add_up_splits():
     offsets = torch.empty(3, dtype=torch.int32)
     DIRECT.kernels.split_offsets(torch.tensor([2, 3, 4]), offsets, 9)
     DIRECT.kernels.host_split_offsets([2, 3, 4], offsets, 9)
+    DIRECT.kernels.check_offsets(offsets, torch.empty_like(offsets), 9)
 
 
 def _cast_and_multiply_fp8():
