@@ -11,8 +11,9 @@ typedef struct {
   int64_t memory;  // bytes
 } fo_card;
 
-// Runs a kernel's launcher with `device` current, and leaves the thread's context as it was.
-// `gpu` brings the stream and the portable switch; the facts about the card are filled in here.
+// Runs a kernel's launcher in the thread's context if that is on `device`, and otherwise in the device's primary one.
+// It leaves the thread's context as it was.
+// `gpu` brings the stream and the portable switch; the rest is filled in here.
 FO_EXTERN bool fo_cuda_run(const fo_kernel *kernel, const void *args, int device, fo_gpu *gpu, fo_error *error);
 
 // These create no context.

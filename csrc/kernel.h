@@ -56,9 +56,11 @@ typedef struct {
   int64_t count;
 } fo_integers;
 
-// Where a CUDA kernel is to run. Its device is already current.
+// Where a CUDA kernel is to run. A context on its device is already current.
 typedef struct {
   void *stream;
+  unsigned long long context;  // its id, which is never used again
+  bool primary;                // It is the device's primary context, not a green one or another of the caller's.
   int multiprocessors;
   int shared_bytes;  // the most that one block may ask for
   bool hopper;       // the sm_90a code is what runs

@@ -12,7 +12,8 @@ enum { MAX_DEVICES = 64, OLDEST_CAPABILITY = 80, NEWEST_MACHINE_CODE = 90 };
 
 typedef struct {
   CUcontext context;  // the primary one, which torch and CuPy use too; written last
-  int multiprocessors, shared_bytes;
+  CUdevice handle;
+  int multiprocessors, shared_bytes;  // the whole card's even in a green context, so that sums keep their order
   bool hopper;
 } device_state;
 
@@ -21,6 +22,18 @@ static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
 
 static decltype(&cuCtxPushCurrent) push_context;
 static decltype(&cuCtxPopCurrent) pop_context;
+static decltype(&cuCtxGetCurrent) current_context;
+static decltype(&cuCtxGetDevice) current_device;
+static decltype(&cuCtxGetId) id_of_context;
+
+// Keeps what it has found, which other threads may be calling.
+static bool find_context_functions() {
+  return (push_context || (push_context = DRIVER_FUNCTION(cuCtxPushCurrent))) &&
+         (pop_context || (pop_context = DRIVER_FUNCTION(cuCtxPopCurrent))) &&
+         (current_context || (current_context = DRIVER_FUNCTION(cuCtxGetCurrent))) &&
+         (current_device || (current_device = DRIVER_FUNCTION(cuCtxGetDevice))) &&
+         (id_of_context || (id_of_context = DRIVER_FUNCTION(cuCtxGetId)));
+}
 
 int fo_cuda_runtime_version(void) {
   return CUDART_VERSION;
@@ -89,14 +102,11 @@ static bool open_device(int device, fo_error *error) {
   if (state->context) return true;
   fo_card card;
   if (!fo_cuda_card(device, &card, error) || !fo_cuda_can_run(&card, error)) return false;
-  if (!push_context) push_context = DRIVER_FUNCTION(cuCtxPushCurrent);
-  if (!pop_context) pop_context = DRIVER_FUNCTION(cuCtxPopCurrent);
   auto get_device = DRIVER_FUNCTION(cuDeviceGet);
   auto retain_context = DRIVER_FUNCTION(cuDevicePrimaryCtxRetain);
-  CUdevice handle;
   CUcontext context;
-  if (!push_context || !pop_context || !get_device || !retain_context || get_device(&handle, device) != CUDA_SUCCESS ||
-      retain_context(&context, handle) != CUDA_SUCCESS) {
+  if (!find_context_functions() || !get_device || !retain_context ||
+      get_device(&state->handle, device) != CUDA_SUCCESS || retain_context(&context, state->handle) != CUDA_SUCCESS) {
     return fo_refuse(error, "the driver gave no context for cuda:%d", device);
   }
   state->hopper = card.capability == 90 && runs_own_code(context);
@@ -104,6 +114,16 @@ static bool open_device(int device, fo_error *error) {
   state->shared_bytes = card.shared_bytes;
   __atomic_store_n(&state->context, context, __ATOMIC_RELEASE);
   return true;
+}
+
+// The thread's context if it is on this device, or else NULL. The NULL stream is the current context's own, so a launch
+// in any other context would not wait for the caller's work.
+static CUcontext callers_context(const device_state *state) {
+  CUcontext context = NULL;
+  CUdevice handle;
+  if (current_context(&context) != CUDA_SUCCESS || !context) return NULL;
+  return context == state->context || (current_device(&handle) == CUDA_SUCCESS && handle == state->handle) ? context
+                                                                                                           : NULL;
 }
 
 // cudaSetDevice would not do: on a thread with no context yet, putting "device 0" back creates one there.
@@ -119,10 +139,13 @@ bool fo_cuda_run(const fo_kernel *kernel, const void *args, int device, fo_gpu *
   gpu->hopper = state->hopper;
   gpu->multiprocessors = state->multiprocessors;
   gpu->shared_bytes = state->shared_bytes;
-  if (push_context(state->context) != CUDA_SUCCESS) return fo_refuse(error, "cannot make cuda:%d current", device);
+  CUcontext callers = callers_context(state), context = callers ? callers : state->context;
+  if (!callers && push_context(context) != CUDA_SUCCESS) return fo_refuse(error, "cannot make cuda:%d current", device);
+  gpu->primary = context == state->context;
+  // It fails only in a context that is broken, and then the launch says why.
+  if (id_of_context(context, &gpu->context) != CUDA_SUCCESS) gpu->context = (uintptr_t)context;
   kernel->cuda(args, gpu);
   cudaError_t status = cudaGetLastError();
-  CUcontext popped;
-  pop_context(&popped);
+  if (!callers) pop_context(&context);
   return succeeded(status, error);
 }

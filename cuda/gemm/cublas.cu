@@ -3,6 +3,7 @@
 
 #include <library_types.h>
 #include <pthread.h>
+#include <stdlib.h>
 
 #include "common/launch.cuh"
 #include "cublas_lt.h"
@@ -15,7 +16,8 @@ typedef struct {
 // All that the choice of an algorithm depends on. It has no padding, so its bytes can be compared.
 typedef struct {
   stored_matrix weight, x, y;
-  int64_t device, operand_dtype, result_dtype, biased, accumulate, tf32, workspace_bytes;
+  unsigned long long context;
+  int64_t operand_dtype, result_dtype, biased, accumulate, tf32, workspace_bytes;
 } product_key;
 
 typedef struct {
@@ -24,10 +26,17 @@ typedef struct {
   lt_algorithm algorithm;
 } product_plan;
 
-enum { MAX_DEVICES = 64, PLAN_BITS = 10, FULL_ALIGNMENT = 256 };
+enum { PLAN_BITS = 10, FULL_ALIGNMENT = 256 };
+
+// A handle serves only the context that it was made in.
+typedef struct context_handle {
+  unsigned long long context;
+  void *handle;
+  struct context_handle *next;
+} context_handle;
 
 static pthread_mutex_t planning = PTHREAD_MUTEX_INITIALIZER;  // guards the two below
-static void *handles[MAX_DEVICES];
+static context_handle *handles;
 static product_plan plans[1 << PLAN_BITS];  // by hash; a plan that is displaced comes out the same the next time
 
 // In few classes, so that few plans are made.
@@ -72,12 +81,23 @@ static bool fill_descriptors(const fo_cublas_lt *library, const product_key &key
          fill_layout(library, &all->y, key.y, key.result_dtype);
 }
 
-static product_plan make_plan(const fo_cublas_lt *library, const product_key &key, descriptors *all) {
-  void **handle = &handles[key.device];
-  if (!*handle && library->create(handle)) {
-    *handle = NULL;
-    return {};  // matches no key, so it is tried again: memory may have been short
+static void *handle_for(const fo_cublas_lt *library, unsigned long long context) {
+  for (const context_handle *known = handles; known; known = known->next) {
+    if (known->context == context) return known->handle;
   }
+  context_handle *made = (context_handle *)malloc(sizeof *made);
+  if (!made || library->create(&made->handle)) {
+    free(made);
+    return NULL;
+  }
+  made->context = context, made->next = handles;
+  handles = made;
+  return made->handle;
+}
+
+static product_plan make_plan(const fo_cublas_lt *library, const product_key &key, descriptors *all) {
+  void *handle = handle_for(library, key.context);
+  if (!handle) return {};  // matches no key, so it is tried again: memory may have been short
   lt_preference preference;
   auto set = [&](int attribute, auto value) {
     return !library->set_preference(&preference, attribute, &value, sizeof value);
@@ -85,7 +105,7 @@ static product_plan make_plan(const fo_cublas_lt *library, const product_key &ke
   lt_heuristic best = {};
   int count = 0;
   bool asked =
-      *handle && !library->start_preference(&preference, sizeof preference) &&
+      !library->start_preference(&preference, sizeof preference) &&
       set(LT_MATMUL_PREF_MAX_WORKSPACE_BYTES, (uint64_t)key.workspace_bytes) &&
       // The other ways to join the parts of a split sum round each of them to y's dtype.
       set(LT_MATMUL_PREF_REDUCTION_SCHEME_MASK, (uint32_t)LT_REDUCTION_SCHEME_COMPUTE_TYPE) &&
@@ -93,8 +113,8 @@ static product_plan make_plan(const fo_cublas_lt *library, const product_key &ke
       set(LT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, (uint32_t)key.x.alignment) &&
       set(LT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, (uint32_t)key.y.alignment) &&
       set(LT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, (uint32_t)key.y.alignment) &&
-      !library->choose(*handle, &all->product, &all->weight, &all->x, &all->y, &all->y, &preference, 1, &best, &count);
-  return {key, asked && count > 0 ? *handle : NULL, best.algorithm};
+      !library->choose(handle, &all->product, &all->weight, &all->x, &all->y, &all->y, &preference, 1, &best, &count);
+  return {key, asked && count > 0 ? handle : NULL, best.algorithm};
 }
 
 static product_plan find_plan(const fo_cublas_lt *library, const product_key &key, descriptors *all) {
@@ -121,10 +141,8 @@ static bool multiply(const dense_product_args &args, const product_key &key, voi
 }
 
 bool launch_with_cublas(const dense_product_args &args, const fo_gpu *gpu) {
-  int device = 0;
-  if (cudaGetDevice(&device) != cudaSuccess || device >= MAX_DEVICES) return false;
   product_key key = {
-      .device = device,
+      .context = gpu->context,
       .operand_dtype = args.x.dtype,
       .result_dtype = args.y.dtype,
       .biased = fo_given(&args.bias),

@@ -5,31 +5,31 @@
 #include "common/launch.cuh"
 
 // The kernels of one stream run one after another, so they can share a count of claimed tiles. A captured kernel may
-// be replayed on any stream, and gets none.
+// be replayed on any stream, and gets none. Nor does one outside the primary context: the counts' address and the NULL
+// stream may both be that context's own.
 enum { COUNTED_STREAMS = 256 };
 static __device__ uint32_t claimed_tiles[COUNTED_STREAMS];
 
-static uint32_t *count_for(cudaStream_t stream) {
+static uint32_t *count_for(const fo_gpu *gpu) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   static struct {
-    int device;
-    unsigned long long stream;  // its id, which is never used again
+    unsigned long long context, stream;  // their ids, which are never used again
     uint32_t *count;
   } known[COUNTED_STREAMS];
   static int used;
   cudaStreamCaptureStatus capture;
   unsigned long long id;
-  int device;
-  if (cudaStreamIsCapturing(stream, &capture) != cudaSuccess || capture != cudaStreamCaptureStatusNone ||
-      cudaStreamGetId(stream, &id) != cudaSuccess || cudaGetDevice(&device) != cudaSuccess) {
+  cudaStream_t stream = stream_of(gpu);
+  if (!gpu->primary || cudaStreamIsCapturing(stream, &capture) != cudaSuccess ||
+      capture != cudaStreamCaptureStatusNone || cudaStreamGetId(stream, &id) != cudaSuccess) {
     return NULL;
   }
   pthread_mutex_lock(&lock);
   int slot = 0;
-  while (slot < used && (known[slot].stream != id || known[slot].device != device)) slot++;
+  while (slot < used && (known[slot].stream != id || known[slot].context != gpu->context)) slot++;
   void *counts;
   if (slot == used && used < COUNTED_STREAMS && cudaGetSymbolAddress(&counts, claimed_tiles) == cudaSuccess) {
-    known[used++] = {device, id, (uint32_t *)counts + slot};
+    known[used++] = {gpu->context, id, (uint32_t *)counts + slot};
   }
   uint32_t *count = slot < used ? known[slot].count : NULL;
   pthread_mutex_unlock(&lock);
@@ -59,7 +59,7 @@ gemm_grid plan_tiles(gemm_settings wanted, bool over_rows, const fo_gpu *gpu, ge
   int64_t most_row_tiles = over_rows ? problem->rows / TILE_ROWS + busy + 1 : row_tiles;
   int64_t most_tiles = most_row_tiles * problem->column_tiles + groups + 1;
   if (most_tiles > INT32_MAX) return {};
-  if (most_tiles > gpu->multiprocessors) problem->claimed_tiles = count_for(stream_of(gpu));
+  if (most_tiles > gpu->multiprocessors) problem->claimed_tiles = count_for(gpu);
   int64_t blocks = fo_min(most_tiles, gpu->multiprocessors);
   return {(int)tile_columns, (unsigned)(blocks - blocks % problem->cluster)};
 }
