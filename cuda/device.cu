@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "common/driver.cuh"
+#include "common/launch.cuh"
 #include "device.h"
 #include "driver.h"
 
@@ -148,4 +149,18 @@ bool fo_cuda_run(const fo_kernel *kernel, const void *args, int device, fo_gpu *
   cudaError_t status = cudaGetLastError();
   if (!callers) pop_context(&context);
   return succeeded(status, error);
+}
+
+// Each thread remembers, by hash, which limits it has raised in primary contexts. One that is displaced is raised
+// again.
+void allow_all_shared_memory(const void *kernel, const fo_gpu *gpu) {
+  enum { SLOT_BITS = 6 };
+  static thread_local struct {
+    const void *kernel;
+    unsigned long long context;
+  } raised[1 << SLOT_BITS];
+  auto *slot = &raised[((uintptr_t)kernel + gpu->context) * UINT64_C(0x9e3779b97f4a7c15) >> (64 - SLOT_BITS)];
+  if (gpu->primary && slot->kernel == kernel && slot->context == gpu->context) return;
+  cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu->shared_bytes);
+  if (status == cudaSuccess && gpu->primary) *slot = {kernel, gpu->context};
 }

@@ -38,15 +38,15 @@ typedef struct {
   unsigned cluster;  // blocks to a cluster, or 0
 } launch_shape;
 
+// Past 48 KiB of shared memory, a kernel's limit must be raised in each context. It is raised to all there is, so that
+// one thread cannot lower what another just set. Such a kernel can therefore have no static shared memory.
+void allow_all_shared_memory(const void *kernel, const fo_gpu *gpu);
+
 // On Hopper, lets the kernel start up while the stream's last one drains. Errors are left for cudaGetLastError.
 template <class... Parameters, class... Arguments>
 static inline void launch_early(void (*kernel)(Parameters...), launch_shape shape, const fo_gpu *gpu,
                                 const Arguments &...arguments) {
-  // Past 48 KiB of shared memory, a kernel's limit must be raised on each device. It is raised to all there is, so that
-  // one thread cannot lower what another just set. Such a kernel can therefore have no static shared memory.
-  if (shape.shared_bytes > 40 << 10) {
-    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu->shared_bytes);
-  }
+  if (shape.shared_bytes > 40 << 10) allow_all_shared_memory((const void *)kernel, gpu);
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
