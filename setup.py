@@ -7,6 +7,7 @@ import hashlib
 import os
 import shlex
 import subprocess
+import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,19 +17,18 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
-from building.toolkit import find_toolkit
+sys.path.insert(0, "csrc")
+from building.toolkit import find_toolkit, require_the_gil
 
 OBJECTS = Path("build/objects")
 STRICT = os.environ.get("FUSEDOPS_WERROR") == "1"
-# Machine code for Ampere (which Ada runs too) and Hopper, and PTX for the driver to compile on newer cards.
-TARGETS = {"sm_80": "compute_80", "sm_90a": "compute_90a", "compute_80": "compute_80"}
 
 
 def files(folder: str, pattern: str) -> list[str]:
     return sorted(str(path) for path in Path(folder).rglob(pattern))
 
 
-def c_command(with_cuda: bool) -> list[str]:
+def c_command(targets: list[str]) -> list[str]:
     compiler = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc")
     return [
         *compiler,
@@ -37,19 +37,19 @@ def c_command(with_cuda: bool) -> list[str]:
         *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
         *("-Icsrc", "-isystem", sysconfig.get_path("include"), "-isystem", np.get_include()),
         "-DPy_LIMITED_API=0x030A0000",
-        f'-DFO_ARCHITECTURES="{" ".join(TARGETS) if with_cuda else ""}"',
-        *(["-DFO_WITH_CUDA"] if with_cuda else []),
+        f'-DFO_ARCHITECTURES="{" ".join(targets)}"',
+        *(["-DFO_WITH_CUDA"] if targets else []),
         *(["-Werror"] if STRICT else []),
         *shlex.split(os.environ.get("CFLAGS", "")),
     ]
 
 
-def cuda_command(nvcc: Path) -> list[str]:
+def cuda_command(nvcc: Path, targets: list[str]) -> list[str]:
     return [
         str(nvcc),
         *("-std=c++20", "-O3", "-Icsrc", "-Icuda", "-Xfatbin=-compress-all"),
         "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-exceptions,-fno-threadsafe-statics,-Wall",
-        *(f"-gencode=arch={virtual},code={code}" for code, virtual in TARGETS.items()),
+        *(f"-gencode=arch={code.replace('sm_', 'compute_')},code={code}" for code in targets),
         *(["-Werror=all-warnings", "-Xcompiler=-Werror"] if STRICT else []),
     ]
 
@@ -77,8 +77,9 @@ def compile_source(command: list[str], source: str) -> str:
 class BuildExtension(build_ext):
     def build_extension(self, extension: Extension) -> None:
         toolkit = find_toolkit()
-        jobs = [(cuda_command(toolkit.nvcc), source) for source in files("cuda", "*.cu")] if toolkit else []
-        jobs += [(c_command(toolkit is not None), source) for source in extension.sources]
+        targets = toolkit.targets() if toolkit else []
+        jobs = [(cuda_command(toolkit.nvcc, targets), source) for source in files("cuda", "*.cu")] if toolkit else []
+        jobs += [(c_command(targets), source) for source in extension.sources]
         with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
             objects = list(pool.map(lambda job: compile_source(*job), jobs))
         self.compiler.force = True
@@ -92,6 +93,7 @@ class BuildExtension(build_ext):
         )
 
 
+require_the_gil()
 setup(
     ext_modules=[Extension("fusedops._C", files("csrc", "*.c"), py_limited_api=True)],
     cmdclass={"build_ext": BuildExtension},

@@ -75,7 +75,7 @@ def test_no_example_hides_behind_another_label(page):
 
 def test_the_new_op_builds_and_runs(tmp_path):
     """In a copy of the tree, for the CPU alone. A block that starts with a path is that file."""
-    for folder in (ROOT / "building", ROOT / "csrc", Path(fusedops.__file__).parent):
+    for folder in (ROOT / "csrc", Path(fusedops.__file__).parent):
         shutil.copytree(folder, tmp_path / folder.name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     for name in ("setup.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tmp_path)

@@ -24,12 +24,11 @@ def _cublas_lt() -> str:
 def _kernels_for(index: int, card: runtime.Card) -> str:
     if reason := _C.cuda_refusal(index):
         return f"none: {reason}"
-    if card.capability == 90:
-        code = "sm_90a machine code"
-    elif card.capability < 90:
-        code = "sm_80 machine code"
-    else:
-        code = "compute_80 PTX, which the driver compiles on first use"
+    code = "compute_80 PTX, which the driver compiles on first use"
+    for target in runtime.build_info()["architectures"]:  # oldest first
+        kind, _, number = target.rstrip("a").partition("_")
+        if kind == "sm" and card.capability // 10 * 10 <= int(number) <= card.capability:
+            code = f"{target} machine code"
     return f"{code}; vectorised for aligned rows, portable for the rest"
 
 

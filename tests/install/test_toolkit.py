@@ -1,24 +1,30 @@
 """Which nvcc the build takes, and when it has pip fetch one."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.install import machines
+
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
 def build(tmp_path):
     """Prints an expression on a machine whose only toolkits are those that the test puts in `tmp_path`."""
 
-    def evaluate(expression, driver, choice=""):
+    def evaluate(expression, driver, choice="", architectures=""):
         variables = {
             "PATH": f"{tmp_path}/on_path/bin",
             "CUDA_HOME": f"{tmp_path}/home",
             "CUDA_PATH": "",
             "FUSEDOPS_CUDA": choice,
+            "FUSEDOPS_ARCHITECTURES": architectures,
             **machines.driver(tmp_path / "driver", driver),
         }
         source = f"""
             import sys
+            sys.path.insert(0, "{ROOT}/csrc")
             from building import toolkit
             toolkit.DEFAULT_HOME = "{tmp_path}/default"
             sys.path[:] = ["{tmp_path}/site"]
@@ -38,7 +44,10 @@ HOMES = {"home": "home", "on_path": "on_path", "default": "default", "pip": "sit
     [
         ({"home": "12.8", "on_path": "13.0", "default": "13.0", "pip": "13.0"}, 13000, "", "home"),
         ({"on_path": "12.8", "default": "13.0"}, None, "", "on_path"),
-        ({"default": "13.2", "pip": "13.0"}, 13000, "", "default"),
+        ({"default": "13.2", "pip": "13.0"}, 13000, "", "pip"),
+        ({"default": "13.2", "pip": "13.0"}, 13020, "", "default"),
+        ({"home": "13.0", "on_path": "12.9", "default": "12.6"}, 12080, "", "default"),
+        ({"default": "13.2"}, 13000, "", "default"),  # Its machine code runs.
         ({"home": "11.8", "pip": "13.0"}, 13000, "", "pip"),
         ({"home": "13.0", "default": "12.8"}, 12020, "", "default"),
         ({"home": "13.0"}, 12080, "", "home"),  # It may be building for another machine.
@@ -93,6 +102,32 @@ def test_cuda_is_left_out_when_asked(build, tmp_path):
 def test_a_driver_too_old_for_pip_s_nvcc_stops_the_build(build, expression):
     message = build(expression, 12080)
     assert "driver is too old" in message and "supports CUDA 12.8" in message and "FUSEDOPS_CUDA=0" in message
+
+
+@pytest.mark.parametrize(
+    ("release", "architectures", "expected"),
+    [
+        ("13.0", "", "sm_80 sm_89 sm_90a sm_100 sm_120 compute_80"),
+        ("12.8", "", "sm_80 sm_89 sm_90a sm_100 sm_120 compute_80"),
+        ("12.6", "", "sm_80 sm_89 sm_90a compute_80"),
+        ("13.0", "90a", "sm_90a"),
+        ("13.0", "120, 80", "sm_80 sm_120 compute_80"),
+        ("12.6", "120", "error: FUSEDOPS_ARCHITECTURES has '120', but with nvcc 12.6 the choices are 80, 89, 90a"),
+    ],
+)
+def test_the_targets(build, tmp_path, release, architectures, expected):
+    machines.nvcc(tmp_path / "home", release)
+    assert build(f"*{FOUND}.targets()", None, architectures=architectures) == expected
+
+
+def test_free_threaded_python_is_refused(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    source = """
+        import runpy, sysconfig, numpy, setuptools.command.build_ext
+        sysconfig.get_config_vars()["Py_GIL_DISABLED"] = 1
+        runpy.run_path("setup.py")
+    """
+    assert "error: fusedops does not support free-threaded Python" in machines.python(source, {})
 
 
 def test_an_unknown_choice_is_refused(build):

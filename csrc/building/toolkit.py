@@ -1,4 +1,4 @@
-"""Which nvcc builds the kernels: the machine's, one from NVIDIA's pip packages, or none."""
+"""Which nvcc builds the kernels: the machine's, one from NVIDIA's pip packages, or none. And for which GPUs."""
 
 import ctypes
 import os
@@ -6,10 +6,13 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
 OLDEST = (12, 5)  # the first with cudaGetDriverEntryPointByVersion
+# Those that get machine code, each with the first nvcc that knows it. Only 90a has the Hopper kernels.
+ARCHITECTURES = {"80": OLDEST, "89": OLDEST, "90a": OLDEST, "100": (12, 8), "120": (12, 8)}
 DEFAULT_HOME = "/usr/local/cuda"
 # NVIDIA's packages for CUDA 12 hold no nvcc. Every driver for 13 can compile the PTX of 13.0, but not of later ones.
 PIP_MAJOR = 13
@@ -22,6 +25,17 @@ class Toolkit(NamedTuple):
     nvcc: Path
     version: tuple[int, int]
 
+    def targets(self) -> list[str]:
+        """nvcc's names for the code to make. With sm_80 comes its PTX, which the driver compiles for any later card."""
+        known = [name for name, since in ARCHITECTURES.items() if self.version >= since]
+        wanted = os.environ.get("FUSEDOPS_ARCHITECTURES", "").replace(",", " ").split() or known
+        if unknown := [name for name in wanted if name not in known]:
+            raise SystemExit(
+                f"error: FUSEDOPS_ARCHITECTURES has {unknown[0]!r}, but with nvcc {_dotted(self.version)} the choices "
+                f"are {', '.join(known)}"
+            )
+        return [f"sm_{name}" for name in known if name in wanted] + (["compute_80"] if "80" in wanted else [])
+
     def library_folders(self) -> list[str]:
         """As NVIDIA's installers, pip and conda lay them out."""
         home = self.nvcc.parents[1]
@@ -31,6 +45,14 @@ class Toolkit(NamedTuple):
         """conda's torch brings nvcc, for Triton, without the runtime's headers and static library."""
         has_runtime = any(Path(folder, "libcudart_static.a").exists() for folder in self.library_folders())
         return (self.nvcc.parents[1] / "conda-meta").is_dir() and not has_runtime
+
+
+def require_the_gil() -> None:
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        raise SystemExit(
+            "error: fusedops does not support free-threaded Python, which lacks the stable ABI that it is built for. "
+            "Use a regular build of Python."
+        )
 
 
 def packages_to_fetch() -> list[str]:
@@ -78,12 +100,15 @@ def _needs_cuda() -> bool:
 
 
 def _installed_toolkit() -> Toolkit | None:
-    """The first that is new enough, and if possible one whose code the driver runs."""
+    """The first that is new enough, and if possible no newer than the driver, or at least of its major version.
+
+    The driver runs the machine code of any nvcc of its major version, but not the PTX of one that is newer than it.
+    """
     if _choice() == "0":
         return None
     usable = [toolkit for toolkit in _toolkits() if toolkit.version >= OLDEST]
-    driver = _driver_version()
-    return min(usable, key=lambda toolkit: driver is not None and toolkit.version[0] > driver[0], default=None)
+    driver = _driver_version() or (sys.maxsize, 0)
+    return min(usable, key=lambda toolkit: (toolkit.version[0] > driver[0], toolkit.version > driver), default=None)
 
 
 def _toolkits() -> list[Toolkit]:
