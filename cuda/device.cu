@@ -9,7 +9,7 @@
 #include "device.h"
 #include "driver.h"
 
-enum { MAX_DEVICES = 64, OLDEST_CAPABILITY = 80, NEWEST_MACHINE_CODE = 90 };
+enum { MAX_DEVICES = 64, OLDEST_CAPABILITY = 80 };
 
 typedef struct {
   CUcontext context;  // the primary one, which torch and CuPy use too; written last
@@ -78,13 +78,27 @@ bool fo_cuda_card(int device, fo_card *card, fo_error *error) {
   return true;
 }
 
+// Whether the build has machine code for an architecture from `oldest` to `newest`.
+static bool built_for(int oldest, int newest) {
+  static const int architectures[] = {__CUDA_ARCH_LIST__};  // 900 for sm_90a
+  for (int each : architectures) {
+    if (10 * oldest <= each && each <= 10 * newest) return true;
+  }
+  return false;
+}
+
 bool fo_cuda_can_run(const fo_card *card, fo_error *error) {
   if (card->capability < OLDEST_CAPABILITY) {
     return fo_refuse(error, "%s is sm_%d but the kernels need sm_%d or later", card->name, card->capability,
                      OLDEST_CAPABILITY);
   }
-  // Later cards run the PTX, which only a driver as new as nvcc can compile.
-  return card->capability <= NEWEST_MACHINE_CODE || fo_driver_version() >= CUDART_VERSION || refuse_old_driver(error);
+  if (built_for(card->capability / 10 * 10, card->capability)) return true;
+  if (!built_for(OLDEST_CAPABILITY, OLDEST_CAPABILITY)) {
+    return fo_refuse(error, "%s is sm_%d, which this build left out: rebuild without FUSEDOPS_ARCHITECTURES",
+                     card->name, card->capability);
+  }
+  // Other cards run sm_80's PTX, which only a driver as new as nvcc can compile.
+  return fo_driver_version() >= CUDART_VERSION || refuse_old_driver(error);
 }
 
 static __global__ void nothing() {}

@@ -27,7 +27,12 @@ static __device__ __forceinline__ void apply_weight(const fo_tensor &weight, flo
 
 // The registers that a thread's packets take decide how many threads an SM should hold.
 constexpr int resident_blocks(int row_registers) {
-  return row_registers <= 8 ? 4 : row_registers <= 16 ? 3 : row_registers <= 40 ? 2 : 1;
+#if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
+  constexpr int most = 3;  // These hold 1536 threads.
+#else
+  constexpr int most = 4;
+#endif
+  return row_registers <= 8 ? most : row_registers <= 16 ? 3 : row_registers <= 40 ? 2 : 1;
 }
 
 template <class Math, fo_dtype T, int PACKETS>
