@@ -1,6 +1,8 @@
 """`fusedops compare`, offline, and `fusedops info`."""
 
 import json
+import os
+import resource
 import subprocess
 import sys
 
@@ -10,9 +12,9 @@ import torch
 import transformers
 
 import fusedops
-from fusedops.cli import main, training, workload
+from fusedops.cli import main, memory, training, workload
 
-from .hf.models import tiny, tiny_config
+from .hf.models import MOE_CONFIGS, tiny, tiny_config
 
 SHORT = ["--steps", "4", "--batch-size", "2", "--seq-len", "16"]
 
@@ -54,6 +56,7 @@ def test_with_no_arguments(compare, capsys):
     assert floor < result["patched"]["peak_memory_bytes"] < result["stock"]["peak_memory_bytes"]
     assert "Patched: 4 mlp, 4 rope, 9 norm, 0 moe, 1 loss" in output
     assert "The curves agree" in output
+    assert "gradients agree for all 38 parameters" in output
     assert "100%" in progress
 
 
@@ -113,6 +116,105 @@ def test_a_wrong_kernel_fails(factor, folder, compare, capsys, monkeypatch):
     assert "DISAGREE" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("options", "factor"),
+    [
+        ("--dtype float32", 0.0),
+        ("--dtype float32", 1.01),
+        ("--dtype float32", float("nan")),
+        ("--dtype float16", 1.1),
+        ("--dtype bfloat16", 0.0),
+        ("--dtype bfloat16", 0.5),
+        ("--fp8 current", 0.0),
+    ],
+)
+def test_a_wrong_gradient_fails_and_is_named(options, factor, folder, compare, capsys, monkeypatch, device):
+    patch = fusedops.hf.patch
+
+    def faulty_patch(model, **options):
+        model.model.layers[1].input_layernorm.weight.register_hook(lambda gradient: factor * gradient)
+        return patch(model, **options)
+
+    monkeypatch.setattr(fusedops.hf, "patch", faulty_patch)
+    status, result = compare(folder, *SHORT, "--device", device, *options.split())
+    assert (status, result["agrees"]) == (1, False)
+    assert result["gradients"][0]["name"] == "model.layers.1.input_layernorm.weight"
+    output = capsys.readouterr().out
+    assert "DISAGREE for 1 of 21 parameters: the worst is model.layers.1.input_layernorm.weight" in output
+    assert "agree" not in output
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("model_type", ["mixtral", "deepseek_v3", "llama4_text"])
+def test_a_routing_that_may_flip_neither_alarms_nor_blinds(model_type, dtype, tmp_path, compare, device):
+    tiny_config(model_type, **MOE_CONFIGS[model_type]).save_pretrained(tmp_path)
+    _, result = compare(tmp_path, "--steps", 2, "--batch-size", 2, "--device", device, "--dtype", dtype)
+    assert result["calls"]["norm"]["fused"]
+    assert all(each["gap"] <= each["allowed"] < 0.5 for each in result["gradients"]), result["gradients"]
+
+
+@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+@pytest.mark.parametrize("name", ["text", "model/config.json", "model/templates/chat.jinja", "blob"])
+def test_no_input_is_overwritten(name, link, folder, capsys, monkeypatch):
+    here = folder.parent
+    monkeypatch.chdir(here)
+    (folder / "templates").mkdir()
+    for each in ("text", "model/templates/chat.jinja", "blob"):
+        (here / each).write_text("to be " * 500)
+    (folder / "notes.md").symlink_to(here / "blob")  # as in the hub's cache
+    before = (here / name).read_bytes()
+    if link:
+        link(here / name, "link")
+    assert main(["compare", "model", *SHORT, "--text", "text", "--json", "link" if link else f"model/../{name}"]) == 2
+    assert "would overwrite the input" in capsys.readouterr().err
+    assert (here / name).read_bytes() == before
+
+
+def test_a_refused_run_leaves_the_output_as_it_was(tmp_path):
+    (tmp_path / "old.json").write_text("{}")
+    for name in ("old.json", "new.json"):
+        assert main(["compare", "--device", "tpu", "--json", str(tmp_path / name)]) == 2
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old.json": "{}"}
+
+
+def test_text_as_windows_saves_it(folder, compare):
+    results = []
+    for encoding, newline in [("utf-8", "\n"), ("utf-8-sig", "\r\n")]:
+        (path := folder.parent / "text").write_text("to be\né " * 50, encoding=encoding, newline=newline)
+        results.append(compare(folder, *SHORT, "--device", "cpu", "--text", path)[1]["stock"]["losses"])
+    assert results[0] == results[1]
+
+
+def test_running_out_of_memory_gets_one_line(folder, capsys, monkeypatch, device):
+    monkeypatch.setattr(training, "loss_of", lambda *_: torch.empty(1 << 39, dtype=torch.uint8, device=device))
+    assert main(["compare", str(folder), *SHORT, "--device", device]) == 2
+    assert capsys.readouterr().err.splitlines()[-1].startswith("fusedops compare: out of memory: try a smaller")
+
+
+def test_more_than_is_free_is_refused_rather_than_killed(monkeypatch):
+    monkeypatch.setattr(memory, "_free_bytes", lambda: 1 << 28)
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    with pytest.raises(RuntimeError) as caught, memory.within_what_is_free():
+        torch.empty(1 << 30, dtype=torch.uint8)
+    assert memory.ran_out(caught.value)
+    assert resource.getrlimit(resource.RLIMIT_DATA) == before
+
+
+def test_a_pipe_that_closes_gets_one_line_and_keeps_the_json(folder):
+    """In a new process, which also shows what the profiler's C++ prints."""
+    options = [*SHORT, "--device", "cpu", "--json", folder / "result.json"]
+    variables = {name: value for name, value in os.environ.items() if name != "KINETO_LOG_LEVEL"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": variables}
+    with subprocess.Popen([sys.executable, "-m", "fusedops", "compare", folder, *options], **pipes) as process:
+        assert [process.stdout.readline().split(":")[0] for _ in range(3)] == ["Model", "Text", "Training"]
+        process.stdout.close()
+        errors = process.stderr.read()
+    assert process.returncode == 141
+    assert errors.endswith("fusedops: stopped, as the output's pipe was closed\n")
+    assert not any(word in errors for word in ("Traceback", "ERROR", "profiler", ".cpp"))
+    assert json.loads((folder / "result.json").read_text())["agrees"]
+
+
 BAD_INPUT = {
     "--text missing.txt": "cannot read missing.txt: No such file",
     "--text short.txt": "too little text",
@@ -124,7 +226,11 @@ BAD_INPUT = {
     "model --seq-len 65": "the model has 64 positions",
     "--device tpu": "--device must be",
     "--device cuda:99": "there is no device cuda:99",
+    "marked": "no byte-order mark",
     "--json missing/out.json": "cannot write",
+    "--json model": "cannot write model: Is a directory",
+    "--json /proc/out.json": "cannot write",  # even for root
+    "model --steps 4611686018427387904": "out of memory",
 }
 
 
@@ -136,10 +242,14 @@ def test_bad_input_gets_one_line(arguments, folder, capsys, monkeypatch):
     (here / "binary.txt").write_bytes(b"\xff\xfe\x00")
     (here / "broken").mkdir()
     (here / "broken" / "config.json").write_text("{")
+    (here / "marked").mkdir()
+    (here / "marked" / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig")
     transformers.ViTConfig().save_pretrained(here / "encoder")
     assert main(["compare", *arguments.split()]) == 2
-    (line,) = capsys.readouterr().err.splitlines()
+    output, errors = capsys.readouterr()
+    (line,) = errors.splitlines()
     assert BAD_INPUT[arguments] in line
+    assert not output  # The work had not begun.
 
 
 @pytest.mark.parametrize("arguments", ["--steps 1", "--batch-size 0", "--lr nan", "--lr fast", "--dtype int8"])
@@ -156,7 +266,7 @@ def test_cpu_memory_is_a_peak_not_a_total():
             held = [torch.empty(1 << 20, dtype=torch.uint8) for _ in range(2)]
             del held
 
-    assert training.peak_cpu_bytes(work) == 2 << 20
+    assert memory.peak_cpu_bytes(work) == 2 << 20
 
 
 def test_the_built_in_tokenizer():

@@ -1,7 +1,10 @@
 """The `fusedops` command."""
 
 import argparse
+import os
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from fusedops import __version__
 from fusedops.cli import compare, info
@@ -20,5 +23,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     summary = "print the build, the GPUs and the kernels that they would get"
     commands.add_parser("info", help=summary, description=summary).set_defaults(run=info.run)
 
-    args = parser.parse_args(argv)
-    return args.run(args)
+    try:
+        try:
+            args = parser.parse_args(argv)
+            return args.run(args)
+        finally:
+            print(end="", flush=True)
+    except BrokenPipeError:
+        with suppress(BrokenPipeError):
+            print("fusedops: stopped, as the output's pipe was closed", file=sys.stderr, flush=True)
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except BrokenPipeError:  # Python would try again at exit, and complain.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return 141  # as a shell reports SIGPIPE

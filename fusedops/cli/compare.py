@@ -6,14 +6,15 @@ This file imports without torch, so that the other commands and `--help` work wi
 import argparse
 import dataclasses
 import importlib.util
-import json
 import math
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from .results import FP8_TOLERANCE, TOLERANCE, Comparison, InputError
+from . import files
+from .results import FP8_TOLERANCE, TOLERANCE, Comparison, InputError, Setup
 
 _RECIPES = {"delayed": "DelayedScaling", "current": "Float8CurrentScaling", "mxfp8": "MXFP8BlockScaling"}
 
@@ -21,7 +22,8 @@ _RECIPES = {"delayed": "DelayedScaling", "current": "Float8CurrentScaling", "mxf
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         f"Exit status: 0 if the two losses are within {TOLERANCE:.0%} of each other at every step "
-        f"({FP8_TOLERANCE:.0%} with --fp8), 1 if not, 2 for bad input."
+        f"({FP8_TOLERANCE:.0%} with --fp8) and the first step's gradients differ by no more than rounding explains, "
+        "1 if not, 2 for bad input or too little memory, 141 if the output's pipe was closed."
     )
     add = parser.add_argument
     add(
@@ -48,63 +50,63 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        _check_environment(args)
-        comparison = _compare(args, _read_text(args.text))
-        print(comparison)
-        if args.json:
-            _write_json(args.json, comparison)
+        comparison = _compare(args)
+        try:
+            print(comparison, flush=True)
+        finally:  # Neither output is lost to a fault in the other.
+            if args.json:
+                files.write_json(args.json, _record(comparison))
     except InputError as error:
         print(f"fusedops compare: {error}", file=sys.stderr)
         return 2
     return 0 if comparison.agrees else 1
 
 
-def _compare(args: argparse.Namespace, text: str) -> Comparison:
-    import torch
+def _compare(args: argparse.Namespace) -> Comparison:
+    if missing := [name for name in ("torch", "transformers", "tqdm") if importlib.util.find_spec(name) is None]:
+        raise InputError(f"this needs {', '.join(missing)}: pip install 'fusedops[compare]'")
+    from . import memory, workload
 
+    if args.json:
+        files.check_output(args.json, args.text, workload.folder_of(args.model))
+    device = workload.device_named(args.device)
+    try:
+        with memory.within_what_is_free() if device.type == "cpu" else nullcontext():
+            return _train_twice(*workload.prepare(args, device, files.read_text(args.text)))
+    except (MemoryError, OSError, RuntimeError) as error:
+        if not memory.ran_out(error):
+            raise
+        raise InputError("out of memory: try a smaller --batch-size, --seq-len or model") from None
+
+
+def _train_twice(setup: Setup, model: Any, batches: Any) -> Comparison:
     import fusedops.fp8
     import fusedops.hf
 
-    from . import training, workload
+    from . import gradients, training, workload
 
-    try:
-        setup, model, batches = workload.prepare(args, text)
-        print(setup, flush=True)
-        # Kept on the host, where it does not count towards either run's GPU memory.
-        start = {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
+    print(setup, flush=True)
+    recipe = getattr(fusedops.fp8, _RECIPES[setup.fp8])() if setup.fp8 else None
+    # Kept on the host, where it does not count towards either run's GPU memory.
+    start = {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
+    with workload.attempt("train the stock model"):
         stock = training.train("stock", model, batches, setup)
-        model.load_state_dict(start)
-        report = fusedops.hf.patch(model, fp8=getattr(fusedops.fp8, _RECIPES[args.fp8])() if args.fp8 else None)
-        patched = training.train("patched", model, batches, setup)
-    except torch.OutOfMemoryError:
-        raise InputError("out of memory: try a smaller --batch-size or --seq-len") from None
-    return Comparison(setup, report, stock, patched)
+
+    # Passes of their own, under a patch of their own, so that they count in no time, peak or report.
+    baseline = gradients.Baseline(model, start, batches[0], setup)
+    fusedops.hf.patch(model, fp8=recipe)
+    gaps = baseline.gaps()
+    fusedops.hf.unpatch(model)
+    del baseline
+
+    model.load_state_dict(start)
+    report = fusedops.hf.patch(model, fp8=recipe)
+    return Comparison(setup, report, stock, training.train("patched", model, batches, setup), gaps)
 
 
-def _check_environment(args: argparse.Namespace) -> None:
-    """Whatever can be refused before the slow imports, and before minutes of training."""
-    if missing := [name for name in ("torch", "transformers", "tqdm") if importlib.util.find_spec(name) is None]:
-        raise InputError(f"this needs {', '.join(missing)}: pip install 'fusedops[compare]'")
-    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
-        raise InputError(f"cannot write {args.json}: it must be a file in a folder that exists")
-
-
-def _read_text(path: Path | None) -> str:
-    if path is None:
-        from pydoc_data.topics import topics
-
-        return "\n".join(topics.values())
-    try:
-        return path.read_text(encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text") from None
-
-
-def _write_json(path: Path, comparison: Comparison) -> None:
+def _record(comparison: Comparison) -> dict[str, Any]:
     report = comparison.report
-    record = {
+    return {
         **dataclasses.asdict(comparison.setup),
         "counts": report.counts,
         "left": [block._asdict() for block in report.left],
@@ -115,21 +117,9 @@ def _write_json(path: Path, comparison: Comparison) -> None:
         "patched": dataclasses.asdict(comparison.patched),
         "largest_gap": max(comparison.gaps),
         "tolerance": comparison.setup.tolerance,
+        "gradients": [each._asdict() for each in comparison.worst_gradients],
         "agrees": comparison.agrees,
     }
-    try:
-        path.write_text(json.dumps(_finite(record), indent=2) + "\n", encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, which a run that diverged has."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _at_least(least: int) -> Callable[[str], int]:

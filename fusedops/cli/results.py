@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from fusedops.hf import Report
@@ -61,20 +61,38 @@ class Run:
     peak_memory_bytes: int
 
 
+class GradientGap(NamedTuple):
+    """How far a parameter's patched gradient is from the stock one, and may be, as shares of the stock one's norm."""
+
+    name: str
+    gap: float
+    allowed: float
+
+    @property
+    def excess(self) -> float:
+        """Above 1 where rounding does not explain the gap."""
+        return self.gap / self.allowed if math.isfinite(self.gap + self.allowed) else math.inf
+
+
 @dataclass(frozen=True)
 class Comparison:
     setup: Setup
     report: "Report"
     stock: Run
     patched: Run
+    gradients: list[GradientGap]
 
     @property
     def gaps(self) -> list[float]:
         return [_gap(stock, patched) for stock, patched in zip(self.stock.losses, self.patched.losses, strict=True)]
 
     @property
+    def worst_gradients(self) -> list[GradientGap]:
+        return sorted(self.gradients, key=lambda each: -each.excess)
+
+    @property
     def agrees(self) -> bool:
-        return max(self.gaps) <= self.setup.tolerance
+        return max(self.gaps) <= self.setup.tolerance and self.worst_gradients[0].excess <= 1
 
     def __str__(self) -> str:
         return "\n\n".join(["\n" + str(self.report), self._curves(), self._costs(), self._verdict()])
@@ -101,10 +119,16 @@ class Comparison:
     def _verdict(self) -> str:
         if not all(map(math.isfinite, self.stock.losses)):
             return "The stock loss is not finite, so the curves cannot be compared: try a smaller --lr."
-        gap = max(self.gaps)
+        gap, worst = max(self.gaps), self.worst_gradients[0]
+        wrong = sum(each.excess > 1 for each in self.gradients)
+        # Close curves prove little: Adam undoes a wrong scale, and a few steps barely move some parameters.
+        curves = "DISAGREE" if gap > self.setup.tolerance else "are close" if wrong else "agree"
+        gradients = f"DISAGREE for {wrong} of" if wrong else "agree for all"
         verdict = (
-            f"The curves {'agree' if self.agrees else 'DISAGREE'}: the largest gap is {gap:.4%}, "
-            f"at step {self.gaps.index(gap) + 1}; the tolerance is {self.setup.tolerance:.0%}."
+            f"The curves {curves}: the largest gap is {gap:.4%}, "
+            f"at step {self.gaps.index(gap) + 1}; the tolerance is {self.setup.tolerance:.0%}.\n"
+            f"The first step's gradients {gradients} {len(self.gradients)} parameters: the worst is {worst.name}, "
+            f"off by {worst.gap:.4%} where rounding explains {worst.allowed:.4%}."
         )
         if not any(calls.fused for calls in self.report.calls.values()):
             verdict += " No call ran fused, so both runs were stock."

@@ -1,7 +1,6 @@
 """One measured training run of `fusedops compare`."""
 
 import gc
-import itertools
 import math
 import time
 from collections.abc import Callable
@@ -10,7 +9,10 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from .memory import peak_cpu_bytes
 from .results import Run, Setup
+
+LOSS_SCALE = 1024.0  # float16's, at the start
 
 
 def train(label: str, model: Any, batches: torch.Tensor, setup: Setup) -> Run:
@@ -52,17 +54,9 @@ def train(label: str, model: Any, batches: torch.Tensor, setup: Setup) -> Run:
     return Run(losses, timed.numel() / seconds, peak)
 
 
-def peak_cpu_bytes(work: Callable[[], object]) -> int:
-    """The most that the tensors made by `work` held at once, as `max_memory_allocated` gives on a GPU.
-
-    The process's resident size would not do: it keeps what an earlier run has freed.
-    """
-    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
-        work()
-    assert profiler.kineto_results is not None
-    events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+def loss_of(model: Any, batch: torch.Tensor, setup: Setup) -> torch.Tensor:
+    with torch.autocast(batch.device.type, torch.float16, enabled=setup.dtype == "float16"):
+        return model(input_ids=batch, labels=batch, use_cache=False).loss
 
 
 def _stepper(model: Any, device: torch.device, setup: Setup) -> Callable[[torch.Tensor, int], torch.Tensor]:
@@ -70,13 +64,11 @@ def _stepper(model: Any, device: torch.device, setup: Setup) -> Callable[[torch.
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, setup.lr, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
     # Adam's state underflows in float16, so those runs keep float32 weights.
-    mixed = setup.dtype == "float16"
-    scaler = torch.amp.GradScaler(device.type, init_scale=1024.0, enabled=mixed)
+    scaler = torch.amp.GradScaler(device.type, init_scale=LOSS_SCALE, enabled=setup.dtype == "float16")
 
     def step(batch: torch.Tensor, index: int) -> torch.Tensor:
         optimizer.param_groups[0]["lr"] = setup.lr * _schedule(index, setup.steps)
-        with torch.autocast(device.type, torch.float16, enabled=mixed):
-            loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+        loss = loss_of(model, batch, setup)
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)

@@ -1,10 +1,12 @@
 """The model, batches and settings of `fusedops compare`."""
 
 import argparse
+import json
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import transformers
 
 from fusedops import runtime
 
+from . import memory
 from .results import InputError, Setup
 
 _SMALL_LLAMA: dict[str, Any] = {
@@ -29,9 +32,8 @@ _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
 
 
-def prepare(args: argparse.Namespace, text: str) -> tuple[Setup, Any, torch.Tensor]:
+def prepare(args: argparse.Namespace, device: torch.device, text: str) -> tuple[Setup, Any, torch.Tensor]:
     """The settings with their defaults filled in, the model on its device, and token ids [steps, batch, seq]."""
-    device = _device(args.device)
     on_gpu = device.type == "cuda"
     dtype = args.dtype or ("bfloat16" if on_gpu else "float32")
     steps = args.steps or (50 if on_gpu else 20)
@@ -91,7 +93,7 @@ def word_tokens(text: str, vocab_size: int) -> list[int]:
     return [token for word in words for token in ids.get(word) or [byte % vocab_size for byte in word.encode()]]
 
 
-def _device(name: str | None) -> torch.device:
+def device_named(name: str | None) -> torch.device:
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name):
         raise InputError(f"--device must be cpu, cuda or cuda:N, not {name}")
@@ -103,6 +105,15 @@ def _device(name: str | None) -> torch.device:
     return device
 
 
+def folder_of(name: str | None) -> Path | None:
+    """Where the model's files are. Those of one on the hub are in the cache, if they have been fetched."""
+    if name is None or os.path.isdir(name):
+        return Path(name) if name else None
+    with suppress(OSError, ValueError):
+        return Path(str(transformers.utils.cached_file(name, "config.json", local_files_only=True))).parent
+    return None
+
+
 def _has(name: str | None, patterns: tuple[str, ...]) -> bool:
     """Whether the model comes with such files. One on the hub is expected to."""
     if name is None:
@@ -112,15 +123,17 @@ def _has(name: str | None, patterns: tuple[str, ...]) -> bool:
 
 
 @contextmanager
-def _loading(what: str) -> Iterator[None]:
+def attempt(what: str) -> Iterator[None]:
     """transformers, the hub's client and the file formats each have exceptions of their own, many lines long."""
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if isinstance(error, BrokenPipeError) or memory.ran_out(error):
+            raise
         detail = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise InputError(f"cannot load {what}: {detail}") from error
+        if isinstance(cause := error.__context__, json.JSONDecodeError | UnicodeDecodeError):
+            detail += f" It must be JSON in UTF-8 with no byte-order mark: {cause}"
+        raise InputError(f"cannot {what}: {detail}") from error
 
 
 def _config(name: str | None) -> Any:
@@ -129,7 +142,7 @@ def _config(name: str | None) -> Any:
     path = Path(name)
     if (path.exists() or path.is_absolute() or name.startswith(".")) and not (path / "config.json").is_file():
         raise InputError(f"cannot load {name}: it is not a folder with a config.json")
-    with _loading(name):
+    with attempt(f"load {name}"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"{name} is a {config.model_type} model, not a causal language model")
@@ -137,14 +150,14 @@ def _config(name: str | None) -> Any:
 
 
 def _tokenize(name: str, text: str) -> list[int]:
-    with _loading(f"the tokenizer of {name}"):
+    with attempt(f"load the tokenizer of {name}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
 def _model(name: str | None, config: Any, random_weights: bool, device: torch.device, dtype: torch.dtype) -> Any:
     loader: Any = transformers.AutoModelForCausalLM
-    with _loading(name or "the small Llama"):
+    with attempt(f"load {name or 'the small Llama'}"):
         if not random_weights:
             return loader.from_pretrained(name, config=config, dtype=dtype, trust_remote_code=False).to(device)
         with device:  # drawing a billion weights takes a CPU most of a minute

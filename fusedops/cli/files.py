@@ -1,0 +1,65 @@
+"""The text that `fusedops compare` reads, and the JSON that it writes."""
+
+import json
+import math
+import os
+from pathlib import Path
+from pydoc_data import topics
+from typing import Any
+
+from .results import InputError
+
+
+def read_text(path: Path | None) -> str:
+    if path is None:
+        return "\n".join(topics.topics.values())
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (at byte {error.start}): save it as UTF-8") from None
+
+
+def check_output(path: Path, text: Path | None, model_folder: Path | None) -> None:
+    """Refuses a path that cannot be written, or that is one of the inputs under any name."""
+    try:
+        if path.is_file():
+            inputs = [text or Path(topics.__file__)]
+            if model_folder and not _is_a_result(path):
+                inputs += [Path(top, name) for top, _, names in os.walk(model_folder) for name in names]
+            for each in inputs:
+                if os.path.exists(each) and path.samefile(each):
+                    raise InputError(f"--json {path} would overwrite the input {each}: choose another file")
+        is_new = not path.exists()
+        if not path.is_fifo():  # whose reader would take the close for the end
+            path.open("a").close()
+        if is_new:
+            path.resolve().unlink()
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_json(path: Path, record: dict[str, Any]) -> None:
+    try:
+        path.write_text(json.dumps(_finite(record), indent=2) + "\n", encoding="utf-8")
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _is_a_result(path: Path) -> bool:
+    """An earlier run's, which may lie in the model's folder without being part of the model."""
+    with path.open("rb") as file:
+        head = file.read(4096)
+    return head.startswith(b'{\n  "model": ') and b'\n  "random_weights": ' in head
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, which a run that diverged has."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
