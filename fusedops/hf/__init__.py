@@ -56,7 +56,8 @@ def patch(
 
     With `loss`, a call with labels computes `outputs.logits` only if and when they are read.
 
-    With a recipe as `fp8`, the attention and MLP projections and the experts multiply in FP8, with fresh scales.
+    With a recipe as `fp8`, the attention and MLP projections and the experts multiply in FP8. Patching again with
+    an equal recipe keeps their scales.
     """
     _require_module("patch", model)
     recipe = None if fp8 is None else recipe_or_default("patch: fp8", fp8)
@@ -75,11 +76,14 @@ def patch(
     if strict and report.left:
         raise PatchError("patch: strict=True, but these blocks cannot be fused:\n" + "\n".join(report.left_lines()))
 
+    earlier = {module: old.fp8 for module in model.modules() if (old := patch_of(module)) is not None}
     unpatch(model)
     for block in blocks:
         counted = {block.kind} if block.counted else set()
         if recipe is not None and block.fp8_weights:
-            block.fp8 = Fp8State(recipe, report.calls["fp8"], block.fp8_weights, block.gemm_counts()[0])
+            block.fp8 = Fp8State(
+                recipe, report.calls["fp8"], block.fp8_weights, block.gemm_counts()[0], earlier.get(block.owner())
+            )
             counted.add("fp8")
         block.install()
         for kind in counted:

@@ -21,9 +21,13 @@ def _recount(scaling: Scaling, experts: int) -> None:
 
 
 class Fp8State:
-    def __init__(self, recipe: Recipe, tally: Tally, weights: Sequence[str], gemms: int) -> None:
+    def __init__(
+        self, recipe: Recipe, tally: Tally, weights: Sequence[str], gemms: int, earlier: "Fp8State | None" = None
+    ) -> None:
+        """Takes over the scales of `earlier`, the state of the patch that this one replaces, if its recipe is equal."""
         self.recipe, self.tally = recipe, tally
-        self.scalings = {weight: Scaling(gemms) for weight in weights}
+        kept = earlier.scalings if earlier is not None and earlier.recipe == recipe else {}
+        self.scalings: dict[str, Scaling] = {weight: kept.get(weight) or Scaling(gemms) for weight in weights}
 
     def experts(
         self, x: Tensor, gate_up: Tensor, down: Tensor, index: Tensor, scores: Tensor, **options: Any

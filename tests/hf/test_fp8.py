@@ -73,8 +73,6 @@ def test_results_stay_near_stock(recipe, model_type, device):
     """Every token goes to every expert, since one that changed its choice would change by all of its value."""
     options = {} if model_type == "llama" else {"num_experts_per_tok": 4}
     stock, model, _ = twins(fp8_model(model_type, device, initializer_range=0.02, **options), fp8=recipe)
-    for _ in range(3 if recipe.delayed() else 0):  # A gradient's scale settles after those of the layers behind it.
-        step(model, device)
     assert_near(step(model, device), step(stock, device))
 
 

@@ -55,6 +55,18 @@ def test_resuming_gives_the_bits_of_an_unbroken_run(model_type, device):
     assert not torch.equal(train(without, device, 2)["logits"], expected["logits"])
 
 
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_patching_again_keeps_the_scales_of_an_equal_recipe(model_type, device):
+    model = patched(model_type, device, steps=1)
+    unbroken = copy.deepcopy(model)
+    report = fusedops.patch(model, fp8=copy.copy(RECIPE))
+    assert_same_state(fp8.state_dict(model), fp8.state_dict(unbroken))
+    assert_same_results(train(model, device, 1), train(unbroken, device, 1))
+    assert report.calls["fp8"].fused == report.counts["fp8"] > 0
+    fusedops.patch(model, fp8=fp8.DelayedScaling(margin=1))
+    assert not any(entry["scaling"] for entry in fp8.state_dict(model)["weights"].values())
+
+
 @pytest.mark.parametrize("recipe", [RECIPE, fp8.Float8CurrentScaling(), fp8.MXFP8BlockScaling()])
 def test_a_state_without_scales_starts_afresh(recipe):
     empty = reloaded(fp8.state_dict(patched(recipe=recipe)))
