@@ -60,12 +60,17 @@ def cards() -> list[Card]:
 
 
 @functools.cache
-def unusable_reason(device_type: str) -> str | None:
-    """Why arrays on "cpu", "cuda" or another type of device cannot run the kernels; None if they can."""
+def unusable_reason(device_type: str, index: int | None = None) -> str | None:
+    """Why arrays on "cpu", "cuda" or another type of device cannot run the kernels; None if they can.
+
+    Without a GPU's `index`, it is None if any GPU can.
+    """
     if device_type == "cpu":
         return None
     if device_type != "cuda":
         return f"there are no kernels for {device_type} devices"
+    if index is not None:
+        return _C.cuda_refusal(index)
     try:
         reasons = [_C.cuda_refusal(device) for device in range(max(len(cards()), 1))]
     except RuntimeError as error:

@@ -100,7 +100,7 @@ def device_named(name: str | None) -> torch.device:
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"there is no device {name}: PyTorch sees {torch.cuda.device_count()} GPUs")
-    if reason := runtime.unusable_reason(device.type):
+    if reason := runtime.unusable_reason(device.type, device.index or 0):
         raise InputError(f"the kernels cannot run on {name}: {reason}")
     return device
 

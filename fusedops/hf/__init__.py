@@ -140,10 +140,12 @@ def _note_other_experts(model: nn.Module, blocks: list[Patch], report: Report) -
 
 def _warn_of_unusable_gpu(model: nn.Module) -> None:
     # A model that is still on the CPU may be moved later. Asking about the cards would start CUDA before a fork.
-    if not (runtime.driver_is_too_old() or any(parameter.is_cuda for parameter in model.parameters())):
-        return
-    if reason := runtime.unusable_reason("cuda"):
-        warnings.warn(f"patch: nothing will be fused on the GPU, as {reason}", RuntimeWarning, stacklevel=3)
+    places: dict[str, int | None] = {"the GPU": None}
+    if not runtime.driver_is_too_old():
+        places = {str(each.device): each.device.index for each in model.parameters() if each.is_cuda}
+    for place, index in places.items():
+        if reason := runtime.unusable_reason("cuda", index):
+            warnings.warn(f"patch: nothing will be fused on {place}, as {reason}", RuntimeWarning, stacklevel=3)
 
 
 def _require_module(caller: str, model: object) -> None:

@@ -53,11 +53,11 @@ def unsupported(*tensors: Any) -> str | None:
             return "the inputs are on different devices"
     assert device is not None
     if is_dynamo_compiling():
-        return "an exported graph would have no backward pass" if _is_exporting() else _unusable_reason(device.type)
+        return "an exported graph would have no backward pass" if _is_exporting() else _unusable_reason(device)
     if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
         return "torch.func and torch.jit.trace cannot see into the kernels"
     if device not in _usable_devices:
-        if reason := _unusable_reason(device.type):
+        if reason := _unusable_reason(device):
             return reason
         _usable_devices.add(device)
     return None
@@ -88,8 +88,8 @@ def unsupported_mix(first: Tensor, *others: Tensor) -> str | None:
 
 
 @torch.compiler.assume_constant_result
-def _unusable_reason(device_type: str) -> str | None:
-    return runtime.unusable_reason(device_type)
+def _unusable_reason(device: torch.device) -> str | None:
+    return runtime.unusable_reason(device.type, device.index)
 
 
 @torch.compiler.assume_constant_result  # Traced, it can be true under torch.compile too.

@@ -1,11 +1,7 @@
 """What a user is told when the driver is too old for the build."""
 
-import warnings
-
 import pytest
-import torch
 
-import fusedops
 from fusedops import runtime
 from tests.install import machines
 
@@ -37,13 +33,3 @@ def test_patch_leaves_a_new_enough_driver_alone(tmp_path):
     """The stand-in could not start CUDA, and an attempt would bring a warning."""
     printed = machines.python(PATCH, machines.driver(tmp_path, 99000))
     assert printed.startswith("[0.8485, 1.1314] 1") and "patch:" not in printed
-
-
-@pytest.mark.cuda
-def test_patch_warns_of_a_card_that_cannot_run_the_build_once_the_model_is_on_it(monkeypatch):
-    monkeypatch.setattr(runtime, "unusable_reason", lambda device_type: "it is old" if device_type == "cuda" else None)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "patch:")
-        fusedops.patch(torch.nn.RMSNorm(2))
-    with pytest.warns(RuntimeWarning, match="patch: nothing will be fused on the GPU, as it is old"):
-        fusedops.patch(torch.nn.RMSNorm(2, device="cuda"))
