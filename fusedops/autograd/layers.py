@@ -49,7 +49,7 @@ def _operands(parameters: Sequence[Tensor], cast: torch.dtype | None) -> Sequenc
             break
     else:
         return parameters
-    values = [each.dequantize() if isinstance(each, Fp8Tensor) else each for each in parameters]
+    values = [each.rounded() if isinstance(each, Fp8Tensor) else each for each in parameters]
     return [(each.to(cast) if cast and each.dtype is not torch.float64 else each).contiguous() for each in values]
 
 
@@ -77,15 +77,15 @@ def _weight_gradients(
     x = backend.dense_rows(as_matrix(x))
     if main_grads is None:
         return _new_gradients(backend, dy, x, offsets, count, batch, _gradient_dtype(weight, x))
+
+    def into(targets: list[Tensor], accumulate: bool) -> None:
+        if offsets is None:
+            dense.product(backend, dy.T, x.T, targets[0], accumulate=accumulate)
+        else:
+            products.weight_gradient(backend, dy, x, offsets, (targets, batch, False), accumulate=accumulate)
+
     needed = ctx.needs_input_grad[_SETTINGS : _SETTINGS + count]
-    targets, accumulate = main_grads.targets(needed), main_grads.accumulate
-    if is_dynamo_compiling():
-        main_grads.take(targets, _new_gradients(backend, dy, x, offsets, count, batch, torch.float32))
-    elif offsets is None:
-        dense.product(backend, dy.T, x.T, targets[0], accumulate=accumulate)
-    else:
-        products.weight_gradient(backend, dy, x, offsets, (targets, batch, False), accumulate=accumulate)
-    return main_grads.stand_ins(needed)
+    return main_grads.fill(needed, into, lambda: _new_gradients(backend, dy, x, offsets, count, batch, torch.float32))
 
 
 class LayerFunction(Function):
@@ -149,7 +149,12 @@ class LayerFunction(Function):
 def layer_product(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], offsets: Tensor | None, main_grads: MainGrads | None
 ) -> Tensor:
+    if main_grads is not None and main_grads.is_lazy and is_dynamo_compiling():
+        return _eager_product(x, weights, biases, offsets, main_grads)
     cast = None
     if _is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
         (x,), cast = cast_for_products(x), torch.get_autocast_dtype(x.device.type)
     return call(LayerFunction, x, offsets, len(weights), cast, main_grads, *weights, *biases)
+
+
+_eager_product = torch.compiler.disable(layer_product, reason="get_main_grad() must be called when backward runs")

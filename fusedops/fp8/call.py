@@ -156,7 +156,7 @@ class Call(ABC):
 
     def _values_of(self, weights: Sequence[Tensor]) -> list[Tensor]:
         batch = self.gemms // len(weights)
-        return [by_gemm(each.dequantize() if isinstance(each, Fp8Tensor) else each, batch) for each in weights]
+        return [by_gemm(each.rounded() if isinstance(each, Fp8Tensor) else each, batch) for each in weights]
 
     @abstractmethod
     def _cast_rows(

@@ -73,11 +73,11 @@ def reset() -> None:
     _settings.recipe = _settings.group = _settings.parameter_recipe = None
 
 
-def is_fp8_available() -> tuple[bool, str]:
-    """(True, ""): every device that fusedops runs on computes FP8's values, though only Hopper gains speed."""
-    return True, ""
+def is_fp8_available(return_reason: bool = True) -> bool | tuple[bool, str]:
+    """Always: every device that fusedops runs on computes FP8's values, though only Hopper gains speed."""
+    return (True, "") if return_reason else True
 
 
-def is_mxfp8_available() -> tuple[bool, str]:
-    """(True, ""): every device that fusedops runs on computes MXFP8's values, though none gains speed."""
-    return True, ""
+def is_mxfp8_available(return_reason: bool = True) -> bool | tuple[bool, str]:
+    """Always: every device that fusedops runs on computes MXFP8's values, though none gains speed."""
+    return is_fp8_available(return_reason)

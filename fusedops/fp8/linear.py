@@ -152,20 +152,18 @@ def _weight_gradients(
 ) -> Sequence[Tensor | None]:
     call, main_grads = ctx.options.call, ctx.options.main_grads
     backend, outputs, inputs = backend_of(dy), dy.shape[1], ctx.weight_shape[-1]
-    if main_grads is not None:
-        targets = main_grads.targets(needed)
-        if call.traced:
-            joined = backend.empty(dy, (call.gemms, outputs, inputs), torch.float32)
-            call.weight_gradient(dy8, x, offsets, joined)
-            main_grads.take(targets, joined.view(len(needed), *ctx.weight_shape).unbind())
+
+    def apart(dtype: torch.dtype = torch.float32) -> Sequence[Tensor]:
+        # In the weights' layout, or autograd would copy them. A transposed [batch * outputs, inputs] cannot be matched.
+        if ctx.weight_is_transposed and ctx.weight_shape[-2] == outputs:
+            joined = backend.empty(dy, (call.gemms, inputs, outputs), dtype).mT
         else:
-            targets = [by_gemm(target, call.gemms // len(needed)) for target in targets]
-            call.weight_gradient(dy8, x, offsets, targets, accumulate=main_grads.accumulate)
-        return main_grads.stand_ins(needed)
-    # In the weights' layout, or autograd would copy them. A transposed [batch * outputs, inputs] cannot be matched.
-    if ctx.weight_is_transposed and ctx.weight_shape[-2] == outputs:
-        joined = backend.empty(dy, (call.gemms, inputs, outputs), ctx.dweight_dtype).mT
-    else:
-        joined = backend.empty(dy, (call.gemms, outputs, inputs), ctx.dweight_dtype)
-    call.weight_gradient(dy8, x, offsets, joined)
-    return joined.view(len(needed), *ctx.weight_shape).unbind()
+            joined = backend.empty(dy, (call.gemms, outputs, inputs), dtype)
+        call.weight_gradient(dy8, x, offsets, joined)
+        return joined.view(len(needed), *ctx.weight_shape).unbind()
+
+    def into(targets: list[Tensor], accumulate: bool) -> None:
+        targets = [by_gemm(target, call.gemms // len(needed)) for target in targets]
+        call.weight_gradient(dy8, x, offsets, targets, accumulate=accumulate)
+
+    return apart(ctx.dweight_dtype) if main_grads is None else main_grads.fill(needed, into, apart)

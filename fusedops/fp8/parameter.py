@@ -6,23 +6,15 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fusedops.fp8.optim import Master, Writes, watch_optimizers
+from fusedops.fp8.master import Master
+from fusedops.fp8.optim import watch_optimizers
 from fusedops.fp8.parameter_codes import DTYPES, check_codes, decode, empty_codes, encode
 
 FORMAT_VERSION = 1
 
 aten = torch.ops.aten
-# Their result does not build on the old value, so rounding it loses nothing that could have added up.
-_ASSIGNMENTS = {
-    aten.copy_,
-    aten.fill_,
-    aten.zero_,
-    aten.normal_,
-    aten.uniform_,
-    aten.masked_fill_,
-    aten._foreach_copy_,
-    aten._foreach_zero_,
-}
+_COPIES = {aten.copy_, aten._foreach_copy_}  # What they are given may have been computed from the old values.
+_ASSIGNMENTS = {*_COPIES, aten.fill_, aten.zero_, aten.normal_, aten.uniform_, aten.masked_fill_, aten._foreach_zero_}
 _NEED_NO_VALUES = {
     aten.empty_like,
     aten.zeros_like,
@@ -36,7 +28,7 @@ _NEED_NO_VALUES = {
     aten.new_ones,
     aten.new_full,
 }
-_HOW_TO_ASSIGN = "edit `values = weight.dequantize()`, then call `weight.copy_(values)`, which rounds to nearest"
+_HOW_TO_ASSIGN = "edit `values = weight.dequantize()`, then call `weight.copy_(values)`"
 _NO_MEMORY = (
     "an FP8 weight has no memory in its dtype. Use `weight.dequantize()`; to give it to a layer, "
     "assign `layer.weight = Parameter(weight)`, not `layer.weight.data = weight`"
@@ -75,10 +67,12 @@ class Fp8Tensor(_Coded):
     _shares_scale = False  # with rows outside it
 
     @staticmethod
-    def __new__(cls, codes: Tensor, inverse_scales: Tensor, dtype: torch.dtype) -> "Fp8Tensor":
+    def __new__(
+        cls, codes: Tensor, inverse_scales: Tensor, dtype: torch.dtype, master: Tensor | None = None
+    ) -> "Fp8Tensor":
         watch_optimizers(Fp8Tensor)
         self = cls._around(codes, dtype)
-        self.inverse_scales, self._master = inverse_scales, Master(Writes())
+        self.inverse_scales, self._master = inverse_scales, Master(codes, inverse_scales, dtype, master)
         return self
 
     @staticmethod
@@ -94,8 +88,21 @@ class Fp8Tensor(_Coded):
         return self.inverse_scales.ndim == 2
 
     def dequantize(self) -> Tensor:
-        """The values as an ordinary tensor of `dtype`. Differentiable: the gradient passes straight through."""
-        return _Dequantize.apply(self)
+        """The values as any op sees them, in an ordinary tensor: those of the master weight, if there is one."""
+        return self * 1
+
+    def rounded(self) -> Tensor:
+        """What the codes stand for, which layers multiply by. The gradient passes straight through."""
+        return _Decode.apply(self)
+
+    @property
+    def _master_values(self) -> Tensor | None:
+        return self._master.find(self.codes)
+
+    def _read(self, lent: bool = True) -> Tensor | None:
+        """The master's values, for an op or a copy. Those that an optimizer holds count only with `lent`."""
+        self._master.was_read = True
+        return self._master_values if lent or self._master.owned is not None else None
 
     @property
     def data(self) -> Tensor:
@@ -108,10 +115,15 @@ class Fp8Tensor(_Coded):
             raise RuntimeError("an optimizer must update an FP8 parameter in place, not assign to its .data")
         if not isinstance(values, Fp8Tensor):
             gemms = 1 if self.blockwise else len(self.inverse_scales)
-            values = Fp8Tensor.quantize(values, gemms=gemms, blockwise=self.blockwise)
+            given, values = values, Fp8Tensor.quantize(values, gemms=gemms, blockwise=self.blockwise)
+            if self._master.was_read:
+                with torch.no_grad():
+                    values._master.was_read = True
+                    values.copy_(given)
         torch._C.TensorBase.data.__set__(self, values)  # type: ignore[attr-defined]
         self.codes, self.inverse_scales = values.codes, values.inverse_scales
-        self._master, self._shares_scale = Master(values._master.writes), values._shares_scale
+        values._master.was_read |= self._master.was_read
+        self._master, self._shares_scale = values._master, values._shares_scale
 
     def share_memory_(self) -> "Fp8Tensor":
         self.codes.share_memory_()
@@ -127,20 +139,23 @@ class Fp8Tensor(_Coded):
         return f"Fp8Tensor(shape={list(self.shape)}, {scales}, dtype={self.dtype}, device='{self.device}'{gradient})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _rebuild, (FORMAT_VERSION, self.codes, self.inverse_scales, *self._kind())
+        return _rebuild, self._fields()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return _rebuild(FORMAT_VERSION, self.codes.clone(), self.inverse_scales.clone(), *self._kind())
+        return _rebuild(*tree_map_only(Tensor, Tensor.clone, self._fields()))
 
-    def _kind(self) -> tuple[torch.dtype, bool, bool]:
-        return self.dtype, self.requires_grad, isinstance(self, torch.nn.Parameter)
+    def _fields(self) -> tuple[Any, ...]:
+        kind = self.dtype, self.requires_grad, isinstance(self, torch.nn.Parameter)
+        master = self._read(lent=False)
+        return FORMAT_VERSION, self.codes, self.inverse_scales, *kind, *(() if master is None else (master,))
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["codes", "inverse_scales"], self.dtype
+        names = ["codes", "inverse_scales", *([] if self._read() is None else ["_master_values"])]
+        return names, (self.dtype, len(names))  # A compiled graph is guarded by the second.
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], dtype: Any, size: Any, stride: Any) -> "Fp8Tensor":
-        return Fp8Tensor(inner["codes"], inner["inverse_scales"], dtype)
+    def __tensor_unflatten__(inner: dict[str, Tensor], kind: Any, size: Any, stride: Any) -> "Fp8Tensor":
+        return Fp8Tensor(inner["codes"], inner["inverse_scales"], kind[0], inner.get("_master_values"))
 
     def __coerce_same_metadata_as_tangent__(self, metadata: Any, expected_type: type | None = None) -> Tensor | None:
         return self.dequantize() if expected_type is Tensor else None
@@ -170,7 +185,7 @@ class _View(_Coded):
         return self.detach().clone()
 
 
-class _Dequantize(torch.autograd.Function):
+class _Decode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Fp8Tensor) -> Tensor:
         return decode(weight.codes, weight.inverse_scales, weight.dtype)
@@ -184,9 +199,9 @@ def _rebuild(version: int, *fields: Any) -> Tensor:
     """Checkpoints name this function, so it keeps its name and its module."""
     if version != FORMAT_VERSION:
         raise ValueError(f"this FP8 weight has format version {version}, but fusedops reads version {FORMAT_VERSION}")
-    codes, inverse_scales, dtype, requires_grad, is_parameter = fields
-    check_codes(codes, inverse_scales, dtype)
-    weight = Fp8Tensor(codes, inverse_scales, dtype)
+    codes, inverse_scales, dtype, requires_grad, is_parameter, *master = fields
+    check_codes(codes, inverse_scales, dtype, *master)
+    weight = Fp8Tensor(codes, inverse_scales, dtype, *master)
     return torch.nn.Parameter(weight, requires_grad) if is_parameter else weight.requires_grad_(requires_grad)
 
 
@@ -194,7 +209,7 @@ torch.serialization.add_safe_globals([_rebuild])
 
 
 def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Views and copies stay FP8, a write is rounded into the codes, and any other op gets the decoded values."""
+    """Views and copies stay FP8, a write is rounded into the codes, and any other op gets the values."""
     # Composite ops, such as `to` and `reshape`, arrive whole in inference mode.
     if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
         return result
@@ -209,7 +224,8 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if isinstance(first, Fp8Tensor) and not first._master.stepping:
         if name in (aten.clone, aten._to_copy) and (dtype := kwargs.get("dtype") or first.dtype) in DTYPES:
             move = {"device": kwargs.get("device"), "non_blocking": kwargs.get("non_blocking", False), "copy": True}
-            return Fp8Tensor(first.codes.to(**move), first.inverse_scales.to(**move), dtype)
+            master = None if (master := first._read()) is None else master.to(dtype=dtype, **move)
+            return Fp8Tensor(first.codes.to(**move), first.inverse_scales.to(**move), dtype, master)
         if name is aten.empty_like and first.is_meta and (device := kwargs.get("device")) not in (None, first.device):
             codes, scales = (torch.zeros_like(part, device=device) for part in (first.codes, first.inverse_scales))
             return Fp8Tensor(codes, scales, first.dtype)  # Module.to_empty
@@ -223,9 +239,8 @@ def _values(tensor: Any) -> Tensor:
     if isinstance(tensor, _View):
         offset = tensor.storage_offset() - tensor.source.storage_offset()
         return _values(tensor.source).as_strided(tensor.shape, tensor.stride(), offset)
-    if tensor._master.stepping:
-        return tensor._master.values(tensor)
-    return decode(tensor.codes, tensor.inverse_scales, tensor.dtype)
+    master = tensor._read()
+    return decode(tensor.codes, tensor.inverse_scales, tensor.dtype) if master is None else master
 
 
 def _view(of: Any, codes: Tensor) -> Tensor:
@@ -244,7 +259,7 @@ def _view(of: Any, codes: Tensor) -> Tensor:
     if source._master.stepping or not (whole or first == last):
         return _View(codes, source)
     part = Fp8Tensor(codes, source.inverse_scales[first : last + 1], source.dtype)
-    part._master, part._shares_scale = Master(source._master.writes), source._shares_scale or not whole
+    part._master, part._shares_scale = source._master, source._shares_scale or not whole
     return part
 
 
@@ -263,30 +278,49 @@ def _check_write(op: Any, target: Any) -> None:
         raise RuntimeError(f"{name}: an FP8 weight cannot change its shape or memory in place")
     if isinstance(target, _View) or target._shares_scale:
         raise RuntimeError(f"{name}: this part of an FP8 weight shares its scale with other values; {_HOW_TO_ASSIGN}")
-    if not target._master.stepping and op.overloadpacket not in _ASSIGNMENTS:
+    # A compiled graph cannot give a weight the master that a copy may need.
+    is_traced_copy = op.overloadpacket in _COPIES and type(target.codes) is not Tensor
+    if is_traced_copy or (not target._master.stepping and op.overloadpacket not in _ASSIGNMENTS):
         raise RuntimeError(
             f"{name}: small changes to an FP8 weight would round away. Make them in the uncompiled step() of a "
-            f"torch.optim.Optimizer, which keeps a master weight, or {_HOW_TO_ASSIGN}"
+            f"torch.optim.Optimizer, or in uncompiled code {_HOW_TO_ASSIGN}"
         )
 
 
 def _write(op: Any, args: Any, kwargs: dict[str, Any], written: list[Any]) -> Any:
     for target in written:
         _check_write(op, target)
-    for target in written:
-        target._master.writes.count += 1
     if op is aten.copy_.default and _takes_bytes(*args[:2]):
-        args[0].codes.copy_(args[1].codes)
-        args[0].inverse_scales.copy_(args[1].inverse_scales)
-        return args[0]
-    values = {id(target): _values(target) for target in written}
+        return _copy_bytes(*args[:2])
+    values, on_trial = {}, []
+    for target in written:
+        master, kept = target._master, target._master_values
+        master.was_written = True
+        if kept is None and (master.stepping or (master.was_read and op.overloadpacket in _COPIES)):
+            kept = master.get(target.codes)
+            on_trial += [] if master.stepping or target.is_meta else [target]
+        values[id(target)] = decode(target.codes, target.inverse_scales, target.dtype) if kept is None else kept
     args, kwargs = tree_map_only(_Coded, lambda each: values.get(id(each), each), (args, kwargs))
     args, kwargs = tree_map_only(_Coded, _values, (args, kwargs))
     result = op(*args, **kwargs)
     for target in written:
         encode(values[id(target)], target.codes, target.inverse_scales)
+    for target in on_trial:  # A weight that only got FP8 values back, as from DDP's broadcast, needs no master.
+        if torch.allclose(target._master.decode(), target._master.owned, rtol=2**-22, atol=0):
+            target._master.drop()
     targets = {id(values[id(target)]): target for target in written}
     return tree_map_only(Tensor, lambda each: targets.get(id(each), each), result)
+
+
+def _copy_bytes(target: Fp8Tensor, source: Fp8Tensor) -> Fp8Tensor:
+    master, values = target._master, source._read(lent=False)
+    target.codes.copy_(source.codes)
+    target.inverse_scales.copy_(source.inverse_scales)
+    if values is not None or (master.find(target.codes) is not None and target.shape != master.codes.shape):
+        master.get(target.codes).copy_(_values(source))
+    elif source._master is not master:
+        master.drop()
+    return target
 
 
 def _takes_bytes(target: Fp8Tensor, source: Any) -> bool:

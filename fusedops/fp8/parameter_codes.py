@@ -28,8 +28,12 @@ def empty_codes(values: Tensor, gemms: int, blockwise: bool) -> tuple[Tensor, Te
     return codes, codes.new_empty(_blocks(codes)) if blockwise else codes.new_empty(gemms, dtype=torch.float32)
 
 
-def check_codes(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> None:
+def check_codes(codes: Tensor, scales: Tensor, dtype: torch.dtype, master: Tensor | None = None) -> None:
     """For what a file holds."""
+    if master is not None and (master.shape, master.dtype) != (codes.shape, dtype):
+        raise ValueError(
+            f"a master of {master.dtype} {list(master.shape)} is not of an FP8 weight of {dtype} {list(codes.shape)}"
+        )
     if codes.dtype == torch.uint8 and codes.ndim == 2 and codes.is_contiguous() and dtype in DTYPES:
         if scales.dtype == torch.uint8 and scales.shape == _blocks(codes):
             return

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedops
 from fusedops import fp8, nn
-from tests.hf.models import assert_same, calls, fp8_model, tokens
+from tests.hf.models import calls, fp8_model, tokens
 from tests.support.accuracy import assert_same_results
 from tests.support.graphs import no_synchronisation
 
@@ -66,7 +66,11 @@ def assert_follows_one_process(model, device, context=shared, wrap=lambda model:
         x, dy = batch(index, device)
         ours = step(wrap(model), x[rank], dy[rank], context)
         expected = step(alone, x, dy, partial(fp8.fp8_autocast, fp8_recipe=RECIPE))
-        assert_same(ours, {name: each[rank] for name, each in expected.items()})
+        for (
+            name,
+            each,
+        ) in expected.items():  # At first a rank's scales come from its own values, and so round otherwise.
+            assert (ours[name] - each[rank]).norm() <= (1e-4 if index else 0.15) * each[rank].norm(), name
         assert_same_results(model.state_dict(), alone.state_dict())
 
 
@@ -74,6 +78,13 @@ def test_a_step_takes_one_collective_each_way(device):
     with counted() as collectives:
         assert_follows_one_process(Heads(device), device)
     assert collectives.call_count == 4 * 2
+
+
+def test_a_cold_scale_comes_from_the_ranks_own_values(device):
+    model, rank = Heads(device), dist.get_rank()
+    alone, (x, dy) = copy.deepcopy(model), (each[rank] * 1e-7 for each in batch(0, device))
+    current = partial(fp8.fp8_autocast, fp8_recipe=fp8.Float8CurrentScaling())
+    assert_same_results(step(model, x, dy, shared), step(alone, x, dy, current))
 
 
 def test_a_layer_that_is_called_twice(device):

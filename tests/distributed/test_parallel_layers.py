@@ -93,6 +93,9 @@ def test_main_grad_and_fp8_over_microbatches(kind, mode, recipe, device):
     """With its amaxes reduced, each rank quantises its part to the bytes that one process would."""
     whole, part = pair(kind, mode, torch.float32, device, fuse_wgrad_accumulation=True)
     context = partial(fp8.fp8_autocast, recipe is not None, RECIPES.get(recipe))
+    x, dy = layers.sample(whole)
+    step(part, x, dy, context=context)  # A cold scale would be each rank's own.
+    layers.step(whole, x, dy, context=context)
     for index, first in enumerate((True, False, True, None)):
         x, dy = (each * (1 + index) for each in layers.sample(whole))
         options = {"context": context, "is_first_microbatch": first}
@@ -108,12 +111,13 @@ def test_main_grad_and_fp8_over_microbatches(kind, mode, recipe, device):
 def test_a_compiled_layer_shares_its_scales():
     whole, part = pair("linear", "row", torch.float32, "cpu")
     compiled, (x, dy) = torch.compile(part, backend="aot_eager", fullgraph=True), layers.sample(whole)
-    for _ in range(2):
+    for index in range(2):
         ours, expected = (
             step(compiled, x, dy, context=fp8.fp8_autocast),
             layers.step(whole, x, dy, context=fp8.fp8_autocast),
         )
-        assert_same(ours, shares(expected, "row"))
+        if index:  # A cold scale is each rank's own.
+            assert_same(ours, shares(expected, "row"))
         assert_same_results(part.scaling.state_dict(), whole.scaling.state_dict())
 
 

@@ -17,6 +17,9 @@ def test_each_recipe_knows_its_kind():
     assert kinds == torch.eye(3).bool().tolist()
     assert [each.fp8_format for each in recipes] == [Format.HYBRID, Format.HYBRID, Format.E4M3]
     assert fp8.is_fp8_available() == fp8.is_mxfp8_available() == (True, "")
+    for is_available in (fp8.is_fp8_available, fp8.is_mxfp8_available):
+        assert is_available(return_reason=True) == (True, "")
+        assert is_available(return_reason=False) is True
 
 
 @pytest.mark.parametrize(

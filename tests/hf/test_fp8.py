@@ -76,6 +76,25 @@ def test_results_stay_near_stock(recipe, model_type, device):
     assert_near(step(model, device), step(stock, device))
 
 
+@each_model
+def test_the_first_delayed_step_is_as_good_as_current_scalings(model_type, device):
+    """A scale of 1 would clip the outliers that trained models have, and flush a large batch's gradients to zero."""
+    options = {} if model_type == "llama" else {"num_experts_per_tok": 4}
+    stock = fp8_model(model_type, device, initializer_range=0.02, **options)
+    with torch.no_grad():
+        for layer in stock.model.layers:
+            layer.input_layernorm.weight[0] *= 1000
+            for projection in (layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj):
+                projection.weight[:, 0] /= 1000
+    results = []
+    for recipe in (DELAYED, CURRENT):
+        report = fusedops.patch(model := copy.deepcopy(stock), fp8=recipe)
+        results.append(step(model, device, num_items_in_batch=2**19))
+        assert report.calls["fp8"].fused == report.counts["fp8"] > 0
+    assert_same_results(*results)
+    assert_near(results[0], step(stock, device, num_items_in_batch=2**19))
+
+
 @each_recipe
 def test_a_projection_matches_the_reference(recipe, device):
     model = tiny("qwen2", device, torch.bfloat16)

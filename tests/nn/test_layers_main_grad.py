@@ -5,9 +5,11 @@ from functools import partial
 import pytest
 import torch
 
-from fusedops import nn
+from fusedops import fp8, nn
 from tests.support.accuracy import assert_same_bits, assert_same_results
+from tests.support.fp8_reference import RECIPES
 from tests.support.layers import (
+    SPLITS,
     assert_main_grads,
     build,
     each_kind,
@@ -35,6 +37,71 @@ def test_adds_but_overwrites_on_the_first_microbatch(kernel_device, kind, dtype,
     for first in (True, False):
         assert_same_results(step(layer, x, dy, is_first_microbatch=first), results)
     assert_main_grads(layer, x, dy, 0, 2)
+
+
+each_recipe = pytest.mark.parametrize("recipe", [None, *RECIPES])
+
+
+def step_of_ones(layer, recipe, run=None):
+    """Returns each weight's gradient, which is its GEMMs' numbers of rows."""
+    x, dy = (torch.ones_like(each) for each in sample(layer))
+    step(run or layer, x, dy, context=partial(fp8.fp8_autocast, recipe is not None, RECIPES.get(recipe)))
+    rows = torch.tensor([sum(SPLITS)] if isinstance(layer, nn.Linear) else SPLITS, device=x.device).float()
+    return rows.repeat_interleave(layer.out_features)[:, None].chunk(len(named(layer, "weight")))
+
+
+def assert_holds(main_grad, expected):
+    torch.testing.assert_close(main_grad, expected.to(main_grad.dtype).expand_as(main_grad))
+
+
+@each_kind
+@each_recipe
+@each_dtype
+@pytest.mark.parametrize("overwriting", [(), (0,), range(6)], ids=["none", "first", "all"])
+def test_overwrite_main_grad_and_16_bit_buffers(device, kind, recipe, dtype, overwriting):
+    layer = fused(kind, 128, 128, device=device)
+    weights = list(named(layer, "weight").values())
+    for index, weight in enumerate(weights):
+        weight.main_grad = torch.full_like(weight, 100, dtype=dtype)
+        weight.overwrite_main_grad = index in overwriting
+    for weight, gradient in zip(weights, step_of_ones(layer, recipe), strict=True):
+        assert_holds(weight.main_grad, gradient + (0 if weight.overwrite_main_grad else 100))
+        assert weight.grad is None
+
+
+@each_kind
+@each_recipe
+def test_get_main_grad_is_asked_in_each_backward(device, kind, recipe):
+    layer, buffers = fused(kind, device=device), []
+
+    def allocate(weight):
+        assert not torch.is_grad_enabled()
+        buffers.append(torch.full_like(weight, 100, dtype=torch.float32))
+        return buffers[-1]
+
+    weights = list(named(layer, "weight").values())
+    for weight in weights:
+        del weight.main_grad
+        weight.__fsdp_param__, weight.grad_added_to_main_grad = True, False
+        weight.get_main_grad = partial(allocate, weight)
+    for _ in range(2):
+        buffers.clear()
+        for weight, gradient, buffer in zip(weights, step_of_ones(layer, recipe), buffers, strict=True):
+            assert weight.main_grad is buffer and weight.grad_added_to_main_grad
+            assert_holds(buffer, gradient + 100)
+
+
+@pytest.mark.parametrize("recipe", [None, "delayed"])
+@pytest.mark.parametrize("lazy", [False, True])
+def test_the_conventions_hold_when_compiled(recipe, lazy):
+    torch.compiler.reset()
+    layer = fused("linear")
+    buffer = layer.weight.main_grad = torch.full_like(layer.weight, 100)
+    layer.weight.overwrite_main_grad = True
+    if lazy:
+        layer.weight.main_grad, layer.weight.get_main_grad = None, lambda: buffer
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=not lazy)
+    assert_holds(buffer, *step_of_ones(layer, recipe, compiled))
 
 
 @pytest.mark.parametrize("gap", [0, 1, 64])
@@ -103,7 +170,7 @@ def test_saved_tensor_hooks_do_not_lose_it(device, kind):
     ("spoil", "message"),
     [
         (lambda main_grad: None, "has no main_grad"),
-        (torch.Tensor.bfloat16, "main_grad has dtype torch.bfloat16"),
+        (torch.Tensor.double, "main_grad has dtype torch.float64"),
         (lambda main_grad: main_grad[1:], r"main_grad is \[\d+, 64\]"),
         (lambda main_grad: main_grad.to("meta"), "on meta but must be"),
     ],

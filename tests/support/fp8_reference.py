@@ -91,7 +91,7 @@ def matrices_of(weights, gemms):
         if isinstance(weight, Fp8Tensor) and not weight.blockwise:
             matrices += map(Coded, weight.codes.view(E4M3).view(shape), weight.inverse_scales.tolist())
         else:
-            matrices += (weight.dequantize() if isinstance(weight, Fp8Tensor) else weight).detach().reshape(shape)
+            matrices += (weight.rounded() if isinstance(weight, Fp8Tensor) else weight).detach().reshape(shape)
     return matrices
 
 
