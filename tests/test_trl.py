@@ -209,3 +209,16 @@ def test_the_patch_is_local_and_reversible(device):
     report = fusedops.patch(model)
     assert_same(by_token(model), by_token(stock))
     assert losses(report) == (1, 0, 0)
+
+
+@pytest.mark.parametrize("replaced", ["the kernel", "its forward"])
+def test_trls_code_replaced_after_patching(replaced, device, monkeypatch):
+    stock, model, report = with_trls_head(small(device=device), outputs=SFT_FIELDS)
+    ids, kernel = tokens(device), trl_utils._ChunkedLogProbFunction
+    before, forward = model(ids, labels=ids, fused_lm_head=True).loss, kernel.forward
+    if replaced == "the kernel":
+        monkeypatch.setattr(trl_utils, "_ChunkedLogProbFunction", kernel := type("Other", (kernel,), {}))
+    monkeypatch.setattr(kernel, "forward", staticmethod(lambda ctx, hidden, *rest: forward(ctx, 2 * hidden, *rest)))
+    ours, expected = (each(ids, labels=ids, fused_lm_head=True).loss for each in (model, stock))
+    assert ours == expected != before
+    assert losses(report) == (1, 1, 0)

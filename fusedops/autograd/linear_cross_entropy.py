@@ -25,8 +25,8 @@ def mark_outputs(ctx: Any, outputs: Sequence[Tensor | None], differentiable: Seq
 class LinearCrossEntropyFunction(Function):
     """(loss, entropy, predicted, anchor) for a mean or a sum, in three products.
 
-    One chunk is kept for backward. Of several, only the gradients are, which forward forms. The inputs are then not
-    saved, and the empty `anchor` stands for them in the graph, so that a second derivative still raises.
+    One chunk is kept for backward. Of several, only the gradients are, which forward forms. An input that backward
+    can do without is not saved: the empty `anchor` stands for it in the graph, so that a second derivative raises.
     """
 
     @staticmethod
@@ -48,16 +48,16 @@ class LinearCrossEntropyFunction(Function):
         results = chunked.empty_results(backend, head, return_entropy, return_predicted)
         ctx.needed, ctx.dtype = needed, hidden.dtype
         ctx.kept = not any(needed) or chunked.can_keep(hidden, chunk)
-        anchor = None
+        anchor = backend.empty(hidden, (0,))
         saved: tuple[Tensor | None, ...]
         if ctx.kept:
-            saved = (hidden, weight, bias, *chunked.run(backend, head, options, chunk, results, keep=any(needed)))
+            kept = chunked.run(backend, head, options, chunk, results, keep=any(needed))
+            saved = (hidden if any(needed[1:]) else None, weight, *kept)
         else:
             ctx.gain = chunked.early_gain(hidden, options)
-            anchor = backend.empty(hidden, (0,))
-            saved = (anchor, *chunked.early_gradients(backend, head, options, chunk, results, ctx.gain, needed))
+            saved = chunked.early_gradients(backend, head, options, chunk, results, ctx.gain, needed)
         loss, divisor = reduce(backend, results.losses, labels, options, reduction)
-        ctx.save_for_backward(divisor, *saved)
+        ctx.save_for_backward(divisor, anchor, *saved)
         outputs = loss, results.entropy, results.predicted, anchor
         mark_outputs(ctx, outputs, (True, False, False, True))
         return outputs
@@ -68,14 +68,16 @@ class LinearCrossEntropyFunction(Function):
             return first_order(ctx, (), ())
         backend = backend_of(dloss)
         if ctx.kept:
-            divisor, hidden, weight, bias, *state = ctx.saved_tensors
+            divisor, anchor, hidden, weight, *state = ctx.saved_tensors
             kept, incoming = Kept(*state), (dloss, divisor)
-            dweight, dbias = chunked.kept_parameter_gradients(backend, hidden, weight, kept, incoming, ctx.needed)
+            dweight = dbias = None
+            if hidden is not None:
+                dweight, dbias = chunked.kept_parameter_gradients(backend, hidden, weight, kept, incoming, ctx.needed)
             if not backend.traced and not torch.is_grad_enabled():
                 ctx.maybe_clear_saved_tensors()  # unless the graph is retained
                 hidden = None
             dhidden = chunked.kept_hidden_gradient(backend, weight, kept, incoming) if ctx.needed[0] else None
-            return first_order(ctx, (dhidden, dweight, dbias), (dloss, hidden, weight, bias))
+            return first_order(ctx, (dhidden, dweight, dbias), (dloss, anchor))
         divisor, anchor, *early = ctx.saved_tensors
         gradients = chunked.finished_gradients(backend, early, ctx.dtype, ctx.gain, dloss, divisor)
         return first_order(ctx, gradients, (dloss, anchor))
@@ -112,6 +114,8 @@ class TokenLossesFunction(Function):
 
     @staticmethod
     def backward(ctx: Any, dlosses: Tensor | None, dentropy: Tensor | None, _: Tensor | None) -> Any:
+        if dlosses is None and dentropy is None:
+            return first_order(ctx, (), ())
         head = Head(*ctx.saved_tensors)
         gain, dentropy = (-1.0, dentropy) if ctx.as_log_probs else (1.0, None)
         gradients = chunked.recomputed_gradients(

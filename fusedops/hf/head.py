@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+from fusedops.autograd.backend import is_capturing
 from fusedops.nn.plain import has_hooks
 
 from .base import Patch, forward_slot, patch_of
@@ -20,8 +21,9 @@ from .report import Tally
 class Scope:
     """A running call, with what its logits must not keep alive."""
 
-    def __init__(self, model: nn.Module, head: nn.Module | None, call: Call) -> None:
+    def __init__(self, model: nn.Module, head: nn.Module | None, call: Call, undisturbed: bool = False) -> None:
         self.model, self.head, self.call = model, head, call
+        self.undisturbed = undisturbed  # Nothing can write to the head's inputs, or free them, before the loss has run.
 
     def has_head(self, module: nn.Module) -> bool:
         return self.head is module
@@ -50,12 +52,17 @@ class HeadPatch(Patch):
         if scope is None or not scope.has_head(module):
             return type(module).forward(module, *args, **kwargs)
         reason = "the head's call has further arguments" if len(args) != 1 or kwargs else self._must_be_called(module)
-        if reason is None:
+        if (reason := reason or scope.call.refusal()) is None:
             weight, bias = module.weight, module.bias
             inputs = (args[0], weight) if bias is None else (args[0], weight, bias)
             reason = unsupported(*inputs) or unsupported_mix(*inputs) or _misfit(*inputs)
+            if reason is None and is_capturing(weight):
+                reason = "each replay of the CUDA graph must write the logits"
             if reason is None:
-                return defer(HeadSource(scope.call, module, inputs))
+                logits = defer(*HeadSource.of(scope.call, *inputs))
+                if not scope.undisturbed:
+                    scope.call.own_operands()
+                return logits
         scope.call.count_built(reason)
         return type(module).forward(module, *args, **kwargs)
 
@@ -63,6 +70,8 @@ class HeadPatch(Patch):
         attributes = vars(module)
         if type(module).forward is not self.examined or attributes.get(forward_slot(module)) != self.forward:
             return "something else has replaced the head's forward"
+        if nn.functional.linear is not torch._C._nn.linear:
+            return "`F.linear` has been replaced"
         if has_hooks(module) and not _has_only_fsdp_hooks(module):
             return "the head has hooks"
         if "parametrizations" in module._modules:
@@ -85,6 +94,14 @@ def _active_copy(wrapper: Any) -> nn.Module:
         return wrapper
     copies, names = wrapper.modules_to_save, () if wrapper.disable_adapters else wrapper.active_adapters
     return copies[names[0]] if names and names[0] in copies else wrapper.original_module
+
+
+def is_called_directly(head: nn.Module | None, model: nn.Module) -> bool:
+    """Whether the head returns straight to the model's forward, with no hook between, such as FSDP's that frees it."""
+    if head is None or has_hooks(head):
+        return False
+    children = model._modules
+    return head in children.values() or "modules_to_save" in getattr(children.get("lm_head"), "_modules", ())
 
 
 def take_head(head: nn.Module | None, tally: Tally) -> str | None:

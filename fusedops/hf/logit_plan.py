@@ -1,22 +1,23 @@
 """What has been done to lazy logits, kept both as steps to replay and as arguments for the loss kernels.
 
-Steps are ATen operations below autograd, so a plan refers to no graph but its source's, and its value has none.
+Steps are ATen operations below autograd, so neither a plan nor its value refers to a graph.
 """
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .guards import DTYPES
-from .logit_sources import Rows, Source
+from .logit_sources import Rows, Source, inside_function
 
 aten = torch.ops.aten
 
 _SCALINGS = {aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Tensor: -1, aten.div.Scalar: -1}
-_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.alias.default)
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _SELECTIONS = (aten.slice.Tensor, aten.select.int)
 
 
@@ -33,14 +34,13 @@ class Plan:
         self.source, self.device, self.formula = source, device, formula
         self.layout = layout  # on the meta device
         self.parent: Plan | None = None
-        self.step: Callable[[Tensor], Tensor] | None = None
+        self.steps: tuple[Callable[[Tensor], Tensor], ...] = ()  # all of them, from the source's logits
         self.base: Plan | None = None  # for a view, the plan that owns the memory
         self.cache: Tensor | None = None
 
     @classmethod
     def of(cls, source: Source) -> "Plan":
-        first = source.inputs[0]
-        return cls(source, _dense((*first.shape[:-1], source.classes), source.dtype), first.device, Formula())
+        return cls(source, _dense(source.shape, source.dtype), source.device, Formula())
 
     @property
     def built(self) -> bool:
@@ -49,21 +49,14 @@ class Plan:
 
     def value(self, reason: str) -> Tensor:
         if self.cache is None:
-            # The modes of whoever reads first must leave no trace in what later readers get.
-            device_type = self.source.inputs[0].device.type
-            with torch.inference_mode(False), torch.no_grad(), torch.autocast(device_type, enabled=False):
-                if self.base is None:
-                    self.cache = self._replay(reason)
-                else:
-                    assert self.parent is not None and self.step is not None
-                    self.cache = self.step(self.parent.value(reason))
+            self.source.pin()
+            if self.base is None:  # Not from a parent's cache, which may have been written to since.
+                self.cache = replay(self.source, self.steps, reason)
+            else:
+                assert self.parent is not None
+                with _neutral_modes():
+                    self.cache = self.steps[-1](self.parent.value(reason))
         return self.cache
-
-    def _replay(self, reason: str) -> Tensor:
-        # Not from a parent's cache, which may have been written to since this step was taken.
-        if self.parent is None or self.step is None:
-            return self.source.compute(reason)
-        return self.step(self.parent._replay(reason))
 
     def then(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Plan | None":
         """The plan of `op(logits, *args, **kwargs)`, or None if that has to be computed now."""
@@ -76,9 +69,9 @@ class Plan:
             if not self._is_cast(dtype, device, kwargs):
                 return None
         elif op is aten.clone.default:
-            if not (running or _inside_function()) or not _keeps_order(kwargs):
+            if not (running or inside_function()) or not _keeps_order(kwargs):
                 return None
-        elif op in _RESHAPES:
+        elif op in _RESHAPES or (running and op is aten.alias.default):
             view = op(layout, *args)
             if view.shape[-1:] != shape[-1:] or not (running or view.shape == shape):
                 return None
@@ -109,7 +102,7 @@ class Plan:
         else:
             return None
         plan = Plan(self.source, _dense(shape, dtype) if view is None else view, device, formula)
-        plan.parent, plan.step = self, lambda x: op(x, *args, **kwargs)
+        plan.parent, plan.steps = self, (*self.steps, lambda x: op(x, *args, **kwargs))
         plan.base = None if view is None else self.base or self
         return plan
 
@@ -121,7 +114,6 @@ class Plan:
 
     def loss(self, labels: Tensor, **options: Any) -> Tensor:
         scale, cap, steps = self.formula
-        source = self.source
 
         def rows(x: Tensor) -> Tensor:
             for step in steps:
@@ -130,13 +122,23 @@ class Plan:
 
         if cap is not None:
             scale *= cap
-        labels = labels.to(source.inputs[0].device)
-        loss = source.loss(rows, self.layout.shape[-1], labels, softcap=cap, logit_scale=scale, **options)
-        if loss.requires_grad:
-            for hook in source.hooks:
-                loss.register_hook(hook)
-        source.call.fused = True
-        return loss
+        labels = labels.to(self.source.device)
+        return self.source.loss(rows, self.layout.shape[-1], labels, softcap=cap, logit_scale=scale, **options)
+
+
+@contextlib.contextmanager
+def _neutral_modes() -> Iterator[None]:
+    """The modes of whoever reads first must leave no trace in what later readers get."""
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def replay(source: Source, steps: Sequence[Callable[[Tensor], Tensor]], reason: str) -> Tensor:
+    with _neutral_modes():
+        logits = source.compute(reason)
+        for step in steps:
+            logits = step(logits)
+        return logits
 
 
 def _dense(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -159,8 +161,3 @@ def _is_first_columns(view: Tensor, whole: Tensor) -> bool:
 def _indexed_dimensions(indices: list[Tensor | None]) -> int:
     masks = (torch.bool, torch.uint8)
     return sum(index.ndim if index is not None and index.dtype in masks else 1 for index in indices)
-
-
-def _inside_function() -> bool:
-    """In the forward of an autograd Function, such as the one in which DDP clones a model's outputs."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -18,7 +18,7 @@ from . import probe
 from .base import Patch, Survey, class_forward, forward_slot, patch_of
 from .bound_forward import BoundForward
 from .guards import unsupported
-from .head import Scope, head_of, state, take_head
+from .head import Scope, head_of, is_called_directly, state, take_head
 from .lazy_logits import LazyLogits, defer
 from .logit_sources import Call, RealSource
 from .probe import UnrecognisedError
@@ -37,11 +37,8 @@ class LossPatch(Patch):
         super().__init__(module, survey.tally)
         self.position = position  # of `labels` among the forward's arguments
         self.inner: Callable[..., Any] | None = None  # a forward that the instance had already
-        self.loss_type = getattr(module, "loss_type", None)
-        self.function: Callable[..., Any] = module.loss_function
-        self.function_was_set = _SLOT in vars(module)
-        if isinstance(earlier := getattr(self.function, "__self__", None), LossPatch):
-            self.function, self.function_was_set = earlier.function, earlier.function_was_set
+        self.function: Callable[..., Any] = module.loss_function  # that of the latest call
+        self.examined_function = self.function
         survey.once(self.function, lambda: _require_causal_loss(self.function))
         # A vision-language model may share its head with a whole language model inside it.
         self.counted = survey.once(head, lambda: self) is self
@@ -80,31 +77,51 @@ class LossPatch(Patch):
     @torch.compiler.disable(recursive=False)
     def _scoped(self, module: nn.Module, labelled: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outer = state.scope
-        state.scope = scope = self._enter(module, labelled, outer)
+        scope = self._enter(module, labelled, outer)
         call = None if scope is None or scope is outer else scope.call
+        displaced = self.loss_function if scope is None else self._take_slot(module)
+        state.scope = scope
         try:
             output = self._stock(module, args, kwargs)
         finally:
             state.scope = outer
-            if call is not None:
-                call.running = False
+            self._leave(module, call, displaced)
         if call is not None:
             call.count()
         return output
 
     @torch.compiler.disable
-    def _enter(self, module: nn.Module, labelled: bool, outer: Scope | None) -> Scope | None:
+    def _enter(self, module: Any, labelled: bool, outer: Scope | None) -> Scope | None:
         head = head_of(module)
+        if (function := module.loss_function) != self.loss_function:  # It is ours during another call.
+            self.function = function
         if outer is not None and outer.head is head and outer.model is not module:
             return outer
         if not labelled:
             return None
-        if getattr(module, "loss_type", None) != self.loss_type:  # It names another function now.
-            self._restore_function(module)
         call = Call(self.tally)
         if reason := take_head(head, self.tally):
             call.count_built(reason)
-        return Scope(module, head, call)
+        known = _is_transformers(self.inner or type(module).forward) and _is_transformers(self.function)
+        return Scope(module, head, call, known and is_called_directly(head, module))
+
+    @torch.compiler.disable
+    def _take_slot(self, module: nn.Module) -> Any:
+        """Only for a call: between calls, whoever reads or replaces the loss function meets the model's own."""
+        displaced = vars(module).get(_SLOT)
+        vars(module)[_SLOT] = self.loss_function
+        return displaced
+
+    @torch.compiler.disable
+    def _leave(self, module: nn.Module, call: Call | None, displaced: Any) -> None:
+        if displaced != self.loss_function and vars(module).get(_SLOT) == self.loss_function:
+            if displaced is None:
+                del vars(module)[_SLOT]
+            else:
+                vars(module)[_SLOT] = displaced
+        if call is not None:
+            call.running = False
+            call.own_operands()
 
     def loss_function(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own. Real logits are made lazy for it, so that it copies nothing."""
@@ -117,6 +134,9 @@ class LossPatch(Patch):
         assert state.scope is not None
         call = state.scope.call
         logits = args[0] if args else kwargs.get("logits")
+        if reason := call.refusal():
+            call.obstacle = call.obstacle or reason
+            return self.function(*args, **kwargs)
         if isinstance(logits, LazyLogits):
             if not logits.plan.built:
                 return self.function(*args, **kwargs)
@@ -124,7 +144,9 @@ class LossPatch(Patch):
         if isinstance(logits, Tensor) and logits.ndim > 0 and unsupported(logits) is None:
             if call.obstacle is None:
                 call.count_built("the model did not call its head")
-            lazy = defer(RealSource(call, logits))
+            if not (_is_transformers(self.function) or self.function is self.examined_function):
+                return self.function(*args, **kwargs)  # It may write to the logits, which the model's caller must see.
+            lazy = defer(*RealSource.of(call, logits))
             args, kwargs = ((lazy, *args[1:]), kwargs) if args else (args, {**kwargs, "logits": lazy})
         return self.function(*args, **kwargs)
 
@@ -143,7 +165,7 @@ class LossPatch(Patch):
         attributes.setdefault("add_model_tags", self.add_model_tags)
         if attributes.get(slot) != class_forward(module):
             self.inner = attributes.get(slot)
-        attributes.update({slot: self.forward, _SLOT: self.loss_function})
+        attributes[slot] = self.forward
         take_head(head_of(module), self.tally)
 
     def remove(self) -> None:
@@ -153,14 +175,7 @@ class LossPatch(Patch):
                 vars(module)[slot] = self.inner
         if vars(module).get("add_model_tags") == self.add_model_tags:
             del vars(module)["add_model_tags"]
-        self._restore_function(module)
         super().remove()
-
-    def _restore_function(self, module: nn.Module) -> None:
-        if vars(module).get(_SLOT) == self.loss_function:
-            del vars(module)[_SLOT]
-            if self.function_was_set:
-                vars(module)[_SLOT] = self.function
 
     def replicate(self) -> nn.Module:
         replica = super().replicate()
@@ -172,6 +187,10 @@ class LossPatch(Patch):
         return replica
 
 
+def _is_transformers(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("transformers.")
+
+
 def _require_causal_loss(function: Callable[..., Any]) -> None:
     """It must be the mean cross-entropy against the next token, and must get there without reading lazy logits."""
     logits = 3 * probe.noise((2, 4, 7), 0)
@@ -179,7 +198,7 @@ def _require_causal_loss(function: Callable[..., Any]) -> None:
     shifted = torch.tensor([[4, -100, 2, -100], [6, 3, 5, -100]])
     call = Call(LossTally("loss", strict=False))
     with torch.random.fork_rng(devices=()):
-        found = probe.with_gradients(lambda x: function(defer(RealSource(call, x)), labels, vocab_size=7), logits)
+        found = probe.with_gradients(lambda x: function(defer(*RealSource.of(call, x)), labels, vocab_size=7), logits)
     expected = probe.with_gradients(lambda x: fusedops.cross_entropy(x, shifted), logits)
     if not (call.fused and probe.close(expected, found)):
         raise UnrecognisedError("its loss_function is not the cross-entropy of a causal language model")

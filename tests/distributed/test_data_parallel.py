@@ -1,4 +1,4 @@
-"""Patched models under DDP and FSDP2, against the stock model on all the ranks' batches in one process."""
+"""Patched models under DDP and FSDP, against the stock model on all the ranks' batches in one process."""
 
 import contextlib
 import copy
@@ -8,12 +8,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedops
 from tests.hf.models import (
     LAYERS,
+    LOSS_ONLY,
     assert_all_fused,
     assert_as_accurate,
     assert_same,
@@ -217,6 +219,57 @@ def test_fsdp2_evaluation_and_late_logits(head, device):
     assert_same(dict(ours), dict(expected))
     assert_trains_alike(model, stock, device)
     assert losses(report) == (5, 0, 1)
+
+
+def late_logits(model, device):
+    """Of a training call, a call with a hook and an evaluation, which one rank reads after the optimizer's step."""
+    ids = batches(device, 0)[0, dist.get_rank()]
+    optimizer, outputs = torch.optim.SGD(model.parameters(), lr=0.5), []
+    for hooked in (False, True):
+        outputs.append(output := model(ids, labels=ids, use_cache=False))
+        if hooked:
+            output.logits.register_hook(lambda gradient: 0.1 * gradient)
+        output.loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        outputs.append(model.eval()(ids, labels=ids, use_cache=False))
+        for parameter in model.parameters():
+            parameter.zero_()
+    return {step: (each.loss if dist.get_rank() else each.logits).detach() for step, each in enumerate(outputs)}
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize(
+    ("version", "name", "head"),
+    [
+        *[(1, "llama", "root"), (1, "tied", "original parameters"), (1, "capped", "own")],
+        *[(2, "tied", "root"), (2, "capped", "own"), (2, "llama", "with the norm")],
+    ],
+)
+def test_fsdp_logits_read_late_and_hooked(version, name, head, mixed, device):
+    def sharded(model, dtype):
+        if version == 2:
+            shard(model, device, head, mp_policy=MixedPrecisionPolicy(dtype))
+            return model
+        units = [type(model.model.layers[0]), *[torch.nn.Linear] * (head == "own")]
+        return FullyShardedDataParallel(
+            model,
+            auto_wrap_policy=ModuleWrapPolicy(units),
+            mixed_precision=MixedPrecision(dtype),
+            device_id=model.device,
+            use_orig_params=head == "original parameters",
+        )
+
+    exact = MODELS[name](device)
+    stock, model = copy.deepcopy(exact), copy.deepcopy(exact)
+    report = fusedops.patch(model, **LOSS_ONLY, strict=True)
+    ours, expected = (late_logits(sharded(each, torch.bfloat16 if mixed else None), device) for each in (model, stock))
+    if mixed:
+        assert_as_accurate(ours, expected, late_logits(sharded(exact, None), device), torch.bfloat16)
+    else:
+        assert_same(ours, expected)
+    assert losses(report)[:2] == (3, 0)
 
 
 @pytest.mark.parametrize("head", ["own", "with the norm"])

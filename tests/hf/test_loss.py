@@ -1,6 +1,8 @@
 """The fused head and loss give the stock model's result, and the report shows that they ran."""
 
+import contextlib
 import copy
+import functools
 import gc
 import threading
 import weakref
@@ -10,6 +12,8 @@ import torch
 import transformers
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
+from transformers.loss import loss_utils
 
 import fusedops
 from fusedops import fp8
@@ -22,6 +26,7 @@ from .models import (
     assert_as_accurate,
     assert_same,
     assert_same_in_each_precision,
+    gradients,
     losses,
     small,
     tiny,
@@ -185,10 +190,115 @@ def test_custom_loss_function(patch_first, device):
     assert model.loss_function is unshifted
 
 
-def test_loss_type_changed_after_patching(device):
-    stock, model, _ = twins(small(device=device), **LOSS_ONLY)
-    stock.loss_type = model.loss_type = "ForMaskedLM"
+def doubled(function):
+    return lambda *args, **kwargs: 2 * function(*args, **kwargs)
+
+
+def wrap(patcher, owner, name):
+    patcher.setattr(owner, name, doubled(getattr(owner, name)))
+
+
+REPLACEMENTS = {
+    "loss_type": lambda patcher, model: setattr(model, "loss_type", "ForMaskedLM"),
+    "registry": lambda patcher, model: patcher.setitem(
+        loss_utils.LOSS_MAPPING, "ForCausalLM", doubled(model.loss_function)
+    ),
+    "loss_function": lambda patcher, model: setattr(model, "loss_function", doubled(model.loss_function)),
+    "fixed_cross_entropy": lambda patcher, model: wrap(patcher, loss_utils, "fixed_cross_entropy"),
+    "F.cross_entropy": lambda patcher, model: wrap(patcher, nn.functional, "cross_entropy"),
+    "F.linear": lambda patcher, model: wrap(patcher, nn.functional, "linear"),
+}
+
+
+@pytest.mark.parametrize("name", REPLACEMENTS)
+def test_code_replaced_after_patching(name, device):
+    stock, model, report = twins(small(device=device), **LOSS_ONLY)
+    before, results = train_step(model, device), []
+    for each in (model, stock):
+        with pytest.MonkeyPatch.context() as patcher:
+            REPLACEMENTS[name](patcher, each)
+            results.append(train_step(each, device))
+    assert_same(*results)
+    assert results[0]["loss"] != before["loss"]
+    assert report.calls["loss"].fused == 1 + (name != "F.cross_entropy")
+
+
+class Scripted(transformers.LlamaForCausalLM):
+    """A model with its own way from the hidden states to the loss."""
+
+    def forward(self, input_ids, labels=None, use_cache=False):
+        return self.way(self, self.model.embed_tokens(input_ids) * 2, labels)
+
+
+def scripted(way, device):
+    model = Scripted(small().config).to(device)
+    model.way = way
+    return twins(model, **LOSS_ONLY, strict=True)
+
+
+@pytest.mark.parametrize("moment", ["before the loss", "after the loss", "before an exception"])
+def test_writes_within_the_forward(moment, device):
+    seen = []
+
+    def way(model, hidden, labels):
+        seen.append(logits := model.lm_head(hidden))
+        loss = flat(logits, labels) if moment == "after the loss" else None
+        hidden.data.mul_(3)
+        model.lm_head.weight.data.add_(1)
+        if moment == "before an exception":
+            raise KeyError
+        seen.append(flat(logits, labels) if loss is None else loss)
+
+    stock, model, report = scripted(way, device)
+    results = []
+    for each in (model, stock):
+        seen.clear()
+        with contextlib.suppress(KeyError):
+            each(tokens(device), labels=tokens(device))
+        results.append(dict(enumerate(seen)))
+    assert not report.logits_built
+    assert_same(*results)
+
+
+def head_and_loss(model, hidden, labels):
+    return flat(model.lm_head(hidden), labels)
+
+
+def head_and_loss_function(model, hidden, labels):
+    return model.loss_function(model.lm_head(hidden), labels, VOCAB)
+
+
+CHECKPOINTED = {
+    "both": lambda run, model, x, y: run(head_and_loss, model, x, y),
+    "both, by loss_function": lambda run, model, x, y: run(head_and_loss_function, model, x, y),
+    "head": lambda run, model, x, y: model.loss_function(run(lambda x: model.lm_head(x).tanh(), x), y, VOCAB),
+    "loss": lambda run, model, x, y: run(flat, model.lm_head(x), y),
+    "loss_function": lambda run, model, x, y: run(model.loss_function, model.lm_head(x), y, VOCAB),
+}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("part", CHECKPOINTED)
+def test_a_checkpoint_within_the_forward(part, reentrant, device):
+    run = functools.partial(checkpoint, use_reentrant=reentrant)
+    stock, model, report = scripted(lambda *args: (CHECKPOINTED[part](run, *args),), device)
     assert_same(train_step(model, device), train_step(stock, device))
+    assert losses(report)[:2] == ((1, 0) if part == "head" else (0, 1))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_round_the_model(reentrant, model_type, device):
+    stock, model, report = twins(small(model_type, device), **LOSS_ONLY, strict=True)
+    ids = tokens(device)
+    for each in (stock, model):
+
+        def loss(x, each=each):
+            return each(inputs_embeds=x, labels=ids, use_cache=False).loss
+
+        checkpoint(loss, each.model.embed_tokens(ids), use_reentrant=reentrant).backward()
+    assert_same(gradients(model), gradients(stock))
+    assert report.calls["loss"].fused
 
 
 class Doubled(nn.Linear):

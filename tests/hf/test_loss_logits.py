@@ -1,12 +1,16 @@
-"""`outputs.logits` of a call with labels: the right values for every reader, or an error that says why not."""
+"""`outputs.logits` of a call with labels: the right values for every reader, and the right gradient."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from torch.utils._pytree import tree_map
+from torch.utils.dlpack import to_dlpack
+from transformers.modeling_outputs import BaseModelOutputWithPast as Outputs
 
 import fusedops
 
@@ -35,7 +39,15 @@ def before_a_write(x):
     return kept.float()
 
 
+def given_other_data(x):
+    x.data = x[0] + 1
+    return x * 2
+
+
 READERS = {
+    "given other data": given_other_data,
+    "as_subclass": lambda x: x.as_subclass(torch.Tensor),
+    "constructor": lambda x: torch.Tensor(x),
     "numpy": lambda x: torch.from_numpy(x.cpu().numpy()),
     "asarray": lambda x: torch.from_numpy(np.asarray(x.cpu())),
     "tolist": lambda x: torch.tensor(x.tolist()),
@@ -125,49 +137,188 @@ def fused_step(model):
     torch.optim.AdamW(model.parameters(), fused=True).step()
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (fused_step, "an optimizer has updated"),
-        (lambda model: model.lm_head.weight.detach().add_(1), "weight has changed"),
-        (lambda model: model.lm_head.weight.data.add_(1), "weights have changed"),
-        (lambda model: model.half(), "weight has changed"),
-    ],
-)
-def test_a_read_after_the_weights_changed(change, message, models):
-    stock, model, _ = models
-    unread, read = call(model), call(model)
-    copies = [read.logits.detach(), call(model).logits.clone(), read.logits]
-    unread.loss.backward()
-    change(model)
-    with pytest.raises(RuntimeError, match=f"can no longer be computed: .*{message}"):
-        unread.logits.sum()
-    for each in copies:
-        assert_same({"logits": each}, {"logits": call(stock).logits})
+CHANGES = {
+    "a fused step": fused_step,
+    "in place": lambda model: model.lm_head.weight.detach().add_(1),
+    "one column, through data": lambda model: model.lm_head.weight.data[:, 5].add_(1),
+    "new data": lambda model: setattr(model.lm_head.weight, "data", model.lm_head.weight.data * 2),
+    "freed": lambda model: model.lm_head.weight.untyped_storage().resize_(0),
+    "cast": lambda model: model.half(),
+}
 
 
-def test_a_read_after_the_hidden_states_changed(models):
-    _, model, _ = models
-    seen = []
-    model.model.norm.register_forward_hook(lambda module, args, output: seen.append(output))
-    output = call(model)
-    seen[0].detach().zero_()
-    with pytest.raises(RuntimeError, match="the head's input has changed"):
-        output.logits.sum()
-
-
-def test_steps_that_leave_the_head_alone(models):
-    stock, model, _ = models
-    model.lm_head.requires_grad_(False)
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_read_after_the_weights_changed(change, models):
+    stock, model, report = models
     output = call(model)
     output.loss.backward()
-    fused_step(model)
+    CHANGES[change](model)
+    assert losses(report) == (1, 0, 0)
     assert_same({"logits": output.logits}, {"logits": call(stock).logits})
 
 
-def test_the_gradient_of_the_logits_is_not_silently_missing(models):
-    _, model, _ = models
-    with pytest.raises(RuntimeError, match="loss=False"):
-        call(model).logits.retain_grad()
-    with pytest.warns(UserWarning, match="loss=False"):
-        call(model).logits.register_hook(print)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_read_after_the_hidden_states_and_the_bias_changed(autocast, mode, device):
+    stock, model, report = twins(small("phi", device), **LOSS_ONLY)
+    ids = tokens(device)
+    with mode(), torch.autocast(device, torch.bfloat16, enabled=autocast):
+        ours, expected = (each(ids, labels=ids, output_hidden_states=True) for each in (model, stock))
+        ours.hidden_states[-1].mul_(3)
+        model.lm_head.bias.data.add_(1)
+    assert losses(report) == (1, 0, 0)
+    assert_same({"logits": ours.logits}, {"logits": expected.logits})
+
+
+def test_a_frozen_head_does_not_save_its_input(models):
+    stock, model, report = models
+    for each in (stock, model):
+        each.lm_head.requires_grad_(False)
+        output = each(tokens(each.device), labels=tokens(each.device), output_hidden_states=True)
+        output.hidden_states[-1].detach().zero_()
+        output.loss.backward()
+    assert_same(gradients(model), gradients(stock))
+    assert losses(report) == (1, 0, 0)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "granite"])
+@pytest.mark.parametrize("use", ["none", "read late", "hook"])
+def test_the_copy_goes_with_the_outputs(use, model_type, device):
+    _, model, _ = twins(small(model_type, device), **LOSS_ONLY)
+    gc.disable()
+    try:
+        output = call(model)
+        loss, weight = output.loss, weakref.ref(output.logits.operands.tensors[1])
+        assert weight().data_ptr() != model.lm_head.weight.data_ptr()
+        if use == "hook":
+            output.logits.register_hook(torch.neg)
+        if use != "none":
+            loss.backward()
+            output.logits.argmax()
+        del output
+        assert weight() is None and loss.grad_fn is not None
+    finally:
+        gc.enable()
+
+
+def z_loss(logits):
+    return 1e-2 * logits.logsumexp(-1).square().mean()
+
+
+def hooked(output):
+    output.logits.register_hook(lambda gradient: 0.1 * gradient)
+    loss = output.loss
+    output.logits = output["logits"] = None
+    loss.backward()
+
+
+def hooked_node(output):
+    output.logits.grad_fn.register_prehook(lambda gradients: (0.1 * gradients[0],))
+    output.loss.backward()
+
+
+def retained(output):
+    output.logits.retain_grad()
+    (3 * output.loss + z_loss(output.logits)).backward()
+    return output.logits.grad
+
+
+def as_backwards_input(output):
+    output.loss.backward(inputs=[output.logits])
+    return output.logits.grad
+
+
+def asked_then_trained(output):
+    (gradient,) = torch.autograd.grad(output.loss, output.logits, retain_graph=True)
+    output.loss.backward()
+    return gradient
+
+
+OBSERVERS = {
+    "hook": hooked,
+    "a node's hook": hooked_node,
+    "retain_grad": retained,
+    "backward's input": as_backwards_input,
+    "grad": lambda output: torch.autograd.grad(output.loss + z_loss(output.logits), output.logits)[0],
+    "grad, then backward": asked_then_trained,
+    "edge": lambda output: torch.autograd.grad(output.loss, torch.autograd.graph.get_gradient_edge(output.logits))[0],
+}
+
+
+@pytest.mark.parametrize("name", OBSERVERS)
+def test_the_gradient_at_the_logits(name, models):
+    stock, model, report = models
+    results = []
+    for each in (model, stock):
+        gradient = OBSERVERS[name](call(each))
+        results.append(gradients(each) | ({} if gradient is None else {"dlogits": gradient}))
+    assert results[1]
+    assert_same(*results)
+    assert losses(report)[:2] == (1, 0)
+
+
+def test_a_hook_and_a_late_read_on_the_fast_kernels(device):
+    exact = small("llama", device, hidden_size=256, vocab_size=2048)
+    stock, model, report = twins(copy.deepcopy(exact).bfloat16(), **LOSS_ONLY)
+    ids, results = tokens(device, (4, 64)), []
+    for each in (model, stock, exact):
+        hooked(each(ids, labels=ids))
+        output = each(ids, labels=ids)
+        fused_step(each)
+        results.append({"logits": output.logits.detach(), **gradients(each)})
+    assert_as_accurate(*results, torch.bfloat16)
+    assert losses(report) == (2, 0, 2)
+
+
+def test_zeros_come_back_through_logits_that_were_dropped(models):
+    """A module's backward hook puts its outputs through an autograd Function."""
+    stock, model, report = models
+    for each in (stock, model):
+        each.register_full_backward_pre_hook(lambda module, gradients: None)
+        each(tokens(each.device), labels=tokens(each.device), use_cache=False, return_dict=False)[0].backward()
+    assert_same(gradients(model), gradients(stock))
+    assert losses(report)[:2] == (1, 0)
+
+
+def without_torch_functions(read):
+    def reader(x):
+        with torch._C.DisableTorchFunction():
+            return read(x)
+
+    return reader
+
+
+POINTERS = {
+    "to_dlpack": to_dlpack,
+    "versioned": torch._C._to_dlpack_versioned,
+    "of a view": lambda x: to_dlpack(x.view_as(x)),
+    "data_ptr": without_torch_functions(torch.Tensor.data_ptr),
+    "the storage's": without_torch_functions(lambda x: x.untyped_storage().data_ptr()),
+}
+
+
+@pytest.mark.parametrize("name", POINTERS)
+def test_nothing_gets_a_null_pointer(name, models):
+    stock, model, _ = models
+    with torch.no_grad():
+        logits = call(model).logits
+    with pytest.raises(RuntimeError, match="lazy logits have no memory"):
+        POINTERS[name](logits)
+    assert_same({"logits": torch.from_dlpack(to_dlpack(logits.clone()))}, {"logits": call(stock).logits})
+
+
+@pytest.mark.cuda
+def test_each_replay_of_a_cuda_graph_has_its_own_logits():
+    stock, model, report = twins(small(device="cuda"), **LOSS_ONLY)
+    for each in (stock, model):  # Its attention mask would make the host wait.
+        each.model.forward = lambda input_ids, embed=each.model.embed_tokens, **_: Outputs(embed(input_ids))
+    ids, graph = tokens("cuda"), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        model(ids)
+        with torch.cuda.graph(graph):
+            output = model(ids, labels=ids)
+        for _ in range(2):
+            ids.copy_(ids.roll(1))
+            graph.replay()
+            assert_same(dict(output), dict(stock(ids, labels=ids)))
+    assert losses(report) == (1, 0, 1)

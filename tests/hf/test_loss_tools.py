@@ -190,8 +190,7 @@ def test_fsdp2(own_unit, one_rank, device):
         output = model(ids, labels=ids)
     assert_same({"loss": output.loss}, {"loss": outputs[0].loss})
     torch.optim.AdamW(model.parameters(), fused=True).step()
-    with pytest.raises(RuntimeError, match="can no longer be computed"):
-        output.logits.sum()
+    assert_same({"logits": output.logits}, {"logits": outputs[0].logits})
 
 
 def test_compiled_model_keeps_the_loss_fused(compiler, device):
@@ -201,20 +200,6 @@ def test_compiled_model_keeps_the_loss_fused(compiler, device):
     for _ in range(2):
         assert_same(train_step(model, device), train_step(stock, device))
     assert (len(graphs), losses(report)) == (1, (2, 0, 0))
-
-
-def test_compiled_optimizer(compiler):
-    _, model, _ = twins(small(), **LOSS_ONLY)
-    optimizer = torch.optim.SGD([model.lm_head.weight], lr=0.1)
-    graphs = []
-    step = torch.compile(optimizer.step, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
-    for _ in range(3):
-        output = model(tokens(), labels=tokens())
-        output.loss.backward()
-        step()
-        with pytest.raises(RuntimeError, match="can no longer be computed"):
-            output.logits.sum()
-    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize("labelled", [False, True])
