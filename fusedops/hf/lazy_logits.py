@@ -26,6 +26,7 @@ _NEED_MEMORY = {
     *(Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__, Tensor.__format__),
     *(Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.share_memory_, Tensor.is_shared),
     *(Tensor.__reduce_ex__, Tensor.apply_, Tensor.detach, torch.detach, aten.detach, aten.detach.default),
+    getattr(Tensor, "const_data_ptr", Tensor.data_ptr),  # not in torch 2.11
     *(Tensor.data.__get__, Tensor.__cuda_array_interface__.__get__),  # type: ignore[attr-defined]
 }
 # Without autograd, as under inference_mode, these arrive whole instead of as the steps that a plan knows.

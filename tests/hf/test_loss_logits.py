@@ -270,6 +270,7 @@ def test_a_hook_and_a_late_read_on_the_fast_kernels(device):
     assert losses(report) == (2, 0, 2)
 
 
+@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
 def test_zeros_come_back_through_logits_that_were_dropped(models):
     """A module's backward hook puts its outputs through an autograd Function."""
     stock, model, report = models
@@ -314,11 +315,12 @@ def test_each_replay_of_a_cuda_graph_has_its_own_logits():
         each.model.forward = lambda input_ids, embed=each.model.embed_tokens, **_: Outputs(embed(input_ids))
     ids, graph = tokens("cuda"), torch.cuda.CUDAGraph()
     with torch.no_grad():
-        model(ids)
+        model(ids, labels=ids).logits.sum()
+        fusedops.cross_entropy(stock(ids).logits, ids)
         with torch.cuda.graph(graph):
             output = model(ids, labels=ids)
         for _ in range(2):
             ids.copy_(ids.roll(1))
             graph.replay()
             assert_same(dict(output), dict(stock(ids, labels=ids)))
-    assert losses(report) == (1, 0, 1)
+    assert losses(report) == (2, 0, 2)
