@@ -10,11 +10,11 @@ from types import ModuleType
 from typing import Any
 
 NAME = "fusedops"
-_REGISTRY = "transformers.integrations.moe"
+REGISTRY = "transformers.integrations.moe"
 
 
 def register_experts() -> None:
-    if (module := sys.modules.get(_REGISTRY)) is not None:
+    if (module := sys.modules.get(REGISTRY)) is not None:
         _enter(module)
     else:
         sys.meta_path.insert(0, _Finder())
@@ -36,7 +36,7 @@ class _Finder:
     """Leaves the finding to the others. It stays in place: removal could make another thread's import skip a finder."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != _REGISTRY or self in _searching:
+        if name != REGISTRY or self in _searching:
             return None
         _searching.add(self)  # Another library's finder may pass the search back.
         try:

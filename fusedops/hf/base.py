@@ -1,6 +1,7 @@
 """What every kind of patch shares: taking over one instance's forward, and giving it back."""
 
 import copy
+import operator
 import weakref
 from collections.abc import Callable
 from types import MethodType
@@ -11,13 +12,13 @@ from torch import nn
 from fusedops.nn.plain import has_hooks
 
 from .fp8 import Fp8State
-from .guards import Settings, changed_setting
+from .guard import Guard
 from .probe import UnrecognisedError, failures_as_unrecognised
 from .report import Tally
 
 T = TypeVar("T")
 
-_ATTRIBUTE = "_fusedops_patch"
+ATTRIBUTE = "_fusedops_patch"
 _REPLICATE = "_replicate_for_data_parallel"
 
 
@@ -49,16 +50,15 @@ class Patch:
     kind: ClassVar[str]
     fp8_weights: ClassVar[tuple[str, ...]] = ()  # Names for the scales of each weight that it can multiply in FP8.
     fp8: Fp8State | None = None
+    options: Any = None  # what patches a copy of the module again; see copies.py
     tally_type: ClassVar[type[Tally]] = Tally
     counted = True  # False for a patch that serves a block which another patch is counted for.
 
-    def __init__(self, module: nn.Module, tally: Tally, settings: Settings = ()) -> None:
+    def __init__(self, module: nn.Module, tally: Tally, guard: Guard | None = None) -> None:
         # Weak, or the cycle would hold weights (and each step's DataParallel replicas) until the next collection.
         self.owner: Callable[[], Any] = weakref.ref(module)
         self.tally = tally
-        self.settings = settings
-        self.examined: Callable[..., Any] | None = type(module).forward
-        self.installed = False
+        self.guard = guard or Guard(module, replaced=())
 
     @classmethod
     def recognise(cls, module: nn.Module, survey: Survey) -> "Patch | None":
@@ -84,13 +84,15 @@ class Patch:
             raise ReferenceError("this patched forward has outlived its module: keep a reference to the module")
         return module
 
+    @property
+    def installed(self) -> bool:
+        return self.module().__dict__.get(ATTRIBUTE) is self
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
-        if not self.installed:  # still reachable through a wrapper that somebody put around it
+        if module.__dict__.get(ATTRIBUTE) is not self:  # removed, but reached through a wrapper that was put around it
             return type(module).forward(module, *args, **kwargs)
-        if type(module).forward is not self.examined:
-            return self.fall_back("the class's forward was replaced after patching", module, args, kwargs)
-        if self.settings and (reason := changed_setting(module, self.settings)):
+        if reason := self.guard.changed(module):
             return self.fall_back(reason, module, args, kwargs)
         return self.run(module, args, kwargs)
 
@@ -100,9 +102,8 @@ class Patch:
         return (
             isinstance(own, MethodType)
             and own.__self__ is self
-            and type(module).forward is self.examined
             and not has_hooks(module)
-            and not (self.settings and changed_setting(module, self.settings))
+            and self.guard.changed(module) is None
         )
 
     def fall_back(self, reason: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -127,28 +128,39 @@ class Patch:
     def install(self) -> None:
         module = self.owner()
         self.take_forward(module)
-        vars(module).update({_REPLICATE: self.replicate, _ATTRIBUTE: self})
-        self.installed = True
+        vars(module).update({_REPLICATE: self.replicate, "__reduce_ex__": self.reduce, ATTRIBUTE: self})
 
     def take_forward(self, module: nn.Module) -> None:
         vars(module)[forward_slot(module)] = self.forward
 
     def remove(self) -> None:
-        module = self.owner()
-        attributes = vars(module)
+        self.strip(vars(self.owner()))
+
+    def strip(self, attributes: dict[str, Any]) -> None:
+        """Takes the patch out of the module's attributes, or out of a copy of them."""
         if attributes.get("forward") == self.forward:
             del attributes["forward"]
         if attributes.get("_old_forward") == self.forward:
-            attributes["_old_forward"] = class_forward(module)
-        del attributes[_REPLICATE], attributes[_ATTRIBUTE]
-        self.installed = False
+            attributes["_old_forward"] = class_forward(self.owner())
+        del attributes[_REPLICATE], attributes["__reduce_ex__"], attributes[ATTRIBUTE]
+
+    def reduce(self, protocol: int) -> tuple[Any, ...]:
+        """The module's `__reduce_ex__`, which `copy` and `pickle` look up on the instance.
+
+        A copy of the attributes would run the original's weights. So it is a stock module, and is patched again.
+        """
+        module = self.owner()
+        stock = object.__new__(type(module))
+        vars(stock).update(vars(module))
+        self.strip(vars(stock))
+        reduced = stock.__reduce_ex__(max(protocol, 2))
+        return reduced if self.options is None else self.options.reduce_module(self, *reduced)
 
     def replicate(self) -> nn.Module:
         """DataParallel copies a module's attributes, which would leave the replica running the original's weights."""
         module = self.owner()
         replica = getattr(type(module), _REPLICATE)(module)
-        twin = copy.copy(self)
-        twin.owner = weakref.ref(replica)
+        twin = self._twin(replica)
         for name, value in vars(module).items():
             if value is self:
                 vars(replica)[name] = twin
@@ -156,20 +168,25 @@ class Patch:
                 vars(replica)[name] = MethodType(value.__func__, twin)
         return replica
 
-    def __getstate__(self) -> dict[str, Any]:
-        module = self.owner()
-        return {**vars(self), "owner": module, "examined": type(module).forward is self.examined}
+    def _twin(self, module: nn.Module) -> "Patch":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), owner=weakref.ref(module))
+        return twin
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        module = state["owner"]
-        vars(self).update(state)
-        self.owner = weakref.ref(module)
-        self.examined = type(module).forward if state["examined"] else None
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Patch":
+        """Reached through a wrapper, or through a parametrized module, whose class copies the attributes itself."""
+        twin = self._twin(copy.deepcopy(self.owner(), memo))
+        twin.fp8 = copy.deepcopy(self.fp8, memo)
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A wrapper that holds `patch.forward` is pickled with `module.forward`."""
+        return operator.itemgetter(0), ([self.owner()],)
 
 
 def patch_of(module: nn.Module) -> Patch | None:
     # Not getattr: wrappers such as PeftModel answer with the attributes of what they wrap.
-    block = module.__dict__.get(_ATTRIBUTE)
+    block = module.__dict__.get(ATTRIBUTE)
     return block if block is not None and block.owner() is module else None
 
 

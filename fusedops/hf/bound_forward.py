@@ -32,8 +32,8 @@ class BoundForward:
         return id(self.patch)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The patch comes later, as state: it refers to the model, whose attributes are still being restored.
-        return BoundForward, (None,), (None, {"patch": self.patch})
+        """Where a wrapper holds it. A copy of the model is blank at that point, so this is the class's forward."""
+        return getattr, (self.patch.module(), "forward")
 
     def __getattr__(self, name: str) -> str:
         if name != "__qualname__":  # A class body cannot give its instances this one.

@@ -21,7 +21,8 @@ from fusedops.ops.products import Gate
 from . import activation, moe_probe, probe, speed
 from .base import Patch, Survey
 from .experts import in_interface
-from .guards import Settings, changed_setting, unsupported, unsupported_mix
+from .guard import Guard
+from .guards import unsupported, unsupported_mix
 from .llama4 import has_llama4_children
 from .mlp_graph import read_structure
 from .moe_probe import HIDDEN, TOKENS, WIDTH
@@ -40,12 +41,10 @@ class _Routing(NamedTuple):
 class _Expert(NamedTuple):
     """What each expert of a block must be."""
 
-    forward: Callable[..., Any]
-    settings: Settings
+    guard: Guard
     projections: tuple[str, str, str]  # gate, up, down
     child: str  # the activation
-    child_type: type[nn.Module]
-    child_settings: Settings
+    child_guard: Guard
     activation: str
 
 
@@ -60,7 +59,7 @@ class ExpertListPatch(Patch):
             raise UnrecognisedError(_OTHER_FORM)
         self.input_name = probe.input_name(module)
         self.routing, read = survey.once(probe.fingerprint(module), lambda: _examine_block(module))
-        super().__init__(module, survey.tally, probe.settings_of(module, read))
+        super().__init__(module, survey.tally, Guard(module, read))
         try:
             self.expert = _examine_expert(module.experts[0], survey)
         except UnrecognisedError as reason:
@@ -121,13 +120,13 @@ class ExpertListPatch(Patch):
 
     def _must_be_called(self, expert: Any) -> str | None:
         wanted = self.expert
-        if type(expert).forward is not wanted.forward or changed_setting(expert, wanted.settings):
+        if wanted.guard.changed(expert):
             return "an expert is not like the one examined"
         own = expert.__dict__.get("forward")
         if has_hooks(expert) or not (own is None or (isinstance(own, MethodType) and isinstance(own.__self__, Patch))):
             return "an expert has hooks, or a forward of its own"
         child = expert._modules[wanted.child]
-        if type(child) is not wanted.child_type or is_observed(child) or changed_setting(child, wanted.child_settings):
+        if is_observed(child) or wanted.child_guard.changed(child):
             return "an expert's activation has hooks, or is not the one examined"
         return None
 
@@ -152,13 +151,7 @@ def _examine_expert(expert: nn.Module, survey: Survey) -> _Expert:
     child = getattr(expert, structure.activation)
     name, child_read = survey.once(probe.fingerprint(child), lambda: activation.name_module(child))
     return _Expert(
-        type(expert).forward,
-        probe.settings_of(expert, read),
-        (gate, up, structure.down),
-        structure.activation,
-        type(child),
-        probe.settings_of(child, child_read),
-        name,
+        Guard(expert, read), (gate, up, structure.down), structure.activation, Guard(child, child_read), name
     )
 
 

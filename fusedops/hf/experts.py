@@ -1,6 +1,7 @@
 """Modules of transformers' experts interface, reached by `patch` or by `experts_implementation="fusedops"`."""
 
 import inspect
+import sys
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from fusedops.ops.products import Gate
 from . import gate, moe_probe, probe, speed
 from .base import Patch, Survey
 from .fp8 import Fp8State
+from .guard import Guard
 from .guards import unsupported, unsupported_mix
 from .inner import InnerPatch
 from .moe_probe import HIDDEN, TOKENS, WIDTH
@@ -47,25 +49,35 @@ class ExpertsPatch(InnerPatch):
         if isinstance(found, str):
             raise UnrecognisedError(found)
         read = survey.once((probe.fingerprint(module), found), lambda: _examine(module, found))
-        super().__init__(module, survey.tally, probe.settings_of(module, read))
+        super().__init__(module, survey.tally, Guard(module, read, [inspect.unwrap(type(module).forward)]))
 
     @classmethod
     def recognise(cls, module: nn.Module, survey: Survey) -> Patch | None:
         return cls(module, survey) if in_interface(module) else None
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = _prepare(module, args, kwargs)
+        implementation = module.config._experts_implementation
+        call = _other_implementation(implementation) or _prepare(module, args, kwargs)
         if isinstance(call, str):
             return self.fall_back(call, module, args, kwargs)
         _, index, _, weights, _ = call
         reason = speed.slower_reason(index.numel(), weights[0].shape[0], weights[:2])
-        if reason and self.fp8 is None and module.config._experts_implementation != registration.NAME:
+        if reason and self.fp8 is None and implementation != registration.NAME:
             return self.fall_back(reason, module, args, kwargs)
         self.tally.count_fused()
         return _compute(*call, self.fp8)
 
     def gemm_counts(self) -> list[int]:
         return expert_counts(self.owner().down_proj)
+
+
+@torch.compiler.assume_constant_result
+def _other_implementation(name: str | None) -> str | None:
+    """Those that transformers ships compute what the class's own loop does. One that the user registered need not."""
+    registry = getattr(sys.modules.get(registration.REGISTRY), "ALL_EXPERTS_FUNCTIONS", {})
+    if name not in registry or getattr(registry[name], "__module__", "").startswith(("transformers.", "fusedops.")):
+        return None
+    return f"the experts' implementation `{name}` is not one of transformers'"
 
 
 def selected_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

@@ -24,6 +24,7 @@ from fusedops.nn.plain import is_observed
 from fusedops.ops.products import Gate
 
 from . import activation, probe
+from .guard import Guard
 from .probe import UnrecognisedError
 
 OPERATIONS = activation.OPERATIONS | probe.CASTS | {"chunk", "split", "getitem", "shape", "size"}
@@ -125,25 +126,34 @@ def _blank(description: Description) -> nn.Module:
     return module
 
 
+_findings: dict[Description, tuple[tuple[Any, ...] | str, list[Guard]]] = {}
+
+
 @torch.compiler.assume_constant_result
 def _find(experts: Description, child: Description | None) -> tuple[Any, ...] | str:
-    return _find_once(experts, child)
-
-
-@functools.lru_cache(maxsize=1024)
-def _find_once(experts: Description, child: Description | None) -> tuple[Any, ...] | str:
+    finding, guards = _findings.get((experts, child), (None, []))
+    if finding is not None and not any([guard.changed() for guard in guards]):
+        return finding
+    guards = []
     # This can be in the middle of a forward. A new thread is under none of its modes: checkpointing's hooks above all.
-    with probe.examining, ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool:
         try:
-            return tuple(pool.submit(_examine, experts, child).result())
+            finding = tuple(pool.submit(_examine, experts, child, guards).result())
         except UnrecognisedError as reason:
-            return f"its gate has no kernel: {reason}"
+            finding = f"its gate has no kernel: {reason}"
+    if len(_findings) >= 1024:  # A limit that follows a schedule makes a new description at every step.
+        _findings.clear()
+    _findings[experts, child] = finding, guards
+    return finding
 
 
-def _examine(experts: Description, child: Description | None) -> Gate:
+def _examine(experts: Description, child: Description | None, guards: list[Guard]) -> Gate:
+    """Adds to `guards` those of the code that the finding depends on."""
     module, gated = _blank(experts), experts[1] == "_apply_gate"
+    guards.append(Guard(module, dict(experts[2]), [getattr(type(module), experts[1], None)]))
     if child is not None:
         module._modules["act_fn"] = _blank(child)
+        guards.append(Guard(module._modules["act_fn"], dict(child[2])))
     gates = set()
     with probe.neutral_state(), probe.failures_as_unrecognised():
         for training in (True, False):

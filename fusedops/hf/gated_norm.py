@@ -11,6 +11,7 @@ import fusedops
 
 from . import activation, norm_probe, probe
 from .base import Patch, Survey
+from .guard import Guard
 from .guards import DTYPES, unsupported
 from .probe import UnrecognisedError
 
@@ -61,7 +62,7 @@ class GatedNormPatch(Patch):
             raise UnrecognisedError("it takes two inputs, and its parameters are not one weight")
         ((self.weight_name, self.shape),) = shapes.items()
         finding = survey.once(probe.fingerprint(module), _Trial(module, self.weight_name, self.shape[0]).examine)
-        super().__init__(module, survey.tally, probe.settings_of(module, finding.read))
+        super().__init__(module, survey.tally, Guard(module, finding.read))
         self.formula, self.ranks, self.cases = finding[:3]
 
     @classmethod
@@ -142,7 +143,7 @@ class _Trial:
 
     def formula(self, *inputs: Tensor) -> Formula:
         expected = self.stock(*inputs)
-        settings = [value for _, value in probe.settings_of(self.module, self.read)]
+        settings = probe.numbers_among(self.module, self.read)
         divisors = [value for value in settings if type(value) is int and value > 0 and self.width % value == 0]
         groups = sorted({1, *divisors, *(self.width // each for each in divisors)})
         for name, eps, gate_first, count in itertools.product(

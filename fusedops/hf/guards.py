@@ -3,7 +3,6 @@
 They run on the host before each kernel, so they are short, and Dynamo must be able to trace them.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,25 +15,7 @@ from fusedops.producers import is_awaited_type, is_dtensor_type
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-# The attributes that a forward read while it was examined, with their values then. `...` marks one that was missing.
-Settings = tuple[tuple[str, Any], ...]
-
 _usable_devices: set[torch.device] = set()
-
-
-def changed_setting(module: nn.Module, settings: Settings) -> str | None:
-    for name, value in settings:
-        current = getattr(module, name, ...)
-        if current is not value and _differs(current, value):
-            return f"`{name}` changed after patching"
-    return None
-
-
-def _differs(current: Any, value: Any) -> bool:
-    # Dynamo does not know one partial reached by two routes for the same object.
-    if isinstance(current, functools.partial) and isinstance(value, functools.partial):
-        return current.func is not value.func or current.args != value.args or current.keywords != value.keywords
-    return isinstance(current, Tensor) or current != value
 
 
 def unsupported(*tensors: Any) -> str | None:

@@ -8,9 +8,10 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from fusedops.autograd.backend import is_capturing
-from fusedops.nn.plain import has_hooks
+from fusedops.nn.plain import has_hooks, has_linear_forward
 
 from .base import Patch, forward_slot, patch_of
+from .guard import Guard
 from .guards import unsupported, unsupported_mix
 from .lazy_logits import defer, is_fsdp_hook
 from .logit_sources import Call, HeadSource
@@ -68,10 +69,10 @@ class HeadPatch(Patch):
 
     def _must_be_called(self, module: nn.Module) -> str | None:
         attributes = vars(module)
-        if type(module).forward is not self.examined or attributes.get(forward_slot(module)) != self.forward:
-            return "something else has replaced the head's forward"
         if nn.functional.linear is not torch._C._nn.linear:
             return "`F.linear` has been replaced"
+        if self.guard.changed(module) or attributes.get(forward_slot(module)) != self.forward:
+            return "something else has replaced the head's forward"
         if has_hooks(module) and not _has_only_fsdp_hooks(module):
             return "the head has hooks"
         if "parametrizations" in module._modules:
@@ -108,9 +109,9 @@ def take_head(head: nn.Module | None, tally: Tally) -> str | None:
     """Patch `head` unless it is patched, or say why not. Resizing or merging adapters gives a model a new head."""
     if head is not None and isinstance(patch_of(head), HeadPatch):
         return None
-    if head is None or type(head).forward is not nn.Linear.forward or patch_of(head) is not None:
+    if head is None or not has_linear_forward(head) or patch_of(head) is not None:
         return f"the head is a {type(head).__module__}.{type(head).__name__}, not a plain torch.nn.Linear"
-    patch = HeadPatch(head, tally)
+    patch = HeadPatch(head, tally, Guard(head))
     try:
         patch.require_stock_forward()
     except UnrecognisedError:

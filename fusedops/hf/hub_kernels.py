@@ -7,6 +7,7 @@ kernels off, as `Trainer` does for `DataParallel`, or on.
 import sys
 import weakref
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -31,11 +32,9 @@ class _KeepingPatches:
                 block.take_forward(module)
         return result
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"owner": self.owner(), "method": self.method}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.owner, self.method = weakref.ref(state["owner"]), state["method"]
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As the class's own method. Patching the copy replaces that again."""
+        return getattr, (self.owner(), self.method)
 
 
 def _is_reset(module: nn.Module) -> bool:
@@ -48,7 +47,13 @@ def keep_patches(model: nn.Module) -> None:
     for module in model.modules():
         for method in _METHODS:
             if hasattr(type(module), method) and (installed or vars(module).get("_use_kernels")):
-                vars(module).setdefault(method, _KeepingPatches(module, method))
+                own = vars(module).get(method)
+                if (
+                    own is None
+                    or isinstance(own, _KeepingPatches)
+                    or own == MethodType(getattr(type(module), method), module)
+                ):
+                    vars(module)[method] = _KeepingPatches(module, method)
 
 
 def release(module: nn.Module) -> None:

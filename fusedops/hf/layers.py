@@ -1,17 +1,17 @@
 """Joining neighbouring blocks within one forward, once the blocks themselves are patched."""
 
-from typing import Any
+from contextlib import suppress
 
 from torch import nn
 
 from . import lora
-from .base import Survey, patch_of
+from .base import Patch, Survey, patch_of
 from .join_tally import JoinTally
 from .joins import Joins
 from .mlp import MLPPatch
 from .norm import NormPatch
 from .peephole import LEAST_PROJECTIONS, Children
-from .probe import UnrecognisedError, failures_as_unrecognised
+from .probe import UnrecognisedError
 from .rebuild import Plan, RebuiltForward, RebuiltPatch
 from .report import Tally
 from .rope import RoPEPatch, RotatingForward
@@ -22,60 +22,41 @@ class LayerPatch(RebuiltPatch):
 
     kind = "layer"
 
-    def __init__(self, module: nn.Module, tally: Tally, rebuilt: "LayerForward") -> None:
-        super().__init__(module, tally)
-        self.rebuilt = rebuilt
-        self.require_stock_forward()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if state["rebuilt"] is None:
-            self.examined = None
-
-
-class LayerForward(RebuiltForward):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.owner, self.plan)
-
-
-def _restore(owner: type[nn.Module], plan: Plan) -> LayerForward | None:
-    """None, for a copy that runs the class's forward, if that is no longer one that can be rebuilt."""
-    try:
-        with failures_as_unrecognised():
-            return LayerForward(owner, {}, plan)
-    except UnrecognisedError:
-        return None
-
-
-def join_layers(model: nn.Module, tally: JoinTally, attention: bool) -> None:
+class Joiner:
     """Rewrites each forward that has something to join. Norms take part if patched, projections if `attention`."""
-    helpers = Joins(tally)
-    survey = Survey(Tally(LayerPatch.kind, strict=False))
-    for module in model.modules():
-        if isinstance(block := patch_of(module), MLPPatch):
+
+    def __init__(self, tally: JoinTally, attention: bool) -> None:
+        self.helpers, self.attention = Joins(tally), attention
+        self.survey = Survey(Tally(LayerPatch.kind, strict=False))
+
+    def join(self, module: nn.Module) -> Patch | None:
+        """A patch to install, for a module that has none yet."""
+        owner, block, tally = type(module), patch_of(module), self.helpers.tally
+        if isinstance(block, MLPPatch):
             block.joins = tally
-        children = _children(module, attention)
-        if (children.norms or children.share_input or children.may_adapt) and not _is_model(module):
-            try:
-                tally.sites += _join(module, Plan(children, helpers), survey).sites
-            except UnrecognisedError:
-                continue
-    del tally.sites[lora.KIND]  # Every projection is one, with an adapter or not.
-
-
-def _join(module: nn.Module, plan: Plan, survey: Survey) -> RebuiltForward:
-    # One for all the layers that are alike, so that torch.compile can share one graph between them.
-    owner, block = type(module), patch_of(module)
-    if isinstance(block, RoPEPatch):
-        known = block.rebuilt
-        block.rebuilt = survey.once((known, plan), lambda: RotatingForward(owner, known.tally, plan, known.rotations))
-        return block.rebuilt
-    if block is not None:
-        raise UnrecognisedError("it is patched as a block")
-    rebuilt = survey.once((owner, plan), lambda: LayerForward(owner, {}, plan))
-    if rebuilt.sites:
-        LayerPatch(module, survey.tally, rebuilt).install()
-    return rebuilt
+        plan = Plan(children := _children(module, self.attention), self.helpers)
+        if not (children.norms or children.share_input or children.may_adapt) or _is_model(module):
+            return None
+        # One forward for all the layers that are alike, so that torch.compile can share one graph between them.
+        new = None
+        with suppress(UnrecognisedError):
+            if isinstance(block, RoPEPatch):
+                known = block.rebuilt
+                block.rebuilt = self.survey.once(
+                    (known, plan), lambda: RotatingForward(owner, known.tally, plan, known.rotations)
+                )
+                tally.sites += block.rebuilt.sites
+            elif (
+                block is None
+                and (rebuilt := self.survey.once((owner, plan), lambda: RebuiltForward(owner, {}, plan))).sites
+            ):
+                layer = LayerPatch(module, self.survey.tally, rebuilt)
+                layer.require_stock_forward()
+                tally.sites += rebuilt.sites
+                new = layer
+        del tally.sites[lora.KIND]  # Every projection is one, with an adapter or not.
+        return new
 
 
 def _children(module: nn.Module, attention: bool) -> Children:

@@ -15,7 +15,8 @@ from . import gate, moe_probe, probe, speed
 from .base import Patch, Survey
 from .experts import expert_counts
 from .fp8 import Fp8State
-from .guards import changed_setting, unsupported, unsupported_mix
+from .guard import Guard
+from .guards import unsupported, unsupported_mix
 from .moe_probe import HIDDEN, TOKENS, WIDTH
 from .probe import UnrecognisedError
 
@@ -40,12 +41,9 @@ class Llama4Patch(Patch):
             raise UnrecognisedError(found)
         key = (*map(probe.fingerprint, (module, experts, router)), found)
         read = survey.once(key, lambda: _examine(module, found.activation))
-        super().__init__(module, survey.tally, probe.settings_of(module, read["block"]))
+        super().__init__(module, survey.tally, Guard(module, read["block"]))
         # The experts' forward is bypassed, and the router's is trusted to score no more than `top_k` of them.
-        self.children = tuple(
-            (name, type(child).forward, probe.settings_of(child, read[name]))
-            for name, child in (("experts", experts), ("router", router))
-        )
+        self.children = ("experts", Guard(experts, read["experts"])), ("router", Guard(router, read["router"]))
 
     @classmethod
     def recognise(cls, module: nn.Module, survey: Survey) -> Patch | None:
@@ -66,11 +64,11 @@ class Llama4Patch(Patch):
     ) -> tuple[Tensor, Tensor, Tensor, str] | str:
         if len(args) + len(kwargs) != 1 or (kwargs and self.input_name not in kwargs):
             return "the call has further arguments"
-        for name, forward, settings in self.children:
+        for name, guard in self.children:
             child = module._modules[name]
-            if type(child).forward is not forward:
+            if type(child).forward is not guard.forward:
                 return f"`{name}` was replaced or wrapped after patching"
-            if reason := changed_setting(child, settings):
+            if reason := guard.changed(child):
                 return reason
         experts = module.experts
         if is_observed(experts):

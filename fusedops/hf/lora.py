@@ -1,6 +1,7 @@
 """PEFT's plain LoRA layer as one op. Patched blocks ask at every call, so it may be added before or after the patch."""
 
 import copy
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,13 +13,14 @@ from fusedops.autograd.function import cast_for_products
 from fusedops.autograd.lora import lora_linear
 from fusedops.nn.plain import is_observed, is_plain_linear, plain_weights
 
+from .guard import Guard
 from .guards import unsupported, unsupported_mix
 from .join_tally import JoinTally
-from .probe import UnrecognisedError, examining, failures_as_unrecognised, neutral_state, noise
+from .probe import UnrecognisedError, failures_as_unrecognised, neutral_state, noise
 
 KIND = "lora"
 
-_known_forwards: dict[Any, bool] = {}
+_findings: dict[Any, tuple[bool, Guard | None]] = {}  # by forward
 
 
 def project(tally: JoinTally, layer: Any, x: Any) -> Any:
@@ -83,15 +85,16 @@ def _passes_through(dropout: nn.Module) -> bool:
 
 
 def _follows_formula(layer: Any, name: str) -> bool:
-    """Tried once for each forward that the class has had, since releases of PEFT and other libraries change it."""
+    """Probed again whenever its code changes, since releases of PEFT differ and other libraries replace parts of it."""
     forward = type(layer).forward
-    if forward not in _known_forwards:
-        try:
-            with examining, neutral_state(), torch.no_grad(), failures_as_unrecognised():
-                _known_forwards[forward] = _passes_trial(layer, name)
-        except UnrecognisedError:
-            _known_forwards[forward] = False
-    return _known_forwards[forward]
+    follows, guard = _findings.get(forward, (None, None))
+    if follows is None or (guard is not None and guard.changed(layer)):
+        follows, guard = False, None
+        with suppress(UnrecognisedError), neutral_state(), torch.no_grad(), failures_as_unrecognised():
+            guard = Guard(layer)
+            follows = _passes_trial(layer, name)
+        _findings[forward] = follows, guard
+    return follows
 
 
 def _passes_trial(layer: Any, name: str) -> bool:

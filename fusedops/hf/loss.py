@@ -168,14 +168,14 @@ class LossPatch(Patch):
         attributes[slot] = self.forward
         take_head(head_of(module), self.tally)
 
-    def remove(self) -> None:
-        module = self.module()
+    def strip(self, attributes: dict[str, Any]) -> None:
         for slot in ("forward", "_old_forward"):
-            if self.inner is not None and vars(module).get(slot) == self.forward:
-                vars(module)[slot] = self.inner
-        if vars(module).get("add_model_tags") == self.add_model_tags:
-            del vars(module)["add_model_tags"]
-        super().remove()
+            if self.inner is not None and attributes.get(slot) == self.forward:
+                attributes[slot] = self.inner
+        for name, own in (("add_model_tags", self.add_model_tags), (_SLOT, self.loss_function)):
+            if attributes.get(name) == own:
+                del attributes[name]
+        super().strip(attributes)
 
     def replicate(self) -> nn.Module:
         replica = super().replicate()

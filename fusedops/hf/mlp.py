@@ -15,7 +15,8 @@ from fusedops.nn.plain import is_observed, mlp_weights
 
 from . import activation, lora, probe
 from .base import Patch, Survey
-from .guards import Settings, changed_setting, unless_sharded, unsupported
+from .guard import Guard
+from .guards import unless_sharded, unsupported
 from .inner import InnerPatch
 from .join_tally import JoinTally
 from .mlp_graph import read_structure
@@ -27,23 +28,21 @@ _CHILDREN = ({"gate_proj", "up_proj", "down_proj"}, {"gate_up_proj", "down_proj"
 
 class MLPPatch(InnerPatch):
     kind = "mlp"
-    joins = JoinTally()  # The report's takes its place. This one serves a model that was pickled without any.
+    joins: JoinTally
 
     def __init__(self, module: nn.Module, survey: Survey) -> None:
         self.input_name = probe.input_name(module)
         structure, read = read_structure(module)
-        super().__init__(module, survey.tally, probe.settings_of(module, read))
+        super().__init__(module, survey.tally, Guard(module, read))
         self.inputs, self.gate_first, self.down, source = structure
 
         # The activation is a child module or a function.
         self.child: str | None = None
-        self.child_type: type[nn.Module] | None = None
-        self.child_settings: Settings = ()
         try:
             if isinstance(source, str):
                 child = getattr(module, source)
                 self.activation, read = survey.once(probe.fingerprint(child), lambda: activation.name_module(child))
-                self.child, self.child_type, self.child_settings = source, type(child), probe.settings_of(child, read)
+                self.child, self.child_guard = source, Guard(child, read)
             else:
                 self.function = functools.partial(source[0], **dict(source[1]))
                 self.activation = survey.once(source, lambda: activation.name_function(self.function))
@@ -74,11 +73,11 @@ class MLPPatch(InnerPatch):
         return lora.project(self.joins, getattr(module, name), x)
 
     def _child_needed(self, child: nn.Module | None) -> str | None:
-        if child is None or type(child) is not self.child_type:
+        if child is None or type(child).forward is not self.child_guard.forward:
             return "the activation was replaced after patching"
         if is_observed(child):
             return "the activation has hooks, or a forward of its own"
-        return changed_setting(child, self.child_settings)
+        return self.child_guard.changed(child)
 
     def _whole(self, module: nn.Module, x: Any) -> Tensor | None:
         """The result, if the projections are plain and there is enough work."""

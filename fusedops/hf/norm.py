@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from . import norm_probe, probe
 from .base import Patch, Survey
 from .gated_norm import GatedNormPatch
+from .guard import Guard
 from .guards import DTYPES, unless_sharded, unsupported
 from .inner import InnerPatch
 from .norm_probe import Formula
@@ -16,12 +17,11 @@ from .probe import UnrecognisedError
 
 class NormPatch(InnerPatch):
     kind = "norm"
-    contiguous = False  # for models that were pickled without it
 
     def __init__(self, module: nn.Module, survey: Survey) -> None:
         self.input_name = probe.input_name(module)
         finding = survey.once(probe.fingerprint(module), lambda: norm_probe.examine(module))
-        super().__init__(module, survey.tally, probe.settings_of(module, finding.read))
+        super().__init__(module, survey.tally, Guard(module, finding.read))
         self.shapes = tuple(finding.shapes.items())
         self.width = finding.width
         self.cases = finding.cases

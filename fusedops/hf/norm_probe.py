@@ -78,7 +78,7 @@ def rows_of_every_magnitude(width: int) -> Tensor:
 
 
 def likely_eps(module: nn.Module, read: set[str]) -> list[float]:
-    own = [value for _, value in probe.settings_of(module, read) if type(value) in (int, float) and 0 <= value < 1]
+    own = [value for value in probe.numbers_among(module, read) if 0 <= value < 1]
     return [*map(float, own), *_LITERAL_EPS]
 
 

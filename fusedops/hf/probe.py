@@ -11,15 +11,13 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-
-from .guards import Settings
 
 ARITHMETIC = frozenset({"add", "radd", "iadd", "sub", "rsub", "mul", "rmul", "imul", "neg"})
 CASTS = frozenset({"dtype", "to", "float", "type", "type_as", "contiguous"})
@@ -44,11 +42,6 @@ def failures_as_unrecognised() -> Iterator[None]:
         raise UnrecognisedError(f"it failed on a trial input ({type(error).__name__}: {detail})") from error
 
 
-# Held around `neutral_state`, whose warning filters are global: two threads would restore each other's. It is apart
-# because an examination may wait for another in a thread of its own.
-examining = threading.RLock()
-
-
 @contextmanager
 def neutral_state() -> Iterator[None]:
     """Findings must not depend on the modes under which `patch` happens to be called."""
@@ -57,10 +50,29 @@ def neutral_state() -> Iterator[None]:
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
         torch.device("cpu"),
-        warnings.catch_warnings(),
+        _own_warnings_ignored(),
     ):
-        warnings.simplefilter("ignore")  # They would be about trial inputs, not the user's.
         yield
+
+
+class _InOneThread(type):
+    thread: int
+
+    def __subclasscheck__(cls, category: type) -> bool:
+        return threading.get_ident() == cls.thread
+
+
+@contextmanager
+def _own_warnings_ignored() -> Iterator[None]:
+    """They would be about a probe's inputs. Filters are global, so this one's category matches in this thread alone."""
+    category = _InOneThread("ProbeWarning", (Warning,), {"thread": threading.get_ident()})
+    filters: Any = warnings.filters
+    filters.insert(0, entry := ("ignore", None, category, None, 0))
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # Somebody has reset the filters.
+            filters.remove(entry)
 
 
 class OnlyOperations(TorchFunctionMode):
@@ -144,8 +156,8 @@ def full_shape(parameter: Tensor) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
-def settings_of(module: nn.Module, names: Collection[str]) -> Settings:
-    return tuple((name, getattr(module, name, ...)) for name in sorted(names))
+def numbers_among(module: nn.Module, settings: Collection[str]) -> list[Any]:
+    return [value for name in sorted(settings) if type(value := getattr(module, name, None)) in (int, float)]
 
 
 def forward_parameters(module: nn.Module) -> list[inspect.Parameter]:

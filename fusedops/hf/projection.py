@@ -10,10 +10,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from fusedops.fp8.linear import fp8_linear
-from fusedops.nn.plain import is_plain
+from fusedops.nn.plain import has_linear_forward, is_plain
 from fusedops.producers import is_dtensor_type
 
 from .base import patch_of
+from .guard import Guard
 from .guards import unsupported, unsupported_mix
 from .inner import InnerPatch
 from .mlp import MLPPatch
@@ -35,9 +36,9 @@ class ProjectionPatch(InnerPatch):
     fp8_weights = ("weight",)
 
     def __init__(self, module: nn.Module, tally: Tally) -> None:
-        if type(module).forward is not nn.Linear.forward:
+        if not has_linear_forward(module):
             raise UnrecognisedError("its forward is not that of torch.nn.Linear")
-        super().__init__(module, tally)
+        super().__init__(module, tally, Guard(module))
         self.require_stock_forward()
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

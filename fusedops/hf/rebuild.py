@@ -1,9 +1,8 @@
 """A class's own forward, rebuilt for the patched instances: some globals exchanged, some statements rewritten."""
 
-import dis
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -11,7 +10,9 @@ from torch import nn
 
 from . import peephole
 from .base import Patch
+from .guard import Guard
 from .probe import UnrecognisedError, failures_as_unrecognised
+from .report import Tally
 from .source import Source
 
 
@@ -26,15 +27,7 @@ class RebuiltForward:
     """With its decorators, over a private copy of its globals in which `rotations` take the place of the stock ones."""
 
     def __init__(self, owner: type[nn.Module], rotations: Mapping[str, Any], plan: Plan | None) -> None:
-        self.owner = owner
-        self.plan = plan
         body = inspect.unwrap(owner.forward)
-        self.source = body.__globals__
-        if any(globals_used(body.__code__, "STORE_GLOBAL")):
-            raise UnrecognisedError("its forward assigns to a global")
-        used = dict.fromkeys(globals_used(body.__code__))
-        self.copied = tuple((name, self.source[name]) for name in used if name in self.source)
-
         private = private_globals(body) | dict(rotations)
         code = body.__code__
         self.sites: Counter[str] = Counter()
@@ -45,14 +38,12 @@ class RebuiltForward:
 
 
 class RebuiltPatch(Patch):
-    rebuilt: RebuiltForward
+    def __init__(self, module: nn.Module, tally: Tally, rebuilt: RebuiltForward, replaced: Iterable[Any] = ()) -> None:
+        super().__init__(module, tally, Guard(module, (), replaced, inspect.unwrap(type(module).forward)))
+        self.rebuilt = rebuilt
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        rebuilt = self.rebuilt
-        for name, value in rebuilt.copied:
-            if rebuilt.source.get(name) is not value:
-                return self.fall_back(f"the global `{name}` was replaced after patching", module, args, kwargs)
-        return rebuilt.forward(module, *args, **kwargs)
+        return self.rebuilt.forward(module, *args, **kwargs)
 
 
 def _rewritten(
@@ -67,13 +58,6 @@ def _rewritten(
     except UnrecognisedError:
         code = None
     return (body.__code__, Counter()) if code is None else (code, sites)
-
-
-def globals_used(code: CodeType, opname: str = "LOAD_GLOBAL") -> Iterator[str]:
-    yield from (instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == opname)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from globals_used(constant, opname)
 
 
 def _rebuild(function: Any, private: dict[str, Any], body: CodeType) -> FunctionType:

@@ -1,7 +1,7 @@
 """What a call of `patch` did, and what has happened to the patched blocks since."""
 
 from collections import Counter, defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.compiler import is_dynamo_compiling
 
@@ -74,11 +74,6 @@ class Report:
         self.kept: list[Left] = []
         self.calls = calls
         self.joins = JoinTally()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """One that an earlier release pickled may lack some attributes."""
-        Report.__init__(self, state["calls"])
-        vars(self).update(state)
 
     @property
     def logits_built(self) -> int:

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from . import rope_forms, rope_probe
 from .base import Patch, Survey
+from .guard import globals_used
 from .guards import unless_sharded, unsupported
-from .probe import UnrecognisedError, examining, failures_as_unrecognised, neutral_state
-from .rebuild import Plan, RebuiltForward, RebuiltPatch, globals_used
+from .probe import UnrecognisedError, failures_as_unrecognised
+from .rebuild import Plan, RebuiltForward, RebuiltPatch
 from .report import Tally
 
 # The name only says which functions are worth a trial.
@@ -25,8 +26,7 @@ class RoPEPatch(RebuiltPatch):
     rebuilt: "RotatingForward"
 
     def __init__(self, module: nn.Module, rebuilt: "RotatingForward") -> None:
-        super().__init__(module, rebuilt.tally)
-        self.rebuilt = rebuilt
+        super().__init__(module, rebuilt.tally, rebuilt, [rotation.stock for rotation in rebuilt.rotations.values()])
 
     @classmethod
     def recognise(cls, module: nn.Module, survey: Survey) -> Patch | None:
@@ -128,15 +128,6 @@ class RotatingForward(RebuiltForward):
         self.rotations = known or dict(_fused_rotations(inspect.unwrap(owner.forward), tally))
         super().__init__(owner, self.rotations, plan)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.owner, self.tally, self.plan)
-
-
-def _restore(owner: type[nn.Module], tally: Tally, plan: Plan | None = None) -> RotatingForward:
-    """Functions cannot be pickled or copied, so a copy examines the class afresh. Saved models name this function."""
-    with examining, neutral_state():
-        return RotatingForward(owner, tally, plan)
-
 
 def _fused_rotations(body: FunctionType, tally: Tally) -> Iterator[tuple[str, FusedRotation]]:
     for name in _rotations(body):
@@ -161,5 +152,5 @@ def _rotations(method: Any) -> list[str]:
     body = inspect.unwrap(method) if isinstance(method, FunctionType) else None
     if not isinstance(body, FunctionType):
         return []
-    names = dict.fromkeys(globals_used(body.__code__))
+    names = globals_used(body.__code__)
     return [name for name in names if _NAMES.match(name) and callable(body.__globals__.get(name))]

@@ -100,7 +100,7 @@ class _Kernel:
         self.length = 0  # of its result, which has grown between TRL's versions
         self.refusal: str | None = None
         try:
-            with probe.examining, probe.neutral_state(), probe.failures_as_unrecognised():
+            with probe.neutral_state(), probe.failures_as_unrecognised():
                 self._try()
         except UnrecognisedError as reason:
             self.refusal = f"TRL's kernel is not recognised: {reason}"

@@ -10,12 +10,15 @@ from torch.nn.modules import module as torch_module
 # where torch's Linears, whose backward runs no Python, are quicker than `gated_mlp`.
 LEAST_GPU_WORK: float = 2**35
 
-_LINEAR_FORWARD = nn.Linear.forward
+# None if another library has replaced it already.
+_LINEAR_FORWARD = (
+    nn.Linear.forward if getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear) else None
+)
 
 
 def is_observed(module: nn.Module) -> bool:
     """Whether calling `module` does more than run its class's forward, so that it must not be bypassed."""
-    return has_hooks(module) or "forward" in module.__dict__
+    return has_hooks(module) or "forward" in module.__dict__ or type(module).__call__ is not nn.Module.__call__
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -35,8 +38,13 @@ def is_plain(tensor: object) -> TypeGuard[Tensor]:
     return (type(tensor) is nn.Parameter or type(tensor) is Tensor) and tensor.layout == torch.strided
 
 
+def has_linear_forward(module: nn.Module) -> bool:
+    """Whether its class's forward is torch's own nn.Linear's, down to the function that it calls."""
+    return type(module).forward is _LINEAR_FORWARD and nn.functional.linear is torch._C._nn.linear
+
+
 def is_plain_linear(module: nn.Module | None) -> TypeGuard[nn.Linear]:
-    return type(module) is nn.Linear and nn.Linear.forward is _LINEAR_FORWARD and not is_observed(module)
+    return type(module) is nn.Linear and has_linear_forward(module) and not is_observed(module)
 
 
 def plain_weights(*projections: nn.Module | None) -> list[Tensor] | None:

@@ -10,7 +10,6 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from transformers.models.qwen3 import modeling_qwen3
 
 import fusedops
-from fusedops.hf import rope
 from fusedops.hf.base import patch_of
 
 from .models import (
@@ -157,16 +156,8 @@ def test_a_copy_is_joined():
     stock, model, report = twins(tiny("qwen3"))
     clone = pickled(model)
     assert_same(step(clone), step(stock))
-    assert patch_of(clone.model.layers[0]).rebuilt.plan.helpers.tally.joined == each(ALL)
+    assert patch_of(clone.model.layers[0].mlp).joins.joined == each(ALL)
     assert not report.joins.joined
-
-
-def test_a_model_saved_before_layers_were_joined(monkeypatch):
-    stock, model, _ = twins(tiny("qwen3"))
-    for layer in model.model.layers:
-        patch_of(layer).remove()
-    monkeypatch.setattr(rope.RotatingForward, "__reduce__", lambda self: (rope._restore, (self.owner, self.tally)))
-    assert_same(step(pickled(model)), step(stock))
 
 
 def test_class_forwards_replaced_after_patching(monkeypatch):

@@ -80,14 +80,6 @@ def test_a_copy_is_patched_and_independent(duplicate, device):
     assert fused_nodes(clone, device) == 0
 
 
-def test_a_report_pickled_by_an_earlier_release():
-    report = fusedops.patch(tiny(), rope=False, norm=False)
-    text = str(report)
-    del report.joins, report.kept
-    loaded = pickled(report)
-    assert (str(loaded), loaded.kept, loaded.joins.sites) == (text, [], {})
-
-
 @pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy, pickled], ids=["same", "copied", "pickled"])
 def test_the_models_forward_passes_for_its_method(duplicate):
     stock, model, _ = twins(tiny())

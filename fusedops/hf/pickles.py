@@ -1,0 +1,86 @@
+"""How a patched module is copied and pickled: as the stock module, with `patch`'s options and its FP8 scales.
+
+Pickles name `load_options` and nothing else of ours, so its name and this file's are part of the format.
+"""
+
+import dataclasses
+import functools
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from fusedops import fp8
+
+from . import hub_kernels
+from .base import Patch
+from .patcher import Patcher
+
+VERSION = 2  # Version 1 held the patches themselves.
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Those of one call of `patch`. In a pickle or a deep copy it turns into one `_Loader` for all its modules."""
+
+    wanted: frozenset[str]
+    recipe: fp8.Recipe | None
+    strict: bool
+
+    def patcher(self) -> Patcher:
+        return Patcher(self.wanted, self.recipe, self.strict, self)
+
+    def reduce_module(self, patch: Patch, create: Any, arguments: Any, state: Any = None, *items: Any) -> Any:
+        """From the stock module's `__reduce_ex__`."""
+        scales = {} if patch.fp8 is None else {key: each.__getstate__() for key, each in patch.fp8.scalings.items()}
+        # `copy` leaves the callable as it is and copies only its arguments.
+        return operator.methodcaller("__call__", create, *arguments), (self,), (state, patch.kind, scales), *items
+
+    def __call__(self, create: Callable[..., nn.Module], *arguments: Any) -> nn.Module:
+        """For a shallow copy."""
+        return _Loader(self)(create, *arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        recipe: Any = self.recipe
+        if recipe is not None:
+            recipe = type(recipe).__name__, {**dataclasses.asdict(recipe), "fp8_format": recipe.fp8_format.name}
+        return load_options, (VERSION, {"wanted": sorted(self.wanted), "fp8": recipe, "strict": self.strict})
+
+
+def load_options(version: int, options: dict[str, Any]) -> "_Loader":
+    if version != VERSION:
+        raise ValueError(f"this patched model has format version {version}, but this fusedops reads up to {VERSION}")
+    recipe = options["fp8"]
+    if recipe is not None:
+        name, fields = recipe
+        recipe = getattr(fp8, name)(**{**fields, "fp8_format": fp8.Format[fields["fp8_format"]]})
+    return _Loader(Options(frozenset(options["wanted"]), recipe, options["strict"]))
+
+
+class _Loader:
+    def __init__(self, options: Options) -> None:
+        self.patcher = options.patcher()
+
+    def __call__(self, create: Callable[..., nn.Module], *arguments: Any) -> nn.Module:
+        """A blank module, which is patched once it gets its state. Its children have theirs by then."""
+        module = create(*arguments)
+        vars(module)["__setstate__"] = functools.partial(self.finish, module)
+        return module
+
+    def finish(self, module: nn.Module, saved: tuple[Any, str, dict[str, Any]]) -> None:
+        state, kind, scales = saved
+        del vars(module)["__setstate__"]
+        module.__setstate__(state)
+        patcher = self.patcher
+        block = patcher.projection("", module) if kind == "fp8" else patcher.recognise("", module)
+        if block is not None:
+            patcher.install(block)
+        for key, scaling in scales.items():
+            if block is None or block.fp8 is None:
+                warnings.warn(f"a copy of a {type(module).__name__} is not recognised, and leaves FP8", stacklevel=1)
+                break
+            block.fp8.scalings[key].__setstate__(scaling)
+        patcher.join(module)
+        hub_kernels.keep_patches(module)
