@@ -50,7 +50,7 @@ class Guard:
     ) -> None:
         self.forward = None if module is None else type(module).forward
         self.settings = tuple((name, getattr(module, name, ...)) for name in sorted(settings))
-        found = _Dependencies(module)
+        found = _Dependencies(module, [value for _, value in self.settings if isinstance(value, str)])
         if rebuilt is not None:
             found.note_function(rebuilt)
         found.search([*([self.forward] if replaced is None else replaced), *(value for _, value in self.settings)])
@@ -107,8 +107,8 @@ class _Dependencies:
     `...` stands for the value of a name that is missing.
     """
 
-    def __init__(self, module: nn.Module | None) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module | None, keys: list[str]) -> None:
+        self.module, self.keys = module, keys
         self.methods: dict[str, Any] = {}
         self.attributes: dict[tuple[int, str], tuple[Any, str, Any, str]] = {}
         self.entries: dict[tuple[int, str], tuple[Any, str, Any]] = {}
@@ -140,9 +140,14 @@ class _Dependencies:
         parts: Iterable[Any] = ()
         if isinstance(value, FunctionType):
             parts = [getattr(value, "__wrapped__", None)] if _is_library(_home(value)) else self.follow(value)
-        elif isinstance(value, (dict, list, set)):
-            self.containers.append((value, next(kind for kind in (dict, list, set) if isinstance(value, kind))(value)))
-            parts = dict.values(value) if isinstance(value, dict) else value
+        elif isinstance(value, dict):
+            contents = dict(dict.items(value))  # A subclass may build something at each look-up.
+            self.containers.append((value, contents))
+            # A registry that a setting indexes holds much that this block never runs.
+            parts = [contents[key] for key in self.keys if key in contents] or contents.values()
+        elif isinstance(value, (list, set)):
+            self.containers.append((value, value.copy()))
+            parts = value
         elif isinstance(value, (tuple, frozenset)):
             parts = value
         elif type(value) in _WRAPPED_BY:

@@ -160,7 +160,11 @@ class Doubled(nn.Module):
 CHANGES = {
     "limit": (clamped, lambda module: setattr(module, "limit", 0.5), None),
     "activation": (clamped, lambda module: setattr(module, "act_fn", nn.GELU("tanh")), None),
-    "class's gate": (clamped, lambda module: setattr(type(module), "_apply_gate", interleaved), None),
+    "class's gate": (
+        clamped,
+        lambda module: setattr(type(module), "_apply_gate", interleaved),
+        "`_apply_gate` changed",
+    ),
     "parametrized": (
         None,
         lambda module: parametrize.register_parametrization(module, "down_proj", Doubled(False)),
@@ -191,10 +195,10 @@ def test_a_change_after_patching_is_noticed(name, device):
 def test_parametrizing_for_each_call_starts_no_new_trial():
     module = experts(implementation="fusedops")
     experts_step(module)
-    trials = gate._find_once.cache_info().misses
+    trials = len(gate._findings)
     parametrize.register_parametrization(module, "down_proj", Doubled(False))
     experts_step(module)
-    assert gate._find_once.cache_info().misses == trials
+    assert len(gate._findings) == trials
 
 
 @pytest.fixture
@@ -258,7 +262,7 @@ def test_selected_by_name(model_type, device, tmp_path):
     model = load.from_pretrained(tmp_path, experts_implementation="fusedops").to(device).train()
     assert fused_nodes(load.from_config(model.config, experts_implementation="fusedops").to(device), device)
     stock.set_experts_implementation("eager")
-    gate._find_once.cache_clear()  # so that the gate is first examined inside a checkpointed forward
+    gate._findings.clear()  # so that the gate is first examined inside a checkpointed forward
     model.gradient_checkpointing_enable({"use_reentrant": False})
     assert_same(step(model, device), step(stock, device))
     assert fused_nodes(model, device)

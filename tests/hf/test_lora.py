@@ -161,7 +161,7 @@ def test_a_dropout_in_place_runs_apart():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_the_first_call_under_another_default_dtype(dtype, monkeypatch):
-    monkeypatch.setattr("fusedops.hf.lora._known_forwards", {})
+    monkeypatch.setattr("fusedops.hf.lora._findings", {})
     _, model, report = pair(tiny())
     torch.set_default_dtype(dtype)
     try:
