@@ -3,21 +3,23 @@
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include <numpy/arrayobject.h>
 
-// From fusedops/producers.py, which holds what is particular to each library.
+// What is particular to each array library; see fusedops/arrays/dlpack.py.
 static PyObject *describe_type, *export_array;
 static PyObject *described;  // type -> describe_type(type)
 enum { EXCHANGE_CAPSULE, IS_LAZY, RESOLVE };
 enum { MOST_DESCRIBED = 256 };  // or types that a program makes as it goes would never be freed
 
 bool fo_array_init(void) {
-  if (_import_array() < 0) return false;
-  PyObject *producers = PyImport_ImportModule("fusedops.producers");
-  if (!producers) return false;
-  describe_type = PyObject_GetAttrString(producers, "describe");
-  export_array = describe_type ? PyObject_GetAttrString(producers, "export") : NULL;
-  described = export_array ? PyDict_New() : NULL;
-  Py_DECREF(producers);
-  return described != NULL;
+  return _import_array() >= 0 && (described = PyDict_New()) != NULL;
+}
+
+PyObject *fo_use_producers(PyObject *module, PyObject *arguments) {
+  (void)module;
+  PyObject *describe = NULL, *export = NULL;
+  if (!PyArg_ParseTuple(arguments, "OO", &describe, &export)) return NULL;
+  // Earlier ones are kept alive, since another thread may be calling them.
+  describe_type = Py_NewRef(describe), export_array = Py_NewRef(export);
+  return Py_NewRef(Py_None);
 }
 
 // Refuses with `format`, whose three %s are `name`, `detail` and str(text). Takes over `text`, which may be NULL.

@@ -12,6 +12,9 @@ typedef struct {
 // Returns false with a Python exception set.
 bool fo_array_init(void);
 
+// `_C.use_producers(describe, export)`, which importing fusedops calls before any kernel can be.
+PyObject *fo_use_producers(PyObject *module, PyObject *arguments);
+
 // Returns false with either `error` filled in or a Python exception set.
 bool fo_read_array(const char *name, PyObject *object, bool written, fo_call *call, fo_array *array, fo_error *error);
 

@@ -1,6 +1,7 @@
 // fusedops._C: one Python function for each registered kernel, all through the same call path.
 #include "unpack.h"
 
+#include "array.h"
 #include "blas.h"
 #include "device.h"
 #include "machine.h"
@@ -118,6 +119,7 @@ static PyObject *get_portable(PyObject *module, PyObject *unused) {
 static PyMethodDef methods[] = {
     {"set_portable", set_portable, METH_O, "Force the portable CUDA kernels, or stop. Returns the setting before."},
     {"get_portable", get_portable, METH_NOARGS, "Whether the portable CUDA kernels are forced."},
+    {"use_producers", fo_use_producers, METH_VARARGS, "Set the functions that describe and export arrays."},
     {NULL, NULL, 0, NULL},
 };
 

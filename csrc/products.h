@@ -92,3 +92,17 @@ static inline grouped_weight_gradient_args fo_with_dense_rows(const grouped_weig
   }
   return same;
 }
+
+// The two GEMMs of `dense_gradients`. One whose y is absent has no elements.
+static inline dense_product_args fo_input_gradient_gemm(const dense_gradients_args *args) {
+  dense_product_args gemm = {.x = args->dy, .weight = fo_transposed(&args->weight, 0), .y = args->dx};
+  gemm.workspace = args->workspace, gemm.accumulate = args->accumulate, gemm.tf32 = args->tf32;
+  return gemm;
+}
+
+static inline dense_product_args fo_weight_gradient_gemm(const dense_gradients_args *args) {
+  dense_product_args gemm = {
+      .x = fo_transposed(&args->dy, 0), .weight = fo_transposed(&args->x, 0), .y = args->dweight};
+  gemm.workspace = args->workspace, gemm.tf32 = args->tf32;
+  return gemm;
+}

@@ -43,3 +43,8 @@ void dense_product_cuda(const dense_product_args *given, const fo_gpu *gpu) {
     launch_portable(args, gpu);
   }
 }
+
+void dense_gradients_cuda(const dense_gradients_args *args, const fo_gpu *gpu) {
+  dense_product_args gemms[] = {fo_input_gradient_gemm(args), fo_weight_gradient_gemm(args)};
+  for (const dense_product_args &gemm : gemms) dense_product_cuda(&gemm, gpu);
+}

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from fusedops import _C
 from fusedops.strided import Strided
 
 DLPACK_CUDA_DEVICES = (2, 13)
@@ -83,3 +84,6 @@ def _current_stream(array: Any) -> int:
     if cupy is not None and isinstance(array, cupy.ndarray):
         return cupy.cuda.get_current_stream(array.device.id).ptr
     return array.lender.stream if isinstance(array, Strided) else 0
+
+
+_C.use_producers(describe, export)

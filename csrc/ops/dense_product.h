@@ -1,15 +1,29 @@
-// y = x weight^T + bias, or with `accumulate`, y += that. On the GPU it is cuBLASLt's, where that takes the strides.
+// A dense linear layer's GEMMs. On the GPU they are cuBLASLt's, where that takes the strides.
+// Leading dimensions must merge into one stride. `workspace` is scratch memory for cuBLASLt, and unused on the CPU.
 #pragma once
 
 #include "kernel.h"
 
-// y has the operands' dtype or is fp32. `workspace` is scratch memory for cuBLASLt, and unused on the CPU.
+// y = x weight^T + bias, or with `accumulate`, y += that. y has the operands' dtype or is fp32.
 #define DENSE_PRODUCT(ARG)                  \
-  ARG(IN, x, "T", "rows inputs")            \
+  ARG(IN, x, "T", "... inputs")             \
   ARG(IN, weight, "T", "outputs inputs")    \
   ARG(OPTIONAL_IN, bias, "T", "outputs")    \
-  ARG(OUT, y, "Y", "rows outputs")          \
+  ARG(OUT, y, "Y", "... outputs")           \
   ARG(OPTIONAL_OUT, workspace, "f", "room") \
   ARG(FLAG, accumulate, "", "")             \
   ARG(FLAG, tf32, "", "")
 FO_DECLARE(dense_product, DENSE_PRODUCT)
+
+// dx = dy weight, or with `accumulate`, dx += that; and dweight = dy^T x. One call spares the caller three transposed
+// views, each of which costs about as much as a launch.
+#define DENSE_GRADIENTS(ARG)                        \
+  ARG(IN, dy, "T", "... outputs")                   \
+  ARG(OPTIONAL_IN, x, "T", "... inputs")            \
+  ARG(IN, weight, "T", "outputs inputs")            \
+  ARG(OPTIONAL_OUT, dx, "T", "... inputs")          \
+  ARG(OPTIONAL_OUT, dweight, "T", "outputs inputs") \
+  ARG(OPTIONAL_OUT, workspace, "f", "room")         \
+  ARG(FLAG, accumulate, "", "")                     \
+  ARG(FLAG, tf32, "", "")
+FO_DECLARE(dense_gradients, DENSE_GRADIENTS)

@@ -94,5 +94,7 @@ def valid_calls():
         _add_up_splits()
         _pass_through_a_gate()
         _take_losses()
+        dy, x, weight = torch.randn(9, 4), torch.randn(9, 8), torch.randn(4, 8)
+        DIRECT.kernels.dense_gradients(dy, x, weight, torch.empty_like(x), torch.empty_like(weight), None, False, False)
         DIRECT.kernels.lora_slots(torch.randn(9, 8), torch.empty(9, 2), 2, 0.5, False)
     return dict(launches) | {kernel: _product_call(kernel) for kernel in PRODUCT_KERNELS}
