@@ -13,7 +13,7 @@ static PyObject *cuda_versions(PyObject *module, PyObject *unused) {
 #endif
 }
 
-static PyObject *cuda_cards(PyObject *module, PyObject *unused) {
+static PyObject *cuda_devices(PyObject *module, PyObject *unused) {
   (void)module, (void)unused;
 #ifdef FO_WITH_CUDA
   fo_error error;
@@ -61,7 +61,7 @@ static PyObject *cublas_lt(PyObject *module, PyObject *unused) {
 
 PyMethodDef fo_machine_methods[] = {
     {"cuda_versions", cuda_versions, METH_NOARGS, "(runtime, driver), or None in a build without CUDA."},
-    {"cuda_cards", cuda_cards, METH_NOARGS, "(name, capability, multiprocessors, bytes) for each GPU."},
+    {"cuda_devices", cuda_devices, METH_NOARGS, "(name, capability, multiprocessors, bytes) for each GPU."},
     {"cuda_refusal", cuda_refusal, METH_O, "Why the GPU of this number cannot run the kernels, or None."},
     {"cublas_lt_search", cublas_lt_search, METH_O, "Sets the folders where cuBLASLt is looked for."},
     {"cublas_lt", cublas_lt, METH_NOARGS, "Opens cuBLASLt, and returns its (version, path) or None."},

@@ -1,7 +1,7 @@
 // How both back ends make the gated and dense kernels out of the plain grouped product.
 #pragma once
 
-#include "ops/dense_product.h"
+#include "ops/dense_gemm.h"
 #include "ops/grouped_gate.h"
 
 // In elements from `data`. On a GPU the tensor must not be listed.
@@ -57,9 +57,9 @@ static inline fo_tensor fo_gate_part(const fo_tensor *pre, int layout, bool up) 
 }
 
 // The product that makes `pre`, or with an up_weight, one half of it.
-static inline grouped_product_args fo_pre_product(const grouped_gate_forward_args *args, bool up) {
+static inline grouped_gemm_args fo_pre_product(const grouped_gate_forward_args *args, bool up) {
   bool halved = fo_given(&args->up_weight);
-  return (grouped_product_args){
+  return (grouped_gemm_args){
       .x = args->x,
       .weight = up ? args->up_weight : args->weight,
       .offsets = args->offsets,
@@ -71,8 +71,8 @@ static inline grouped_product_args fo_pre_product(const grouped_gate_forward_arg
 }
 
 // The product that leaves dh in dpre's gate columns.
-static inline grouped_product_args fo_dh_product(const grouped_gate_backward_args *args) {
-  return (grouped_product_args){
+static inline grouped_gemm_args fo_dh_product(const grouped_gate_backward_args *args) {
+  return (grouped_gemm_args){
       .x = args->dy,
       .weight = args->weight,
       .offsets = args->offsets,
@@ -94,15 +94,14 @@ static inline grouped_weight_gradient_args fo_with_dense_rows(const grouped_weig
 }
 
 // The two GEMMs of `dense_gradients`. One whose y is absent has no elements.
-static inline dense_product_args fo_input_gradient_gemm(const dense_gradients_args *args) {
-  dense_product_args gemm = {.x = args->dy, .weight = fo_transposed(&args->weight, 0), .y = args->dx};
+static inline dense_gemm_args fo_input_gradient_gemm(const dense_gradients_args *args) {
+  dense_gemm_args gemm = {.x = args->dy, .weight = fo_transposed(&args->weight, 0), .y = args->dx};
   gemm.workspace = args->workspace, gemm.accumulate = args->accumulate, gemm.tf32 = args->tf32;
   return gemm;
 }
 
-static inline dense_product_args fo_weight_gradient_gemm(const dense_gradients_args *args) {
-  dense_product_args gemm = {
-      .x = fo_transposed(&args->dy, 0), .weight = fo_transposed(&args->x, 0), .y = args->dweight};
+static inline dense_gemm_args fo_weight_gradient_gemm(const dense_gradients_args *args) {
+  dense_gemm_args gemm = {.x = fo_transposed(&args->dy, 0), .weight = fo_transposed(&args->x, 0), .y = args->dweight};
   gemm.workspace = args->workspace, gemm.tf32 = args->tf32;
   return gemm;
 }

@@ -148,8 +148,8 @@ void grouped_gate_forward_cuda(const grouped_gate_forward_args *args, const fo_g
   if (args->pre.shape[0] == 0 || args->pre.shape[1] == 0) return;
   if (tries_hopper(gpu) && launch_on_hopper(*args, gpu)) return;
   for (int up = 0; up <= fo_given(&args->up_weight); up++) {
-    grouped_product_args product = fo_pre_product(args, up);
-    grouped_product_cuda(&product, gpu);
+    grouped_gemm_args product = fo_pre_product(args, up);
+    grouped_gemm_cuda(&product, gpu);
   }
   gate_pass_forward_args pass = gate_pass_of(args);
   gate_pass_forward_cuda(&pass, gpu);
@@ -158,7 +158,7 @@ void grouped_gate_forward_cuda(const grouped_gate_forward_args *args, const fo_g
 void grouped_gate_backward_cuda(const grouped_gate_backward_args *args, const fo_gpu *gpu) {
   if (args->pre.shape[0] == 0 || args->pre.shape[1] == 0) return;
   if (tries_hopper(gpu) && launch_on_hopper(*args, gpu)) return;
-  grouped_product_args product = fo_dh_product(args);
-  grouped_product_cuda(&product, gpu);
+  grouped_gemm_args product = fo_dh_product(args);
+  grouped_gemm_cuda(&product, gpu);
   launch_pass(*args, args->weight.shape[1], in_packets(args->dpre, 2) && in_packets(args->scaled_hidden, 2), gpu);
 }

@@ -4,7 +4,7 @@
 #include "gemm/hopper.h"
 #include "gemm/portable.h"
 
-void grouped_product_cuda(const grouped_product_args *args, const fo_gpu *gpu) {
+void grouped_gemm_cuda(const grouped_gemm_args *args, const fo_gpu *gpu) {
   if (args->y.shape[0] == 0 || args->y.shape[1] == 0) return;
   if (tries_hopper(gpu) && launch_on_hopper(*args, gpu)) return;
   launch_portable(*args, gpu);

@@ -5,9 +5,9 @@
 #include "loss/rows.h"
 #include "products.h"
 
-static void multiply_densely(const fo_head_chunk &chunk, dense_product_args product, const fo_gpu *gpu) {
+static void multiply_densely(const fo_head_chunk &chunk, dense_gemm_args product, const fo_gpu *gpu) {
   product.workspace = chunk.workspace, product.tf32 = chunk.tf32;
-  dense_product_cuda(&product, gpu);
+  dense_gemm_cuda(&product, gpu);
 }
 
 static bool suits_exponentials(const head_loss_args &args) {
@@ -46,7 +46,7 @@ static int64_t classes_a_sum(const fo_head_chunk &chunk) {
 // With no `parts`, the product is rounded straight into dhidden, and scaled there.
 static void form_dhidden_in_place(const fo_head_chunk &chunk, const fo_gpu *gpu) {
   fo_tensor weight = fo_transposed(&chunk.weight, 0);
-  grouped_product_args product = {
+  grouped_gemm_args product = {
       .x = chunk.factors,
       .weight = fo_as_one_group(&weight),
       .offsets = {(void *)chunk.count, FO_I32, 0, {1}},
@@ -54,7 +54,7 @@ static void form_dhidden_in_place(const fo_head_chunk &chunk, const fo_gpu *gpu)
       .y = chunk.dhidden,
       .tf32 = chunk.tf32,
   };
-  if (chunk.factors.shape[0] > 0) grouped_product_cuda(&product, gpu);
+  if (chunk.factors.shape[0] > 0) grouped_gemm_cuda(&product, gpu);
   combine_parts(chunk, 0, gpu);
 }
 
@@ -69,7 +69,7 @@ static void form_dhidden(const fo_head_chunk &chunk, const fo_gpu *gpu) {
   int64_t classes = weight.shape[1], step = classes_a_sum(chunk);
   for (int64_t first = 0; first < classes; first += step) {
     int64_t count = fo_min(step, classes - first);
-    dense_product_args product = {
+    dense_gemm_args product = {
         .x = fo_columns(&chunk.factors, first, count),
         .weight = fo_columns(&weight, first, count),
         .y = part,
@@ -83,7 +83,7 @@ static void form_dhidden(const fo_head_chunk &chunk, const fo_gpu *gpu) {
 static void form_dweight(const fo_head_chunk &chunk, const fo_gpu *gpu) {
   if (tries_hopper(gpu) && dweight_on_hopper(chunk, gpu)) return;
   clear_uncounted_factors(chunk, gpu);
-  dense_product_args product = {
+  dense_gemm_args product = {
       .x = fo_transposed(&chunk.factors, 0),
       .weight = fo_transposed(&chunk.packed, 0),
       .y = chunk.dweight,

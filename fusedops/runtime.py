@@ -56,7 +56,7 @@ def build_info() -> dict[str, Any]:
 
 def cards() -> list[Card]:
     """The visible GPUs. Raises RuntimeError, with the reason, where CUDA cannot start."""
-    return [Card(*card) for card in _C.cuda_cards()]
+    return [Card(*card) for card in _C.cuda_devices()]
 
 
 @functools.cache

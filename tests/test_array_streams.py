@@ -12,7 +12,7 @@ from tests.support.array_steps import give, take
 
 # x, gate_up_weight and down_weight. The op has three kernels, with temporaries between them.
 SHAPES = ((64, 256), (512, 256), (256, 256))
-KERNELS = ("dense_product", "packed_activation_forward")
+KERNELS = ("dense_gemm", "packed_activation_forward")
 
 
 def draw():

@@ -101,7 +101,7 @@ def test_a_checkpoint_inside_the_graph(case, selective, monkeypatch):
         return lambda *inputs: checkpoint(lambda *inputs: built(*inputs), *inputs, use_reentrant=False, **contexts)
 
     assert_steps_match(case, "cpu", monkeypatch, (19, 50), wrap, backend=graphs)
-    kernel, count = ("fp8_cast_weight", 1) if case.recipe else ("dense_product", 2 + 6)
+    kernel, count = ("fp8_cast_weight", 1) if case.recipe else ("dense_gemm", 2 + 6)
     assert graphs.backward[0].count(f"ops.fusedops.{kernel}.") == count
 
 

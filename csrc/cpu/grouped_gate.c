@@ -97,7 +97,7 @@ static void gate_pass_forward_cpu(const gate_pass_forward_args *args) {
 
 static void grouped_gate_forward_cpu(const grouped_gate_forward_args *args) {
   for (int up = 0; up <= fo_given(&args->up_weight); up++) {
-    grouped_product_args product = fo_pre_product(args, up);
+    grouped_gemm_args product = fo_pre_product(args, up);
     if (!fo_multiply_groups(&product)) return;
   }
   gate_pass_forward_args pass = gate_pass_of(args);
@@ -155,7 +155,7 @@ static void grouped_gate_backward_cpu(const grouped_gate_backward_args *args) {
     fo_fill_rows(fo_all_rows(args->dscales), NAN);
     return;
   }
-  grouped_product_args product = fo_dh_product(args);
+  grouped_gemm_args product = fo_dh_product(args);
   if (!fo_multiply_groups(&product)) return;
   gate_pass_backward_args pass = {.dh = product.y, .pre = args->pre, .dpre = args->dpre, COPY_GATE_SETTINGS(args)};
   gate_span span;

@@ -2,13 +2,13 @@
 #include "cpu/matrix.h"
 #include "cpu/span.h"
 
-static bool grouped_product_check(const grouped_product_args *args, fo_error *error) {
+static bool grouped_gemm_check(const grouped_gemm_args *args, fo_error *error) {
   return fo_check_groups("weight", &args->weight, &args->offsets, error) &&
          fo_check_same_rows(ROWS_OF(args, y, scatter), ROWS_OF(args, x, gather), error) &&
          CHECK_GEMM_SETTINGS(args, error);
 }
 
-static void grouped_product_cpu(const grouped_product_args *args) {
+static void grouped_gemm_cpu(const grouped_gemm_args *args) {
   (void)fo_multiply_groups(args);
 }
 
@@ -65,6 +65,6 @@ static void grouped_bias_gradient_cpu(const grouped_bias_gradient_args *args) {
   }
 }
 
-FO_REGISTER(grouped_linear, grouped_product, GROUPED_PRODUCT)
+FO_REGISTER(grouped_linear, grouped_gemm, GROUPED_GEMM)
 FO_REGISTER(grouped_linear, grouped_weight_gradient, GROUPED_WEIGHT_GRADIENT)
 FO_REGISTER(grouped_linear, grouped_bias_gradient, GROUPED_BIAS_GRADIENT)

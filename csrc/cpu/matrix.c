@@ -96,7 +96,7 @@ bool fo_multiply(const fo_product *product) {
   return done;
 }
 
-bool fo_multiply_groups(const grouped_product_args *args) {
+bool fo_multiply_groups(const grouped_gemm_args *args) {
   int64_t groups = args->weight.shape[0], rows = fo_indexed_rows(&args->x, &args->gather);
   int64_t end = fo_grouped_rows(&args->offsets, groups, rows);
   if (end < 0) {

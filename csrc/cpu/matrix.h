@@ -38,7 +38,7 @@ typedef struct {
 
 // These two return false where the kernel must give up, as blas.h describes.
 bool fo_multiply(const fo_product *product);
-bool fo_multiply_groups(const grouped_product_args *args);
+bool fo_multiply_groups(const grouped_gemm_args *args);
 
 void fo_fill_rows(fo_rows rows, float value);
 

@@ -14,7 +14,7 @@
 #include "ops/fp8_cast_rows.h"
 
 // Casts x[gather[r]] for each row r of a group; the rest are neither read nor written. `transposed` is laid out as
-// fp8_product.h says. Unsound offsets make the inverse scales NaN, and no codes are written.
+// fp8_gemm.h says. Unsound offsets make the inverse scales NaN, and no codes are written.
 #define FP8_CAST(ARG)                                  \
   ARG(IN, x, "T", "x_rows columns")                    \
   ARG(OPTIONAL_IN, offsets, "i", "groups")             \

@@ -6,7 +6,7 @@
 
 #include <float.h>
 
-#include "ops/fp8_product.h"
+#include "ops/fp8_gemm.h"
 
 enum { FO_FP8_NAN = 0x7f, FO_INFINITY_BITS = 0x7f800000 };
 

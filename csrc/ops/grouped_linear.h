@@ -20,7 +20,7 @@
 
 // y[scatter[r]] = weight[g] x[gather[r]] + bias[g], for each row r of group g.
 // Rows past the last group become zeros with `zero_rest`, and are otherwise left as they are.
-#define GROUPED_PRODUCT(ARG)                          \
+#define GROUPED_GEMM(ARG)                             \
   ARG(IN, x, "T", "x_rows inputs")                    \
   ARG(LIST_IN, weight, "T", "groups? outputs inputs") \
   ARG(OPTIONAL_IN, offsets, "i", "groups")            \
@@ -30,7 +30,7 @@
   ARG(OUT, y, "T", "y_rows outputs")                  \
   ARG(FLAG, zero_rest, "", "")                        \
   GEMM_SETTINGS(ARG)
-FO_DECLARE(grouped_product, GROUPED_PRODUCT)
+FO_DECLARE(grouped_gemm, GROUPED_GEMM)
 
 // dweight[g] = the sum over group g's rows of the outer product of dy[dy_gather[r]] and x[x_gather[r]].
 // dweight has the operands' dtype or is fp32; `accumulate`, which needs fp32, adds to it. At most one side gathers.

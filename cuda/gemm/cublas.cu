@@ -129,7 +129,7 @@ static product_plan find_plan(const fo_cublas_lt *library, const product_key &ke
   return plan;
 }
 
-static bool multiply(const dense_product_args &args, const product_key &key, void *workspace, const fo_gpu *gpu) {
+static bool multiply(const dense_gemm_args &args, const product_key &key, void *workspace, const fo_gpu *gpu) {
   const fo_cublas_lt *library = fo_cublas_lt_open();
   descriptors all;
   if (!library || !fill_descriptors(library, key, args.bias.data, &all)) return false;
@@ -140,7 +140,7 @@ static bool multiply(const dense_product_args &args, const product_key &key, voi
                                            &plan.algorithm, workspace, key.workspace_bytes, stream_of(gpu));
 }
 
-bool launch_with_cublas(const dense_product_args &args, const fo_gpu *gpu) {
+bool launch_with_cublas(const dense_gemm_args &args, const fo_gpu *gpu) {
   product_key key = {
       .context = gpu->context,
       .operand_dtype = args.x.dtype,

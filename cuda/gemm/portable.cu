@@ -183,7 +183,7 @@ static gemm_result result_of(const fo_tensor &dweight, bool accumulate) {
           .in_packets = in_packets(first, 2) && groups_are_aligned(dweight, CHUNK_BYTES)};
 }
 
-static gemm_problem problem_of(const grouped_product_args &args) {
+static gemm_problem problem_of(const grouped_gemm_args &args) {
   return {
       .a = operand_of(args.x, args.gather, false),
       .b = operand_of(fo_group_part(&args.weight, 0), {}, false, groups_are_aligned(args.weight, CHUNK_BYTES)),
@@ -202,12 +202,12 @@ static int64_t most_row_tiles(const gemm_problem &problem) {
   return fo_min(fo_ceil_div(problem.rows, TILE) + problem.offsets.shape[0], problem.rows);
 }
 
-void launch_portable(const grouped_product_args &args, const fo_gpu *gpu) {
+void launch_portable(const grouped_gemm_args &args, const fo_gpu *gpu) {
   gemm_problem problem = problem_of(args);
   launch(problem, most_row_tiles(problem), 1, args.tf32, gpu);
 }
 
-void launch_portable(const fp8_product_args &args, const fo_gpu *gpu) {
+void launch_portable(const fp8_gemm_args &args, const fo_gpu *gpu) {
   gemm_problem problem = problem_of({.x = args.x,
                                      .weight = args.weight,
                                      .offsets = args.offsets,
@@ -251,7 +251,7 @@ void launch_portable(const grouped_weight_gradient_args &args, const fo_gpu *gpu
   launch(problem, fo_ceil_div(problem.rows, TILE), same.dweight.shape[0], same.tf32, gpu);
 }
 
-void launch_portable(const dense_product_args &args, const fo_gpu *gpu) {
+void launch_portable(const dense_gemm_args &args, const fo_gpu *gpu) {
   gemm_problem problem = {
       .a = operand_of(args.x, {}, false),
       .b = operand_of(args.weight, {}, false),

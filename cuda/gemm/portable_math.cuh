@@ -3,7 +3,7 @@
 
 #include "common/packet.cuh"
 #include "gemm/portable_load.cuh"
-#include "ops/fp8_product.h"
+#include "ops/fp8_gemm.h"
 
 enum { QUARTER = TILE / 2 };
 

@@ -23,7 +23,7 @@ def product(
     """Writes x @ weight.T + bias to y, or adds it. All three are matrices; y has the operands' dtype or is fp32."""
     rows, outputs = y.shape
     room = workspace(backend, x, rows * outputs)
-    backend.kernels.dense_product(x, weight, bias, y, room, accumulate, backend.allows_tf32())
+    backend.kernels.dense_gemm(x, weight, bias, y, room, accumulate, backend.allows_tf32())
     return y
 
 

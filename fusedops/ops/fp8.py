@@ -213,7 +213,7 @@ def product(
     """y[r] = weight[g] @ x[r] + bias[g], from the `codes` of x, or of dy with the weight's `transposed`."""
     y = backend.empty(x, (x.shape[0], weight.shape[-2]), dtype) if out is None else out
     operands = x, x_inverse_scales, weight, weight_inverse_scales
-    backend.kernels.fp8_product(*operands, offsets, bias, y, x_format, zero_rest, *_settings(config))
+    backend.kernels.fp8_gemm(*operands, offsets, bias, y, x_format, zero_rest, *_settings(config))
     return y
 
 

@@ -43,7 +43,7 @@ def grouped(
     y = out
     if y is None:
         y = backend.empty(x, (_rows(x, gather), (weight[0] if isinstance(weight, (list, tuple)) else weight).shape[-2]))
-    backend.kernels.grouped_product(
+    backend.kernels.grouped_gemm(
         x, weight, offsets, bias, gather, scatter, y, zero_rest, *_settings(backend, x, config)
     )
     return y

@@ -52,7 +52,7 @@ def layer(recipe, **options):
 def stages_of(launches, rows):
     outputs = []
     for kernel, arguments in launches:
-        if kernel in ("fp8_product", "grouped_product") or kernel.startswith(("gate_pass", "packed_activation")):
+        if kernel in ("fp8_gemm", "grouped_gemm") or kernel.startswith(("gate_pass", "packed_activation")):
             outputs += [value for row, value in zip(_C.KERNELS[kernel], arguments, strict=True) if row[1] == "out"]
     return {name: output.detach()[:rows] for name, output in zip(_STAGES, outputs, strict=True)}
 
@@ -138,7 +138,7 @@ def test_each_tensor_is_cast_once_for_six_products(form, device):
     with recorded_launches() as launches:
         run(layer(DelayedScaling(), **options), inputs, [torch.randn_like(inputs["x"])])
     kernels = [kernel for kernel, _ in launches]
-    counts = {"fp8_cast": 4, "fp8_cast_weight": 2, "fp8_product": 4, "fp8_weight_gradient": 2}
+    counts = {"fp8_cast": 4, "fp8_cast_weight": 2, "fp8_gemm": 4, "fp8_weight_gradient": 2}
     assert {kernel: kernels.count(kernel) for kernel in counts} == counts
     assert not any(kernel.startswith("grouped") for kernel in kernels)
 

@@ -41,7 +41,7 @@ each_model = each("model_type", FP8_MODELS)
 def fp8_products(work):
     with recorded_launches() as launches:
         work()
-    return sum(kernel in ("fp8_product", "fp8_weight_gradient") for kernel, _ in launches)
+    return sum(kernel in ("fp8_gemm", "fp8_weight_gradient") for kernel, _ in launches)
 
 
 def assert_near(ours, stock):

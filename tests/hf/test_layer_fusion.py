@@ -193,7 +193,7 @@ def test_compiled_layers_are_joined(device):
     assert_same(step(model, device), step(stock, device))
     torch.compiler.reset()
     (graph,) = graphs
-    for op in ("add_rms_norm_forward", "norm_rope_forward", "dense_product"):
+    for op in ("add_rms_norm_forward", "norm_rope_forward", "dense_gemm"):
         assert f"fusedops.{op}" in graph
     assert "fusedops.rms_norm_backward" not in graph
 

@@ -92,7 +92,7 @@ def check(stock, mlp, device):
     x = torch.randn(2, 5, 8, device=device)
     with recorded_launches() as launches:
         assert_same(block_step(mlp, x), block_step(stock, x))
-    return any(name == "dense_product" for name, _ in launches)
+    return any(name == "dense_gemm" for name, _ in launches)
 
 
 @pytest.mark.parametrize("body", [plain, packed, packed_up_first, up_first, functional, limited])

@@ -14,7 +14,7 @@ OLD = "Tesla T4 is sm_75 but the kernels need sm_80 or later"
 
 @pytest.fixture(autouse=True)
 def _the_first_of_two_cards_is_old(monkeypatch):
-    monkeypatch.setattr(_C, "cuda_cards", lambda: [("Tesla T4", 75, 40, 2**34), ("H100", 90, 132, 2**36)])
+    monkeypatch.setattr(_C, "cuda_devices", lambda: [("Tesla T4", 75, 40, 2**34), ("H100", 90, 132, 2**36)])
     monkeypatch.setattr(_C, "cuda_refusal", lambda index: None if index else OLD)
     monkeypatch.setattr(guards, "_usable_devices", set())
     runtime.unusable_reason.cache_clear()

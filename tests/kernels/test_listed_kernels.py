@@ -50,7 +50,7 @@ def test_other_producers_and_no_leak(wrap):
     y = torch.empty(150, 40)
     weights, biases = ([wrap(part[0].numpy()) for part in scattered(each, 1, 3)] for each in (weight, bias))
     before = reference_counts([weights, *weights, *biases])
-    _C.grouped_product(
+    _C.grouped_gemm(
         wrap(x.numpy()), weights, wrap(offsets.numpy()), biases, None, None, wrap(y.numpy()), False, 0, 0, 0, False
     )
     assert reference_counts([weights, *weights, *biases]) == before
@@ -78,7 +78,7 @@ def test_other_producers_and_no_leak(wrap):
 def test_bad_lists(spoil, message):
     x, weight, offsets, _ = operands()
     arguments = x, spoil(list(weight)), offsets, None, None, None, torch.empty(150, 40), False, 0, 0, 0, False
-    assert message in assert_refused(_C.grouped_product, arguments, "weight")
+    assert message in assert_refused(_C.grouped_gemm, arguments, "weight")
 
 
 @pytest.mark.sanitize

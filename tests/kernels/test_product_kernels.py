@@ -61,7 +61,7 @@ def test_drawn_calls(kernel_device, kernel, seed):
 @each("gathered", BOTH)
 def test_each_way_to_load_and_store_a_product(kernel_device, transposed, gathered):
     for seed, fixed in combinations(scattered=BOTH, biased=BOTH):
-        check("grouped_product", kernel_device, seed, **HOPPER, **fixed, transposed=transposed, gathered=gathered)
+        check("grouped_gemm", kernel_device, seed, **HOPPER, **fixed, transposed=transposed, gathered=gathered)
 
 
 @each("transposed", BOTH)
@@ -91,9 +91,9 @@ def test_each_activation(kernel_device, kernel, activation):
 @each_dtype
 def test_each_order_of_a_dense_product(kernel_device, dtype):
     for seed, fixed in combinations(x=BOTH, weight=BOTH, y=BOTH, biased=BOTH):
-        call = drawn("dense_product", kernel_device, seed, **SMALL, **fixed, fast=True, dtype=dtype, transposed=False)
+        call = drawn("dense_gemm", kernel_device, seed, **SMALL, **fixed, fast=True, dtype=dtype, transposed=False)
         transposed = {name: call[name].T.contiguous().T for name in ("x", "weight", "y") if fixed[name]}
-        check_call("dense_product", call | transposed)
+        check_call("dense_gemm", call | transposed)
 
 
 @each("kernel", GROUPED)
@@ -187,21 +187,21 @@ def test_broadcast_operands(kernel_device, kernel):
         check_call(kernel, call)
 
 
-@each("kernel", ["grouped_product", "grouped_weight_gradient", "grouped_bias_gradient", "dense_product"])
+@each("kernel", ["grouped_gemm", "grouped_weight_gradient", "grouped_bias_gradient", "dense_gemm"])
 @each_dtype
 def test_long_sums(kernel_device, kernel, dtype):
     long = {"sizes": [20000, 4100], "inputs": 40} if "gradient" in kernel else {"sizes": [30, 10], "inputs": 20000}
     check(kernel, kernel_device, **HOPPER | long | {"outputs": 136, "dtype": dtype}, wide=False, accumulate=False)
 
 
-@each("kernel", ["grouped_weight_gradient", "dense_product"])
+@each("kernel", ["grouped_weight_gradient", "dense_gemm"])
 @each("accumulate", BOTH)
 def test_long_sums_into_fp32(kernel_device, kernel, accumulate):
     long = {"sizes": [2500, 1100], "inputs": 136} if "gradient" in kernel else {"sizes": [136], "inputs": 2504}
     check(kernel, kernel_device, **HOPPER | long, wide=True, accumulate=accumulate)
 
 
-@each("kernel", ["grouped_product", "grouped_weight_gradient", "dense_product"])
+@each("kernel", ["grouped_gemm", "grouped_weight_gradient", "dense_gemm"])
 @each("transposed", BOTH)
 def test_tf32(kernel_device, kernel, transposed):
     """Operands that TF32 holds exactly, with sums that fp32 does, leave nothing to round."""
@@ -213,10 +213,10 @@ def test_tf32(kernel_device, kernel, transposed):
 
 def test_tf32_rounds_no_more_than_to_ten_bits(kernel_device):
     x, weight = torch.randn(2, 200, 264, device=kernel_device)
-    call = drawn("grouped_product", kernel_device, sizes=[200], grouped=False, outputs=200, dtype=torch.float32)
+    call = drawn("grouped_gemm", kernel_device, sizes=[200], grouped=False, outputs=200, dtype=torch.float32)
     y = torch.empty(200, 200, device=kernel_device)
     plain = {"x": x, "weight": weight, "bias": None, "gather": None, "scatter": None, "y": y, "tf32": True}
-    launch("grouped_product", call | plain)
+    launch("grouped_gemm", call | plain)
     assert_accurate(y, x.half().float() @ weight.half().float().T, x.double() @ weight.double().T)
 
 

@@ -24,7 +24,7 @@ def index(count):
 
 
 FAULTS = {
-    "grouped_product": [
+    "grouped_gemm": [
         ({"offsets": None}, "weight has 2 groups but there are no offsets"),
         ({"y": ones(49, 16)}, "y has 49 rows but x has 50"),
         ({"gather": index(51)}, "y has 50 rows but gather has 51"),
@@ -66,7 +66,7 @@ FAULTS = {
         ({"limit": -1.0}, "limit is -1"),
         ({"tile_columns": 512}, "tile_columns is 512"),
     ],
-    "dense_product": [({"y": ones(56, 16, dtype=torch.float16)}, "y has dtype float16")],
+    "dense_gemm": [({"y": ones(56, 16, dtype=torch.float16)}, "y has dtype float16")],
 }
 
 
@@ -93,7 +93,7 @@ def test_a_failure_inside_numpy_is_raised(kernel):
 
 
 def test_numpy_neither_reports_overflow_nor_changes_its_settings():
-    call = plain_call("dense_product") | {"x": ones(56, 8) * 3e38, "weight": ones(16, 8)}
+    call = plain_call("dense_gemm") | {"x": ones(56, 8) * 3e38, "weight": ones(16, 8)}
     with np.errstate(all="raise"):
-        assert launch("dense_product", call)["y"].isinf().all()
+        assert launch("dense_gemm", call)["y"].isinf().all()
         assert set(np.geterr().values()) == {"raise"}

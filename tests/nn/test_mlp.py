@@ -74,7 +74,7 @@ def check_module(ours, theirs, x, **options):
 def runs_whole(module, x):
     with recorded_launches() as launches:
         module(x)
-    return any(name == "dense_product" for name, _ in launches)
+    return any(name == "dense_gemm" for name, _ in launches)
 
 
 def build(family, hidden=64, intermediate=136, **settings):

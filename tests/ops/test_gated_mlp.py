@@ -28,7 +28,7 @@ def epilogue(request, monkeypatch):
 
 def count_products(launches):
     """In units of one projection."""
-    weights = {"dense_product": 1, "grouped_gate_forward": 2, "grouped_gate_backward": 1}
+    weights = {"dense_gemm": 1, "grouped_gate_forward": 2, "grouped_gate_backward": 1}
     return sum(weights.get(name, 0) for name, _ in launches)
 
 

@@ -111,13 +111,13 @@ def test_main_grad_under_compile_and_autocast(device):
 
 @pytest.mark.parametrize(
     ("trained", "kernel"),
-    [("x", "grouped_product"), ("weight", "grouped_weight_gradient"), ("bias", "grouped_bias_gradient")],
+    [("x", "grouped_gemm"), ("weight", "grouped_weight_gradient"), ("bias", "grouped_bias_gradient")],
 )
 def test_one_launch_for_each_result(device, trained, kernel):
     inputs = with_trainable(sample(40, 32, device=device), [trained])
     with recorded_launches() as launches:
         fusedops.grouped_linear(*inputs.values(), main_grad=torch.zeros_like(inputs["weight"])).sum().backward()
-    assert [name for name, _ in launches] == ["check_offsets", "grouped_product", kernel]
+    assert [name for name, _ in launches] == ["check_offsets", "grouped_gemm", kernel]
 
 
 def test_every_configuration_gives_the_same_bits(device):

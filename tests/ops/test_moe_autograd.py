@@ -25,7 +25,7 @@ from tests.support.ops import (
     with_trainable,
 )
 
-PRODUCTS = ("grouped_product", "grouped_gate_forward", "grouped_gate_backward", "grouped_weight_gradient")
+PRODUCTS = ("grouped_gemm", "grouped_gate_forward", "grouped_gate_backward", "grouped_weight_gradient")
 
 each_form = each_of([MOE, ROUTED])
 

@@ -14,12 +14,12 @@ from tests.support import references
 from tests.support.accuracy import assert_accurate, assert_same_bits
 
 PRODUCT_KERNELS = (
-    "grouped_product",
+    "grouped_gemm",
     "grouped_weight_gradient",
     "grouped_bias_gradient",
     "grouped_gate_forward",
     "grouped_gate_backward",
-    "dense_product",
+    "dense_gemm",
 )
 ALL = slice(None)
 
@@ -84,7 +84,7 @@ def _grouped(precision, x, weight, offsets, bias, gather):
     return precision.rounded(torch.cat(parts), dtype)
 
 
-def grouped_product(precision, x, weight, offsets, bias, gather, scatter, y, zero_rest, **settings):
+def grouped_gemm(precision, x, weight, offsets, bias, gather, scatter, y, zero_rest, **settings):
     values = _grouped(precision, x, weight, offsets, bias, gather)
     if zero_rest:
         values = F.pad(values, (0, 0, 0, len(y if scatter is None else scatter) - len(values)))
@@ -140,7 +140,7 @@ def grouped_gate_backward(precision, dy, weight, offsets, gather, pre, scales, d
     }
 
 
-def dense_product(precision, x, weight, bias, y, accumulate, **settings):
+def dense_gemm(precision, x, weight, bias, y, accumulate, **settings):
     values = precision.product(precision.linear(x), precision.linear(weight).T)
     values = values if bias is None else values + precision.linear(bias)
     return {"y": _sums(precision, [values], y, y if accumulate else None)}

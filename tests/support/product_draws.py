@@ -121,7 +121,7 @@ class ProductDraw(Draw):
         gate = {"activation": activation, "layout": layout, "limit": limit, "up_offset": up_offset}
         return gate, self.outputs * (1 if layout == "ungated" else 2)
 
-    def grouped_product(self):
+    def grouped_gemm(self):
         x, gather = self.operand(self.inputs, self.pick("gathered"))
         scattered = self.pick("scattered")
         y = self.empty((self.rows + 9 * scattered, self.outputs))
@@ -186,7 +186,7 @@ class ProductDraw(Draw):
         }
         return arrays | gate | _SETTINGS
 
-    def dense_product(self):
+    def dense_gemm(self):
         rows = -(-self.rows // 8) * 8 if self.fast else self.rows
         accumulate = self.pick("accumulate", (False, False, True))
         weight = torch.randn(self.outputs, self.inputs) / math.sqrt(max(self.inputs, 1))

@@ -40,7 +40,7 @@ static bool launch_fp8(gemm_problem &problem, int format, const fo_tensor &left_
                       EPILOGUE == STORE_ROWS, problem, settings, gpu);
 }
 
-bool launch_on_hopper(const fp8_product_args &args, const fo_gpu *gpu) {
+bool launch_on_hopper(const fp8_gemm_args &args, const fo_gpu *gpu) {
   gemm_problem problem = {
       .zero_rest = args.zero_rest, .out_dtype = args.y.dtype, .out_rows = (uint32_t)args.y.shape[0]};
   return !args.weight.listed && set_left(as_pairs(args.x, 1), {}, args.offsets, &problem) &&

@@ -10,7 +10,7 @@ bool launch_weight_gradient(gemm_problem &problem, fo_dtype dtype, gemm_settings
   return launch_gemm<STORE_WEIGHT_GRADIENT>(problem, dtype, settings, gpu);
 }
 
-bool launch_on_hopper(const grouped_product_args &args, const fo_gpu *gpu) {
+bool launch_on_hopper(const grouped_gemm_args &args, const fo_gpu *gpu) {
   gemm_problem problem = {.zero_rest = args.zero_rest, .out_rows = (uint32_t)args.y.shape[0]};
   return set_left(args.x, args.gather, args.offsets, &problem) && set_weights(args.weight, NULL, &problem) &&
          view_bias(args.bias, &problem) && view_rows(args.y, &problem.out) &&

@@ -8,7 +8,7 @@
 #include <cuda.h>
 
 #include "loss/exponentials.cuh"
-#include "ops/fp8_product.h"
+#include "ops/fp8_gemm.h"
 #include "ops/grouped_gate.h"
 
 enum {

@@ -3,8 +3,8 @@
 #include "products.h"
 
 // The same sums with x and weight exchanged, where that makes y's rows dense.
-static dense_product_args with_dense_rows(const dense_product_args &args) {
-  dense_product_args same = args;
+static dense_gemm_args with_dense_rows(const dense_gemm_args &args) {
+  dense_gemm_args same = args;
   if (args.y.strides[0] == 1 && args.y.strides[1] > 1 && !fo_given(&args.bias)) {
     same.x = args.weight, same.weight = args.x;
     same.y = fo_transposed(&args.y, 0);
@@ -12,9 +12,9 @@ static dense_product_args with_dense_rows(const dense_product_args &args) {
   return same;
 }
 
-void dense_product_cuda(const dense_product_args *given, const fo_gpu *gpu) {
+void dense_gemm_cuda(const dense_gemm_args *given, const fo_gpu *gpu) {
   if (given->y.shape[0] == 0 || given->y.shape[1] == 0) return;
-  dense_product_args args = with_dense_rows(*given);
+  dense_gemm_args args = with_dense_rows(*given);
   // With nowhere to split it, cuBLASLt adds a long fp32 sum up in one run, and less accurately than we do.
   bool suits_cublas = fo_given(&args.workspace) || args.y.dtype != FO_F32;
   if (!gpu->portable && suits_cublas && launch_with_cublas(args, gpu)) return;
@@ -31,20 +31,20 @@ void dense_product_cuda(const dense_product_args *given, const fo_gpu *gpu) {
     };
     grouped_weight_gradient_cuda(&gradient, gpu);
   } else if (!args.accumulate && args.y.dtype == args.x.dtype) {
-    grouped_product_args product = {
+    grouped_gemm_args product = {
         .x = args.x,
         .weight = fo_as_one_group(&args.weight),
         .bias = fo_given(&args.bias) ? fo_as_one_group(&args.bias) : args.bias,
         .y = args.y,
         .tf32 = args.tf32,
     };
-    grouped_product_cuda(&product, gpu);
+    grouped_gemm_cuda(&product, gpu);
   } else {
     launch_portable(args, gpu);
   }
 }
 
 void dense_gradients_cuda(const dense_gradients_args *args, const fo_gpu *gpu) {
-  dense_product_args gemms[] = {fo_input_gradient_gemm(args), fo_weight_gradient_gemm(args)};
-  for (const dense_product_args &gemm : gemms) dense_product_cuda(&gemm, gpu);
+  dense_gemm_args gemms[] = {fo_input_gradient_gemm(args), fo_weight_gradient_gemm(args)};
+  for (const dense_gemm_args &gemm : gemms) dense_gemm_cuda(&gemm, gpu);
 }

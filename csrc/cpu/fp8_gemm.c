@@ -1,4 +1,4 @@
-#include "ops/fp8_product.h"
+#include "ops/fp8_gemm.h"
 
 #include <inttypes.h>
 
@@ -10,11 +10,11 @@ static float scale_of(const fo_tensor *scales, int64_t group, int64_t rows) {
   return rows > 0 ? fo_load(scales, group * scales->strides[0]) : 1.0f;
 }
 
-static bool fp8_product_check(const fp8_product_args *args, fo_error *error) {
+static bool fp8_gemm_check(const fp8_gemm_args *args, fo_error *error) {
   return fo_check_groups("weight", &args->weight, &args->offsets, error) && CHECK_GEMM_SETTINGS(args, error);
 }
 
-static void fp8_product_cpu(const fp8_product_args *args) {
+static void fp8_gemm_cpu(const fp8_gemm_args *args) {
   int64_t groups = args->weight.shape[0], rows = args->x.shape[0], end = fo_grouped_rows(&args->offsets, groups, rows);
   if (end < 0) {
     fo_fill_rows(fo_all_rows(args->y), NAN);
@@ -72,5 +72,5 @@ static void fp8_weight_gradient_cpu(const fp8_weight_gradient_args *args) {
   }
 }
 
-FO_REGISTER(fp8, fp8_product, FP8_PRODUCT)
+FO_REGISTER(fp8, fp8_gemm, FP8_GEMM)
 FO_REGISTER(fp8, fp8_weight_gradient, FP8_WEIGHT_GRADIENT)

@@ -6,7 +6,7 @@ static bool check_one_stride(const char *name, const fo_tensor *matrix, fo_error
          fo_refuse(error, "%s has leading dimensions that do not merge; make it contiguous", name);
 }
 
-static bool dense_product_check(const dense_product_args *args, fo_error *error) {
+static bool dense_gemm_check(const dense_gemm_args *args, fo_error *error) {
   return fo_check_sum_dtype("y", &args->y, &args->x, error) && check_one_stride("x", &args->x, error) &&
          check_one_stride("y", &args->y, error);
 }
@@ -17,7 +17,7 @@ static bool dense_gradients_check(const dense_gradients_args *args, fo_error *er
          check_one_stride("dx", &args->dx, error);
 }
 
-static bool multiply(const dense_product_args *args) {
+static bool multiply(const dense_gemm_args *args) {
   fo_product product = {
       .a = fo_all_rows(args->x),
       .b = fo_all_rows(args->weight),
@@ -28,16 +28,16 @@ static bool multiply(const dense_product_args *args) {
   return fo_multiply(&product);
 }
 
-static void dense_product_cpu(const dense_product_args *args) {
+static void dense_gemm_cpu(const dense_gemm_args *args) {
   (void)multiply(args);
 }
 
 static void dense_gradients_cpu(const dense_gradients_args *args) {
-  dense_product_args gemms[] = {fo_input_gradient_gemm(args), fo_weight_gradient_gemm(args)};
+  dense_gemm_args gemms[] = {fo_input_gradient_gemm(args), fo_weight_gradient_gemm(args)};
   for (int i = 0; i < 2; i++) {
     if (gemms[i].y.shape[0] && gemms[i].y.shape[1] && !multiply(&gemms[i])) return;
   }
 }
 
-FO_REGISTER(dense_product, dense_product, DENSE_PRODUCT)
+FO_REGISTER(dense_gemm, dense_gemm, DENSE_GEMM)
 FO_REGISTER(dense_gradients, dense_gradients, DENSE_GRADIENTS)

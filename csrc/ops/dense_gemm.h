@@ -5,7 +5,7 @@
 #include "kernel.h"
 
 // y = x weight^T + bias, or with `accumulate`, y += that. y has the operands' dtype or is fp32.
-#define DENSE_PRODUCT(ARG)                  \
+#define DENSE_GEMM(ARG)                     \
   ARG(IN, x, "T", "... inputs")             \
   ARG(IN, weight, "T", "outputs inputs")    \
   ARG(OPTIONAL_IN, bias, "T", "outputs")    \
@@ -13,7 +13,7 @@
   ARG(OPTIONAL_OUT, workspace, "f", "room") \
   ARG(FLAG, accumulate, "", "")             \
   ARG(FLAG, tf32, "", "")
-FO_DECLARE(dense_product, DENSE_PRODUCT)
+FO_DECLARE(dense_gemm, DENSE_GEMM)
 
 // dx = dy weight, or with `accumulate`, dx += that; and dweight = dy^T x. One call spares the caller three transposed
 // views, each of which costs about as much as a launch.

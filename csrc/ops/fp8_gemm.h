@@ -22,7 +22,7 @@ FO_INLINE int64_t fo_fp8_places(int64_t groups, int64_t rows) {
 }
 
 // y[r] = weight[g] x[r] + bias[g], for each row r of group g.
-#define FP8_PRODUCT(ARG)                              \
+#define FP8_GEMM(ARG)                                 \
   ARG(IN, x, "b", "rows inputs")                      \
   ARG(IN, x_inverse_scales, "f", "groups")            \
   ARG(IN, weight, "b", "groups outputs inputs")       \
@@ -33,7 +33,7 @@ FO_INLINE int64_t fo_fp8_places(int64_t groups, int64_t rows) {
   ARG(CHOICE, x_format, "", FP8_FORMAT_NAMES)         \
   ARG(FLAG, zero_rest, "", "")                        \
   GEMM_SETTINGS(ARG)
-FO_DECLARE(fp8_product, FP8_PRODUCT)
+FO_DECLARE(fp8_gemm, FP8_GEMM)
 
 // dweight[g] = the sum over group g's places of the outer product of dy and x. `rows` is what the offsets divide.
 // `accumulate` needs an fp32 dweight.
