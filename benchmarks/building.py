@@ -1,7 +1,6 @@
 """What the cases build their inputs and contenders from."""
 
 import importlib
-import os
 from functools import cache
 
 import torch
@@ -17,10 +16,6 @@ def liger(module, function):
 
 def liger_swiglu(gate, up):
     return liger("swiglu", "LigerSiLUMulFunction")(gate, up)
-
-
-def liger_tunes_experts():
-    return os.environ.get(LIGER_TUNING, "1").lower() not in ("0", "false", "no")
 
 
 def leaf(device, *shape, dtype=torch.bfloat16):

@@ -15,7 +15,6 @@ VARIANTS = (
     "two-ops",  # rms_norm and then rope, in place of norm_rope
     "separate-add",  # an ordinary weight gradient, which is then added to main_grad
     "all-labels",  # the same loss with no label ignored
-    "fp8",  # a model patched with delayed scaling
 )
 
 
@@ -23,8 +22,7 @@ VARIANTS = (
 class Built:
     """A contender that is set up outside the timing: `build` takes the inputs, and returns the function of them.
 
-    If the function has an attribute `leaves`, those tensors are differentiated too. If it has `review`, that is
-    called after the last round: it returns a note on the contender's figures, or raises if they are not to be trusted.
+    If the function has an attribute `leaves`, those tensors are differentiated too.
     """
 
     build: Callable
@@ -42,20 +40,17 @@ class Op:
 
     inputs: Callable  # (device, tokens, **sizes) -> tensors; those that require grad are differentiated
     ours: Callable | Built
-    eager: Callable | Built  # Also what torch.compile is given, unless there is `compiled`.
+    eager: Callable | Built  # Also what torch.compile is given.
     traffic: Callable  # The fewest bytes that a step can move.
     flops: Callable = lambda *inputs: 0
     native: Callable | Built | None = None  # PyTorch's own fused call.
     bmm: Callable | Built | None = None
     liger: Callable | Built | None = None
-    compiled: Built | None = None  # For a contender that chooses which parts to compile.
     variants: dict[str, Variant] = field(default_factory=dict)
     only_if_named: tuple = ()  # Contenders that take minutes to start.
     shares_inputs: bool = False  # Only where no contender overwrites them.
     trains: bool = True  # Otherwise a step is forward alone.
-    whole_step: bool = False  # The call trains by itself and returns its loss. Its memory includes the inputs.
     cpu_sizes: dict = field(default_factory=dict)  # These replace a case's on the CPU.
-    warm_sizes: dict = field(default_factory=dict)  # And these under --warm: cheaper, but with the same kernels.
 
 
 @dataclass(frozen=True)
@@ -67,6 +62,4 @@ class Case:
     targets: tuple = ()
     host_bound: bool = False  # Host timings swing, so these get many more rounds.
     without: tuple = ()  # Contenders that this case leaves out.
-    rounds: int | None = None  # By default the runner chooses.
     crowded: bool = False  # Another stream keeps some of the GPU busy during the rounds.
-    title: str | None = None  # Its label in the chart.

@@ -1,23 +1,17 @@
-"""Draw the whole training steps of a benchmark's JSON: time and peak memory, by contender."""
+"""Draws the whole training steps: time and peak memory of stock, the best peer and fusedops."""
 
-import argparse
-import json
 from html import escape
-from pathlib import Path
 
-# Each contender's label and colour. There is no background, and every colour is legible on both white and black.
-_SERIES = {
-    "eager": ("stock", "#9aa0a6"),
-    "compile": ("torch.compile", "#d9922e"),
-    "liger": ("Liger-Kernel", "#b57ac0"),
-    "fusedops": ("fusedops.patch", "#2f7ee0"),
-    "fp8": ("fusedops.patch, FP8", "#22a699"),
-}
-_OURS = ("fusedops", "fp8")
-_INK = "#757c85"
+from benchmarks.steps.jobs import JOBS
+from benchmarks.tables import NAMES, best_peer, timed
+from benchmarks.targets import OURS
+
+# There is no background, and every colour is legible on both white and black.
+_STOCK, _PEER, _OURS, _INK = "#9aa0a6", "#d9922e", "#2f7ee0", "#757c85"
+_LEGEND = {"stock": _STOCK, "the fastest peer": _PEER, "fusedops.patch": _OURS}
 # Heading, key in the JSON, divisor, decimals, left edge.
-_PANELS = (("Time of a step, ms", "ms", 1, 0, 180), ("Peak memory, GiB", "peak_mib", 1024, 1, 520))
-_WIDTH, _LONGEST_BAR, _BAR_PITCH, _LINE, _GAP, _TOP = 840, 275, 15, 15, 16, 96
+_PANELS = (("Time of a step, ms", "ms", 1, 0, 190), ("Peak memory, GiB", "peak_mib", 1024, 1, 560))
+_WIDTH, _LONGEST_BAR, _BAR_PITCH, _GAP, _TOP = 840, 230, 12, 9, 84
 
 
 def _text(x, y, words, size=13, bold=False, colour=_INK):
@@ -30,64 +24,42 @@ def _box(x, y, width, height, colour):
 
 
 def _shown(entry):
-    return [name for name in _SERIES if name in entry["ms"] and name not in entry["errors"]]
+    colours = {best_peer(entry): _PEER, "eager": _STOCK, OURS: _OURS}
+    return {name: colours[name] for name in ("eager", best_peer(entry), OURS) if name in timed(entry)}
 
 
-def _legend(entries):
-    x = 0
-    for name, (label, colour) in _SERIES.items():
-        if any(name in _shown(entry) for entry in entries):
-            yield _box(x, 36, 12, 12, colour)
-            yield _text(x + 18, 47, label)
-            x += 44 + 7 * len(label)
-
-
-def _bars(entry, top, largest):
+def _bars(entry, top):
+    """Each job has its own scale, since their times differ fortyfold."""
+    shown = _shown(entry)
     for _, key, divisor, decimals, left in _PANELS:
-        for row, name in enumerate(_shown(entry)):
-            if (value := entry[key].get(name)) is not None:
-                y, width, colour = top + row * _BAR_PITCH, _LONGEST_BAR * value / largest[key], _SERIES[name][1]
-                yield _box(left, y, width, _BAR_PITCH - 3, colour)
-                label = f"{value / divisor:.{decimals}f}"
-                yield _text(left + width + 5, y + 10.5, label, 12, name in _OURS, colour if name in _OURS else _INK)
+        values = {name: value for name, value in entry.get(key, {}).items() if name in shown}
+        for row, (name, colour) in enumerate(shown.items()):
+            if name in values:
+                y, width = top + row * _BAR_PITCH, _LONGEST_BAR * values[name] / max(values.values())
+                label = f"{values[name] / divisor:.{decimals}f}"
+                label += f" {NAMES[name]}" if colour == _PEER and key == "ms" else ""
+                yield _box(left, y, width, _BAR_PITCH - 2, colour)
+                yield _text(left + width + 5, y + 9, label, 11, name == OURS, colour if name == OURS else _INK)
 
 
-def draw(figures):
+def draw(entries):
     """The SVG document. A contender that failed, or whose figures were rejected, has no bar."""
-    entries = [entry for entry in figures["cases"] if entry["case"].startswith("step ") and _shown(entry)]
-    if not entries:
-        raise ValueError("there is no timed whole-step case: run `python -m benchmarks -k step --json FILE`")
-    entries.sort(key=lambda entry: entry["host_bound"])
-    largest = {
-        key: max(entry[key].get(name, 0) for entry in entries for name in _shown(entry)) for _, key, *_ in _PANELS
-    }
-
-    title = f"A whole training step on one {figures['device']} (shorter is better)"
-    parts = [f"<title>{escape(title)}</title>", _text(0, 18, title, 16, bold=True), *_legend(entries)]
-    parts += [_text(left, _TOP - 12, heading, bold=True) for heading, key, *_, left in _PANELS if largest[key]]
+    jobs = [(job, entries[job.case]) for job in JOBS if _shown(entries.get(job.case, {}))]
+    if not jobs:
+        raise ValueError("there is no timed step: run `python -m benchmarks -k step --json FILE`")
+    devices = " or ".join(sorted({entry["device"] for _, entry in jobs}))
+    title = f"A whole training step on one {devices} (shorter is better; each job has its own scale)"
+    parts, x = [f"<title>{escape(title)}</title>", _text(0, 18, title, 15, bold=True)], 0
+    for label, colour in _LEGEND.items():
+        parts += [_box(x, 32, 12, 12, colour), _text(x + 18, 43, label)]
+        x += 44 + 7 * len(label)
+    parts += [_text(left, _TOP - 12, heading, bold=True) for heading, *_, left in _PANELS]
     top = _TOP
-    for entry in entries:
-        model, *details = entry["title"].splitlines()
-        parts.append(_text(0, top + 11, model, 12, bold=True))
-        parts += [_text(0, top + 11 + _LINE * row, line, 12) for row, line in enumerate(details, 1)]
-        parts += _bars(entry, top, largest)
-        top += max(_BAR_PITCH * len(_shown(entry)), _LINE * (1 + len(details))) + _GAP
+    for job, entry in jobs:
+        parts += [_text(0, top + 10, job.title, 12, bold=True), _text(0, top + 23, f"{job.batch} x {job.length}", 11)]
+        parts += _bars(entry, top)
+        top += _BAR_PITCH * max(2, len(_shown(entry))) + _GAP
 
     size = f'width="{_WIDTH}" height="{top}" viewBox="0 0 {_WIDTH} {top}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} role="img" font-family="Helvetica, Arial, sans-serif">'
     return "\n".join([opening, *parts, "</svg>\n"])
-
-
-def main(argv=None):
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("results", type=Path, help="written by python -m benchmarks --json")
-    parser.add_argument("svg", type=Path)
-    args = parser.parse_args(argv)
-    try:
-        args.svg.write_text(draw(json.loads(args.results.read_text())))
-    except (OSError, ValueError) as error:
-        parser.error(str(error))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,9 +1,11 @@
 """What a case measured, and the targets that it is held to."""
 
+import statistics
 from dataclasses import dataclass, field
 
 OURS = "fusedops"
-PEERS = ("eager", "compile", "native", "bmm", "liger")
+OP_PEERS = ("eager", "compile", "native", "bmm", "liger")
+PEERS = (*OP_PEERS, "unsloth", "torchao", "flex", "flash")
 
 
 @dataclass
@@ -11,17 +13,21 @@ class Result:
     """One case's figures, by contender."""
 
     case: str
-    limit_ms: float  # Bytes or FLOPs over the ceiling, whichever takes longer.
+    limit_ms: float | None = None  # Bytes or FLOPs over the ceiling, whichever takes longer.
     ms: dict[str, float] = field(default_factory=dict)
     spread: dict[str, float] = field(default_factory=dict)  # The rounds' interquartile range over their median.
     peak_mib: dict[str, float] = field(default_factory=dict)
-    first_step_s: dict[str, float] = field(default_factory=dict)  # Whole steps only, as is the loss.
+    gpu_ms: dict[str, float] = field(default_factory=dict)  # Whole steps only, as are the next four.
+    outputs_held_mib: dict[str, float] = field(default_factory=dict)
+    warm_up_s: dict[str, float] = field(default_factory=dict)  # The first pass over a few layers, compiling included.
+    first_step_s: dict[str, float] = field(default_factory=dict)
     first_loss: dict[str, float] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
+    absent: dict[str, str] = field(default_factory=dict)  # Why a contender could not be started here.
 
     def share_of_ceiling(self):
-        return self.limit_ms / self.ms[OURS] if OURS in self.ms else None
+        return self.limit_ms / self.ms[OURS] if self.limit_ms and OURS in self.ms else None
 
     def speedup(self, peer=None, of=OURS):
         """How many times faster `of` is than `peer`, or than the best peer. None if either was not timed."""
@@ -30,6 +36,13 @@ class Result:
 
     def lowest_peer_mib(self):
         return min((mib for name, mib in self.peak_mib.items() if name in PEERS), default=None)
+
+    def other_losses(self, tolerance):
+        """The contenders whose first loss is not stock's or, without stock, the median."""
+        if not self.first_loss:
+            return []
+        expected = self.first_loss.get("eager", statistics.median_low(self.first_loss.values()))
+        return [name for name, loss in self.first_loss.items() if not abs(loss - expected) <= tolerance * expected]
 
 
 @dataclass(frozen=True)
@@ -76,9 +89,36 @@ class Memory:
         return f"{self.most:g}x {self.over} memory" if self.over else f"{self.most:g}x memory"
 
 
+@dataclass(frozen=True)
+class GpuTime:
+    """Keep the GPU busy for no more than so many milliseconds a step."""
+
+    most: float
+
+    def value(self, result):
+        return result.gpu_ms.get(OURS)
+
+    def __str__(self):
+        return f"{self.most:g} ms of GPU time"
+
+
+@dataclass(frozen=True)
+class OverGpuTime:
+    """Take no more than this multiple of the GPU's own time."""
+
+    most: float
+    of: str = OURS
+
+    def value(self, result):
+        return result.ms[self.of] / result.gpu_ms[self.of] if self.of in result.gpu_ms else None
+
+    def __str__(self):
+        return f"{self.of} {self.most:g}x GPU time"
+
+
 def is_met(target, result):
     """True or False, or None where a contender that the target needs was not timed."""
     value = target.value(result)
     if value is None:
         return None
-    return value <= target.most if isinstance(target, Memory) else value >= target.least
+    return value <= target.most if hasattr(target, "most") else value >= target.least

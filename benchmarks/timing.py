@@ -57,12 +57,6 @@ def peak_mib(step):
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def held_mib():
-    """The GPU memory in use, once nothing unreachable holds any."""
-    gc.collect()
-    return torch.cuda.memory_allocated() / 2**20
-
-
 def allocator_retries():
     """How often the allocator has had to hand its cache back to find room, which stalls the call that asked."""
     return torch.cuda.memory_stats().get("num_alloc_retries", 0)

@@ -2,19 +2,19 @@
 
 import dataclasses
 import json
-import subprocess
-import sys
-from pathlib import Path
-from types import SimpleNamespace
+import shutil
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
-from benchmarks import chart, profile, report, runner, training
-from benchmarks.__main__ import main
+from benchmarks import chart, profile, publish, report, runner, tables
+from benchmarks.__main__ import main, select
 from benchmarks.cases import CASES
-from benchmarks.targets import Memory, OfCeiling, Result, Speedup, is_met
+from benchmarks.steps import models, worker
+from benchmarks.steps.contenders import why_absent
+from benchmarks.steps.jobs import JOBS
+from benchmarks.targets import GpuTime, Memory, OfCeiling, OverGpuTime, Result, Speedup, is_met
 
 CEILINGS = {"copy_bytes_per_s": 1e9, "matmul_flops_per_s": 1e9}
 
@@ -27,24 +27,27 @@ def _inputs(case):
     return case.op.inputs("cpu", runner.CPU_TOKENS, **case.sizes | case.op.cpu_sizes)
 
 
-def test_training_can_be_imported_first():
-    """It is in a new process, since this one has imported the cases already."""
-    subprocess.run([sys.executable, "-c", "import benchmarks.training"], cwd=Path(__file__).parents[1], check=True)
+def _job(name):
+    """Skips the test if this installation lacks what the job needs."""
+    job = next(job for job in JOBS if job.name == name)
+    if job.config["model_type"] not in pytest.importorskip("transformers").CONFIG_MAPPING:
+        pytest.skip("transformers does not have this model")
+    if name == "expert-lora":
+        pytest.importorskip("transformers", minversion="5")
+    if reason := why_absent(job, "eager", "cpu"):
+        pytest.skip(reason)
+    return job
 
 
-def test_every_case_runs_on_the_cpu(tmp_path, capsys):
-    path = tmp_path / "figures.json"
-    assert main(["--device", "cpu", "--contenders", "fusedops", "eager", "--rounds", "2", "--json", str(path)]) == 0
-    figures, table = json.loads(path.read_text()), capsys.readouterr().out
-    assert figures["versions"]["torch"] and figures["ceilings"]["copy_bytes_per_s"] > 0
-    for case, entry in zip(CASES, figures["cases"], strict=True):
-        assert case.name in table
-        assert entry["ms"].keys() == {"fusedops", "eager"}
-        if case.op.whole_step:
-            assert entry["first_loss"]["fusedops"] == pytest.approx(entry["first_loss"]["eager"], rel=1e-3)
-
-    chart.main([str(path), str(tmp_path / "steps.svg")])
-    assert "Qwen3-0.6B" in ElementTree.parse(tmp_path / "steps.svg").getroot().itertext()
+def test_every_op_runs_on_the_cpu(tmp_path, capsys):
+    path, names = tmp_path / "figures.json", [case.name for case in CASES]
+    options = ["--device", "cpu", "--contenders", "fusedops", "eager", "--rounds", "2", "--json", str(path)]
+    assert main([*options, "-k", *names]) == 0
+    entries, table = report.load(path), capsys.readouterr().out
+    assert list(entries) == names
+    for name, entry in entries.items():
+        assert name in table and entry["ms"].keys() == {"fusedops", "eager"}
+        assert entry["versions"]["torch"] and entry["ceilings"]["copy_bytes_per_s"] > 0
 
 
 @pytest.mark.parametrize(
@@ -61,7 +64,7 @@ def test_every_case_runs_on_the_cpu(tmp_path, capsys):
 def test_the_contenders_of_a_matrix_op_compute_the_same(name):
     case = _case(name)
     inputs = _inputs(case)
-    contenders = [each for each in runner.CONTENDERS if each not in runner.COMPILING and runner.call_of(case, each)]
+    contenders = [each for each in runner.CONTENDERS if each not in ("compile", "liger") and runner.call_of(case, each)]
     results = [runner.function_of(case, each, inputs)(*inputs).float() for each in contenders]
     assert len(results) >= 3
     for result in results:
@@ -98,93 +101,134 @@ def test_half_ignored_is_compared_with_a_call_that_ignores_none(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "millions"),
+    [("llama-1b", 1236), ("qwen3-0.6b", 596), ("llama-8b", 2796), ("moe", 3115), ("lora", 10), ("gpt-oss", 4451)],
+)
+def test_a_job_trains_as_many_parameters_as_its_model_has(name, millions):
+    model = models.stock(_job(name), "meta")
+    assert round(sum(each.numel() for each in model.parameters() if each.requires_grad) / 1e6) == millions
+
+
+def test_the_padded_and_packed_batches():
+    padded, packed = models.batch(_job("padded"), "cpu"), models.batch(_job("packed"), "cpu")
+    assert padded["attention_mask"].sum(1).tolist() == list(range(256, 2049, 256))
+    assert torch.equal(padded["labels"] != -100, padded["attention_mask"].bool())
+    assert packed["position_ids"].shape == packed["input_ids"].shape == (1, 16384)
+    assert (packed["position_ids"] == 0).sum() == (packed["labels"] == -100).sum() == 13
+
+
+_SIZE_ALONE_DIFFERS = ("qwen3-0.6b", "llama-8b", "short", "llama-256", "qwen3-256")
+
+
+@pytest.mark.parametrize("name", [job.name for job in JOBS if job.name not in _SIZE_ALONE_DIFFERS])
+def test_we_have_stocks_loss_at_every_job_and_hold_no_matrix_between_turns(name):
+    job = _job(name).small()
+    with torch.no_grad():
+        expected = models.stock(job, "cpu")(**models.batch(job, "cpu"), use_cache=False).loss.item()
+    training = worker.Training(job, "fusedops", "cpu")
+    training.warm()
+    assert not any(each.untyped_storage().nbytes() for _, each in models.matrices(training.model))
+    with training.resident():
+        loss = training.step().item()
+        assert any(state["exp_avg"].any() for state in training.optimizer.state.values())
+    assert loss == pytest.approx(expected, rel=job.loss_tolerance)
+    training.review()
+
+
+def test_warming_compiles_all_that_the_whole_model_needs(monkeypatch):
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **options: real(function, backend="eager", **options))
+    torch.compiler.reset()
+    training = worker.Training(_job("llama-1b").small(), "compile", "cpu")
+    training.warm()
+    assert training.review() == "2 graphs"  # A layer's and the loss's.
+    training.measure(0)
+    assert training.review() == "2 graphs"
+
+
+def test_a_step_that_does_not_run_fused_is_rejected():
+    training = worker.Training(_job("llama-1b").small(), "fusedops", "cpu")
+    with pytest.raises(RuntimeError, match="did not run fused"):
+        training.review()
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
     [
-        ("step llama-1b", 1236),
-        ("step qwen3-0.6b", 596),
-        ("step llama-8b", 2796),
-        ("step qwen3-moe", 3115),
-        ("step lora", 10),
+        ("raise RuntimeError('out of order')", "RuntimeError: out of order"),
+        ("import os; os._exit(3)", "its process ended with status 3"),
     ],
 )
-def test_a_step_trains_as_many_parameters_as_its_model_has(name, millions):
-    case = _case(name)
-    (workload,) = case.op.inputs("meta", case.tokens, **case.sizes)
-    assert round(sum(each.numel() for each in workload.trained) / 1e6) == millions
+def test_a_contender_that_fails_or_is_absent_stops_nothing(tmp_path, code, reason):
+    (tmp_path / "fusedops").mkdir()
+    (tmp_path / "fusedops" / "__init__.py").write_text(code)
+    path = tmp_path / "figures.json"
+    report.store(path, [{"case": "another"}, {"case": "step short", "ms": {"compile": 1}}])
+    options = ["--device", "cpu", "--seconds", "0", "--json", str(path), "--baseline", str(tmp_path)]
+    assert main([*options, "-k", "short", "--contenders", "fusedops", "eager", "liger"]) == 1
+    other, entry = report.load(path).values()
+    assert other == {"case": "another"}
+    assert entry["ms"].keys() == entry["first_loss"].keys() == {"fusedops", "eager"} and "other_losses" not in entry
+    assert (entry["errors"], entry["absent"]) == ({"baseline": reason}, {"liger": "needs a GPU"})
 
 
-@pytest.mark.parametrize("name", ["step llama-8b", "step lora"])
-def test_the_contenders_of_a_step_share_parameters_that_stay_put(name):
-    case = _case(name)
-    (workload,) = _inputs(case)
-    assert {*workload.model().parameters()} == {*workload.parameters.values()}
-    stock = training.stock(workload)
-    others = [runner.function_of(case, each, [workload]) for each in ("fusedops", *case.op.variants)]
-    first = stock(workload)
-    for step in others:
-        assert step(workload).item() == pytest.approx(first.item(), rel=1e-3)
-        step.review()
-    assert stock(workload) == first
-    assert all(workload.optimizer.state[each]["exp_avg"].any() and each.grad is None for each in workload.trained)
+def test_a_contender_that_hangs_is_given_up(tmp_path, capsys):
+    (tmp_path / "fusedops").mkdir()
+    (tmp_path / "fusedops" / "__init__.py").write_text("import time; time.sleep(600)")
+    main(["--device", "cpu", "-k", "short", "--contenders", "liger", "--baseline", str(tmp_path), "--limit", "0.5"])
+    assert "baseline: took over 0.5 s" in capsys.readouterr().out
 
 
-def test_all_layers_of_the_compiled_peer_share_one_graph():
-    torch.compiler.reset()
-    (workload,) = _inputs(_case("step llama-1b"))
-    step = training.compiled(workload, backend="eager")
-    assert step(workload) == training.stock(workload)(workload)
-    assert step.review().startswith("2 graphs")  # The other is the loss's.
+def test_a_different_loss_shows():
+    losses = {"fusedops": 12.001, "eager": 12.0, "liger": 12.02, "flex": float("nan")}
+    assert Result("step", first_loss=losses).other_losses(4e-4) == ["liger", "flex"]
+    entry = {"device": "NVIDIA H200", "ms": {"fusedops": 100, "eager": 400, "liger": 150, "flex": 1}}
+    entry |= {"case": "step short", "gpu_ms": {"fusedops": 14}, "errors": {"flex": "wrong"}, "other_losses": ["liger"]}
+    assert tables.table("steps", {"step short": entry}).endswith("| 100 (14.0) | 400 | Liger 150† | 1.50x |")
 
 
-def test_ligers_globals_are_in_place_only_for_its_own_steps(monkeypatch):
-    from transformers.models.llama import modeling_llama
-
-    stock_rope, calls = modeling_llama.apply_rotary_pos_emb, []
-
-    def apply(model, **options):
-        modeling_llama.apply_rotary_pos_emb = lambda *inputs: calls.append(1) or stock_rope(*inputs)
-
-    monkeypatch.setitem(
-        sys.modules, "liger_kernel.transformers", SimpleNamespace(_apply_liger_kernel_to_instance=apply)
-    )
-    (workload,) = _inputs(_case("step llama-1b"))
-    liger, stock = training.with_liger(workload), training.stock(workload)
-    for step, expected in (stock, 0), (liger, 2), (stock, 2):
-        step(workload)
-        assert len(calls) == expected
+def test_a_jobs_name_selects_it_alone():
+    assert all(select([job.name]) == ([job], []) for job in JOBS)
+    assert select(["step"]) == (JOBS, []) and select(None) == (JOBS, CASES)
 
 
-def test_a_step_that_falls_back_fails_but_keeps_its_time(monkeypatch):
-    monkeypatch.setattr("fusedops.hf.mlp.MLPPatch.run", lambda self, *call: self.fall_back("out of order", *call))
-    result = runner.run_case(_case("step llama-1b"), ["fusedops"], "cpu", CEILINGS, rounds=2)
-    assert "out of order" in result.errors["fusedops"] and "fusedops" in result.ms
+def test_the_docs_are_current():
+    """If not, run `python -m benchmarks.publish`."""
+    for path, text in publish.generated(publish.DOCS).items():
+        assert path.read_text("utf-8") == text
+    page = (publish.DOCS / "benchmarks.md").read_text("utf-8")
+    assert all(f"<!-- table: {name} -->" in page for name in tables.ROWS)
+    known = {case.name for case in CASES} | {job.case for job in JOBS}
+    assert {case for rows in tables.ROWS.values() for case in rows} <= known
 
 
-def test_warming_runs_one_layer_of_what_compiles(monkeypatch, capsys):
-    compiled = []
-    monkeypatch.setattr(torch, "compile", lambda function, **options: compiled.append(function) or function)
-    assert main(["--device", "cpu", "--warm", "-k", "step qwen3-moe"]) == 0
-    assert len(compiled) == 2  # The layer and the loss.
-    assert len(capsys.readouterr().out.splitlines()) == 1  # No error follows.
+def test_publishing_a_case_changes_its_row_alone(tmp_path):
+    docs, new = shutil.copytree(publish.DOCS, tmp_path / "docs"), tmp_path / "new.json"
+    entry = report.load(docs / "benchmarks.json")["rope 8x8192"] | {"ms": {"fusedops": 0.5, "liger": 2}}
+    new.write_text(json.dumps({"cases": [entry]}))
+    publish.main([str(new), "--docs", str(docs)])
+    before, after = ((folder / "benchmarks.md").read_text("utf-8").splitlines() for folder in (publish.DOCS, docs))
+    (changed,) = (line for old, line in zip(before, after, strict=True) if line != old)
+    assert "| 0.500 | Liger 2.00 | 4.00x |" in changed
 
 
 def test_a_profile_counts_overlapping_kernels_once():
     spans = [(7000, 8000, "b"), (1000, 4000, "a"), (2000, 3000, "b"), (3000, 5000, "b")]
     summary, *kernels = profile.table(spans).splitlines()
+    assert profile.busy_ms(spans) == 5
     assert summary == "busy 5.00 ms, idle 2.00 ms, 4 launches"
     assert [line.split() for line in kernels] == [["3.00", "1", "x", "a"], ["2.00", "3", "x", "b"]]
 
 
 def test_the_chart_is_to_scale_and_leaves_out_what_failed():
-    result = Result("step one", 0, ms={"eager": 200, "liger": 400, "fusedops": 100}, errors={"liger": "wrong"})
-    result.peak_mib = {"eager": 4096, "liger": 512, "fusedops": 1024}
-    entry = report.record(_case("step llama-1b"), result, judged=False)
-    picture = ElementTree.fromstring(chart.draw({"device": "A & B", "cases": [entry]}))
+    entry = {"device": "A & B", "ms": {"eager": 200, "liger": 50, "fusedops": 100}, "errors": {"liger": "wrong"}}
+    entry["peak_mib"] = {"eager": 4096, "liger": 512, "fusedops": 1024}
+    picture = ElementTree.fromstring(chart.draw({"step short": entry}))
     *_, stock_ms, our_ms, stock_mib, our_mib = (float(each.get("width")) for each in picture.findall("{*}rect"))
     assert (stock_ms / our_ms, stock_mib / our_mib) == pytest.approx((2, 4), rel=0.01)
     words = " ".join(picture.itertext())
     assert "A & B" in words and "4.0" in words and "Liger" not in words
-    with pytest.raises(ValueError, match="no timed whole-step case"):
-        chart.draw({"device": "A & B", "cases": []})
+    with pytest.raises(ValueError, match="no timed step"):
+        chart.draw({})
 
 
 def test_a_failing_peer_is_reported_and_the_rest_are_timed():
@@ -215,15 +259,19 @@ def test_a_filter_that_matches_nothing_lists_the_cases(capsys):
         (Speedup(1.0, over="compile"), None),
         (Speedup(1.0, over="tuned"), False),
         (Speedup(1.7, of="tuned"), True),
-        (Speedup(1.0, of="fp8"), None),
+        (Speedup(1.0, of="bf16"), None),
         (Memory(0.6, over="eager"), True),
         (Memory(1.0, over="compile"), None),
         (Memory(1.05), True),
         (Memory(1.0), False),
+        (GpuTime(0.4), False),
+        (OverGpuTime(2.0), True),
+        (OverGpuTime(2.0, of="graphs"), None),
     ],
     ids=str,
 )
 def test_verdicts(target, met):
     result = Result("case", limit_ms=0.96, ms={"fusedops": 1.0, "eager": 0.9, "liger": 2.0, "tuned": 0.5})
     result.peak_mib = {"fusedops": 104, "eager": 200, "liger": 100, "tuned": 50}
+    result.gpu_ms = {"fusedops": 0.5}
     assert is_met(target, result) is met

@@ -24,18 +24,19 @@ def _inputs(device, tokens, hidden, inner, experts, top, dtype=torch.bfloat16, s
     ]
 
 
+def mixtral_experts(gate_up, down, implementation):
+    from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts
+
+    experts, hidden, inner = down.shape
+    config = MixtralConfig(
+        num_local_experts=experts, hidden_size=hidden, intermediate_size=inner, experts_implementation=implementation
+    )
+    return holding({"gate_up_proj": gate_up, "down_proj": down}, MixtralExperts, config)
+
+
 def _hugging_face(implementation):
     def build(x, gate_up, down, index, weights):
-        from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts
-
-        experts, hidden, inner = down.shape
-        config = MixtralConfig(
-            num_local_experts=experts,
-            hidden_size=hidden,
-            intermediate_size=inner,
-            experts_implementation=implementation,
-        )
-        module = holding({"gate_up_proj": gate_up, "down_proj": down}, MixtralExperts, config)
+        module = mixtral_experts(gate_up, down, implementation)
         return lambda x, gate_up, down, index, weights: module(x, index, weights)
 
     return Built(build)

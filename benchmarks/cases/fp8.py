@@ -2,33 +2,39 @@
 
 from dataclasses import replace
 
+import fusedops
 from benchmarks.case import Built, Case, Variant
-from benchmarks.cases.experts import EXPERTS, MIXTRAL
+from benchmarks.cases.experts import EXPERTS, MIXTRAL, mixtral_experts
 from benchmarks.cases.linear import GROUPED_LINEAR, LARGE
 from benchmarks.targets import Speedup
-from fusedops.fp8 import DelayedScaling, Float8CurrentScaling, Scaling, fp8_linear
-from fusedops.fp8.experts import fp8_experts
+from fusedops import fp8
 
 
 def _grouped_linear(recipe):
     def build(x, weight, offsets):
-        scaling = Scaling(len(weight))
-        return lambda x, weight, offsets: fp8_linear(x, [weight], None, offsets, scaling.begin(x, recipe))
+        layer = fp8.ScaledModule(gemms=len(weight))
+
+        def call(x, weight, offsets):
+            with fp8.fp8_autocast(fp8_recipe=recipe):
+                return fp8.fp8_linear(x, [weight], None, offsets, layer.scaling.begin(x))
+
+        return call
 
     return Built(build)
 
 
 def _experts(recipe):
     def build(x, gate_up, down, index, weights):
-        scalings = Scaling(len(down)), Scaling(len(down))
-        return lambda *inputs: fp8_experts(*inputs, scalings, recipe)
+        module = mixtral_experts(gate_up, down, "grouped_mm")
+        fusedops.patch(module, fp8=recipe, strict=True)
+        return lambda x, gate_up, down, index, weights: module(x, index, weights)
 
     return Built(build)
 
 
 def _in_fp8(op, call):
-    variants = {"bf16": Variant(op.ours), "current": Variant(call(Float8CurrentScaling()))}
-    return replace(op, ours=call(DelayedScaling()), native=None, bmm=None, liger=None, variants=variants)
+    variants = {"bf16": Variant(op.ours), "current": Variant(call(fp8.Float8CurrentScaling()))}
+    return replace(op, ours=call(fp8.DelayedScaling()), native=None, bmm=None, liger=None, variants=variants)
 
 
 _GROUPED, _EXPERTS = _in_fp8(GROUPED_LINEAR, _grouped_linear), _in_fp8(EXPERTS, _experts)
