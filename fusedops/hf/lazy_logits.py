@@ -45,7 +45,8 @@ class LazyLogits(Tensor):
             cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=plan.device
         )
         # C++ that goes round the dispatcher, such as `to_dlpack`, gets an error instead of a null pointer.
-        torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(lazy), _NO_MEMORY)
+        storage = torch._C._storage_address(lazy)  # type: ignore[attr-defined]
+        torch._C._set_storage_data_ptr_access_error_msg(storage, _NO_MEMORY)
         lazy.plan, lazy.operands = plan, operands
         plan.source.logits.append(weakref.ref(lazy))
         return lazy
