@@ -44,7 +44,7 @@ class Master:
     def lend(self) -> None:
         """Keeps the values only for as long as somebody else does."""
         if self.owned is not None:
-            self.owned, self._lent = None, weakref.ref(self.owned)
+            self._lent, self.owned = weakref.ref(self.owned), None
 
     def drop(self) -> None:
         self.owned = self._lent = None
