@@ -6,7 +6,7 @@
 // What is particular to each array library; see fusedops/arrays/dlpack.py.
 static PyObject *describe_type, *export_array;
 static PyObject *described;  // type -> describe_type(type)
-enum { EXCHANGE_CAPSULE, IS_LAZY, RESOLVE };
+enum { EXCHANGE_CAPSULE, LAZINESS_TESTS, RESOLVE };
 enum { MOST_DESCRIBED = 256 };  // or types that a program makes as it goes would never be freed
 
 bool fo_array_init(void) {
@@ -153,11 +153,13 @@ static bool read_described(const char *name, PyObject *object, PyObject *descrip
   array->exchange = usable_exchange(PyTuple_GetItem(description, EXCHANGE_CAPSULE));
   if (!array->exchange) return read_exported(name, object, call, &array->view, error);
 
-  PyObject *is_lazy = PyTuple_GetItem(description, IS_LAZY);
-  PyObject *lazy = is_lazy == Py_None ? Py_NewRef(Py_False) : PyObject_CallFunctionObjArgs(is_lazy, object, NULL);
-  if (!lazy) return refuse_unreadable(name, error);
-  array->view.read_only = lazy == Py_True;
-  Py_DECREF(lazy);
+  PyObject *tests = PyTuple_GetItem(description, LAZINESS_TESTS);
+  for (Py_ssize_t test = PyTuple_Size(tests); test-- > 0 && !array->view.read_only;) {
+    PyObject *lazy = PyObject_CallFunctionObjArgs(PyTuple_GetItem(tests, test), object, NULL);
+    if (!lazy) return refuse_unreadable(name, error);
+    array->view.read_only = lazy == Py_True;
+    Py_DECREF(lazy);
+  }
   if (array->view.read_only && !written) {
     object = PyObject_CallFunctionObjArgs(PyTuple_GetItem(description, RESOLVE), object, NULL);
     if (!fo_hold(call, object)) return false;

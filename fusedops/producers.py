@@ -13,9 +13,9 @@ _LEGACY_DEFAULT_STREAM = 1  # DLPack's name for it, and a valid handle too
 
 
 def describe(kind: type) -> tuple[Any, Any, Any] | None:
-    """A type's DLPack exchange table, its test for values that DLPack cannot express, and their cure.
+    """A type's DLPack exchange table, its tests for values that DLPack cannot express, and their cure.
 
-    Each may be None. Returns None for a type that is not an array.
+    The first and last may be None. Returns None for a type that is not an array.
     """
     if not hasattr(kind, "__dlpack__"):
         return None
@@ -26,14 +26,19 @@ def describe(kind: type) -> tuple[Any, Any, Any] | None:
         raise TypeError("it is a JAX array among arrays of a different library")
     exchange = getattr(kind, "__dlpack_c_exchange_api__", None)
     if torch is None or not issubclass(kind, torch.Tensor):
-        return exchange, None, None
+        return exchange, (), None
     if is_dtensor_type(kind):
         raise TypeError(f"it is a DTensor; {NO_DTENSORS}")
     if is_awaited_type(kind):
-        return exchange, lambda tensor: True, lambda tensor: tensor.trigger_wait().resolve_neg()
+        return exchange, (lambda tensor: True,), lambda tensor: _in_memory(tensor.trigger_wait())
     if getattr(kind, "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"the values of a {kind.__name__} are not those in its memory")
-    return exchange, torch.Tensor.is_neg, torch.Tensor.resolve_neg
+    return exchange, (torch.Tensor.is_neg, torch.Tensor._is_zerotensor), _in_memory
+
+
+def _in_memory(tensor: Any) -> Any:
+    """torch keeps a negation as a flag, and some gradients that are all zeros, such as that of `sgn`, too."""
+    return tensor.new_zeros(tensor.shape) if tensor._is_zerotensor() else tensor.resolve_neg()
 
 
 def _untraced(test: Callable[[type], bool]) -> Callable[[type], bool]:

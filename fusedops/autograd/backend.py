@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _len_torch_dispatch_stack
+from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils.checkpoint import SAC_IGNORED_OPS
 
 from fusedops import _C
 from fusedops.arrays import Backend
+from fusedops.autograd.recorded import is_recording
 from fusedops.producers import NO_DTENSORS, is_dtensor_type
 
 if not hasattr(Tensor, "__dlpack_c_exchange_api__"):
@@ -98,12 +99,12 @@ def _contiguous(matrix: Tensor) -> Tensor:
     return matrix.contiguous()
 
 
-_capability = functools.cache(torch.cuda.get_device_capability)
+capability = functools.cache(torch.cuda.get_device_capability)
 
 
 @torch.compiler.assume_constant_result
 def is_hopper(device: torch.device) -> bool:
-    return _capability(device) == (9, 0)
+    return capability(device) == (9, 0)
 
 
 @torch.compiler.assume_constant_result
@@ -188,4 +189,5 @@ def backend_of(tensor: Tensor, name: str = "fusedops: an input") -> Backend:
         return DISPATCHED
     if is_dynamo_compiling() or (_len_torch_dispatch_stack() and _modes_must_see_kernels()):
         return DISPATCHED
-    return DIRECT
+    # Neither `jit.trace` nor `make_fx(pre_dispatch=True)` has a mode on that stack.
+    return DISPATCHED if _is_tracing() or (_is_torch_function_mode_enabled() and is_recording()) else DIRECT

@@ -2,7 +2,15 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedops.autograd.function import Function, call, cast_for_products, first_order, leave_unused_gradients_none
+from fusedops.autograd.function import (
+    Function,
+    call,
+    cast_for_products,
+    first_order,
+    leave_unused_gradients_none,
+    product_operands,
+    unwatched,
+)
 from fusedops.ops import dense
 
 
@@ -10,7 +18,7 @@ class LinearFunction(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         y = dense.forward(x, weight, bias)
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(*product_operands(ctx, x, weight))
         return y
 
     @staticmethod
@@ -26,7 +34,7 @@ class SharedInputFunction(Function):
     def forward(ctx: Any, x: Tensor, *parameters: Tensor | None) -> tuple[Tensor, ...]:
         weights, needed = parameters[::2], ctx.needs_input_grad
         outputs = tuple([dense.forward(x, *parameters[at : at + 2]) for at in range(0, len(parameters), 2)])
-        ctx.save_for_backward(x if any(needed[1::2]) else None, *weights)
+        ctx.save_for_backward(x if any(needed[1::2]) else None, *(weights if needed[0] else unwatched(*weights)))
         ctx.x_shape = x.shape
         differentiable = [needed[0] or needed[at] or needed[at + 1] for at in range(1, len(needed), 2)]
         leave_unused_gradients_none(ctx, outputs, differentiable)

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_torch_function_mode_enabled
 from torch.compiler import is_dynamo_compiling
 
-from fusedops.autograd import checkpoint_tags
+from fusedops.autograd import checkpoint_tags, recorded
 from fusedops.producers import is_dtensor_type
 
 
@@ -30,7 +30,9 @@ class Function(torch.autograd.Function):
     def apply(cls, *arguments: Any, **options: Any) -> Any:
         if _has_dtensor(arguments) and not options:
             return _on_shards(cls, arguments)
-        return super().apply(*arguments, **options)
+        outputs = super().apply(*arguments, **options)
+        is_recorded = _is_torch_function_mode_enabled() and recorded.is_recording()
+        return recorded.guarded(outputs, (*arguments, *options.values())) if is_recorded else outputs
 
 
 def call(function: type[Function], *arguments: Any) -> Any:
@@ -40,11 +42,16 @@ def call(function: type[Function], *arguments: Any) -> Any:
             return _on_shards(function, arguments)
         if checkpoint_tags.are_lost():
             checkpoint_tags.pass_on()
-        return function.apply(*_distinct(arguments))
-    if _are_functorch_transforms_active():
+        outputs = function.apply(*_distinct(arguments))
+        return recorded.guarded(outputs, arguments) if recorded.is_exporting() else outputs
+    if _are_functorch_transforms_active() or _is_torch_function_mode_enabled():  # Every recorder has such a mode.
         return function.apply(*arguments)
     try:
         return function.apply_in_c(*arguments)
+    except IndexError as error:
+        if torch.jit.is_tracing():  # It takes each size for a tensor, and loses those within an argument.
+            raise RuntimeError(f"torch.jit.trace cannot record fusedops' {function.names()[0]}") from error
+        raise
     except TypeError:  # Every kernel refuses a DTensor, so plain tensors need not pay for a look.
         if not _has_dtensor(arguments):
             raise
@@ -85,6 +92,28 @@ def cast_for_products(*operands: Any) -> tuple[Any, ...]:
 
 def _is_cast(operand: Any) -> bool:
     return isinstance(operand, Tensor) and operand.is_floating_point() and operand.dtype != torch.float64
+
+
+def snapshot(tensor: Any, *others: Any) -> Any:
+    """A copy of `tensor` if an op on these will be differentiated, so that the caller may write to the original.
+
+    For an input that our backward reads and eager's does not. Copy-on-write would not do: reading such a tensor through
+    DLPack copies it, a write moves it, and CUDA's allocator ignores `record_stream` on it.
+    """
+    if tensor is None or not torch.is_grad_enabled():
+        return tensor
+    return tensor.clone() if any([getattr(each, "requires_grad", False) for each in (tensor, *others)]) else tensor
+
+
+def unwatched(*tensors: Tensor | None) -> list[Tensor | None]:
+    """What to save of inputs whose values backward will not read. Autograd then lets the caller write to them."""
+    return [each if each is None or is_dynamo_compiling() else each.data for each in tensors]
+
+
+def product_operands(ctx: Any, x: Tensor, weight: Tensor) -> list[Tensor | None]:
+    """What to save of a product of the first two arguments: each is read only for the other's gradient."""
+    needed = ctx.needs_input_grad
+    return [x if needed[1] else unwatched(x)[0], weight if needed[0] else unwatched(weight)[0]]
 
 
 class _NoSecondDerivative(torch.autograd.Function):

@@ -6,7 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from fusedops.autograd.backend import backend_of
-from fusedops.autograd.function import Function, call, cast_for_products, first_order, leave_unused_gradients_none
+from fusedops.autograd.function import (
+    Function,
+    call,
+    cast_for_products,
+    first_order,
+    leave_unused_gradients_none,
+    unwatched,
+)
 from fusedops.ops import gated_mlp
 
 
@@ -19,7 +26,8 @@ class _UpFunction(Function):
     ) -> tuple[Tensor, Tensor]:
         outputs = gated_mlp.forward_up(backend_of(x), x, gate_weight, up_weight, activation, epilogue)
         needed = ctx.needs_input_grad
-        ctx.save_for_backward(x if needed[1] or needed[2] else None, gate_weight, up_weight)
+        weights = (gate_weight, up_weight) if needed[0] else unwatched(gate_weight, up_weight)
+        ctx.save_for_backward(x if needed[1] or needed[2] else None, *weights)
         ctx.x_shape = x.shape
         leave_unused_gradients_none(ctx, outputs, (True, False))
         return outputs
@@ -48,7 +56,7 @@ class _DownFunction(Function):
     ) -> Tensor:
         backend = backend_of(pre)
         y = backend.empty(pre, y_shape)
-        ctx.save_for_backward(pre, down_weight)
+        ctx.save_for_backward(pre, down_weight if ctx.needs_input_grad[0] else unwatched(down_weight)[0])
         ctx.activation, ctx.epilogue = activation, epilogue
         return y if hidden is None else gated_mlp.forward_down(backend, hidden, down_weight, y)
 

@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from fusedops.autograd.backend import backend_of
-from fusedops.autograd.function import Function, call, cast_for_products, first_order, leave_unused_gradients_none
+from fusedops.autograd.function import (
+    Function,
+    call,
+    cast_for_products,
+    first_order,
+    leave_unused_gradients_none,
+    product_operands,
+    snapshot,
+)
 from fusedops.ops import head as chunked
 from fusedops.ops import linear_cross_entropy as op
 from fusedops.ops.head import Head, Kept
@@ -52,7 +60,7 @@ class LinearCrossEntropyFunction(Function):
         saved: tuple[Tensor | None, ...]
         if ctx.kept:
             kept = chunked.run(backend, head, options, chunk, results, keep=any(needed))
-            saved = (hidden if any(needed[1:]) else None, weight, *kept)
+            saved = (*product_operands(ctx, hidden, weight), *kept)
         else:
             ctx.gain = chunked.early_gain(hidden, options)
             saved = chunked.early_gradients(backend, head, options, chunk, results, ctx.gain, needed)
@@ -71,7 +79,7 @@ class LinearCrossEntropyFunction(Function):
             divisor, anchor, hidden, weight, *state = ctx.saved_tensors
             kept, incoming = Kept(*state), (dloss, divisor)
             dweight = dbias = None
-            if hidden is not None:
+            if any(ctx.needed[1:]):
                 dweight, dbias = chunked.kept_parameter_gradients(backend, hidden, weight, kept, incoming, ctx.needed)
             if not backend.traced and not torch.is_grad_enabled():
                 ctx.maybe_clear_saved_tensors()  # unless the graph is retained
@@ -129,7 +137,17 @@ def prepared(
 ) -> tuple[Head, tuple[bool, ...]]:
     hidden, weight, bias = cast_for_products(hidden, weight, bias)
     _, head = op.checked(name, hidden, weight, labels, bias, chunk_tokens)
+    if torch.jit.is_tracing():  # Later calls may need any gradient.
+        return head, (True, True, bias is not None)
     return head, tuple([torch.is_grad_enabled() and each is not None and each.requires_grad for each in head[:3]])
+
+
+def _for_recomputing(head: Head, needed: Sequence[bool]) -> Head:
+    """With copies of the inputs that an eager head would not save, since the caller may write to those."""
+    hidden, weight, bias, labels = head
+    hidden = hidden if needed[1] else snapshot(hidden, weight, bias)
+    weight = weight if needed[0] else snapshot(weight, bias)
+    return Head(hidden, weight, snapshot(bias, hidden, weight), labels)
 
 
 def apply(
@@ -147,7 +165,7 @@ def apply(
     head, needed = prepared("linear_cross_entropy", hidden, weight, labels, bias, chunk_tokens)
     rest = return_entropy, return_predicted, chunk_tokens, needed
     if reduction == "none":
-        loss, entropy, predicted = call(TokenLossesFunction, *head, options, False, *rest)
+        loss, entropy, predicted = call(TokenLossesFunction, *_for_recomputing(head, needed), options, False, *rest)
     else:
         loss, entropy, predicted, _ = call(LinearCrossEntropyFunction, *head, options, reduction, *rest)
     if entropy is not None:
@@ -166,5 +184,6 @@ def log_probs(
 ) -> tuple[Tensor, Tensor | None]:
     """(log-probabilities, entropy)."""
     head, needed = prepared("token_log_probs", hidden, weight, labels, bias, chunk_tokens)
+    head = _for_recomputing(head, needed)
     values, entropy, _ = call(TokenLossesFunction, *head, options, True, return_entropy, False, chunk_tokens, needed)
     return values, entropy

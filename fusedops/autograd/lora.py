@@ -32,13 +32,15 @@ class _LoRAFunction(Function):
         b_slots = slots_of(DIRECT, b, x, rank, count, swapped=True)
         low_slots = slots_of(DIRECT, low if a is None else terms_of(DIRECT, rows, a_slots), x, rank, count, scale)
         operands += rows, low_slots, b_slots
-        ctx.save_for_backward(x if asked[1] else None, a_slots, low_slots, b_slots, weight, a, low, b)
-        ctx.scale, ctx.count = scale, count
+        weight = weight if asked[0] else weight.data
+        ctx.save_for_backward(x if asked[1] else None, a_slots, low_slots, b_slots, weight, low)
+        # Backward reads the adapters from their slots, so they are not saved, and may be updated before it.
+        ctx.scale, ctx.count, ctx.adapters = scale, count, (a, b)
         return DIRECT.empty(x, (*x.shape[:-1], weight.shape[0]))
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        x, a_slots, low_slots, b_slots, weight, a, low, b = ctx.saved_tensors
+        (x, a_slots, low_slots, b_slots, weight, low), (a, b) = ctx.saved_tensors, ctx.adapters
         rows, rank, asked = DIRECT.dense_rows(as_matrix(dy)), b.shape[1], ctx.needs_input_grad
         dx = da = dlow = db = dlow_slots = None
         if asked[2]:

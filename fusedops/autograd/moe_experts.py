@@ -10,7 +10,15 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fusedops.autograd.backend import backend_of
-from fusedops.autograd.function import Function, call, cast_for_products, first_order, leave_unused_gradients_none
+from fusedops.autograd.function import (
+    Function,
+    call,
+    cast_for_products,
+    first_order,
+    leave_unused_gradients_none,
+    snapshot,
+    unwatched,
+)
 from fusedops.autotune import tuning
 from fusedops.ops import moe_experts as op
 from fusedops.ops.moe_experts import Plan
@@ -23,6 +31,10 @@ def _backend(tensor: Tensor, plan: Plan) -> Any:
     return tuning(backend_of(tensor)) if plan.autotune else backend_of(tensor)
 
 
+def _reads_tokens(gate_up: Tensor, weights: Tensor | None) -> bool:
+    return gate_up.requires_grad or (weights is not None and weights.requires_grad)
+
+
 class ExpertsUpFunction(Function):
     """(pre, hidden). The gradient of both comes back through `pre`."""
 
@@ -31,7 +43,14 @@ class ExpertsUpFunction(Function):
         ctx: Any, x: Tensor, gate_up: Tensor, bias: Tensor | None, weights: Tensor | None, routing: Routing, plan: Plan
     ) -> tuple[Tensor, Tensor]:
         outputs = op.up_forward(_backend(x, plan), x, gate_up, bias, weights, routing, plan)
-        ctx.save_for_backward(x, gate_up, bias, weights, *routing[:4])
+        needed = ctx.needs_input_grad
+        ctx.save_for_backward(
+            x if _reads_tokens(gate_up, weights) else unwatched(x)[0],
+            gate_up if needed[0] or needed[3] else unwatched(gate_up)[0],
+            *unwatched(bias),
+            weights,
+            *routing[:4],
+        )
         ctx.plan = plan
         leave_unused_gradients_none(ctx, outputs, (True, False))
         return outputs
@@ -110,10 +129,14 @@ def apply_experts(
 ) -> Tensor:
     """For arguments that have been cast and checked. The result has `dtype`."""
     backend = _backend(x, plan)
-    x = backend.dense_rows(x)
+    # Eager experts save the rows that they gather from these, and the caller may write to the originals.
+    trained = x, gate_up, down, weights, gate_up_bias, down_bias, addend
+    kept, down_bias = snapshot(weights, *trained), snapshot(down_bias, *trained)
+    before, after = (kept, None) if plan.scales_input else (None, kept)
+    x = backend.dense_rows(snapshot(x, gate_up, before) if _reads_tokens(gate_up, before) else x)
     routing = route(backend, index, weights.detach() if backend.traced else weights, down.shape[0], needs_slots=scatter)
-    before, after = (weights, None) if plan.scales_input else (None, weights)
-    if not torch.is_grad_enabled() and forward_ad._current_level < 0:  # The Functions refuse a tangent.
+    # The Functions refuse a tangent, and keep a recorded graph from dropping the gradient.
+    if not torch.is_grad_enabled() and forward_ad._current_level < 0 and not backend.traced:
         hidden = op.up_forward(backend, x, gate_up, gate_up_bias, before, routing, plan)[1]
         out = backend.empty(x, x.shape, dtype)
     else:

@@ -2,7 +2,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedops.autograd.function import Function, first_order, fp32_under_cuda_autocast
+from fusedops.autograd.function import Function, first_order, fp32_under_cuda_autocast, unwatched
 from fusedops.ops import poly_norm
 
 
@@ -10,7 +10,7 @@ class PolyNormFunction(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-6) -> Tensor:
         y = poly_norm.forward(x, weight, bias, eps, dtype=fp32_under_cuda_autocast(x))
-        ctx.save_for_backward(x, weight, bias)
+        ctx.save_for_backward(x, weight, *unwatched(bias))
         ctx.eps = eps
         return y
 

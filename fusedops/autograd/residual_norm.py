@@ -9,21 +9,23 @@ from fusedops.ops import add_rms_norm, rms_norm
 class ResidualNormFunction(Function):
     """(rms_norm(x), x), so that the norm's backward kernel adds the gradient that comes by way of the second.
 
-    That one is a view, which autograd does not allow to be written to.
+    That one is a view, which autograd does not allow to be written to. With `copy`, backward reads a copy of x, so x
+    may be. The copy is a third output, which keeps it in the graph: a second derivative then raises.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, eps: float, offset: float, weight_in_fp32: bool
-    ) -> tuple[Tensor, Tensor]:
+        ctx: Any, x: Tensor, weight: Tensor | None, eps: float, offset: float, weight_in_fp32: bool, copy: bool = False
+    ) -> tuple[Tensor, ...]:
         outputs = rms_norm.forward(x, weight, eps, offset=offset, weight_in_fp32=weight_in_fp32), x.view_as(x)
-        ctx.save_for_backward(x, weight)
+        kept = x.clone() if copy else x
+        ctx.save_for_backward(kept, weight)
         ctx.eps, ctx.offset = eps, offset
         leave_unused_gradients_none(ctx, outputs, (True, True))
-        return outputs
+        return (*outputs, kept) if copy else outputs
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, dresidual: Tensor | None) -> Any:
+    def backward(ctx: Any, dy: Tensor | None, dresidual: Tensor | None, *unused: Tensor | None) -> Any:
         x, weight = ctx.saved_tensors
         gradients = dresidual, None
         if dy is not None:

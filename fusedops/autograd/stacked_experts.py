@@ -11,20 +11,20 @@ import torch
 from torch import Tensor
 
 from fusedops.autograd.backend import backend_of
-from fusedops.autograd.function import Function, call, cast_for_products, first_order
+from fusedops.autograd.function import Function, call, cast_for_products, first_order, snapshot, unwatched
 from fusedops.ops import moe_experts as op
 from fusedops.ops.moe_experts import Plan
 from fusedops.ops.products import Gate
 from fusedops.ops.routing import Routing, route
 
 
-def stack_gate_up(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+def stack_gate_up(weights: Sequence[Tensor]) -> Tensor:
     halves = [weight for position, weight in enumerate(weights) if position % 3 != 2]
-    return torch.cat(halves).to(dtype).unflatten(0, (len(weights) // 3, -1))
+    return torch.cat(halves).unflatten(0, (len(weights) // 3, -1))
 
 
-def stack_down(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    return torch.stack(list(weights[2::3])).to(dtype)
+def stack_down(weights: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(weights[2::3]))
 
 
 class StackedExpertsFunction(Function):
@@ -34,10 +34,13 @@ class StackedExpertsFunction(Function):
     ) -> Tensor:
         backend = backend_of(x)
         routing = route(backend, index, scores, len(weights) // 3)
-        pre, hidden = op.up_forward(backend, x, stack_gate_up(weights, x.dtype), None, None, routing, plan)
+        pre, hidden = op.up_forward(backend, x, stack_gate_up(weights), None, None, routing, plan)
         out = backend.empty(x, x.shape, dtype)
-        op.down_forward(backend, hidden, stack_down(weights, x.dtype), None, None, routing, plan, out)
-        ctx.save_for_backward(x, scores, pre, *routing[:4], *weights)
+        op.down_forward(backend, hidden, stack_down(weights), None, None, routing, plan, out)
+        kept: list[Tensor | None] = list(weights)
+        if not ctx.needs_input_grad[0]:  # Only x's gradient reads gate and up.
+            kept[0::3], kept[1::3] = unwatched(*weights[0::3]), unwatched(*weights[1::3])
+        ctx.save_for_backward(x, scores, pre, *routing[:4], *kept)
         ctx.plan = plan
         return out
 
@@ -52,26 +55,26 @@ class StackedExpertsFunction(Function):
         with torch.no_grad():
             dy = backend.dense_rows(dout.to(x.dtype))
             dpre, ddown, _, dscores = op.down_backward(
-                backend, dy, pre, stack_down(weights, x.dtype), None, scores, routing, ctx.plan, needed
+                backend, dy, pre, stack_down(weights), None, scores, routing, ctx.plan, needed
             )
             needed = (needs_dx, needs_dgate_up, False, False)
             dx, dgate_up, _, _ = op.up_backward(
-                backend, dpre, x, stack_gate_up(weights, x.dtype), None, None, routing, ctx.plan, needed
+                backend, dpre, x, stack_gate_up(weights), None, None, routing, ctx.plan, needed
             )
             # Each gradient is a view of the stacked one, which autograd adopts without a copy.
-            dtype, width = weights[0].dtype, weights[0].shape[0]
+            width = weights[0].shape[0]
             dweights: list[Tensor | None] = [None] * len(weights)
             if dgate_up is not None:
-                dgate_up = dgate_up.to(dtype)
                 dweights[0::3], dweights[1::3] = dgate_up[:, :width].unbind(), dgate_up[:, width:].unbind()
             if ddown is not None:
-                dweights[2::3] = ddown.to(dtype).unbind()
+                dweights[2::3] = ddown.unbind()
         dweights = [each if flag else None for each, flag in zip(dweights, wanted, strict=True)]
         return first_order(ctx, (dx, dscores, None, None, None, *dweights), (dout, x, scores, *weights))
 
 
 def stacked_experts(x: Tensor, index: Tensor, scores: Tensor, weights: Sequence[Tensor], activation: str) -> Tensor:
     """As `moe_experts`. `weights` holds gate, up and down of each expert in turn, as nn.Linear lays them out."""
-    (cast,) = cast_for_products(x)
-    cast = backend_of(x).dense_rows(cast)
+    # Eager experts save the tokens that they gather and the weights that autocast makes, not the originals.
+    cast, *weights = cast_for_products(x, *weights)
+    cast = backend_of(x).dense_rows(snapshot(x, scores, *weights) if cast is x else cast)
     return call(StackedExpertsFunction, cast, scores, index, op.default_plan(Gate(activation)), x.dtype, *weights)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedops.autograd.backend import backend_of
-from fusedops.autograd.function import Function, call, cast_for_products, first_order
+from fusedops.autograd.function import Function, call, cast_for_products, first_order, snapshot
 from fusedops.fp8.call import Call, Kept, Operand
 from fusedops.fp8.recipe import Recipe, recipe_or_default
 from fusedops.fp8.scaling import Scaling
@@ -201,6 +201,9 @@ def fp8_experts(
     )
     backend = backend_of(x)
     routing = route(backend, top_k_index, top_k_weights.detach(), experts)
-    before, after = (top_k_weights, None) if scales_input else (None, top_k_weights)
+    scores = snapshot(top_k_weights, x, gate_up, down)  # Eager experts save only what they gather from these.
+    before, after = (scores, None) if scales_input else (None, scores)
+    if scales_input and scores.requires_grad:
+        x = snapshot(x, scores)
     pre = call(Fp8ExpertsUpFunction, backend.dense_rows(x), gate_up, gate_up_bias, before, routing, up_step)
     return call(Fp8ExpertsDownFunction, pre, down, down_bias, after, addend, routing, down_step)

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
+from fusedops.autograd.backend import is_capturing, needs_one_graph
 from fusedops.autograd.stacked_experts import stack_down, stack_gate_up, stacked_experts
 from fusedops.nn.plain import has_hooks, is_observed, plain_weights
 from fusedops.ops.products import Gate
@@ -58,7 +60,7 @@ class ExpertListPatch(Patch):
         if module._modules.keys() != {"gate", "experts"}:
             raise UnrecognisedError(_OTHER_FORM)
         self.input_name = probe.input_name(module)
-        self.routing, read = survey.once(probe.fingerprint(module), lambda: _examine_block(module))
+        self.routing, self.skips_idle, read = survey.once(probe.fingerprint(module), lambda: _examine_block(module))
         super().__init__(module, survey.tally, Guard(module, read))
         try:
             self.expert = _examine_expert(module.experts[0], survey)
@@ -82,9 +84,11 @@ class ExpertListPatch(Patch):
             return self.fall_back(weights, module, args, kwargs)
         self.tally.count_fused()
         tokens, logits, index, scores = _route(module.gate, self.routing, module.training, x)
+        if self.skips_idle:
+            weights = _idle_detached(weights, index)
         if self.fp8 is None:
             return stacked_experts(tokens, index, scores, weights, self.expert.activation).view(x.shape), logits
-        stacks = stack_gate_up(weights, weights[0].dtype), stack_down(weights, weights[0].dtype)
+        stacks = stack_gate_up(weights), stack_down(weights)
         return self.fp8.experts(tokens, *stacks, index, scores, gate=Gate(self.expert.activation)).view(x.shape), logits
 
     def gemm_counts(self) -> list[int]:
@@ -106,7 +110,7 @@ class ExpertListPatch(Patch):
                 return "a projection has an adapter, hooks or a bias, or is quantised or sharded"
             if not weights:  # Decided at the first expert, since checking them all takes time too.
                 rows = x.numel() // x.shape[-1] * self.routing.top_k
-                if self.fp8 is None and (reason := speed.slower_reason(rows, len(experts), tuple(own), stacked=True)):
+                if self.fp8 is None and (reason := speed.slower_reason(rows, len(experts), tuple(own), "list")):
                     return reason
             elif any(
                 [
@@ -143,6 +147,25 @@ def _route(router: Callable[..., Any], routing: _Routing, training: bool, x: Ten
     return x, logits, index, scores.to(x.dtype)
 
 
+def _idle_detached(weights: list[Tensor], index: Tensor) -> list[Tensor]:
+    """Leaves idle experts out of the graph, as a loop that skips them does, for optimizers, hooks and DDP to see.
+
+    This waits for the GPU once, where that loop waits at every expert. So the loop cannot run at all in a CUDA graph
+    or under `fullgraph=True`, and there an idle expert's gradient is zero.
+    """
+    if not torch.is_grad_enabled() or not any([weight.requires_grad for weight in weights]):
+        return weights
+    if needs_one_graph() if is_dynamo_compiling() else is_capturing(index):
+        return weights
+    return _only_chosen(weights, index)
+
+
+@torch.compiler.disable(reason="which experts get a gradient depends on the routing")
+def _only_chosen(weights: list[Tensor], index: Tensor) -> list[Tensor]:
+    chosen = index.new_zeros(len(weights) // 3).index_fill_(0, index.flatten(), 1).tolist()
+    return [weight if chosen[place // 3] else weight.data for place, weight in enumerate(weights)]
+
+
 def _examine_expert(expert: nn.Module, survey: Survey) -> _Expert:
     structure, read = read_structure(expert)
     if len(structure.inputs) != 2 or not isinstance(structure.activation, str):
@@ -155,7 +178,8 @@ def _examine_expert(expert: nn.Module, survey: Survey) -> _Expert:
     )
 
 
-def _examine_block(module: Any) -> tuple[_Routing, set[str]]:
+def _examine_block(module: Any) -> tuple[_Routing, bool, set[str]]:
+    """The routing, whether the block skips the experts that have no tokens, and the settings that it reads."""
     top_k = getattr(module, "top_k", None)
     if not isinstance(top_k, int):
         raise UnrecognisedError(_OTHER_FORM)
@@ -180,5 +204,8 @@ def _examine_block(module: Any) -> tuple[_Routing, set[str]]:
     for normalised in (True, False):
         routing = _Routing(top_k, normalised, getattr(module, "jitter_noise", 0.0))
         if moe_probe.agree(functools.partial(ours, routing), stock, tensors):
-            return routing, read
+            # One token leaves two experts idle.
+            leaves = [each.clone().requires_grad_() for each in tensors[2:]]
+            stock(True, tensors[0][:1, :1].clone(), tensors[1], *leaves)[0].sum().backward()
+            return routing, any(each.grad is None for each in leaves), read
     raise UnrecognisedError(_OTHER_FORM)

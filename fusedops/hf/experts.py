@@ -61,7 +61,7 @@ class ExpertsPatch(InnerPatch):
         if isinstance(call, str):
             return self.fall_back(call, module, args, kwargs)
         _, index, _, weights, _ = call
-        reason = speed.slower_reason(index.numel(), weights[0].shape[0], weights[:2])
+        reason = speed.slower_reason(index.numel(), weights[0].shape[0], weights[:2], implementation)
         if reason and self.fp8 is None and implementation != registration.NAME:
             return self.fall_back(reason, module, args, kwargs)
         self.tally.count_fused()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import fusedops
+from fusedops.autograd.function import snapshot
 
 from . import activation, norm_probe, probe
 from .base import Patch, Survey
@@ -28,9 +29,14 @@ class Formula(NamedTuple):
 
 def apply(formula: Formula, dtype: torch.dtype, x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
     """`dtype` is the result's."""
+    given = x, gate, weight
     # A product that is yet to be normed may overflow fp16, so it is kept in fp32, as the models keep it.
     if formula.gate_first or not x.dtype == gate.dtype == dtype:
         x, gate = x.float(), gate.float()
+    # The models save casts and products, so the caller may write to what it gave.
+    x, gate, weight = [
+        snapshot(new, *given) if new is old else new for new, old in zip((x, gate, weight), given, strict=True)
+    ]
     if formula.gate_first:
         x = fusedops.gated_activation(gate, x, formula.activation)
     if formula.groups == 1:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from fusedops import runtime
+from fusedops.autograd.recorded import is_exporting
 from fusedops.producers import is_awaited_type, is_dtensor_type
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -34,7 +35,7 @@ def unsupported(*tensors: Any) -> str | None:
             return "the inputs are on different devices"
     assert device is not None
     if is_dynamo_compiling():
-        return "an exported graph would have no backward pass" if _is_exporting() else _unusable_reason(device)
+        return "an exported graph would have no backward pass" if is_exporting() else _unusable_reason(device)
     if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
         return "torch.func and torch.jit.trace cannot see into the kernels"
     if device not in _usable_devices:
@@ -71,8 +72,3 @@ def unsupported_mix(first: Tensor, *others: Tensor) -> str | None:
 @torch.compiler.assume_constant_result
 def _unusable_reason(device: torch.device) -> str | None:
     return runtime.unusable_reason(device.type, device.index)
-
-
-@torch.compiler.assume_constant_result  # Traced, it can be true under torch.compile too.
-def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()

@@ -30,6 +30,7 @@ class _Norm(NamedTuple):
     formula: norm_probe.Formula
     dtype: torch.dtype  # of the result
     weight: Tensor | None
+    needs_copy: bool  # of its input, unless nothing can write to that
     tally: Tally
 
 
@@ -42,8 +43,8 @@ class Joins:
     def __init__(self, tally: JoinTally) -> None:
         self.tally = tally
 
-    def add_norm(self, a: Any, b: Any, module: Any, may_view: bool) -> tuple[Any, Any]:
-        """(module(a + b), a + b)."""
+    def add_norm(self, a: Any, b: Any, module: Any) -> tuple[Any, Any]:
+        """(module(a + b), a + b), for a sum that is never written to or handed on."""
         norm = _norm_call(module, a, b)
         # Mixed dtypes and odd strides would get the slow kernel, and a sum laid out otherwise than torch's.
         if norm is not None and a.dtype == b.dtype and a.shape == b.shape and a.is_contiguous() and b.is_contiguous():
@@ -51,20 +52,25 @@ class Joins:
             norm.tally.count_fused()
             return call(AddRMSNormFunction, a, b, norm.weight, *norm.formula[1:])
         x = a + b
-        joined = _with_residual(module, x) if may_view else None
+        joined = _with_residual(module, x, True)
         self.tally.count("add_norm", joined is not None)
         return (module(x), x) if joined is None else joined
 
     def residual_norm(self, x: Any, module: Any) -> tuple[Any, Any]:
         """(module(x), x)."""
-        joined = _with_residual(module, x)
+        joined = _with_residual(module, x, False)
         self.tally.count("residual_norm", joined is not None)
         return (module(x), x) if joined is None else joined
 
-    def defer_norm(self, module: Any, x: Any) -> Deferred:
-        """module(x), or x and a norm that is still owed. In four dimensions it commutes with `transpose(1, 2)`."""
+    def defer_norm(self, module: Any, x: Any, projection: Any) -> Deferred:
+        """module(x), or x and a norm that is still owed. In four dimensions it commutes with `transpose(1, 2)`.
+
+        `projection` is the child that x has come straight from, if any.
+        """
         norm = _norm_call(module, x)
-        return Deferred(module(x), None) if norm is None or x.ndim != 4 else Deferred(x, norm)
+        if norm is None or x.ndim != 4:
+            return Deferred(module(x), None)
+        return Deferred(x.clone() if norm.needs_copy and not lora.gives_new_tensor(projection) else x, norm)
 
     def norm_rope(
         self, rotation: FusedRotation, q_owed: Deferred, k_owed: Deferred, q: Any, k: Any, /, *args: Any, **kwargs: Any
@@ -86,9 +92,9 @@ class Joins:
         self.tally.count("qkv", True)
         return call(SharedInputFunction, *cast_for_products(x, *parameters))
 
-    def linear(self, projection: Any, x: Any) -> Any:
+    def linear(self, projection: Any, x: Any, copies: dict[int, Tensor]) -> Any:
         """projection(x)."""
-        return lora.project(self.tally, projection, x)
+        return lora.project(self.tally, projection, x, copies)
 
 
 def _norm_call(module: Any, x: Any, *others: Any) -> _Norm | None:
@@ -99,18 +105,18 @@ def _norm_call(module: Any, x: Any, *others: Any) -> _Norm | None:
     served = patch.serve(module, x, *others)
     if isinstance(served, str) or served[0].op != "rms_norm" or (patch.contiguous and not x.is_contiguous()):
         return None
-    formula, dtype, parameters = served
-    return _Norm(formula, dtype, parameters[0] if parameters else None, patch.tally)
+    formula, dtype, parameters, needs_copy = served
+    return _Norm(formula, dtype, parameters[0] if parameters else None, needs_copy, patch.tally)
 
 
-def _with_residual(module: Any, x: Any) -> tuple[Tensor, Tensor] | None:
+def _with_residual(module: Any, x: Any, is_private: bool) -> tuple[Tensor, Tensor] | None:
     # The gain is all in x's gradient.
     if not (isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()):
         return None
     if (norm := _norm_call(module, x)) is None:
         return None
     norm.tally.count_fused()
-    return call(ResidualNormFunction, x, norm.weight, *norm.formula[1:])
+    return call(ResidualNormFunction, x, norm.weight, *norm.formula[1:], norm.needs_copy and not is_private)[:2]
 
 
 def _settle(norm: _Norm | None, x: Any) -> Any:
@@ -136,7 +142,7 @@ def _norm_rope(
         return None
     for tally in (q_norm.tally, k_norm.tally, rotation.tally):
         tally.count_fused()
-    tables = detach_without_grad(*rope_forms.whole_tables(rotation.form, cos, sin))
+    tables = detach_without_grad(*rope_forms.whole_tables(rotation.form, in_fp32, cos, sin))
     options = *q_norm.formula[1:], dim, rotation.form.interleaved, in_fp32
     return call(NormRoPEFunction, q, k, q_weight, k_weight, *tables, *options)
 

@@ -82,7 +82,7 @@ class Llama4Patch(Patch):
         if isinstance(found, str):
             return found
         weights, count, tokens = (gate_up.mT, down.mT), down.shape[0], x.numel() // down.shape[-1]
-        reason = speed.slower_reason(tokens * module.router.top_k, count, weights, stock_rows=tokens * count)
+        reason = speed.slower_reason(tokens * module.router.top_k, count, weights, "bmm", stock_rows=tokens * count)
         return reason if reason and self.fp8 is None else (x, *weights, found.activation)
 
 

@@ -13,6 +13,7 @@ from fusedops.autograd.function import cast_for_products
 from fusedops.autograd.lora import lora_linear
 from fusedops.nn.plain import is_observed, is_plain_linear, plain_weights
 
+from .base import patch_of
 from .guard import Guard
 from .guards import unsupported, unsupported_mix
 from .join_tally import JoinTally
@@ -23,20 +24,30 @@ KIND = "lora"
 _findings: dict[Any, tuple[bool, Guard | None]] = {}  # by forward
 
 
-def project(tally: JoinTally, layer: Any, x: Any) -> Any:
-    """layer(x)."""
+def project(tally: JoinTally, layer: Any, x: Any, copies: dict[int, Tensor] | None) -> Any:
+    """layer(x). The layers of one x share `copies` of it, by its version. None: nothing else can write to x."""
     if type(layer) is nn.Linear or is_dynamo_compiling() or not _is_lora(type(layer)):
         return layer(x)
-    y = _fused(layer, x)
+    y = _fused(layer, x, copies)
     tally.count(KIND, y is not None)
     return layer(x) if y is None else y
+
+
+def gives_new_tensor(layer: Any) -> bool:
+    """Whether nothing but its caller sees what `layer` returns."""
+    if type(layer) is not nn.Linear and _is_lora(type(layer)) and not is_observed(layer):
+        layer = layer._modules["base_layer"]
+    if is_plain_linear(layer):
+        return True
+    patch = patch_of(layer) if type(layer) is nn.Linear else None  # FP8's
+    return patch is not None and patch.is_whole_call(layer)
 
 
 def _is_lora(layer_type: type) -> bool:
     return (layer_type.__module__, layer_type.__name__) == ("peft.tuners.lora.layer", "Linear")
 
 
-def _fused(layer: Any, x: Any) -> Tensor | None:
+def _fused(layer: Any, x: Any, copies: dict[int, Tensor] | None) -> Tensor | None:
     name = _sole_adapter(layer)
     children = layer._modules
     if name is None or is_observed(layer) or not is_plain_linear(base := children["base_layer"]):
@@ -52,8 +63,14 @@ def _fused(layer: Any, x: Any) -> Tensor | None:
         return None
     a, b = adapter
     low = None if _passes_through(dropout) else down(dropout(x.to(a.dtype)))  # The stock call draws the stock mask.
-    x, weight, bias = cast_for_products(x, weight, bias)
-    return lora_linear(x, weight, bias, a if low is None else None, low, b, scale)
+    cast, weight, bias = cast_for_products(x, weight, bias)
+    # PEFT saves x cast to the adapter's dtype, so x may be written to.
+    saves_x = low is None and cast is x and a.requires_grad and torch.is_grad_enabled()
+    if saves_x and copies is not None and x.dtype != a.dtype:
+        if (version := 0 if x.is_inference() else x._version) not in copies:
+            copies[version] = x.clone()
+        cast = copies[version]
+    return lora_linear(cast, weight, bias, a if low is None else None, low, b, scale)
 
 
 def _sole_adapter(layer: Any) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import fusedops
+from fusedops.autograd.function import snapshot
 from fusedops.nn.plain import is_observed, mlp_weights
 
 from . import activation, lora, probe
@@ -67,10 +68,13 @@ class MLPPatch(InnerPatch):
             self.tally.count_fused()
             return y
         hidden = self._packed(module, x) if len(self.inputs) == 1 else self._separate(module, x)
-        return self._project(module, self.down, hidden)
+        return lora.project(self.joins, getattr(module, self.down), hidden, None)
 
-    def _project(self, module: nn.Module, name: str, x: Any) -> Any:
-        return lora.project(self.joins, getattr(module, name), x)
+    def _project(self, module: nn.Module, name: str, x: Any, copies: dict[int, Tensor]) -> Any:
+        projection = getattr(module, name)
+        y = lora.project(self.joins, projection, x, copies)
+        # ReLU saves its result, so a hook that keeps its input may write to it.
+        return snapshot(y) if self.activation in ("relu", "relu2") and is_observed(projection) else y
 
     def _child_needed(self, child: nn.Module | None) -> str | None:
         if child is None or type(child).forward is not self.child_guard.forward:
@@ -95,10 +99,11 @@ class MLPPatch(InnerPatch):
 
     def _separate(self, module: nn.Module, x: Any) -> Tensor:
         # In the stock order, so that adapters with dropout draw the same random numbers.
-        return self._combine(module, self._project(module, self.inputs[0], x), self._project(module, self.inputs[1], x))
+        copies: dict[int, Tensor] = {}
+        return self._combine(module, *[self._project(module, name, x, copies) for name in self.inputs])
 
     def _packed(self, module: nn.Module, x: Any) -> Tensor:
-        both = self._project(module, self.inputs[0], x)
+        both = self._project(module, self.inputs[0], x, {})
         if self.gate_first and unsupported(both) is None and both.shape[-1] % 2 == 0:
             self.tally.count_fused()
             return fusedops.packed_gated_activation(both, self.activation)

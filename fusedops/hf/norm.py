@@ -47,20 +47,21 @@ class NormPatch(InnerPatch):
         served = self.serve(module, x)
         if isinstance(served, str):
             return self.fall_back(served, module, args, kwargs)
-        formula, dtype, parameters = served
+        formula, dtype, parameters, needs_copy = served
         self.tally.count_fused()
+        x = x.clone() if needs_copy else x
         y = norm_probe.apply(formula, x.contiguous() if self.contiguous else x, *parameters)
         # Under CUDA's autocast our LayerNorm gives fp32, as torch's does; one written out by hand may cast back.
         return y if y.dtype == dtype else y.to(dtype)
 
     @property
     def is_rms_norm(self) -> bool:
-        return any(formula.op == "rms_norm" for formula, _ in self.cases.values())
+        return any(formula.op == "rms_norm" for formula, *_ in self.cases.values())
 
-    def serve(self, module: nn.Module, x: Any, *others: Any) -> tuple[Formula, torch.dtype, list[Tensor]] | str:
-        """The formula, the result's dtype and the parameters for `x`, or why there are none.
+    def serve(self, module: nn.Module, x: Any, *others: Any) -> tuple[Formula, torch.dtype, list[Tensor], bool] | str:
+        """The formula, the result's dtype, the parameters for `x` and whether to save a copy of it; or why not.
 
-        `others` are further tensors for the same kernel.
+        What the module does not save may be written to before backward. `others` are further tensors for the kernel.
         """
         # Read at every call: FSDP, offloading and DataParallel put other tensors under these names.
         own: dict[str, Any] = module._parameters
@@ -74,7 +75,12 @@ class NormPatch(InnerPatch):
         case = self.cases.get((x.dtype, parameters[0].dtype if parameters else None, autocast))
         if case is None:
             return f"no kernel rounds as it does on {x.dtype} with these weights"
-        return case[0], case[1], parameters
+        formula, dtype, saved = case
+        if not torch.is_grad_enabled() or (x.requires_grad and all(saved[1:])):
+            return formula, dtype, parameters, torch.is_grad_enabled() and not saved[0]
+        if not any([each.requires_grad for each in (x, *others, *parameters)]):
+            return formula, dtype, parameters, False
+        return formula, dtype, [each.clone() for each in parameters], not (x.requires_grad and saved[0])
 
     def _misfit(self, x: Tensor, parameters: list[Tensor]) -> str | None:
         if x.ndim == 0 or (self.width is not None and x.shape[-1] != self.width):

@@ -47,7 +47,8 @@ Case = tuple[torch.dtype, torch.dtype | None, str | None]
 class Finding(NamedTuple):
     shapes: dict[str, tuple[int, ...]]  # of the parameters: weight, then bias
     width: int | None  # None: any
-    cases: dict[Case, tuple[Formula, torch.dtype]]  # with the result's dtype; a case that is missing falls back
+    # With the result's dtype, and whether the module saves x and each parameter. A case that is missing falls back.
+    cases: dict[Case, tuple[Formula, torch.dtype, tuple[bool, ...]]]
     read: set[str]
     contiguous: bool  # whether its result is contiguous even for a transposed input, whose layout the kernels keep
 
@@ -171,7 +172,7 @@ class _Trial:
             if not probe.close(ours, probe.with_gradients(self.stock, x, *self.parameters), 1e-3):
                 raise UnrecognisedError(f"its gradients are not those of {formula.op}")
 
-    def match(self, formulas: list[Formula], case: Case) -> tuple[Formula, torch.dtype] | None:
+    def match(self, formulas: list[Formula], case: Case) -> tuple[Formula, torch.dtype, tuple[bool, ...]] | None:
         x_dtype, parameter_dtype, autocast = case
         x = self.rows.to(x_dtype)
         parameters = [parameter.to(parameter_dtype) for parameter in self.parameters]
@@ -188,5 +189,15 @@ class _Trial:
                 ours = apply(formula, x.float(), *parameters).to(expected.dtype)
                 agrees = expected.dtype in dtypes and probe.close([ours], [expected], 0.05)
             if agrees:
-                return formula, expected.dtype
+                return formula, expected.dtype, self._saved(x.clone().requires_grad_(), parameters, autocast)
         return None
+
+    def _saved(self, x: Tensor, parameters: list[Tensor], autocast: str | None) -> tuple[bool, ...]:
+        """Whether the module saves each for x's gradient, rather than a copy or nothing."""
+        saved: list[Tensor] = []
+        hooks = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda packed: packed)
+        with hooks, autocast_flag(autocast), NormOperations(parameters, widen=autocast == "cuda"):
+            probe.call_stand_in(self.module, x, dict(zip(self.names, parameters, strict=True)), self.read)
+        addresses = {each.data_ptr() for each in saved}
+        saved.clear()  # The graph holds this list, and the collector cannot see the cycle.
+        return tuple(each.data_ptr() in addresses for each in (x, *parameters))

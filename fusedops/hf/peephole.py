@@ -10,11 +10,12 @@ from collections.abc import Collection
 from types import CodeType
 from typing import Any, NamedTuple, TypeGuard
 
-from .syntax import blocks, expression, has_walrus, is_name, is_only_an_operand, mentions, replace, statements
+from .syntax import blocks, exposures, expression, has_walrus, is_name, mentions, replace, statements
 
 HELPERS = "_fusedops_joins"  # the global through which rewritten code reaches them
 
 _OWED = "_fusedops_owed_"  # with a variable's name: the norm that it has yet to go through
+_COPIES = "_fusedops_copies"  # of the input that several adapters share
 _SEE_LOCALS = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe"}
 _RESHAPES = {"view", "reshape", "transpose", "unflatten", "contiguous", "size"}
 _SIMPLE = (ast.Name, ast.Constant, ast.Attribute, ast.Tuple, ast.Starred, ast.Subscript, ast.Slice, ast.keyword)
@@ -61,11 +62,15 @@ class _Rules:
         self.self_name = code.co_varnames[0]
         # An inner function could read or rebind a variable between two statements.
         self.private = set(code.co_varnames) - set(code.co_cellvars)
-        self.only_operands = {name for name in self.private if is_only_an_operand(definition, name)}
+        self.exposures = exposures(definition)
+        self.sharing: set[ast.AST] = set()  # the calls of projections that have one input
         self.sites: Counter[str] = Counter()
 
     def add_norm(self, block: list[ast.stmt], index: int) -> None:
-        """x = a + b; r = x; y = self.norm(x), with or without r."""
+        """x = a + b; r = x; y = self.norm(x), with or without r.
+
+        Backward reads the sum, and a hook on it would miss the norm's gradient, so it must not be exposed.
+        """
         match block[index]:
             case ast.Assign([ast.Name(x)], ast.BinOp(a, ast.Add(), b)) if x in self.private:
                 r = self._alias(block, index + 1, x)
@@ -74,18 +79,19 @@ class _Rules:
                     return
                 y, norm = found
                 kept = [name for name in (x, r) if name is not None and name != y]
-                if kept:
-                    may_view = self.only_operands.issuperset(kept)
-                    text = f"{y}, {kept[0]} = {HELPERS}.add_norm(..., ..., ..., {may_view})"
+                if kept and self._stay_hidden(kept, block[last]):
+                    text = f"{y}, {kept[0]} = {HELPERS}.add_norm(..., ..., ...)"
                     text += "".join(f"; {name} = {kept[0]}" for name in kept[1:])
                     block[index : last + 1] = statements(text, block[last], a, b, norm)
                     self.sites["add_norm"] += 1
 
     def residual_norm(self, block: list[ast.stmt], index: int) -> None:
-        """r = x; y = self.norm(x). Then r is a view of x, which must not be written to or get away."""
+        """r = x; y = self.norm(x). Then r is a view of x, so neither may be written to or get away."""
         match block[index]:
-            case ast.Assign([ast.Name(r)], ast.Name(x)) if x in self.private and r in self.only_operands:
-                if (found := self._norm_of(block, index + 1, x)) is not None and r not in (x, found[0]):
+            case ast.Assign([ast.Name(r)], ast.Name(x)) if self.private.issuperset((x, r)):
+                if (found := self._norm_of(block, index + 1, x)) is None or r in (x, found[0]):
+                    return
+                if self._stay_hidden({r, x} - {found[0]}, block[index + 1]):
                     text = f"{found[0]}, {r} = {HELPERS}.residual_norm({x}, ...)"
                     block[index : index + 2] = statements(text, block[index + 1], found[1])
                     self.sites["residual_norm"] += 1
@@ -109,7 +115,7 @@ class _Rules:
             return
         for name, (statement, norm) in ((q, q_norm), (k, k_norm)):
             # The walrus keeps this one statement, whose parts run in their old order.
-            text = f"({_OWED}{name} := {HELPERS}.defer_norm(..., ...)).tensor"
+            text = f"({_OWED}{name} := {HELPERS}.defer_norm(..., ..., {self._source(block, statement, norm)})).tensor"
             replace(statement, norm, expression(text, norm, norm.func, norm.args[0]))
         owed = f"{_OWED}{q}, {_OWED}{k}"
         text = f"{q}, {k} = {HELPERS}.norm_rope({rotation}, {owed}); del {owed}"
@@ -137,18 +143,36 @@ class _Rules:
         for place, (at, call) in enumerate(calls):
             text = f"... if _fusedops_projected is None else _fusedops_projected[{place}]"
             replace(block[at], call, expression(text, call, call))
+            self.sharing.add(call)
         last = calls[-1][0]
-        block[last + 1 : last + 1] = statements("del _fusedops_projected", block[last])
+        block[last + 1 : last + 1] = statements(f"del _fusedops_projected, {_COPIES}", block[last])
         modules = ", ".join(ast.unparse(call.func) for _, call in calls)
-        block[index:index] = statements(f"_fusedops_projected = {HELPERS}.project({x}, {modules})", block[index])
+        text = f"_fusedops_projected = {HELPERS}.project({x}, {modules}); {_COPIES} = {{}}"
+        block[index:index] = statements(text, block[index])
         self.sites["qkv"] += 1
 
     def adapters(self, definition: ast.FunctionDef) -> None:
         """self.projection(x), wherever it stands."""
         for node in list(ast.walk(definition)):
             if self._calls(node, self.children.projections):
-                node.func, node.args = expression(f"{HELPERS}.linear", node), [node.func, *node.args]
+                copies = expression(_COPIES if node in self.sharing else "{}", node)
+                node.func, node.args = expression(f"{HELPERS}.linear", node), [node.func, *node.args, copies]
                 self.sites["lora"] += 1
+
+    def _stay_hidden(self, names: Collection[str], last: Any) -> bool:
+        """Whether these variables are nothing but operands after the statement `last`, which is in no loop."""
+        end = last.end_lineno, last.end_col_offset
+        return all((node.lineno, node.col_offset) < end for node in self.exposures if node.id in names)
+
+    def _source(self, block: list[ast.stmt], statement: ast.Assign, norm: ast.Call) -> str:
+        """The text for the projection whose result only `norm` reads, or for None."""
+        value = norm.args[0]
+        if isinstance(value, ast.Name) and is_name(statement.targets[0], value.id):
+            match [each for each in block[: block.index(statement)] if mentions(each, value.id)][-1:]:
+                case [ast.Assign([target], earlier)] if is_name(target, value.id):
+                    value = earlier
+        call = self._projection_in(value)
+        return "None" if call is None else ast.unparse(call.func)
 
     def _alias(self, block: list[ast.stmt], index: int, x: str) -> str | None:
         match block[index : index + 1]:
@@ -209,7 +233,7 @@ class _Rules:
                 return all(map(self._is_inert, arguments))
             case ast.Call(ast.Attribute(owner, method)) if not is_name(owner, self.self_name):
                 allowed = method in _RESHAPES
-            case ast.Call(ast.Attribute(), [argument], []) if self._is_projected(argument):
+            case ast.Call(ast.Attribute(), [argument], []) if self._projection_in(argument):
                 allowed = True  # Whatever the child is, it is given only a new tensor.
             case ast.Call():
                 allowed = self._calls(node, self.children.norms | self.children.projections)
@@ -217,8 +241,9 @@ class _Rules:
                 allowed = isinstance(node, (*_SIMPLE, *_ARITHMETIC, ast.Load))
         return allowed and all(map(self._is_inert, ast.iter_child_nodes(node)))
 
-    def _is_projected(self, node: ast.AST) -> bool:
+    def _projection_in(self, node: ast.AST) -> ast.Call | None:
+        """The call of a projection, if `node` is its result, perhaps reshaped."""
         match node:
             case ast.Call(ast.Attribute(owner, method)) if method in _RESHAPES:
-                return self._is_projected(owner)
-        return self._calls(node, self.children.projections)
+                return self._projection_in(owner)
+        return node if self._calls(node, self.children.projections) else None

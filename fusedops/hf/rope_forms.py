@@ -38,7 +38,7 @@ FORMS = (
 
 def apply(form: Form, in_fp32: bool, dim: int, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> Any:
     """q and k rotated, or q alone if there is no k. `dim` is that of the heads."""
-    cos, sin = detach_without_grad(*whole_tables(form, cos, sin))
+    cos, sin = detach_without_grad(*whole_tables(form, in_fp32, cos, sin))
     if form.regrouped:
         q, k = _regroup(q), None if k is None else _regroup(k)
     if form.trailing and cos.shape[-1] < q.shape[-1]:
@@ -49,10 +49,12 @@ def apply(form: Form, in_fp32: bool, dim: int, q: Tensor, k: Tensor | None, cos:
     return call(RoPEFunction, q, k, cos, sin, dim, form.interleaved, in_fp32)
 
 
-def whole_tables(form: Form, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def whole_tables(form: Form, in_fp32: bool, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """With a column for each channel, as the kernels read them."""
     if form.tables != "whole":
         cos, sin = _widen(form, cos), _widen(form, sin)
+    elif in_fp32 and cos.dtype != torch.float32 and torch.is_grad_enabled():
+        cos, sin = cos.clone(), sin.clone()  # The model saves fp32 casts, so these may be written to.
     return cos, -sin if form.backwards else sin
 
 

@@ -14,20 +14,21 @@ def blocks(block: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
             yield from blocks(statement.orelse)
 
 
-def is_only_an_operand(definition: ast.FunctionDef, name: str) -> bool:
-    """Whether all that is ever done with the variable is arithmetic that gives a new tensor, or writes to another."""
-    harmless: list[ast.AST] = []
+def exposures(definition: ast.FunctionDef) -> list[ast.Name]:
+    """The uses of variables that may write to them or hand them on: all but as an operand of arithmetic."""
+    harmless: set[ast.AST] = set()
+    written: list[ast.Name] = []
     for node in ast.walk(definition):
         match node:
             case ast.BinOp(left, _, right):
-                harmless += left, right
+                harmless |= {left, right}
             case ast.AugAssign(target, _, value):
-                if is_name(target, name):
-                    return False
-                harmless.append(value)
+                written += [target] if isinstance(target, ast.Name) else []
+                harmless.add(value)
             case ast.Attribute(value, "shape" | "dtype" | "device"):
-                harmless.append(value)
-    return all(not isinstance(node.ctx, ast.Load) or node in harmless for node in mentions(definition, name))
+                harmless.add(value)
+    reads = [node for node in ast.walk(definition) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
+    return written + [node for node in reads if node not in harmless]
 
 
 def mentions(tree: ast.AST, name: str) -> list[ast.Name]:

@@ -5,7 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedops.autograd.function import fp32_under_cuda_autocast, snapshot
 from fusedops.functional import layer_norm, poly_norm, rms_norm
+
+
+def _as_autocast_saves(x: Tensor, weight: Any, bias: Any) -> Any:
+    """Under CUDA's autocast an eager norm saves fp32 casts, so the caller may write to the 16-bit originals."""
+    tensors = x, weight, bias
+    if fp32_under_cuda_autocast(x) is None:
+        return tensors
+    return [each if getattr(each, "dtype", None) == torch.float32 else snapshot(each, *tensors) for each in tensors]
 
 
 class RMSNorm(nn.Module):
@@ -30,7 +39,13 @@ class RMSNorm(nn.Module):
         nn.init.constant_(self.weight, 1.0 - self.offset)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return rms_norm(hidden_states, self.weight, self.eps, offset=self.offset, weight_in_fp32=self.weight_in_fp32)
+        # Those modules save x only if it is fp32 and needs a gradient, and their weight only if they use it as it is.
+        x, weight = hidden_states, self.weight
+        if x.dtype != torch.float32 or not x.requires_grad:
+            x = snapshot(x, weight)
+        if self.offset or self.weight_in_fp32 or not hidden_states.requires_grad:
+            weight = snapshot(weight, x)
+        return rms_norm(x, weight, self.eps, offset=self.offset, weight_in_fp32=self.weight_in_fp32)
 
     def extra_repr(self) -> str:
         return f"{tuple(self.weight.shape)}, eps={self.eps}, offset={self.offset}, weight_in_fp32={self.weight_in_fp32}"
@@ -58,7 +73,7 @@ class LayerNorm(nn.LayerNorm):
             raise ValueError(
                 f"LayerNorm: x has shape {list(input.shape)} but must have {self.normalized_shape[0]} columns"
             )
-        return layer_norm(input, self.weight, self.bias, self.eps)
+        return layer_norm(*_as_autocast_saves(input, self.weight, self.bias), self.eps)
 
 
 class PolyNorm(nn.Module):
@@ -76,7 +91,7 @@ class PolyNorm(nn.Module):
         nn.init.ones_(self.bias)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return poly_norm(hidden_states, self.weight, self.bias, self.eps)
+        return poly_norm(*_as_autocast_saves(hidden_states, self.weight, self.bias), self.eps)
 
     def extra_repr(self) -> str:
         return f"eps={self.eps}"

@@ -150,26 +150,34 @@ def test_large_experts_of_a_list_are_called_one_by_one(device, monkeypatch):
     assert "stacking the experts' weights would take longer" in str(report)
 
 
-# (Hopper, dtype, rows, experts, hidden, width, keywords, whether ours is slower)
+# (the GPU's major capability, dtype, rows, experts, hidden, width, keywords, whether ours is slower)
 SPEEDS = [
-    (True, torch.bfloat16, 16384, 8, 4096, 14336, {}, False),
-    (True, torch.float16, 2, 8, 4096, 14336, {}, False),
-    (True, torch.float32, 16384, 8, 4096, 14336, {}, True),
-    (True, torch.bfloat16, 16384, 8, 4096, 14335, {}, True),
-    (False, torch.bfloat16, 16384, 8, 4096, 14336, {}, True),
-    (False, torch.float32, 72, 8, 64, 80, {}, False),
-    (False, torch.bfloat16, 8192, 16, 5120, 8192, {"stock_rows": 16 * 8192}, False),
-    (True, torch.bfloat16, 2, 8, 4096, 14336, {"stacked": True}, True),
-    (True, torch.bfloat16, 32768, 128, 2048, 768, {"stacked": True}, False),
+    (9, torch.bfloat16, 16384, 8, 4096, 14336, {}, False),
+    (9, torch.float16, 2, 8, 4096, 14336, {}, False),
+    (9, torch.float32, 16384, 8, 4096, 14336, {}, True),
+    (9, torch.bfloat16, 16384, 8, 4096, 14335, {}, True),
+    (8, torch.bfloat16, 16384, 8, 4096, 14336, {}, True),
+    (8, torch.float32, 72, 8, 64, 80, {}, False),
+    (8, torch.bfloat16, 8192, 16, 5120, 8192, {"stock": "bmm", "stock_rows": 16 * 8192}, False),
+    (9, torch.bfloat16, 2, 8, 4096, 14336, {"stock": "list"}, True),
+    (9, torch.bfloat16, 32768, 128, 2048, 768, {"stock": "list"}, False),
+    # Qwen3-30B's 4096 tokens, where the model would run one kernel, or a loop.
+    (10, torch.bfloat16, 32768, 128, 2048, 768, {}, True),
+    (10, torch.bfloat16, 32768, 128, 2048, 768, {"stock": "eager"}, False),
+    (8, torch.bfloat16, 32768, 128, 2048, 768, {}, False),
+    (12, torch.float16, 32768, 128, 2048, 768, {}, False),
+    (8, torch.bfloat16, 32768, 128, 2048, 768, {"stock": "sonicmoe"}, True),
+    (8, torch.bfloat16, 16384, 8, 4096, 14336, {"stock": "batched_mm"}, False),
 ]
 
 
-@pytest.mark.parametrize(("hopper", "dtype", "rows", "experts", "hidden", "width", "keywords", "slower"), SPEEDS)
-def test_where_ours_is_expected_to_be_slower(hopper, dtype, rows, experts, hidden, width, keywords, slower):
+@pytest.mark.parametrize(("major", "dtype", "rows", "experts", "hidden", "width", "keywords", "slower"), SPEEDS)
+def test_where_ours_is_expected_to_be_slower(major, dtype, rows, experts, hidden, width, keywords, slower):
     shapes = (experts, 2 * width, hidden), (experts, hidden, width)
     weights = tuple(torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
     with (
-        mock.patch.object(speed, "is_hopper", lambda device: hopper),
+        mock.patch.object(speed, "is_hopper", lambda device: major == 9),
+        mock.patch.object(speed, "capability", lambda device: (major, 0)),
         mock.patch.object(torch.Tensor, "is_cuda", True),
     ):
         assert (speed.slower_reason(rows, experts, weights, **keywords) is not None) == slower
