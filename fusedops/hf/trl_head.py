@@ -20,11 +20,12 @@ from fusedops.ops.loss_options import make_options
 
 from . import probe
 from .base import patch_of
+from .guard import globals_used
 from .guards import unsupported
 from .head import Scope, state
 from .logit_sources import Call
 from .probe import UnrecognisedError
-from .rebuild import copy_function, globals_used, private_globals
+from .rebuild import copy_function, private_globals
 from .report import LossTally
 
 FLAG = "fused_lm_head"  # the keyword with which a trainer asks that forward for per-token results
