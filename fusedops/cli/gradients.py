@@ -30,26 +30,26 @@ class Baseline:
         if self.routing.may_flip:  # Reach every flip that rounding could.
             size = min(8 * size, _ROUNDING["fp8"])
         # Each draw with both signs, so that whatever lies next to a threshold (a ReLU's, a clamp's) crosses it in one.
-        runs = [self._distances(sign * size, seed) for seed in (0, 1) for sign in (1, -1)]
+        runs = [self._distances(self._gradients(sign * size, seed)) for seed in (0, 1) for sign in (1, -1)]
         self.noise = {name: max(run[name] for run in runs) for name in self.stock}
 
     def gaps(self) -> list[GradientGap]:
         """For the model as it is now."""
         least = 1e-7 * max(self.norms.values()) or 1e-30
         typical = statistics.median(self.noise[name] / (norm + least) for name, norm in self.norms.items())
-        gaps = []
-        for name, distance in self._distances().items():
+        gaps, gradients = [], self._gradients()
+        for name, distance in self._distances(gradients).items():
             norm = self.norms[name] + least
             noise = max(self.noise[name], typical * norm)
-            # Three times the noise, but not so much that a gradient which stands out from it could vanish unseen.
-            allowed = min(3 * noise, max(2 * noise, 0.9 * norm))
             # Four runs say less about the noise in a few numbers.
-            allowed = allowed * (1 + 4 / max(self.stock[name].numel(), 1)) + least
+            allowed = 3 * noise * (1 + 4 / max(self.stock[name].numel(), 1)) + least
+            # FP8's noise can be as long as the gradient, but it does not make one vanish.
+            if _norm(gradients[name]) < 1e-3 * norm - least and not self.routing.may_flip:
+                allowed = min(allowed, 0.9 * norm)
             gaps.append(GradientGap(name, distance / norm, allowed / norm))
         return gaps
 
-    def _distances(self, jitter: float = 0.0, seed: int = 0) -> dict[str, float]:
-        gradients = self._gradients(jitter, seed)
+    def _distances(self, gradients: dict[str, torch.Tensor]) -> dict[str, float]:
         return {name: _norm(each.float() - self.stock[name].to(each.device)) for name, each in gradients.items()}
 
     def _gradients(self, jitter: float = 0.0, seed: int = 0) -> dict[str, torch.Tensor]:

@@ -130,7 +130,8 @@ def attempt(what: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, BrokenPipeError) or memory.ran_out(error):
             raise
-        detail = str(error).strip().partition("\n")[0] or type(error).__name__
+        # The first line, and the next too if the first only announces it.
+        detail = re.sub(r":\n\s*", ": ", str(error).strip(), count=1).partition("\n")[0] or type(error).__name__
         if isinstance(cause := error.__context__, json.JSONDecodeError | UnicodeDecodeError):
             detail += f" It must be JSON in UTF-8 with no byte-order mark: {cause}"
         raise InputError(f"cannot {what}: {detail}") from error
