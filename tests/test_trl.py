@@ -80,7 +80,8 @@ def test_sft(job, patch_first, device, tmp_path):
     with recorded_launches() as launches:
         assert_same(recorded(trainer), expected)
     assert losses(report) == (CALLS, 0, 0)
-    assert_ran_fused(report)
+    blocks = {"dft, bias": (), "router loss": ("moe",)}.get(job, ("mlp",))  # Phi's MLP has no gate.
+    assert_ran_fused(report, ("rope", "norm", "loss", *blocks))
     # A plain sum's backward does not make the logits again. DFT weighs each token.
     assert sum(name == "head_loss" for name, _ in launches) == CALLS + (4 if "dft" in job else 0)
 

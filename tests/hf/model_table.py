@@ -18,7 +18,7 @@ transformers {version}, on the CPU. `python -m tests.hf.model_table` writes the 
 `tests/hf/test_every_model.py` checks it.
 
 Each model took a training step in fp32, where its loss and every gradient matched the stock model's to 1 part in 10^4,
-and one in bf16. The marks come from the calls that the report counted in both.
+and one in bf16, where they matched to within rounding. The marks come from the calls that the report counted in both.
 
 | Mark | Means |
 |---|---|

@@ -1,6 +1,8 @@
 """One training step of a tiny model of one type, stock and patched, and what the report says of it."""
 
+import contextlib
 import copy
+import statistics
 import warnings
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from transformers.models.auto import modeling_auto
 
 import fusedops
+from fusedops.cli.gradients import SameRouting
 
 from .batches import VISION_LANGUAGE, image_batch, text_batch
 from .models import gradients
@@ -42,24 +45,26 @@ def examine(name, device="cpu"):
             stock = tiny_model(getattr(transformers, CLASS_NAMES[name]))
             batch = (image_batch if name.endswith(WITH_IMAGES) else text_batch)(stock)
             model = copy.deepcopy(stock.to(device))  # before the step, in which some models change their weights
-            expected = _step(stock, batch)
+            routing = SameRouting(stock)
+            expected = _step(stock, batch, routing)
         except Exception as error:
             return Outcome({}, [], [], [], f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
         report = fusedops.patch(model)
         differences = _differences(_step(model, batch), expected)
-        differences += _differences_in_bf16(model, stock, batch)
+        differences += _differences_in_bf16(model, stock, batch, expected, routing)
     marks = {kind: _mark(report, kind) for kind in KINDS}
     joins = sorted(join for join, count in report.joins.joined.items() if count)
     return Outcome(marks, joins, _reasons(report), differences)
 
 
-def _step(model, batch):
+def _step(model, batch, routing=None):
     def placed(value):
         return value.to(model.device, model.dtype if value.is_floating_point() else value.dtype, copy=True)
 
     model.zero_grad()
     torch.manual_seed(2)
-    output = model(**tree_map_only(torch.Tensor, placed, batch))
+    with routing.run() if routing else contextlib.nullcontext():
+        output = model(**tree_map_only(torch.Tensor, placed, batch))
     loss = output.loss if "labels" in batch else output.logits.float().square().mean()
     loss.backward()
     results = {"loss": loss.detach(), **gradients(model)}
@@ -80,14 +85,31 @@ def _differences(ours, stock):
     return found
 
 
-def _differences_in_bf16(model, stock, batch):
-    """Chiefly to have these calls in the report. One rounding can send a token to another expert, so it is coarse."""
+def _differences_in_bf16(model, stock, batch, exact, routing):
+    """Beyond three times the stock model's own error. The loss alone would not do: any random model's is near ln V."""
     try:
-        expected = _step(stock.bfloat16(), batch)["loss"].item()
+        expected = _step(stock.bfloat16(), batch, routing)
     except RuntimeError:  # The stock model cannot.
         return []
-    found = _step(model.bfloat16(), batch)["loss"].item()
-    return [] if abs(found - expected) <= 0.03 * expected else [f"the loss in bf16 is {found}, not {expected}"]
+    ours = _step(model.bfloat16(), batch, routing)
+    sizes = {name: value.float().norm() for name, value in expected.items()}
+    errors = {name: (value.float() - exact.get(name, 0)).norm() for name, value in expected.items()}
+    typical = statistics.median(errors[name] / size for name, size in sizes.items() if size)
+    least = 1e-4 * max(size for name, size in sizes.items() if name != "loss")
+    found = []
+    for name, size in sizes.items():
+        value = ours.get(name, torch.zeros_like(expected[name])).float()
+        if not routing.may_flip:
+            error = (value - expected[name]).norm()
+            noise = max(errors[name], (2**-8 if name == "loss" else typical) * size)
+            allowed = 3 * noise * (1 + 4 / max(value.numel(), 1))  # One run says less about the noise in a few numbers.
+        elif "expert" not in name:  # A token may have gone to another expert, so only the lengths are alike.
+            error, allowed = abs(value.norm() - size), 0.8 * max(value.norm(), size)
+        else:
+            continue
+        if error > allowed + least:
+            found.append(f"{name} in bf16 is off by {error:.1e} in {size:.1e}")
+    return found
 
 
 def _mark(report, kind):

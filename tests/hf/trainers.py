@@ -94,8 +94,8 @@ def recorded_graphs():
         yield graphs
 
 
-def assert_ran_fused(report):
+def assert_ran_fused(report, kinds=("mlp", "rope", "norm", "loss")):
     """For runs in which checkpointing or generation sets the number of calls."""
-    for kind in ("mlp", "rope", "norm", "loss"):
-        assert report.calls[kind].fused or not report.counts[kind], report
+    for kind in kinds:
+        assert report.calls[kind].fused, f"no {kind} ran fused\n{report}"
     assert not any(tally.fell_back for tally in report.calls.values()), report
