@@ -28,7 +28,7 @@ LESS_IN_4 = {
     "norm": "falcon_mamba gemma3n_text",
     "rope": "phimoe qwen2_5_vl+images qwen2_vl+images",
 }
-LESS_IN_EARLIER_5 = {}
+LESS_IN_EARLIER_5 = {"moe": "aria_text longcat_flash"}  # in 5.17
 LESS = (
     LESS_IN_4
     if TRANSFORMERS_4
