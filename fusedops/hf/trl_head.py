@@ -20,7 +20,7 @@ from fusedops.ops.loss_options import make_options
 
 from . import probe
 from .base import patch_of
-from .guard import globals_used
+from .guard import Guard
 from .guards import unsupported
 from .head import Scope, state
 from .logit_sources import Call
@@ -55,7 +55,7 @@ def _is_trls(function: Any) -> bool:
 
 def _adopted(stock: Any) -> Callable[..., Any]:
     private = private_globals(stock)
-    copied = [(name, private[name]) for name in set(globals_used(stock.__code__)) if name in private]
+    guard = Guard(None, replaced=(), rebuilt=stock)
     # Only where it uses Triton does TRL drop ignored tokens. Elsewhere it gives them a label and a gradient of 0.
     private["_use_triton"] = lambda device: device.type == "cpu" or stock.__globals__["_use_triton"](device)
     private[_KERNEL] = _Kernel(private[_KERNEL])
@@ -66,10 +66,9 @@ def _adopted(stock: Any) -> Callable[..., Any]:
         idle = not kwargs.get(FLAG) or (is_dynamo_compiling() and needs_one_graph())
         if idle or patch is None or not isinstance(patch.tally, LossTally):
             return stock(self, *args, **kwargs)
-        for name, value in copied:
-            if stock.__globals__.get(name) is not value:
-                patch.tally.count_fallback(f"TRL's `{name}` was replaced after patching")
-                return stock(self, *args, **kwargs)
+        if reason := guard.changed():
+            patch.tally.count_fallback(f"TRL's {reason}")
+            return stock(self, *args, **kwargs)
         return _scoped(rebuilt, self, patch.tally, args, kwargs)
 
     return functools.update_wrapper(forward, getattr(stock, "__wrapped__", stock))
@@ -96,13 +95,14 @@ class _Kernel:
     """Stands in for TRL's autograd Function."""
 
     def __init__(self, stock: Any) -> None:
-        self.stock, self.examined = stock, _methods(stock)
+        self.stock = stock
         self.forecast = Forecast()
         self.length = 0  # of its result, which has grown between TRL's versions
         self.refusal: str | None = None
         try:
             with probe.neutral_state(), probe.failures_as_unrecognised():
                 self._try()
+                self.guard = Guard(None, replaced=[stock])
         except UnrecognisedError as reason:
             self.refusal = f"TRL's kernel is not recognised: {reason}"
 
@@ -119,8 +119,7 @@ class _Kernel:
     def apply(self, *args: Any) -> Any:
         assert state.scope is not None
         call = state.scope.call
-        replaced = None if _methods(self.stock) == self.examined else "TRL's kernel was changed after patching"
-        call.obstacle = self.refusal or replaced or _obstacle(*args)
+        call.obstacle = self.refusal or self.guard.changed() or _obstacle(*args)
         if call.obstacle is not None:
             return self.stock.apply(*args)
         call.fused = True
@@ -148,10 +147,6 @@ class _Kernel:
         is_top1 = predicted == labels if "is_top1" in fields else None
         results = log_probs, entropy if "entropy" in fields else None, None, None, is_top1
         return results + (None,) * (self.length - len(results))
-
-
-def _methods(kernel: Any) -> list[Any]:
-    return [getattr(kernel, name, None) for name in ("apply", "forward", "backward")]
 
 
 def _obstacle(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> str | None:

@@ -120,6 +120,8 @@ class LinearBase(ScaledModule):
         """For a layer that was built with only a `tp_size`, or unpickled."""
         if self._parallel is not None:
             self._parallel.join(tp_group)
+            weights = self._named(self._weight_names)
+            self._parallel.redraw(weights, self.scaling.gemms // len(weights), _INITIAL_DEVIATION)
         elif self.parallel_mode is not None and tp_group is not None:
             TensorParallel(type(self).__name__, self.parallel_mode, 1, False).join(tp_group)  # to refuse a larger one
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fusedops.autograd.function import Function, call, first_order
+from fusedops.fp8.parameter import Fp8Tensor
 from fusedops.producers import NO_DTENSORS, is_dtensor_type
 
 Group = Any  # a torch.distributed.ProcessGroup, which a build without that package lacks
@@ -18,6 +19,9 @@ MODES = ("column", "row")
 
 class TensorParallel:
     """A "column" layer's ranks each make some outputs. A "row" layer's each take some inputs, and sum their results."""
+
+    # How each weight was drawn while the rank was unknown: the generator's state, its device and the dtype.
+    early_draws: tuple[tuple[Tensor, torch.device, torch.dtype], ...] = ()
 
     def __init__(self, layer: str, mode: str, size: int, sequence_parallel: bool) -> None:
         self.layer, self.mode, self.size, self.sequence_parallel = layer, mode, size, sequence_parallel
@@ -36,11 +40,29 @@ class TensorParallel:
 
     def draw(self, weight: Tensor, batch: int, deviation: float) -> Tensor:
         """This rank's part of a whole weight. Ranks with one seed would otherwise all start with the same values."""
-        rows, inputs = weight.shape
-        column = self.mode == "column"
-        shape = (batch, self.size, rows // batch, inputs) if column else (rows, self.size, inputs)
-        whole = torch.empty(shape, dtype=weight.dtype, device=weight.device).normal_(0, deviation)
-        return weight.copy_(whole[:, self.rank].reshape(rows, inputs))
+        if self.group is None and not weight.is_meta:
+            state = torch.cuda.get_rng_state(weight.device) if weight.is_cuda else torch.get_rng_state()
+            self.early_draws += ((state, weight.device, weight.dtype),)
+        return weight.copy_(self._parts(weight.shape, batch, deviation, weight.device, weight.dtype)[self.rank])
+
+    def redraw(self, weights: Sequence[Any], batch: int, deviation: float) -> None:
+        """Once the group is known: a weight that still holds rank 0's part of an early draw gets this rank's."""
+        draws, self.early_draws = self.early_draws[-len(weights) :], ()
+        for weight, (state, device, dtype) in zip(weights, draws if self.rank else (), strict=False):
+            parts = self._parts(weight.shape, batch, deviation, device, dtype, torch.Generator(device).set_state(state))
+            first, own = (parts[rank].to(weight.device, weight.dtype) for rank in (0, self.rank))
+            if isinstance(weight, Fp8Tensor):
+                first, own = (Fp8Tensor.quantize(x, gemms=batch, blockwise=weight.blockwise) for x in (first, own))
+            if not weight.is_meta and torch.equal(weight, first):
+                weight.detach().copy_(own)
+
+    def _parts(
+        self, shape: torch.Size, batch: int, deviation: float, device: Any, dtype: Any, generator: Any = None
+    ) -> list[Tensor]:
+        rows, inputs = shape
+        whole = (batch, self.size, rows // batch, inputs) if self.mode == "column" else (rows, self.size, inputs)
+        values = torch.empty(whole, dtype=dtype, device=device).normal_(0, deviation, generator=generator)
+        return [part.reshape(shape) for part in values.unbind(1)]
 
     def mark(self, weights: Sequence[Any], biases: Sequence[Any], batch: int) -> None:
         """Megatron's attributes, by which its optimizers and checkpoints tell a shard from a copy, and join shards."""

@@ -66,10 +66,8 @@ def assert_follows_one_process(model, device, context=shared, wrap=lambda model:
         x, dy = batch(index, device)
         ours = step(wrap(model), x[rank], dy[rank], context)
         expected = step(alone, x, dy, partial(fp8.fp8_autocast, fp8_recipe=RECIPE))
-        for (
-            name,
-            each,
-        ) in expected.items():  # At first a rank's scales come from its own values, and so round otherwise.
+        # At first a rank's scales come from its own values, which the test of cold scales holds to the bit.
+        for name, each in expected.items():
             assert (ours[name] - each[rank]).norm() <= (1e-4 if index else 0.15) * each[rank].norm(), name
         assert_same_results(model.state_dict(), alone.state_dict())
 

@@ -209,6 +209,20 @@ def test_the_group_may_come_later_and_is_never_saved():
     assert "parallel_mode='row', tp_size=2" in repr(late)
 
 
+@each_mode
+@pytest.mark.parametrize("in_fp8", [False, True])
+def test_a_layer_whose_group_comes_later_starts_with_its_own_part(mode, in_fp8):
+    def built(**options):
+        torch.manual_seed(0)
+        with fp8.fp8_model_init(in_fp8):
+            return nn.GroupedLinear(2, INPUTS, OUTPUTS, parallel_mode=mode, **options)
+
+    late, expected = built(tp_size=2), built(tp_group=dist.group.WORLD)
+    late.set_tensor_parallel_group(dist.group.WORLD)
+    for ours, theirs in zip(late.parameters(), expected.parameters(), strict=True):
+        assert torch.equal(ours, theirs)
+
+
 def test_bad_input():
     for size in (1, 4):
         with pytest.raises(ValueError, match=f"tp_group has 2 ranks, but the weights were cut for {size}"):
