@@ -19,8 +19,8 @@ from fusedops.functional import (
     rope,
     swiglu,
 )
+from fusedops.functional.losses import cross_entropy, linear_cross_entropy, token_log_probs
 from fusedops.kernel_config import KernelConfig
-from fusedops.losses import cross_entropy, linear_cross_entropy, token_log_probs
 from fusedops.ops.gated_activation import ACTIVATIONS
 from fusedops.runtime import portable_kernels
 

@@ -13,7 +13,7 @@ from fusedops import _C
 OLDEST_CAPABILITY = 80  # Ampere; cuda/device.cu refuses older cards
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     name: str
     capability: int  # 90 for Hopper
     multiprocessors: int
@@ -54,9 +54,9 @@ def build_info() -> dict[str, Any]:
     }
 
 
-def cards() -> list[Card]:
+def gpus() -> list[Gpu]:
     """The visible GPUs. Raises RuntimeError, with the reason, where CUDA cannot start."""
-    return [Card(*card) for card in _C.cuda_devices()]
+    return [Gpu(*card) for card in _C.cuda_devices()]
 
 
 @functools.cache
@@ -72,7 +72,7 @@ def unusable_reason(device_type: str, index: int | None = None) -> str | None:
     if index is not None:
         return _C.cuda_refusal(index)
     try:
-        reasons = [_C.cuda_refusal(device) for device in range(max(len(cards()), 1))]
+        reasons = [_C.cuda_refusal(device) for device in range(max(len(gpus()), 1))]
     except RuntimeError as error:
         return str(error)
     return reasons[0] if all(reasons) else None

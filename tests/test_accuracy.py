@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from fusedops.autograd.backend import DIRECT
+from fusedops.arrays.torch import DIRECT
 from tests.support.accuracy import assert_accurate, assert_same_bits
 from tests.support.memory import guarded_allocations
 

@@ -6,7 +6,8 @@ import importlib
 import numpy as np
 import torch
 
-from fusedops import _C, packed_gated_mlp, producers
+from fusedops import _C, packed_gated_mlp
+from fusedops.arrays import dlpack as producers
 from tests.support.array_cases import ON_GPU, device_of, each_library
 from tests.support.array_steps import give, take
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import fusedops
-from fusedops.autograd.backend import DISPATCHED
+from fusedops.arrays.torch import DISPATCHED
 from tests.support.accuracy import as_tuple, assert_same_results, run
 from tests.support.cases import CASES, cases, state_of
 from tests.support.compiler import INDUCTOR, Graphs, assert_compiles, compile_whole

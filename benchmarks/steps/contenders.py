@@ -45,7 +45,9 @@ def fusedops(job, device, folder):
         if report.logits_built or not report.calls["loss"].fused or (job.fp8 and not report.calls["fp8"].fused):
             raise RuntimeError(f"the step did not run fused. {report}")
         reasons = [f"{block.kind} left: {block.reason}" for block in report.left]
-        reasons += [f"{kind} fell back: {reason}" for kind, tally in report.calls.items() for reason in tally.reasons]
+        reasons += [
+            f"{kind} fell back: {reason}" for kind, counter in report.calls.items() for reason in counter.reasons
+        ]
         return "; ".join(dict.fromkeys(reasons))
 
     return Contender(model, review)

@@ -5,10 +5,10 @@ from torch import Tensor
 from fusedops.autograd.function import (
     Function,
     call,
-    cast_for_products,
+    cast_for_gemm,
     first_order,
+    gemm_operands,
     leave_unused_gradients_none,
-    product_operands,
     unwatched,
 )
 from fusedops.ops import dense
@@ -18,7 +18,7 @@ class LinearFunction(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         y = dense.forward(x, weight, bias)
-        ctx.save_for_backward(*product_operands(ctx, x, weight))
+        ctx.save_for_backward(*gemm_operands(ctx, x, weight))
         return y
 
     @staticmethod
@@ -49,4 +49,4 @@ class SharedInputFunction(Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `torch.nn.functional.linear`."""
-    return call(LinearFunction, *cast_for_products(x, weight, bias))
+    return call(LinearFunction, *cast_for_gemm(x, weight, bias))

@@ -19,7 +19,7 @@ def _results(x: DTensor, weight: DTensor) -> list[tuple[Placement, Placement] | 
     return [known.get(pair) for pair in zip(x.placements, weight.placements, strict=True)]
 
 
-def is_local_product(x: Any, weight: DTensor, biases: Sequence[Any]) -> bool:
+def is_local_gemm(x: Any, weight: DTensor, biases: Sequence[Any]) -> bool:
     mesh = weight.device_mesh
     if not all(isinstance(each, DTensor) and each.device_mesh == mesh for each in (x, *biases)):
         return False
@@ -29,13 +29,13 @@ def is_local_product(x: Any, weight: DTensor, biases: Sequence[Any]) -> bool:
     return all(_results(x, weight)) and all(bias.placements == of_bias for bias in biases)
 
 
-def local_product(
+def local_gemm(
     multiply: Callable[[Tensor, Tensor, Sequence[Tensor]], Tensor],
     x: DTensor,
     weight: DTensor,
     biases: Sequence[DTensor],
 ) -> Tensor:
-    """`multiply(x, weight, biases)`, where `is_local_product`."""
+    """`multiply(x, weight, biases)`, where `is_local_gemm`."""
     of_y, of_dx = zip(*filter(None, _results(x, weight)), strict=True)
     summed = Partial() in of_y  # Then each rank's product would add the bias again.
     local = multiply(

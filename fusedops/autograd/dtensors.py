@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from fusedops.arrays.dlpack import NO_DTENSORS
 from fusedops.autograd.function import Function, call
-from fusedops.producers import NO_DTENSORS
 
 Placements = tuple[Placement, ...]
 

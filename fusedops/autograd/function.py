@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_torch_function_mode_enabled
 from torch.compiler import is_dynamo_compiling
 
+from fusedops.arrays.dlpack import is_dtensor_type
 from fusedops.autograd import checkpoint_tags, recorded
-from fusedops.producers import is_dtensor_type
 
 
 class Function(torch.autograd.Function):
@@ -82,7 +82,7 @@ def fp32_under_cuda_autocast(x: Tensor) -> torch.dtype | None:
     return torch.float32 if isinstance(x, Tensor) and x.is_cuda and torch.is_autocast_enabled("cuda") else None
 
 
-def cast_for_products(*operands: Any) -> tuple[Any, ...]:
+def cast_for_gemm(*operands: Any) -> tuple[Any, ...]:
     """Autocast's rule for matrix products, on the first operand's device. The casts are differentiable."""
     if not _is_any_autocast_enabled() or not torch.is_autocast_enabled(device_type := operands[0].device.type):
         return operands
@@ -110,7 +110,7 @@ def unwatched(*tensors: Tensor | None) -> list[Tensor | None]:
     return [each if each is None or is_dynamo_compiling() else each.data for each in tensors]
 
 
-def product_operands(ctx: Any, x: Tensor, weight: Tensor) -> list[Tensor | None]:
+def gemm_operands(ctx: Any, x: Tensor, weight: Tensor) -> list[Tensor | None]:
     """What to save of a product of the first two arguments: each is read only for the other's gradient."""
     needed = ctx.needs_input_grad
     return [x if needed[1] else unwatched(x)[0], weight if needed[0] else unwatched(weight)[0]]

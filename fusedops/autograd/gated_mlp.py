@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedops.autograd.backend import backend_of
+from fusedops.arrays.torch import backend_of
 from fusedops.autograd.function import (
     Function,
     call,
-    cast_for_products,
+    cast_for_gemm,
     first_order,
     leave_unused_gradients_none,
     unwatched,
@@ -71,7 +71,7 @@ class _DownFunction(Function):
 
 def apply(x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, down_weight: Tensor, activation: str) -> Tensor:
     """With an `up_weight` of None, `gate_weight` holds both."""
-    x, gate_weight, up_weight, down_weight = cast_for_products(x, gate_weight, up_weight, down_weight)
+    x, gate_weight, up_weight, down_weight = cast_for_gemm(x, gate_weight, up_weight, down_weight)
     backend = gated_mlp.check(x, gate_weight, up_weight, down_weight, activation)
     epilogue = gated_mlp.uses_epilogue(backend, x, gate_weight, up_weight, down_weight)
     pre, hidden = call(_UpFunction, x, gate_weight, up_weight, activation, epilogue)

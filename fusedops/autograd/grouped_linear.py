@@ -2,8 +2,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedops.autograd.backend import backend_of
-from fusedops.autograd.function import Function, first_order, product_operands
+from fusedops.arrays.torch import backend_of
+from fusedops.autograd.function import Function, first_order, gemm_operands
 from fusedops.kernel_config import DEFAULT, KernelConfig
 from fusedops.ops import grouped_linear
 
@@ -24,7 +24,7 @@ class GroupedLinearFunction(Function):
         backend = backend_of(x, "grouped_linear: x")
         offsets = grouped_linear.checked(backend, x, weight, offsets, config)
         y = grouped_linear.product(backend, x, weight, offsets, bias, config)
-        ctx.save_for_backward(*product_operands(ctx, x, weight), offsets)
+        ctx.save_for_backward(*gemm_operands(ctx, x, weight), offsets)
         # main_grad is not saved as a tensor: it may change before backward, and hooks must not swap it for a copy.
         ctx.has_bias, ctx.main_grad, ctx.config = bias is not None, main_grad, config
         return y

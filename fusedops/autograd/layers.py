@@ -10,13 +10,13 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from fusedops.arrays import Backend
-from fusedops.autograd.backend import backend_of
-from fusedops.autograd.function import Function, call, cast_for_products, first_order
+from fusedops.arrays.dlpack import NO_DTENSORS, is_dtensor_type
+from fusedops.arrays.torch import backend_of
+from fusedops.autograd.function import Function, call, cast_for_gemm, first_order
 from fusedops.autograd.layers_main_grad import MainGrads
 from fusedops.fp8.parameter import Fp8Tensor
-from fusedops.ops import dense, products
+from fusedops.ops import dense, gemm
 from fusedops.ops.dense import as_matrix
-from fusedops.producers import NO_DTENSORS, is_dtensor_type
 
 _SETTINGS = 5  # LayerFunction's arguments before the parameters.
 
@@ -66,7 +66,7 @@ def _new_gradients(
     joined = backend.empty(x, (count * rows, x.shape[1]), dtype)
     if offsets is None:
         return (dense.product(backend, dy.T, x.T, joined),)
-    products.weight_gradient(backend, dy, x, offsets, ([joined], count * batch, False))
+    gemm.weight_gradient(backend, dy, x, offsets, ([joined], count * batch, False))
     return torch.unsafe_split_with_sizes(joined, [rows] * count)
 
 
@@ -82,7 +82,7 @@ def _weight_gradients(
         if offsets is None:
             dense.product(backend, dy.T, x.T, targets[0], accumulate=accumulate)
         else:
-            products.weight_gradient(backend, dy, x, offsets, (targets, batch, False), accumulate=accumulate)
+            gemm.weight_gradient(backend, dy, x, offsets, (targets, batch, False), accumulate=accumulate)
 
     needed = ctx.needs_input_grad[_SETTINGS : _SETTINGS + count]
     return main_grads.fill(needed, into, lambda: _new_gradients(backend, dy, x, offsets, count, batch, torch.float32))
@@ -116,7 +116,7 @@ class LayerFunction(Function):
         if offsets is None:
             dense.product(backend, rows, weights[0], out, biases[0] if biases else None)
         else:
-            products.grouped(backend, rows, (weights, batch, False), offsets, (biases, batch, False), out=out)
+            gemm.grouped(backend, rows, (weights, batch, False), offsets, (biases, batch, False), out=out)
         asked = ctx.needs_input_grad
         copies = weights if weights is not given and asked[0] else ()
         ctx.save_for_backward(x if any(asked[_SETTINGS : _SETTINGS + count]) else None, offsets, *given, *copies)
@@ -136,7 +136,7 @@ class LayerFunction(Function):
             if offsets is None:
                 dense.product(backend, rows, weights[-1].T, out)
             else:
-                products.grouped(backend, rows, (weights[-count:], batch, True), offsets, out=out)
+                gemm.grouped(backend, rows, (weights[-count:], batch, True), offsets, out=out)
         dweights = (None,) * count if x is None else _weight_gradients(backend, ctx, rows, x, offsets, weights[0])
         dbiases: Sequence[Tensor] = ()
         if any(asked[_SETTINGS + count :]):
@@ -146,15 +146,15 @@ class LayerFunction(Function):
         return first_order(ctx, (dx, None, None, None, None, *dweights, *dbiases), (dy, x, *weights))
 
 
-def layer_product(
+def layer_gemm(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], offsets: Tensor | None, main_grads: MainGrads | None
 ) -> Tensor:
     if main_grads is not None and main_grads.is_lazy and is_dynamo_compiling():
         return _eager_product(x, weights, biases, offsets, main_grads)
     cast = None
     if _is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
-        (x,), cast = cast_for_products(x), torch.get_autocast_dtype(x.device.type)
+        (x,), cast = cast_for_gemm(x), torch.get_autocast_dtype(x.device.type)
     return call(LayerFunction, x, offsets, len(weights), cast, main_grads, *weights, *biases)
 
 
-_eager_product = torch.compiler.disable(layer_product, reason="get_main_grad() must be called when backward runs")
+_eager_product = torch.compiler.disable(layer_gemm, reason="get_main_grad() must be called when backward runs")

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.autograd.backend import backend_of
+from fusedops.arrays.torch import backend_of
 from fusedops.autograd.function import (
     Function,
     call,
-    cast_for_products,
+    cast_for_gemm,
     first_order,
+    gemm_operands,
     leave_unused_gradients_none,
-    product_operands,
     snapshot,
 )
 from fusedops.ops import head as chunked
@@ -60,7 +60,7 @@ class LinearCrossEntropyFunction(Function):
         saved: tuple[Tensor | None, ...]
         if ctx.kept:
             kept = chunked.run(backend, head, options, chunk, results, keep=any(needed))
-            saved = (*product_operands(ctx, hidden, weight), *kept)
+            saved = (*gemm_operands(ctx, hidden, weight), *kept)
         else:
             ctx.gain = chunked.early_gain(hidden, options)
             saved = chunked.early_gradients(backend, head, options, chunk, results, ctx.gain, needed)
@@ -135,7 +135,7 @@ class TokenLossesFunction(Function):
 def prepared(
     name: str, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, chunk_tokens: int | None
 ) -> tuple[Head, tuple[bool, ...]]:
-    hidden, weight, bias = cast_for_products(hidden, weight, bias)
+    hidden, weight, bias = cast_for_gemm(hidden, weight, bias)
     _, head = op.checked(name, hidden, weight, labels, bias, chunk_tokens)
     if torch.jit.is_tracing():  # Later calls may need any gradient.
         return head, (True, True, bias is not None)

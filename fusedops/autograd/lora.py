@@ -3,10 +3,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.autograd.backend import DIRECT
+from fusedops.arrays.torch import DIRECT
 from fusedops.autograd.function import Function, first_order
 from fusedops.ops.dense import as_matrix
-from fusedops.ops.lora import SLOTS, adapted_product, slots_of, summed, terms_of
+from fusedops.ops.lora import SLOTS, adapted_gemm, slots_of, summed, terms_of
 
 
 class _LoRAFunction(Function):
@@ -51,7 +51,7 @@ class _LoRAFunction(Function):
             db = summed(DIRECT, terms_of(DIRECT, rows.T, low_slots), rank, b.dtype)
         if asked[0]:
             dx = DIRECT.empty(dy, (*dy.shape[:-1], weight.shape[1]))
-            adapted_product(DIRECT, rows, weight.T, None, dlow_slots, a_slots, as_matrix(dx))
+            adapted_gemm(DIRECT, rows, weight.T, None, dlow_slots, a_slots, as_matrix(dx))
         if asked[1]:
             terms = terms_of(DIRECT, DIRECT.dense_rows(as_matrix(x)).T, dlow_slots)
             da = summed(DIRECT, terms, rank, a.dtype, transposed=True)
@@ -71,5 +71,5 @@ def lora_linear(
     y = _LoRAFunction.apply_in_c(x, a, low, b, weight, scale, SLOTS if in_parts else 1, operands)
     # After the tensors are saved, as in gated_mlp.py: a checkpoint's second pass may stop before these products.
     rows, low_slots, b_slots = operands
-    adapted_product(DIRECT, rows, weight, bias, low_slots, b_slots, as_matrix(y.detach()))
+    adapted_gemm(DIRECT, rows, weight, bias, low_slots, b_slots, as_matrix(y.detach()))
     return y

@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fusedops.autograd.backend import backend_of
+from fusedops.arrays.torch import backend_of
+from fusedops.autograd.autotune import tuning
 from fusedops.autograd.function import (
     Function,
     call,
-    cast_for_products,
+    cast_for_gemm,
     first_order,
     leave_unused_gradients_none,
     snapshot,
     unwatched,
 )
-from fusedops.autotune import tuning
 from fusedops.ops import moe_experts as op
+from fusedops.ops.gemm import Gate
 from fusedops.ops.moe_experts import Plan
 from fusedops.ops.moe_experts_checks import check_routing, check_weights
-from fusedops.ops.products import Gate
 from fusedops.ops.routing import Routing, route
 
 
@@ -160,7 +160,7 @@ def moe_experts(
     gate: Gate,
 ) -> Tensor:
     dtype = x.dtype  # Eager sums the experts' results into zeros like x, whatever autocast made of the products.
-    x, gate_up, down, gate_up_bias, down_bias = cast_for_products(x, gate_up, down, gate_up_bias, down_bias)
+    x, gate_up, down, gate_up_bias, down_bias = cast_for_gemm(x, gate_up, down, gate_up_bias, down_bias)
     check_weights("moe_experts", x, gate_up, down, (gate_up_bias, down_bias), gate)
     check_routing("moe_experts", x, index, weights)
     return apply_experts(

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.autograd.backend import backend_of
-from fusedops.autograd.function import Function, call, cast_for_products, first_order, snapshot, unwatched
+from fusedops.arrays.torch import backend_of
+from fusedops.autograd.function import Function, call, cast_for_gemm, first_order, snapshot, unwatched
 from fusedops.ops import moe_experts as op
+from fusedops.ops.gemm import Gate
 from fusedops.ops.moe_experts import Plan
-from fusedops.ops.products import Gate
 from fusedops.ops.routing import Routing, route
 
 
@@ -75,6 +75,6 @@ class StackedExpertsFunction(Function):
 def stacked_experts(x: Tensor, index: Tensor, scores: Tensor, weights: Sequence[Tensor], activation: str) -> Tensor:
     """As `moe_experts`. `weights` holds gate, up and down of each expert in turn, as nn.Linear lays them out."""
     # Eager experts save the tokens that they gather and the weights that autocast makes, not the originals.
-    cast, *weights = cast_for_products(x, *weights)
+    cast, *weights = cast_for_gemm(x, *weights)
     cast = backend_of(x).dense_rows(snapshot(x, scores, *weights) if cast is x else cast)
     return call(StackedExpertsFunction, cast, scores, index, op.default_plan(Gate(activation)), x.dtype, *weights)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedops.autograd.backend import backend_of
+from fusedops.arrays.torch import backend_of
 from fusedops.autograd.function import Function, call, first_order
 from fusedops.autograd.linear_cross_entropy import mark_outputs, prepared
 from fusedops.ops import head as chunked

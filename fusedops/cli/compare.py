@@ -13,8 +13,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from . import files
-from .results import FP8_TOLERANCE, TOLERANCE, Comparison, InputError, Setup
+from fusedops.cli import files
+from fusedops.cli.results import FP8_TOLERANCE, TOLERANCE, Comparison, InputError, Setup
 
 _RECIPES = {"delayed": "DelayedScaling", "current": "Float8CurrentScaling", "mxfp8": "MXFP8BlockScaling"}
 
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
 def _compare(args: argparse.Namespace) -> Comparison:
     if missing := [name for name in ("torch", "transformers", "tqdm") if importlib.util.find_spec(name) is None]:
         raise InputError(f"this needs {', '.join(missing)}: pip install 'fusedops[compare]'")
-    from . import memory, workload
+    from fusedops.cli import memory, workload
 
     if args.json:
         files.check_output(args.json, args.text, workload.folder_of(args.model))
@@ -82,8 +82,7 @@ def _compare(args: argparse.Namespace) -> Comparison:
 def _train_twice(setup: Setup, model: Any, batches: Any) -> Comparison:
     import fusedops.fp8
     import fusedops.hf
-
-    from . import gradients, training, workload
+    from fusedops.cli import gradients, training, workload
 
     print(setup, flush=True)
     recipe = getattr(fusedops.fp8, _RECIPES[setup.fp8])() if setup.fp8 else None

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydoc_data import topics
 from typing import Any
 
-from .results import InputError
+from fusedops.cli.results import InputError
 
 
 def read_text(path: Path | None) -> str:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from . import training
-from .results import GradientGap, Setup
+from fusedops.cli import training
+from fusedops.cli.results import GradientGap, Setup
 
 # Relative. float32's also covers the order of long sums, and FP8's is that of two operands cast to E4M3.
 _ROUNDING = {"float32": 2**-17, "float16": 2**-11, "bfloat16": 2**-8, "fp8": 0.04}

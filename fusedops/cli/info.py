@@ -21,7 +21,7 @@ def _cublas_lt() -> str:
     return "not found, so dense products are slower: pip install nvidia-cublas (nvidia-cublas-cu12 for CUDA 12)"
 
 
-def _kernels_for(index: int, card: runtime.Card) -> str:
+def _kernels_for(index: int, card: runtime.Gpu) -> str:
     if reason := _C.cuda_refusal(index):
         return f"none: {reason}"
     code = "compute_80 PTX, which the driver compiles on first use"
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     if reason := runtime.unusable_reason("cuda"):
         rows += [("GPU", f"none usable: {reason}"), ("kernels", "the CPU back end")]
     else:
-        for index, card in enumerate(runtime.cards()):
+        for index, card in enumerate(runtime.gpus()):
             facts = f"sm_{card.capability}, {card.multiprocessors} SMs, {card.memory / 2**30:.0f} GiB"
             rows += [(f"GPU {index}", f"{card.name}, {facts}"), ("kernels", _kernels_for(index, card))]
     if build["cuda"]:

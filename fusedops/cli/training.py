@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from .memory import peak_cpu_bytes
-from .results import Run, Setup
+from fusedops.cli.memory import peak_cpu_bytes
+from fusedops.cli.results import Run, Setup
 
 LOSS_SCALE = 1024.0  # float16's, at the start
 

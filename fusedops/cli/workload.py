@@ -14,9 +14,8 @@ import torch
 import transformers
 
 from fusedops import runtime
-
-from . import memory
-from .results import InputError, Setup
+from fusedops.cli import memory
+from fusedops.cli.results import InputError, Setup
 
 _SMALL_LLAMA: dict[str, Any] = {
     "vocab_size": 2048,

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.autograd.backend import backend_of
+from fusedops.arrays.torch import backend_of
 from fusedops.fp8.call import Call, Kept, Operand, Weights
 from fusedops.fp8.delayed import format_of
-from fusedops.ops import fp8, products
+from fusedops.ops import fp8, gemm
 
 
 class BlockCall(Call):
@@ -43,10 +43,10 @@ class BlockCall(Call):
     def weight_gradient(
         self, dy: Operand, x: Kept, offsets: Tensor | None, out: Weights, *, accumulate: bool = False
     ) -> None:
-        products.weight_gradient(backend_of(x[0]), dy.transposed, x[0], offsets, out, accumulate=accumulate)
+        gemm.weight_gradient(backend_of(x[0]), dy.transposed, x[0], offsets, out, accumulate=accumulate)
 
 
 def _multiply(x: Operand, weight: Any, offsets: Tensor | None, bias: Weights | None, dtype: torch.dtype) -> Tensor:
-    y = products.grouped(backend_of(weight), x.plain, weight, offsets, bias, zero_rest=True)
+    y = gemm.grouped(backend_of(weight), x.plain, weight, offsets, bias, zero_rest=True)
     # Dynamo gives zero gradients to a Function whose result comes from a cast that does nothing.
     return y if y.dtype == dtype else y.to(dtype)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.autograd.backend import backend_of, is_capturing
+from fusedops.arrays.torch import backend_of, is_capturing
 from fusedops.fp8.delayed import GRADIENT, INPUT, WEIGHT
 from fusedops.fp8.parameter import Fp8Tensor
 from fusedops.fp8.recipe import Recipe

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedops.arrays import Backend
-from fusedops.autograd.backend import is_capturing
+from fusedops.arrays.torch import is_capturing
 from fusedops.fp8.recipe import DelayedScaling, Format
 from fusedops.ops import fp8
 

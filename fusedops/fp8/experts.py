@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.autograd.backend import backend_of
-from fusedops.autograd.function import Function, call, cast_for_products, first_order, snapshot
+from fusedops.arrays.torch import backend_of
+from fusedops.autograd.function import Function, call, cast_for_gemm, first_order, snapshot
 from fusedops.fp8.call import Call, Kept, Operand
 from fusedops.fp8.recipe import Recipe, recipe_or_default
 from fusedops.fp8.scaling import Scaling
 from fusedops.ops import gate_pass
+from fusedops.ops.gemm import Gate
 from fusedops.ops.moe_experts_checks import check_like_x, check_routing, check_weights
-from fusedops.ops.products import Gate
 from fusedops.ops.routing import Routing, combine, gather_rows, route, weight_gradient
 
 _SWIGLU = Gate()
@@ -187,9 +187,9 @@ def fp8_experts(
     if addend is not None:
         check_like_x(op, "addend", addend, x)
     if gate_up_bias is not None:
-        (gate_up_bias,) = cast_for_products(gate_up_bias)
+        (gate_up_bias,) = cast_for_gemm(gate_up_bias)
     if down_bias is not None:
-        (down_bias,) = cast_for_products(down_bias)
+        (down_bias,) = cast_for_gemm(down_bias)
     experts, sizes = down.shape[0], [scaling.gemms for scaling in scalings]
     if sizes != [experts, experts] or scalings[0] is scalings[1]:
         raise ValueError(f"{op}: scalings are for {sizes} GEMMs but must be two separate ones for {experts} experts")

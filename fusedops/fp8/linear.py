@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fusedops.autograd.backend import backend_of
-from fusedops.autograd.function import Function, cast_for_products, first_order, leave_unused_gradients_none
+from fusedops.arrays.torch import backend_of
+from fusedops.autograd.function import Function, cast_for_gemm, first_order, leave_unused_gradients_none
 from fusedops.autograd.function import call as apply
 from fusedops.autograd.layers_main_grad import MainGrads
 from fusedops.fp8.call import Call, Kept, Operand, by_gemm
@@ -58,7 +58,7 @@ def _run(
     is_first_microbatch: bool | None,
     main_grads: bool,
 ) -> Tensor:
-    biases = cast_for_products(*biases) if biases else ()
+    biases = cast_for_gemm(*biases) if biases else ()
     outputs = _check(x, weights, biases, offsets, call)
     if offsets is not None:
         offsets = checked_offsets(backend_of(x), "fp8_linear", offsets, x)

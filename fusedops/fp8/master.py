@@ -5,7 +5,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from fusedops.autograd.backend import is_capturing
+from fusedops.arrays.torch import is_capturing
 from fusedops.fp8.parameter_codes import decode
 
 

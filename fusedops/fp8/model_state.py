@@ -69,8 +69,8 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
 def _weights(caller: str, model: nn.Module) -> dict[str, _Weight]:
     # Not at the top, since patching is built on this package.
     import fusedops.hf  # noqa: F401 (before its modules: see fusedops.autograd)
-    from fusedops.hf.base import patch_of
-    from fusedops.hf.projection import WRAPPED
+    from fusedops.hf.core.patch import patch_of
+    from fusedops.hf.linear.projection import WRAPPED
 
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller}: model must be a torch.nn.Module, not {type(model).__name__}")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedops.autograd.backend import backend_of
+from fusedops.arrays.torch import backend_of
 from fusedops.ops import fp8
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._C import _current_graph_task_id
 
 from fusedops.arrays import Backend
-from fusedops.autograd.backend import backend_of, is_capturing
+from fusedops.arrays.torch import backend_of, is_capturing
 from fusedops.fp8.delayed import DelayedState
 from fusedops.fp8.recomputation import never_saved
 from fusedops.ops import fp8

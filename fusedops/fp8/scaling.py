@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fusedops.autograd.backend import is_capturing, needs_one_graph
+from fusedops.arrays.torch import is_capturing, needs_one_graph
 from fusedops.fp8 import delayed, traced
 from fusedops.fp8.block_call import BlockCall
 from fusedops.fp8.call import Call, WeightCache

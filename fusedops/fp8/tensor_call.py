@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedops.arrays import Backend
-from fusedops.autograd.backend import backend_of, is_capturing
+from fusedops.arrays.torch import backend_of, is_capturing
 from fusedops.fp8 import reduction
 from fusedops.fp8.call import Call, Kept, Operand, UsedScales, WeightCache, Weights, by_gemm
 from fusedops.fp8.delayed import GRADIENT, WEIGHT, DelayedState, format_of

@@ -17,7 +17,7 @@ from torch.fx.traceback import get_current_meta
 from torch.utils.checkpoint import SAC_IGNORED_OPS, CheckpointPolicy
 
 from fusedops.arrays import Backend
-from fusedops.autograd.backend import backend_of
+from fusedops.arrays.torch import backend_of
 from fusedops.fp8 import reduction
 from fusedops.fp8.block_call import BlockCall
 from fusedops.fp8.call import Call, WeightCache

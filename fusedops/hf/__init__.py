@@ -4,15 +4,14 @@ import warnings
 
 from torch import nn
 
-# Loaded now, or a broken install would first fail inside a trial and pass for a block that is not recognised.
+# Loaded now, or a broken install would first fail inside a probe and pass for a block that is not recognised.
 import fusedops.nn  # noqa: F401
 from fusedops import runtime
 from fusedops.fp8.recipe import Recipe, recipe_or_default
-
-from . import hub_kernels
-from .base import patch_of
-from .pickles import Options
-from .report import PatchError, Report
+from fusedops.hf.core import hub_kernels
+from fusedops.hf.core.patch import patch_of
+from fusedops.hf.pickles import Options
+from fusedops.hf.report import PatchError, Report
 
 __all__ = ["PatchError", "Report", "patch", "unpatch"]
 
@@ -44,7 +43,7 @@ def patch(
     _warn_of_unusable_gpu(model)
     wanted = {"mlp": mlp, "rope": rope, "norm": norm, "moe": moe, "loss": loss}
     patcher = Options(frozenset(kind for kind in wanted if wanted[kind]), recipe, bool(strict)).patcher()
-    blocks, report = patcher.survey(model), patcher.report
+    blocks, report = patcher.find_patches(model), patcher.report
     if strict and report.left:
         raise PatchError("patch: strict=True, but these blocks cannot be fused:\n" + "\n".join(report.left_lines()))
 

@@ -5,20 +5,19 @@ from typing import Any
 from torch import nn
 
 from fusedops.fp8.recipe import Recipe
-
-from .base import Patch, Survey
-from .expert_list import ExpertListPatch
-from .experts import ExpertsPatch
-from .fp8 import Fp8State
-from .layers import Joiner
-from .llama4 import Llama4Patch
-from .loss import LossPatch
-from .mlp import MLPPatch
-from .norm import NormPatch
-from .probe import UnrecognisedError, neutral_state
-from .projection import ProjectionPatch, linear_layers
-from .report import Left, Report
-from .rope import RoPEPatch
+from fusedops.hf.attention.rope import RoPEPatch
+from fusedops.hf.core.patch import Patch, ProbeCache
+from fusedops.hf.core.probe import UnrecognisedError, neutral_state
+from fusedops.hf.layer.patch import Joiner
+from fusedops.hf.linear.fp8 import Fp8State
+from fusedops.hf.linear.projection import ProjectionPatch, linear_layers
+from fusedops.hf.loss.patch import LossPatch
+from fusedops.hf.mlp.patch import MLPPatch
+from fusedops.hf.moe.expert_list import ExpertListPatch
+from fusedops.hf.moe.experts import ExpertsPatch
+from fusedops.hf.moe.llama4 import Llama4Patch
+from fusedops.hf.norm.patch import NormPatch
+from fusedops.hf.report import Left, Report
 
 KINDS: list[type[Patch]] = [MLPPatch, RoPEPatch, NormPatch, ExpertsPatch, Llama4Patch, ExpertListPatch, LossPatch]
 
@@ -29,17 +28,17 @@ class Patcher:
     def __init__(self, wanted: frozenset[str], recipe: Recipe | None, strict: bool, options: Any) -> None:
         self.recipe, self.options = recipe, options
         kinds: list[type[Patch]] = KINDS if recipe is None else [*KINDS, ProjectionPatch]
-        self.report = Report({kind.kind: kind.tally_type(kind.kind, strict) for kind in kinds})
-        self.surveys = {kind: Survey(self.report.calls[kind.kind]) for kind in KINDS if kind.kind in wanted}
+        self.report = Report({kind.kind: kind.counter_type(kind.kind, strict) for kind in kinds})
+        self.caches = {kind: ProbeCache(self.report.calls[kind.kind]) for kind in KINDS if kind.kind in wanted}
         self.joiner = Joiner(self.report.joins, attention="rope" in wanted)
 
     def recognise(self, name: str, module: nn.Module) -> Patch | None:
         if type(module).__module__.startswith("fusedops."):  # fused already
             return None
-        for kind, survey in self.surveys.items():
+        for kind, cache in self.caches.items():
             try:
                 with neutral_state():
-                    block = kind.recognise(module, survey)
+                    block = kind.recognise(module, cache)
                 if block is not None:
                     block.require_stock_forward()
                     return block
@@ -56,7 +55,7 @@ class Patcher:
             self.report.left.append(Left("fp8", name, type(module).__name__, str(reason)))
             return None
 
-    def survey(self, model: nn.Module) -> list[Patch]:
+    def find_patches(self, model: nn.Module) -> list[Patch]:
         """The patches for `model`, not yet installed."""
         found = [self.recognise(name, module) for name, module in model.named_modules()]
         if self.recipe is None:

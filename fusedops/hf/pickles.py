@@ -13,10 +13,9 @@ from typing import Any
 from torch import nn
 
 from fusedops import fp8
-
-from . import hub_kernels
-from .base import Patch
-from .patcher import Patcher
+from fusedops.hf.core import hub_kernels
+from fusedops.hf.core.patch import Patch
+from fusedops.hf.patcher import Patcher
 
 VERSION = 2  # Version 1 held the patches themselves.
 

@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 from torch.compiler import is_dynamo_compiling
 
-from .join_tally import JoinTally
-
 
 class PatchError(RuntimeError):
     """Under strict=True, a block or a call could not be fused."""
@@ -21,7 +19,7 @@ class Left(NamedTuple):
     reason: str
 
 
-class Tally:
+class CallCounter:
     """The calls of one kind of block.
 
     Nothing is counted while Dynamo traces: it would guard on the count, and so recompile at every call.
@@ -51,7 +49,7 @@ class Tally:
         return [f"  {self.kind}: {self.fused} fused, {self.fell_back} fell back", *_causes(self.reasons)]
 
 
-class LossTally(Tally):
+class LossCounter(CallCounter):
     """`built` also counts, by cause, the times that real logits were computed for a call with labels."""
 
     def __init__(self, kind: str, strict: bool) -> None:
@@ -62,23 +60,43 @@ class LossTally(Tally):
         return [*super().lines(), f"  logits: {self.built.total()} built", *_causes(self.built)]
 
 
+class JoinCounter:
+    """By kind of join: the `sites` rewritten, and how many of their calls ran `joined` or `apart`."""
+
+    def __init__(self) -> None:
+        self.sites: Counter[str] = Counter()
+        self.joined: Counter[str] = Counter()
+        self.apart: Counter[str] = Counter()
+
+    def count(self, kind: str, joined: bool) -> None:
+        if not is_dynamo_compiling():
+            (self.joined if joined else self.apart)[kind] += 1
+
+    def lines(self) -> list[str]:
+        lines = []
+        for kind in sorted(self.sites + self.joined + self.apart):
+            sites = f"{self.sites[kind]} sites; " if kind in self.sites else ""
+            lines.append(f"  {kind}: {sites}{self.joined[kind]} calls joined, {self.apart[kind]} apart")
+        return ["Joined within layers:", *lines] if lines else []
+
+
 class Report:
     """`counts[kind]` blocks were patched, those in `left` were not, and `calls[kind]` keeps counting their calls.
 
     `kept` lists the layers that FP8 passes over on purpose.
     """
 
-    def __init__(self, calls: dict[str, Tally]) -> None:
+    def __init__(self, calls: dict[str, CallCounter]) -> None:
         self.counts = dict.fromkeys(calls, 0)
         self.left: list[Left] = []
         self.kept: list[Left] = []
         self.calls = calls
-        self.joins = JoinTally()
+        self.joins = JoinCounter()
 
     @property
     def logits_built(self) -> int:
         """How many times real logits were computed for a call with labels, during it or later."""
-        return sum(tally.built.total() for tally in self.calls.values() if isinstance(tally, LossTally))
+        return sum(counter.built.total() for counter in self.calls.values() if isinstance(counter, LossCounter))
 
     def left_lines(self) -> list[str]:
         return _lines(self.left)
@@ -91,9 +109,9 @@ class Report:
             lines += ["Kept in their own precision:", *_lines(self.kept)]
         if any(self.counts.values()):
             lines.append("Calls so far, outside torch.compile:")
-        for kind, tally in self.calls.items():
+        for kind, counter in self.calls.items():
             if self.counts[kind]:
-                lines += tally.lines()
+                lines += counter.lines()
         return "\n".join(lines + self.joins.lines())
 
     __repr__ = __str__

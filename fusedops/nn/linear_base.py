@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedops.autograd.function import cast_for_products
-from fusedops.autograd.layers import layer_product, offsets_of
+from fusedops.autograd.function import cast_for_gemm
+from fusedops.autograd.layers import layer_gemm, offsets_of
 from fusedops.autograd.layers_main_grad import MainGrads
 from fusedops.fp8.context import model_init_recipe
 from fusedops.fp8.linear import fp8_linear
@@ -160,17 +160,17 @@ class LinearBase(ScaledModule):
         biases, fused = self._named(self._bias_names), self.fuse_wgrad_accumulation
         if (call := self.scaling.begin(x)) is not None:
             return fp8_linear(x, weights, biases or None, offsets, call, is_first_microbatch=first, main_grads=fused)
-        return layer_product(x, weights, biases, offsets, MainGrads(weights, first) if fused else None)
+        return layer_gemm(x, weights, biases, offsets, MainGrads(weights, first) if fused else None)
 
     def _multiply_share(
         self, parallel: TensorParallel, x: Tensor, weights: list[Tensor], m_splits: Any, first: bool | None
     ) -> Tensor:
         call, fused = self.scaling.begin(x, None, parallel.group), self.fuse_wgrad_accumulation
-        x = parallel.before(cast_for_products(x)[0] if call is None else x)  # Cast first, it is half as much to send.
+        x = parallel.before(cast_for_gemm(x)[0] if call is None else x)  # Cast first, it is half as much to send.
         biases = parallel.biases(self._named(self._bias_names))
         offsets = offsets_of(x, m_splits, self.scaling.gemms) if self._takes_splits else None
         if call is None:
-            y = layer_product(x, weights, biases, offsets, MainGrads(weights, first) if fused else None)
+            y = layer_gemm(x, weights, biases, offsets, MainGrads(weights, first) if fused else None)
         else:
             y = fp8_linear(x, weights, biases or None, offsets, call, is_first_microbatch=first, main_grads=fused)
         return parallel.after(y)

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedops.autograd.backend import backend_of, is_capturing
+from fusedops.arrays.torch import backend_of, is_capturing
 from fusedops.autograd.dense import linear
-from fusedops.autograd.function import cast_for_products
+from fusedops.autograd.function import cast_for_gemm
 from fusedops.autograd.moe_experts import apply_experts
 from fusedops.functional import gated_activation
 from fusedops.kernel_config import DEFAULT, KernelConfig
 from fusedops.nn.experts import initialise
 from fusedops.nn.mlp import activation_of
 from fusedops.nn.plain import is_plain, plain_weights
+from fusedops.ops.gemm import Gate
 from fusedops.ops.moe_experts import Plan
 from fusedops.ops.moe_experts_checks import check_like_x, check_routing, check_weights
-from fusedops.ops.products import Gate
 
 
 def _config(op: str, name: str, config: KernelConfig | None) -> KernelConfig:
@@ -59,7 +59,7 @@ def routed_experts(
     # x is left as it is: eager scales it before autocast rounds it.
     cast = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
     if cast:
-        gate_up, down = cast_for_products(gate_up, down)
+        gate_up, down = cast_for_gemm(gate_up, down)
     plan = Plan(
         Gate(activation),
         scales_input=True,

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from fusedops.arrays.dlpack import NO_DTENSORS, is_dtensor_type
 from fusedops.autograd.function import Function, call, first_order
 from fusedops.fp8.parameter import Fp8Tensor
-from fusedops.producers import NO_DTENSORS, is_dtensor_type
 
 Group = Any  # a torch.distributed.ProcessGroup, which a build without that package lacks
 

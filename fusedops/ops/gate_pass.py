@@ -3,7 +3,7 @@
 import math
 
 from fusedops.arrays import Array, Backend
-from fusedops.ops.products import Gate
+from fusedops.ops.gemm import Gate
 
 
 def _is_plain(gate: Gate) -> bool:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from fusedops.arrays import Array, Backend, backend_of, on_jax
-from fusedops.ops import dense, products
+from fusedops.ops import dense, gemm
 from fusedops.ops.dense import as_matrix
 from fusedops.ops.gated_activation import ACTIVATIONS
 from fusedops.ops.operands import FLOATS, require_dtype, require_like, require_rank
@@ -75,7 +75,7 @@ def forward_up(
     """(pre, hidden), as matrices."""
     x = backend.dense_rows(as_matrix(x))
     if epilogue:
-        return products.gate_forward(backend, x, gate_weight, None, products.Gate(activation), up_weight=up_weight)
+        return gemm.gate_forward(backend, x, gate_weight, None, gemm.Gate(activation), up_weight=up_weight)
     pre = backend.empty(x, (x.shape[0], gate_weight.shape[0] * (1 if up_weight is None else 2)))
     for weight, part in _parts(pre, gate_weight, up_weight):
         dense.product(backend, x, weight, part)
@@ -94,8 +94,8 @@ def backward_down(
     dy = backend.dense_rows(as_matrix(dy))
     dpre = ddown = None
     if epilogue and needed[0]:
-        gate = products.Gate(activation)
-        dpre, hidden, _ = products.gate_backward(backend, dy, down_weight, None, pre, gate, needs_hidden=needed[1])
+        gate = gemm.Gate(activation)
+        dpre, hidden, _ = gemm.gate_backward(backend, dy, down_weight, None, pre, gate, needs_hidden=needed[1])
         return dpre, dense.weight_gradient(backend, dy, hidden, down_weight) if needed[1] else None
     if needed[1]:
         ddown = dense.weight_gradient(backend, dy, _activate(backend, pre, activation), down_weight)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fusedops._C import MAX_GROUPS
 from fusedops.arrays import Array, Backend, backend_of, on_jax
 from fusedops.kernel_config import DEFAULT, KernelConfig
-from fusedops.ops import products
+from fusedops.ops import gemm
 from fusedops.ops.operands import INTEGERS, require_dtype, require_like, require_rank
 
 
@@ -49,7 +49,7 @@ def product(
     backend: Backend, x: Array, weight: Array, offsets: Array, bias: Array | None, config: KernelConfig
 ) -> Array:
     """`forward` of operands that have been `checked`."""
-    return products.grouped(backend, backend.dense_rows(x), weight, offsets, bias, zero_rest=True, config=config)
+    return gemm.grouped(backend, backend.dense_rows(x), weight, offsets, bias, zero_rest=True, config=config)
 
 
 def backward(
@@ -89,15 +89,15 @@ def gradients(
     dy = backend.dense_rows(dy)
     dx = dweight = dbias = None
     if needed[0]:
-        dx = products.grouped(backend, dy, weight.mT, offsets, zero_rest=True, config=config)
+        dx = gemm.grouped(backend, dy, weight.mT, offsets, zero_rest=True, config=config)
     if needed[1]:
         x = backend.dense_rows(x)
         if main_grad is None:
-            dweight = products.weight_gradient(backend, dy, x, offsets, backend.empty_like(weight), config=config)
+            dweight = gemm.weight_gradient(backend, dy, x, offsets, backend.empty_like(weight), config=config)
         elif backend.traced:  # Inductor misplaces a kernel's output that is a view into a larger input.
-            main_grad += products.weight_gradient(backend, dy, x, offsets, backend.empty_like(main_grad), config=config)
+            main_grad += gemm.weight_gradient(backend, dy, x, offsets, backend.empty_like(main_grad), config=config)
         else:
-            products.weight_gradient(backend, dy, x, offsets, main_grad, accumulate=True, config=config)
+            gemm.weight_gradient(backend, dy, x, offsets, main_grad, accumulate=True, config=config)
     if needed[2]:
         dbias = backend.empty(x, weight.shape[:2])
         backend.kernels.grouped_bias_gradient(dy, offsets, None, None, dbias)

@@ -36,7 +36,7 @@ def summed(
     return sums
 
 
-def adapted_product(
+def adapted_gemm(
     backend: Backend, x: Array, weight: Array, bias: Array | None, low: Array | None, other: Array | None, y: Array
 ) -> None:
     """y = x @ weight.T + bias, rounded, and then y += low @ other.T, for slots and swapped slots."""

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from fusedops.arrays import Array, Backend, backend_of, on_jax
 from fusedops.kernel_config import DEFAULT, KernelConfig
-from fusedops.ops import products
+from fusedops.ops import gemm
+from fusedops.ops.gemm import Gate
 from fusedops.ops.moe_experts_checks import check_like_x, check_routing, check_weights
-from fusedops.ops.products import Gate
 from fusedops.ops.routing import Routing, combine, gather_rows, route, weight_gradient
 
 # (outputs, rows). A product at least this large gets its rows from a pass of their own, which then costs next to
@@ -69,7 +69,7 @@ def up_forward(
 ) -> tuple[Array, Array]:
     """(pre-activations, hidden), a row for each slot. `weights` are the routing weights, if they scale the input."""
     inputs, gather = _expert_inputs(backend, x, gate_up, weights, routing, plan)
-    return products.gate_forward(
+    return gemm.gate_forward(
         backend, inputs, gate_up, routing.offsets, plan.gate, bias=bias, gather=gather, config=plan.forward
     )
 
@@ -86,7 +86,7 @@ def down_forward(
 ) -> Array:
     """Fills `out`. If the routing has each row's slot, the product puts its rows back in the slots' order itself."""
     scatter = routing.slot_of_row
-    y = products.grouped(backend, hidden, down, routing.offsets, bias, scatter=scatter, config=plan.forward)
+    y = gemm.grouped(backend, hidden, down, routing.offsets, bias, scatter=scatter, config=plan.forward)
     scales = None if plan.scales_input else routing.scales
     return combine(backend, y, routing.row_of_slot, scales, out, addend=addend, scattered=scatter is not None)
 
@@ -111,7 +111,7 @@ def down_backward(
     if needs_dpre or needs_dweights:
         if plan.separate_dout or _gathers_separately(down.shape[2], routing):
             dy, gather = gather_rows(backend, dout, gather), None
-        dpre, hidden, dscales = products.gate_backward(
+        dpre, hidden, dscales = gemm.gate_backward(
             backend,
             dy,
             down,
@@ -134,7 +134,7 @@ def down_backward(
         dy, gather, hidden = gather_rows(backend, dout, gather, scales), None, activations
     if needs_ddown:
         ddown = backend.empty_like(down)
-        products.weight_gradient(backend, dy, hidden, offsets, ddown, dy_gather=gather, config=plan.dw)
+        gemm.weight_gradient(backend, dy, hidden, offsets, ddown, dy_gather=gather, config=plan.dw)
     return dpre, ddown, dbias, dweights
 
 
@@ -153,7 +153,7 @@ def up_backward(
     needs_dx, needs_dgate_up, needs_dbias, needs_dweights = needed
     dx = dgate_up = dweights = None
     if needs_dx or needs_dweights:
-        dinputs = products.grouped(backend, dpre, gate_up.mT, routing.offsets, config=plan.dx)
+        dinputs = gemm.grouped(backend, dpre, gate_up.mT, routing.offsets, config=plan.dx)
         if needs_dweights:
             dweights = weight_gradient(backend, weights, routing.row_of_slot, None, x, dinputs)
         if needs_dx:
@@ -163,7 +163,7 @@ def up_backward(
     if needs_dgate_up:
         inputs, gather = _expert_inputs(backend, x, gate_up, weights, routing, plan)
         dgate_up = backend.empty_like(gate_up)
-        products.weight_gradient(backend, dpre, inputs, routing.offsets, dgate_up, x_gather=gather, config=plan.dw)
+        gemm.weight_gradient(backend, dpre, inputs, routing.offsets, dgate_up, x_gather=gather, config=plan.dw)
     dbias = _bias_gradient(backend, dpre, bias, routing.offsets) if needs_dbias else None
     return dx, dgate_up, dbias, dweights
 

@@ -6,8 +6,8 @@ from numbers import Real
 
 from fusedops.arrays import Array, backend_of
 from fusedops.ops.gated_activation import ACTIVATIONS
+from fusedops.ops.gemm import Gate
 from fusedops.ops.operands import FLOATS, INTEGERS, require_dtype, require_like, require_rank
-from fusedops.ops.products import Gate
 from fusedops.ops.routing import MOST_EXPERTS
 
 LAYOUTS = ("halves", "interleaved", "ungated")

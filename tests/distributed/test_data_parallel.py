@@ -86,8 +86,8 @@ def assert_fused(report, calls):
     assert losses(report) == (calls, 0, 0), report
     assert not report.left, report
     assert report.counts["rope"] == report.counts["mlp"] + report.counts["moe"] == LAYERS, report
-    for kind, tally in report.calls.items():
-        assert tally.fused >= calls * report.counts[kind] and not tally.fell_back, report
+    for kind, counter in report.calls.items():
+        assert counter.fused >= calls * report.counts[kind] and not counter.fell_back, report
 
 
 def shard(model, device, head="root", **options):

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from fusedops.autograd.backend import DIRECT
+from fusedops.arrays.torch import DIRECT
 from fusedops.ops import fp8
 from tests.support.accuracy import assert_same_bits
 from tests.support.fp8_kernel_checks import FORMATS, check_block_codes, check_rounding, check_weight_rounding

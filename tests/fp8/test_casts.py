@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fusedops.arrays import backend_of
-from fusedops.autograd.backend import DIRECT
+from fusedops.arrays.torch import DIRECT
 from fusedops.ops import fp8
 from tests.support.accuracy import assert_same_bits
 from tests.support.fp8_kernel_checks import (

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from fusedops import _C
-from fusedops.autograd.backend import DIRECT
+from fusedops.arrays.torch import DIRECT
 from fusedops.fp8 import DelayedScaling, Float8CurrentScaling, Scaling
 from fusedops.fp8.experts import fp8_experts
 from fusedops.ops import gate_pass
-from fusedops.ops.products import Gate
+from fusedops.ops.gemm import Gate
 from tests.support.accuracy import assert_accurate, assert_same_bits, assert_same_results, run
 from tests.support.fp8_reference import Expected, Reference, assert_expected, each_recipe
 from tests.support.memory import arguments_of, guarded_allocations, recorded_launches

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fusedops.autograd.backend import DIRECT
+from fusedops.arrays.torch import DIRECT
 from fusedops.kernel_config import CANDIDATES
 from fusedops.ops import fp8
 from tests.support.accuracy import assert_same_bits

@@ -113,11 +113,11 @@ def _differences_in_bf16(model, stock, batch, exact, routing):
 
 
 def _mark(report, kind):
-    tally = report.calls[kind]
-    missed = tally.fell_back or any(block.kind == kind for block in report.left)
+    counter = report.calls[kind]
+    missed = counter.fell_back or any(block.kind == kind for block in report.left)
     if kind == "loss":
         missed = missed or report.logits_built
-    return ("part" if missed else "yes") if tally.fused else "no" if missed else ""
+    return ("part" if missed else "yes") if counter.fused else "no" if missed else ""
 
 
 def _reasons(report):

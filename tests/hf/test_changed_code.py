@@ -254,7 +254,7 @@ def test_a_shallow_copy_runs_its_own_modules(device):
         each.model.layers[1] = altered(each.model.layers[0])
     assert_same(step(model, device), step(stock, device))
     assert calls(report) == {"mlp": (1, 0), "rope": (1, 0), "norm": (3, 0)}
-    assert fusedops.hf.base.patch_of(model.model.layers[1].mlp).tally.fused == 1
+    assert fusedops.hf.core.patch.patch_of(model.model.layers[1].mlp).counter.fused == 1
 
 
 def test_a_shallow_copy_of_a_model_outlives_it(device):
@@ -262,7 +262,7 @@ def test_a_shallow_copy_of_a_model_outlives_it(device):
     clone = copy.copy(model)
     del model
     assert_same(train_step(clone, device), train_step(stock, device))
-    assert fusedops.hf.base.patch_of(clone).tally.fused == 1
+    assert fusedops.hf.core.patch.patch_of(clone).counter.fused == 1
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])

@@ -17,7 +17,8 @@ from torch.nn import functional
 from torch.nn.utils import parametrize
 
 import fusedops
-from fusedops.hf import PatchError, gate, speed
+from fusedops.hf import PatchError
+from fusedops.hf.moe import gate, speed
 
 from .models import LAYERS, MOE_ONLY, assert_same, calls, fused_nodes, gradients, step, tiny_moe, twins
 

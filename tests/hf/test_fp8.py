@@ -10,7 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 
 import fusedops
 from fusedops.hf import PatchError
-from fusedops.hf.base import patch_of
+from fusedops.hf.core.patch import patch_of
 from tests.support.accuracy import assert_same_results
 from tests.support.fp8_reference import RECIPES, Reference, assert_expected, each_recipe
 from tests.support.memory import recorded_launches

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 import fusedops
-from fusedops.hf.base import patch_of
+from fusedops.hf.core.patch import patch_of
 
 from .models import assert_all_fused, assert_same, calls, pickled, tiny, tiny_config, train_step, twins
 
@@ -30,7 +30,7 @@ def test_norms_stay_fused(duplicate):
     model = duplicate(original)
     model.set_use_kernels(True)
     assert_same(train_step(model), train_step(stock))
-    assert patch_of(model.model.norm).tally.fused == report.counts["norm"]
+    assert patch_of(model.model.norm).counter.fused == report.counts["norm"]
     assert model is original or not calls(report)
     fusedops.unpatch(model)
     assert vars(model).keys() == vars(stock).keys()

@@ -10,7 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from transformers.models.qwen3 import modeling_qwen3
 
 import fusedops
-from fusedops.hf.base import patch_of
+from fusedops.hf.core.patch import patch_of
 
 from .models import (
     LAYERS,

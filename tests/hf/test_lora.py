@@ -73,8 +73,8 @@ def test_checkpointing(reentrant, device, monkeypatch):
     for each in (stock, model):
         each.gradient_checkpointing_enable({"use_reentrant": reentrant})
         each.enable_input_require_grads()
-    products, product = [], lora.adapted_product
-    monkeypatch.setattr(lora, "adapted_product", lambda *arguments: products.append(product(*arguments)))
+    products, product = [], lora.adapted_gemm
+    monkeypatch.setattr(lora, "adapted_gemm", lambda *arguments: products.append(product(*arguments)))
     assert_same(train_step(model, device), train_step(stock, device))
     assert len(products) >= 2 * ALL
     assert len(products) <= 3 * ALL - (0 if reentrant else LAYERS), "the last product of a layer is not needed again"
@@ -161,7 +161,7 @@ def test_a_dropout_in_place_runs_apart():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_the_first_call_under_another_default_dtype(dtype, monkeypatch):
-    monkeypatch.setattr("fusedops.hf.lora._findings", {})
+    monkeypatch.setattr("fusedops.hf.linear.lora._findings", {})
     _, model, report = pair(tiny())
     torch.set_default_dtype(dtype)
     try:

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import fusedops
-from fusedops.hf.base import patch_of
+from fusedops.hf.core.patch import patch_of
 
 from .models import LOSS_ONLY, assert_same, gradients, losses, pickled, small, tiny_config, tokens, train_step, twins
 
@@ -154,8 +154,8 @@ def test_copies_fuse_their_own_loss(duplicate, device):
     model.lm_head.weight.detach().zero_()
     del model
     assert_same(train_step(clone, device), train_step(stock, device))
-    tally = patch_of(clone).tally
-    assert (losses(report), tally.fused, tally.built.total()) == ((0, 0, 0), 1, 0)
+    counter = patch_of(clone).counter
+    assert (losses(report), counter.fused, counter.built.total()) == ((0, 0, 0), 1, 0)
     fusedops.unpatch(clone)
     assert not {"forward", "_loss_function"} & vars(clone).keys()
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
 import fusedops
-from fusedops.hf import speed
+from fusedops.hf.moe import speed
 
 from .models import MOE_CONFIGS, assert_same, calls, gradients, tiny_config, twins
 

@@ -98,4 +98,4 @@ def assert_ran_fused(report, kinds=("mlp", "rope", "norm", "loss")):
     """For runs in which checkpointing or generation sets the number of calls."""
     for kind in kinds:
         assert report.calls[kind].fused, f"no {kind} ran fused\n{report}"
-    assert not any(tally.fell_back for tally in report.calls.values()), report
+    assert not any(counter.fell_back for counter in report.calls.values()), report

@@ -7,7 +7,7 @@ import torch
 
 import fusedops
 from fusedops import _C, runtime
-from fusedops.hf import guards
+from fusedops.hf.core import inputs as guards
 
 OLD = "Tesla T4 is sm_75 but the kernels need sm_80 or later"
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fusedops import _C
-from fusedops.autograd.backend import DIRECT, DISPATCHED
-from fusedops.ops import products
+from fusedops.arrays.torch import DIRECT, DISPATCHED
+from fusedops.ops import gemm
 from tests.support.accuracy import assert_same_bits
 from tests.support.producers import Exporter, LegacyExporter
 from tests.support.refusals import assert_refused, reference_counts
@@ -33,14 +33,14 @@ def test_a_list_stands_for_its_stack(kernel_device, backend, batch, gap):
     x, weight, offsets, bias = operands(kernel_device, torch.bfloat16)
     # Small whole numbers have the same sums on every kernel, whichever the alignment selects.
     x, weight, bias = (each.round() for each in (x, weight, bias))
-    y = products.grouped(DIRECT, x, weight, offsets, bias)
-    dx = products.grouped(DIRECT, y, weight.mT, offsets)
-    dweight = products.weight_gradient(DIRECT, y, x, offsets, torch.empty_like(weight))
+    y = gemm.grouped(DIRECT, x, weight, offsets, bias)
+    dx = gemm.grouped(DIRECT, y, weight.mT, offsets)
+    dweight = gemm.weight_gradient(DIRECT, y, x, offsets, torch.empty_like(weight))
     weights, biases, out = (scattered(each, batch, gap) for each in (weight, bias, weight))
-    assert torch.equal(products.grouped(backend, x, weights, offsets, biases), y)
+    assert torch.equal(gemm.grouped(backend, x, weights, offsets, biases), y)
     rows = [each.flatten(0, 1) for each in weights]
-    assert torch.equal(products.grouped(backend, y, (rows, batch, True), offsets, out=torch.empty_like(x)), dx)
-    products.weight_gradient(backend, y, x, offsets, out)
+    assert torch.equal(gemm.grouped(backend, y, (rows, batch, True), offsets, out=torch.empty_like(x)), dx)
+    gemm.weight_gradient(backend, y, x, offsets, out)
     assert torch.equal(torch.cat(out), dweight)
 
 
@@ -54,7 +54,7 @@ def test_other_producers_and_no_leak(wrap):
         wrap(x.numpy()), weights, wrap(offsets.numpy()), biases, None, None, wrap(y.numpy()), False, 0, 0, 0, False
     )
     assert reference_counts([weights, *weights, *biases]) == before
-    assert_same_bits(y, products.grouped(DIRECT, x, weight, offsets, bias))
+    assert_same_bits(y, gemm.grouped(DIRECT, x, weight, offsets, bias))
 
 
 @pytest.mark.parametrize(

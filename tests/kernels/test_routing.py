@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fusedops import _C
-from fusedops.autograd.backend import DIRECT
+from fusedops.arrays.torch import DIRECT
 from fusedops.ops import routing
 from tests.support.accuracy import assert_accurate, assert_same_bits
 from tests.support.draws import Draw

@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import fusedops
-from fusedops.autograd.backend import DIRECT, DISPATCHED
+from fusedops.arrays.torch import DIRECT, DISPATCHED
 from fusedops.ops import head, linear_cross_entropy
 from fusedops.ops.loss_options import make_options
 from tests.support.accuracy import assert_results_accurate, assert_same_bits, assert_same_results, run

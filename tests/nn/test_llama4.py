@@ -11,7 +11,8 @@ from transformers import Llama4TextConfig
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
 import fusedops
-from fusedops import KernelConfig, autotune
+from fusedops import KernelConfig
+from fusedops.autograd import autotune
 from fusedops.kernel_config import CANDIDATES
 from fusedops.nn import Llama4MoE
 from tests.support.accuracy import assert_accurate, assert_allclose, assert_same_bits, assert_same_results, run

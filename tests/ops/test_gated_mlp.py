@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fusedops
-from fusedops.autograd import backend
+from fusedops.arrays import torch as backend
 from tests.support.accuracy import assert_same_results, run
 from tests.support.draws import Draw
 from tests.support.linear_ops import GATED_MLP, MLPS, PACKED_MLP, drawn_size, drawn_weight, force_epilogue

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from fusedops import _C
-from fusedops.autograd.function import cast_for_products
+from fusedops.autograd.function import cast_for_gemm
 from fusedops.autograd.lora import lora_linear
 from tests.support.accuracy import assert_results_accurate, assert_same_bits, assert_same_results, run
 
@@ -36,7 +36,7 @@ OP = SimpleNamespace(reference=reference, terms=terms)
 
 
 def ours(x, weight, bias, a, low, b):
-    return lora_linear(*cast_for_products(x, weight, bias), a, low, b, SCALE)
+    return lora_linear(*cast_for_gemm(x, weight, bias), a, low, b, SCALE)
 
 
 def draw(device, dtype, adapter_dtype, leading=(3, 70), inputs=200, outputs=136, rank=16, size=0.1, with_low=False):

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
-from fusedops.autograd.backend import DIRECT
+from fusedops.arrays.torch import DIRECT
 from tests.support.accuracy import assert_results_accurate, assert_same_bits, assert_same_results, run
 from tests.support.compiler import compile_whole
 from tests.support.graphs import overwrite

@@ -6,7 +6,7 @@ import torch
 
 import fusedops
 from fusedops import _C, nn
-from fusedops.hf import speed
+from fusedops.hf.moe import speed
 from fusedops.ops.linear_cross_entropy import checked
 from fusedops.ops.moe_experts_checks import check_routing
 from tests.support import head, layers

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedops
 from fusedops import fp8
-from fusedops.autograd import backend
+from fusedops.arrays import torch as backend
 from tests.hf import models
 from tests.support.accuracy import assert_same_results
 from tests.support.cases import cases, state_of

@@ -78,9 +78,9 @@ def test_models_patched_and_trained_side_by_side(device):
     filters = list(warnings.filters)
     results = at_once([partial(train, *each) for each in built], device)
     assert warnings.filters == filters
-    for (steps, *tallies), (expected_steps, *expected_tallies) in zip(results, expected, strict=True):
-        assert tallies == expected_tallies
-        assert tallies[-1] == (STEPS, 0, 0)
+    for (steps, *counters), (expected_steps, *expected_tallies) in zip(results, expected, strict=True):
+        assert counters == expected_tallies
+        assert counters[-1] == (STEPS, 0, 0)
         for ours, wanted in zip(steps, expected_steps, strict=True):
             assert_same_results(ours, wanted)
 

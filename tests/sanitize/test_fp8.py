@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fusedops.autograd.backend import DIRECT
+from fusedops.arrays.torch import DIRECT
 from fusedops.ops import fp8
 from tests.sanitize.checks import MARKS
 from tests.support import fp8_kernel_checks as checks

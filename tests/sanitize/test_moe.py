@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from fusedops.autograd.backend import DIRECT
+from fusedops.arrays.torch import DIRECT
 from fusedops.ops import gate_pass
-from fusedops.ops.products import Gate
+from fusedops.ops.gemm import Gate
 from fusedops.ops.routing import route
 from tests.sanitize.checks import MARKS, check_on
 from tests.support.moe_references import GPT_OSS, MOE, ROUTED, transposed

@@ -13,7 +13,7 @@ from fusedops import fp8, nn
 from fusedops.autograd.lora import lora_linear
 from fusedops.fp8.experts import fp8_experts
 from fusedops.kernel_config import CANDIDATES
-from fusedops.ops.products import Gate
+from fusedops.ops.gemm import Gate
 from tests.support import head, layers
 from tests.support.accuracy import as_tuple
 from tests.support.fp8_reference import RECIPES

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusedops.autograd.backend import DIRECT
+from fusedops.arrays.torch import DIRECT
 from fusedops.ops import fp8
 from tests.support.accuracy import assert_same_bits
 from tests.support.fp8_reference import E4M3, E5M2, Coded, assert_expected, expected_product, narrow, round_blocks

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fusedops.autograd.backend import DIRECT, DISPATCHED
+from fusedops.arrays.torch import DIRECT, DISPATCHED
 
 _WAIT_FOR_THE_DEVICE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 

@@ -8,9 +8,9 @@ import torch
 
 import fusedops
 from fusedops import _C
-from fusedops.autograd.backend import DIRECT
+from fusedops.arrays.torch import DIRECT
 from fusedops.ops import fp8, gate_pass, routing
-from fusedops.ops.products import Gate
+from fusedops.ops.gemm import Gate
 from tests.support.accuracy import run
 from tests.support.memory import recorded_launches
 from tests.support.ops import OPS, random_grads

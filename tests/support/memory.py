@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from fusedops import _C
-from fusedops.autograd.backend import DIRECT
+from fusedops.arrays.torch import DIRECT
 
 _GUARD_BYTES = 512  # A multiple of the allocator's alignment, so that guarding does not change which kernel runs.
 _GUARD = 0xA5

@@ -1,0 +1,1 @@
+"""Attention blocks, whose rotary embedding is fused."""

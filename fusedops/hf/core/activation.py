@@ -1,0 +1,49 @@
+"""Naming an activation from what it computes."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+import fusedops
+from fusedops.hf.core import probe
+from fusedops.hf.core.inputs import DTYPES
+from fusedops.hf.core.probe import UnrecognisedError
+
+OPERATIONS = probe.ARITHMETIC | probe.POWERS | {"silu", "gelu", "relu", "sigmoid", "tanh", "erf"}
+
+
+def name_function(function: Callable[[Tensor], Tensor]) -> str:
+    """Which of `fusedops.ACTIVATIONS` gives `function`'s values, gradient and 16-bit roundings."""
+
+    def stock(x: Tensor) -> Tensor:
+        x = x.clone()  # it may work in place
+        with probe.OnlyOperations(OPERATIONS | probe.CASTS):
+            return function(x)
+
+    x = probe.noise((6, 512), 0) * torch.tensor([0.1, 1, 2, 4, 10, 40], dtype=torch.float32)[:, None]
+    expected = probe.with_gradients(stock, x)
+    for name in fusedops.ACTIVATIONS:
+        ours = functools.partial(_activate, name)
+        if probe.close(probe.with_gradients(ours, x), expected):
+            if all(probe.rounds_alike(ours(x.to(dtype)), stock(x.to(dtype))) for dtype in DTYPES):
+                return name
+            raise UnrecognisedError(f"it is {name}, but rounds differently in 16 bits")
+    raise UnrecognisedError(f"it is none of {', '.join(fusedops.ACTIVATIONS)}")
+
+
+def name_module(module: nn.Module) -> tuple[str, set[str]]:
+    """The activation that `module` computes, and the settings on which that depends."""
+    read: set[str] = set()
+    names = {
+        name_function(functools.partial(probe.call_stand_in, module, members={}, read=read, training=training))
+        for training in (True, False)
+    }
+    if len(names) > 1:
+        raise UnrecognisedError("it differs between training and evaluation")
+    return names.pop(), read
+
+
+def _activate(name: str, x: Tensor) -> Tensor:
+    return fusedops.gated_activation(x, None, name)

@@ -1,0 +1,74 @@
+"""Checks made at every call of a patched block. Each returns the reason to fall back, or None.
+
+They run on the host before each kernel, so they are short, and Dynamo must be able to trace them.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from fusedops import runtime
+from fusedops.arrays.dlpack import is_awaited_type, is_dtensor_type
+from fusedops.autograd.recorded import is_exporting
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+_usable_devices: set[torch.device] = set()
+
+
+def unsupported(*tensors: Any) -> str | None:
+    """Why the kernels cannot take these tensors together."""
+    device = None
+    for tensor in tensors:
+        if type(tensor) is not Tensor and type(tensor) is not nn.Parameter and not is_awaited_type(type(tensor)):
+            return f"an input is a {type(tensor).__name__}, not a plain tensor"
+        if tensor.dtype not in DTYPES:
+            return f"an input is {tensor.dtype}"
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return "an input is sparse or nested"
+        if device is None:
+            device = tensor.device
+        elif tensor.device != device:
+            return "the inputs are on different devices"
+    assert device is not None
+    if is_dynamo_compiling():
+        return "an exported graph would have no backward pass" if is_exporting() else _unusable_reason(device)
+    if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
+        return "torch.func and torch.jit.trace cannot see into the kernels"
+    if device not in _usable_devices:
+        if reason := _unusable_reason(device):
+            return reason
+        _usable_devices.add(device)
+    return None
+
+
+def unless_sharded(
+    reason: str, activations: Sequence[Any], others: Sequence[Any] = (), *, elementwise: bool = False
+) -> str | None:
+    """`unsupported`'s reason, taken back for DTensors whose shards the kernels can work on where they lie.
+
+    What must be communicated is left to the block's own code, since its caller may count on the result's placement.
+    """
+    tensors = (*activations, *others)
+    if not all([is_dtensor_type(type(each)) for each in tensors]):
+        return reason
+    from fusedops.autograd.dtensors import would_move
+
+    if would_move(activations, others, elementwise):
+        return "its DTensors would have to be redistributed"
+    return unsupported(*[each._local_tensor for each in tensors])
+
+
+def unsupported_mix(first: Tensor, *others: Tensor) -> str | None:
+    """For the operands of products, which only autocast brings to one dtype."""
+    if any([other.dtype != first.dtype for other in others]) and not torch.is_autocast_enabled(first.device.type):
+        return "the operands differ in dtype"
+    return None
+
+
+@torch.compiler.assume_constant_result
+def _unusable_reason(device: torch.device) -> str | None:
+    return runtime.unusable_reason(device.type, device.index)

@@ -1,0 +1,47 @@
+"""transformers' parallel plans wrap a module's forward in their collectives. A patch belongs inside."""
+
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from fusedops.hf.core.patch import Patch, class_forward, patch_of
+
+
+class InnerPatch(Patch):
+    """For the kinds of block that a plan may wrap. There the inputs and weights are DTensors, or this rank's shards."""
+
+    def require_stock_forward(self) -> None:
+        module = self.owner()
+        earlier = patch_of(module)
+        if not _holders(module, class_forward(module) if earlier is None else earlier.forward):
+            super().require_stock_forward()
+
+    def take_forward(self, module: nn.Module) -> None:
+        holders = _holders(module, class_forward(module))
+        for holder, name in holders:
+            setattr(holder, name, self.forward)
+        if not holders:
+            super().take_forward(module)
+
+    def remove(self) -> None:
+        module = self.owner()
+        for holder, name in _holders(module, self.forward):
+            setattr(holder, name, class_forward(module))
+        super().remove()
+
+
+def _holders(module: nn.Module, forward: Callable[..., Any]) -> list[tuple[Any, str]]:
+    """Each (object, attribute) where a wrapper that transformers made for this one instance keeps `forward`."""
+    wrapper = vars(module).get("forward")
+    if not isinstance(wrapper, FunctionType) or not wrapper.__module__.startswith("transformers."):
+        return []
+    places: list[tuple[Any, str]] = [(cell, "cell_contents") for cell in wrapper.__closure__ or ()]
+    # Expert parallelism keeps it in an object that exchanges the tokens, and that one may choose among others.
+    exchanges = [cell.cell_contents for cell, _ in places]
+    for exchange in exchanges:
+        if "experts_forward" in getattr(exchange, "__dict__", ()):
+            places.append((exchange, "experts_forward"))
+            exchanges += [part for part in vars(exchange).values() if all(part is not seen for seen in exchanges)]
+    return [place for place in places if isinstance(held := getattr(*place), MethodType) and held == forward]

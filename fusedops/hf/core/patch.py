@@ -1,0 +1,199 @@
+"""What every kind of patch shares: taking over one instance's forward, and giving it back."""
+
+import copy
+import operator
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, ClassVar, TypeVar
+
+from torch import nn
+
+from fusedops.hf.core.guard import Guard
+from fusedops.hf.core.probe import UnrecognisedError, failures_as_unrecognised
+from fusedops.hf.linear.fp8 import Fp8State
+from fusedops.hf.report import CallCounter
+from fusedops.nn.plain import has_hooks
+
+T = TypeVar("T")
+
+ATTRIBUTE = "_fusedops_patch"
+_REPLICATE = "_replicate_for_data_parallel"
+
+
+class ProbeCache:
+    """One kind's share of a call of `patch`: its counter, and the findings that equal blocks can share."""
+
+    def __init__(self, counter: CallCounter) -> None:
+        self.counter = counter
+        self._findings: dict[object, Any] = {}
+
+    def once(self, key: object, examine: Callable[[], T]) -> T:
+        """`examine()`, or its refusal, remembered under a key that holds everything it depends on."""
+        if key not in self._findings:
+            try:
+                with failures_as_unrecognised():
+                    self._findings[key] = examine()
+            except UnrecognisedError as refusal:
+                self._findings[key] = UnrecognisedError(str(refusal))
+        finding = self._findings[key]
+        if isinstance(finding, UnrecognisedError):
+            # A new one each time: a traceback kept here would keep the model alive.
+            raise UnrecognisedError(str(finding))
+        return finding
+
+
+class Patch:
+    """The fused forward of one module. A kind of block is a subclass, listed in `KINDS`."""
+
+    kind: ClassVar[str]
+    fp8_weights: ClassVar[tuple[str, ...]] = ()  # Names for the scales of each weight that it can multiply in FP8.
+    fp8: Fp8State | None = None
+    options: Any = None  # what patches a copy of the module again; see copies.py
+    counter_type: ClassVar[type[CallCounter]] = CallCounter
+    counted = True  # False for a patch that serves a block which another patch is counted for.
+
+    def __init__(self, module: nn.Module, counter: CallCounter, guard: Guard | None = None) -> None:
+        # Weak, or the cycle would hold weights (and each step's DataParallel replicas) until the next collection.
+        self.owner: Callable[[], Any] = weakref.ref(module)
+        self.counter = counter
+        self.guard = guard or Guard(module, replaced=())
+
+    @classmethod
+    def recognise(cls, module: nn.Module, cache: ProbeCache) -> "Patch | None":
+        """A patch for `module`, not yet installed. Otherwise None, or UnrecognisedError with the reason."""
+        raise NotImplementedError
+
+    @classmethod
+    def resembles(cls, module: nn.Module) -> bool:
+        """Whether a user would expect `module` to be patched. Decides what is reported, never what is patched."""
+        return True
+
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Serve one call, and count it."""
+        raise NotImplementedError
+
+    def gemm_counts(self) -> list[int]:
+        """How many GEMMs each of `fp8_weights` may turn out to be. Sharding can leave that open until a call."""
+        return [1]
+
+    def module(self) -> Any:
+        module = self.owner()
+        if module is None:
+            raise ReferenceError("this patched forward has outlived its module: keep a reference to the module")
+        return module
+
+    @property
+    def installed(self) -> bool:
+        return self.module().__dict__.get(ATTRIBUTE) is self
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        if module.__dict__.get(ATTRIBUTE) is not self:  # removed, but reached through a wrapper that was put around it
+            return type(module).forward(module, *args, **kwargs)
+        if reason := self.guard.changed(module):
+            return self.fall_back(reason, module, args, kwargs)
+        return self.run(module, args, kwargs)
+
+    def is_whole_call(self, module: nn.Module) -> bool:
+        """Whether calling `module` would come straight to `run`, so that its kernel may be launched from elsewhere."""
+        own = module.__dict__.get("forward")
+        return (
+            isinstance(own, MethodType)
+            and own.__self__ is self
+            and not has_hooks(module)
+            and self.guard.changed(module) is None
+        )
+
+    def fall_back(self, reason: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.count_fallback(reason)
+        return type(module).forward(module, *args, **kwargs)
+
+    def count_fallback(self, reason: str) -> None:
+        self.counter.count_fallback(reason)
+        if self.fp8 is not None and self.fp8.counter is not self.counter:
+            self.fp8.counter.count_fallback(reason)
+
+    def require_stock_forward(self) -> None:
+        """The class's forward is what was examined, so it must be what the instance runs."""
+        module = self.owner()
+        current = vars(module).get(forward_slot(module))
+        if current is None or current == class_forward(module):
+            return
+        earlier = patch_of(module)
+        if earlier is None or current != earlier.forward:
+            raise UnrecognisedError("something else has replaced its forward")
+
+    def install(self) -> None:
+        module = self.owner()
+        self.take_forward(module)
+        vars(module).update({_REPLICATE: self.replicate, "__reduce_ex__": self.reduce, ATTRIBUTE: self})
+
+    def take_forward(self, module: nn.Module) -> None:
+        vars(module)[forward_slot(module)] = self.forward
+
+    def remove(self) -> None:
+        self.strip(vars(self.owner()))
+
+    def strip(self, attributes: dict[str, Any]) -> None:
+        """Takes the patch out of the module's attributes, or out of a copy of them."""
+        if attributes.get("forward") == self.forward:
+            del attributes["forward"]
+        if attributes.get("_old_forward") == self.forward:
+            attributes["_old_forward"] = class_forward(self.owner())
+        del attributes[_REPLICATE], attributes["__reduce_ex__"], attributes[ATTRIBUTE]
+
+    def reduce(self, protocol: int) -> tuple[Any, ...]:
+        """The module's `__reduce_ex__`, which `copy` and `pickle` look up on the instance.
+
+        A copy of the attributes would run the original's weights. So it is a stock module, and is patched again.
+        """
+        module = self.owner()
+        stock = object.__new__(type(module))
+        vars(stock).update(vars(module))
+        self.strip(vars(stock))
+        reduced = stock.__reduce_ex__(max(protocol, 2))
+        return reduced if self.options is None else self.options.reduce_module(self, *reduced)
+
+    def replicate(self) -> nn.Module:
+        """DataParallel copies a module's attributes, which would leave the replica running the original's weights."""
+        module = self.owner()
+        replica = getattr(type(module), _REPLICATE)(module)
+        twin = self._twin(replica)
+        for name, value in vars(module).items():
+            if value is self:
+                vars(replica)[name] = twin
+            elif isinstance(value, MethodType) and value.__self__ is self:
+                vars(replica)[name] = MethodType(value.__func__, twin)
+        return replica
+
+    def _twin(self, module: nn.Module) -> "Patch":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), owner=weakref.ref(module))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Patch":
+        """Reached through a wrapper, or through a parametrized module, whose class copies the attributes itself."""
+        twin = self._twin(copy.deepcopy(self.owner(), memo))
+        twin.fp8 = copy.deepcopy(self.fp8, memo)
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A wrapper that holds `patch.forward` is pickled with `module.forward`."""
+        return operator.itemgetter(0), ([self.owner()],)
+
+
+def patch_of(module: nn.Module) -> Patch | None:
+    # Not getattr: wrappers such as PeftModel answer with the attributes of what they wrap.
+    block = module.__dict__.get(ATTRIBUTE)
+    return block if block is not None and block.owner() is module else None
+
+
+def class_forward(module: nn.Module) -> MethodType:
+    """What `module.forward` is while the instance has none of its own."""
+    return MethodType(type(module).forward, module)
+
+
+def forward_slot(module: nn.Module) -> str:
+    """accelerate's hooks own `forward`, and call `_old_forward` once they have moved the weights into place."""
+    return "_old_forward" if "_hf_hook" in vars(module) and "_old_forward" in vars(module) else "forward"

@@ -1,0 +1,1 @@
+"""Fusing neighbouring blocks within one layer."""

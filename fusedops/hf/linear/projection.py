@@ -1,0 +1,127 @@
+"""The projections of attention and MLP blocks, which run in FP8, and the linear layers that must not.
+
+Where a layer stands decides this, not what it computes: a head, a router and a projection are all one nn.Linear.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from fusedops.arrays.dlpack import is_dtensor_type
+from fusedops.fp8.linear import fp8_linear
+from fusedops.hf.core.guard import Guard
+from fusedops.hf.core.inputs import unsupported, unsupported_mix
+from fusedops.hf.core.parallel import InnerPatch
+from fusedops.hf.core.patch import patch_of
+from fusedops.hf.core.probe import UnrecognisedError
+from fusedops.hf.mlp.patch import MLPPatch
+from fusedops.hf.report import CallCounter
+from fusedops.nn.plain import has_linear_forward, is_plain
+
+# The names under which torch's wrappers hold a module.
+WRAPPED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
+
+_ATTENTION = re.compile(r"Attention|Attn")
+_CHILDREN = ({"q_proj", "k_proj", "v_proj"}, {"fc1", "fc2"})
+_HEAD = re.compile(r"(.*_)?head|score|classifier|embed_out")
+_LINEAR = re.compile(r"Linear(?!Att)|Conv1D")
+_ELSEWHERE = "it is not a projection of an attention or MLP block"
+
+
+class ProjectionPatch(InnerPatch):
+    kind = "fp8"
+    fp8_weights = ("weight",)
+
+    def __init__(self, module: nn.Module, counter: CallCounter) -> None:
+        if not has_linear_forward(module):
+            raise UnrecognisedError("its forward is not that of torch.nn.Linear")
+        super().__init__(module, counter, Guard(module))
+        self.require_stock_forward()
+
+    def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if len(args) + len(kwargs) != 1 or (kwargs and "input" not in kwargs):
+            return self.fall_back("the call has further arguments", module, args, kwargs)
+        x, weight, bias = args[0] if args else kwargs["input"], module.weight, module.bias
+        biases = [] if bias is None else [bias]
+        if reason := unsupported(x, weight, *biases) or unsupported_mix(x, weight, *biases):
+            y = self._on_shards(x, weight, biases) if is_dtensor_type(type(weight)) else None
+            return self.fall_back(reason, module, args, kwargs) if y is None else y
+        return self._multiply(x, weight, biases)
+
+    def _on_shards(self, x: Any, weight: Any, biases: list[Any]) -> Tensor | None:
+        """The result, if tensor parallelism has placed the operands so that each rank has a product of its own."""
+        from fusedops.autograd.dtensor_linear import is_local_gemm, local_gemm
+
+        if not is_local_gemm(x, weight, biases):
+            return None
+        shards = [each._local_tensor for each in (x, weight, *biases)]
+        if unsupported(*shards) or unsupported_mix(*shards):
+            return None
+        return local_gemm(self._multiply, x, weight, biases)
+
+    def _multiply(self, x: Tensor, weight: Tensor, biases: Sequence[Tensor]) -> Tensor:
+        assert self.fp8 is not None
+        call = self.fp8.scalings["weight"].begin(x, self.fp8.recipe)
+        assert call is not None
+        self.counter.count_fused()
+        return fp8_linear(x, [weight], biases, None, call)
+
+
+def fp8_weights(*projections: Any) -> list[Tensor] | None:
+    """As `plain_weights`, for projections whose only addition is this patch."""
+    weights: list[Tensor] = []
+    for projection in projections:
+        patch = patch_of(projection) if type(projection) is nn.Linear else None
+        if patch is None or not patch.is_whole_call(projection):
+            return None
+        if projection.bias is not None or not is_plain(weight := projection.weight):
+            return None
+        weights.append(weight)
+    return weights
+
+
+def linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str | None]]:
+    """Each one's name, itself, and None if it is a projection, or else why it keeps its precision."""
+    return _walk("", model, _ELSEWHERE, None, set())
+
+
+def _walk(
+    name: str, module: nn.Module, reason: str | None, within: str | None, seen: set[nn.Module]
+) -> Iterator[tuple[str, nn.Module, str | None]]:
+    """`reason` holds for `module` itself, and `within` for everything in it too."""
+    if module in seen:
+        return
+    seen.add(module)
+    children = dict(module.named_children())
+    wraps = any(key in children for key in (*WRAPPED, "base_layer"))
+    if not wraps and (isinstance(module, nn.Linear) or (not children and _LINEAR.search(type(module).__name__))):
+        yield name, module, within or reason
+        return
+    own = reason if wraps else None if _has_projections(module) else _ELSEWHERE
+    for key, child in children.items():
+        yield from _walk(f"{name}.{key}" if name else key, child, own, within or _role(module, key, child), seen)
+
+
+def _has_projections(block: nn.Module) -> bool:
+    if _ATTENTION.search(type(block).__name__):
+        return not isinstance(block, nn.MultiheadAttention)  # which reads its projection's weight without calling it
+    if _has_experts(block):  # MoE blocks may be named as MLPs are.
+        return False
+    return MLPPatch.resembles(block) or any(names <= block._modules.keys() for names in _CHILDREN)
+
+
+def _has_experts(block: nn.Module) -> bool:
+    return any("expert" in key for key in block._modules)
+
+
+def _role(parent: nn.Module, key: str, child: nn.Module) -> str | None:
+    type_name = type(child).__name__
+    if "base_layer" in parent._modules and key != "base_layer":
+        return "it is part of an adapter"
+    if "router" in key or "Router" in type_name or ("gate" in key and _has_experts(parent)):
+        return "it is a router, or the gate of a shared expert"
+    if _HEAD.fullmatch(key) or type_name.endswith("Head"):
+        return "it is the model's head"
+    return None

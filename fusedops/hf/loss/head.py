@@ -1,0 +1,134 @@
+"""The head of a language model, which returns lazy logits while the model is being called with labels."""
+
+import threading
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from fusedops.arrays.torch import is_capturing
+from fusedops.hf.core.guard import Guard
+from fusedops.hf.core.inputs import unsupported, unsupported_mix
+from fusedops.hf.core.patch import Patch, forward_slot, patch_of
+from fusedops.hf.core.probe import UnrecognisedError
+from fusedops.hf.loss.lazy_logits import defer, is_fsdp_hook
+from fusedops.hf.loss.logit_sources import Call, HeadSource
+from fusedops.hf.report import CallCounter
+from fusedops.nn.plain import has_hooks, has_linear_forward
+
+
+class Scope:
+    """A running call, with what its logits must not keep alive."""
+
+    def __init__(self, model: nn.Module, head: nn.Module | None, call: Call, undisturbed: bool = False) -> None:
+        self.model, self.head, self.call = model, head, call
+        self.undisturbed = undisturbed  # Nothing can write to the head's inputs, or free them, before the loss has run.
+
+    def has_head(self, module: nn.Module) -> bool:
+        return self.head is module
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.scope: Scope | None = None
+
+
+state = _ThreadState()
+
+
+class HeadPatch(Patch):
+    kind = "loss"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        if state.scope is None:
+            return type(module).forward(module, *args, **kwargs)
+        return self.run(module, args, kwargs)
+
+    @torch.compiler.disable
+    def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        scope = state.scope
+        if scope is None or not scope.has_head(module):
+            return type(module).forward(module, *args, **kwargs)
+        reason = "the head's call has further arguments" if len(args) != 1 or kwargs else self._must_be_called(module)
+        if (reason := reason or scope.call.refusal()) is None:
+            weight, bias = module.weight, module.bias
+            inputs = (args[0], weight) if bias is None else (args[0], weight, bias)
+            reason = unsupported(*inputs) or unsupported_mix(*inputs) or _misfit(*inputs)
+            if reason is None and is_capturing(weight):
+                reason = "each replay of the CUDA graph must write the logits"
+            if reason is None:
+                logits = defer(*HeadSource.of(scope.call, *inputs))
+                if not scope.undisturbed:
+                    scope.call.own_operands()
+                return logits
+        scope.call.count_built(reason)
+        return type(module).forward(module, *args, **kwargs)
+
+    def _must_be_called(self, module: nn.Module) -> str | None:
+        attributes = vars(module)
+        if nn.functional.linear is not torch._C._nn.linear:
+            return "`F.linear` has been replaced"
+        if self.guard.changed(module) or attributes.get(forward_slot(module)) != self.forward:
+            return "something else has replaced the head's forward"
+        if has_hooks(module) and not _has_only_fsdp_hooks(module):
+            return "the head has hooks"
+        if "parametrizations" in module._modules:
+            return "the head's weight is parametrized"
+        hook = attributes.get("_hf_hook")
+        if hook is not None and any(getattr(each, "offload", False) for each in getattr(hook, "hooks", (hook,))):
+            return "the head's weight is offloaded"
+        return None
+
+
+def head_of(model: Any) -> nn.Module | None:
+    head = model.get_output_embeddings()
+    head = head if isinstance(head, nn.Module) else model._modules.get("lm_head")
+    return _active_copy(head) if head is not None and "modules_to_save" in head._modules else head
+
+
+def _active_copy(wrapper: Any) -> nn.Module:
+    """The head to which PEFT's `modules_to_save` passes a call."""
+    if has_hooks(wrapper):
+        return wrapper
+    copies, names = wrapper.modules_to_save, () if wrapper.disable_adapters else wrapper.active_adapters
+    return copies[names[0]] if names and names[0] in copies else wrapper.original_module
+
+
+def is_called_directly(head: nn.Module | None, model: nn.Module) -> bool:
+    """Whether the head returns straight to the model's forward, with no hook between, such as FSDP's that frees it."""
+    if head is None or has_hooks(head):
+        return False
+    children = model._modules
+    return head in children.values() or "modules_to_save" in getattr(children.get("lm_head"), "_modules", ())
+
+
+def take_head(head: nn.Module | None, counter: CallCounter) -> str | None:
+    """Patch `head` unless it is patched, or say why not. Resizing or merging adapters gives a model a new head."""
+    if head is not None and isinstance(patch_of(head), HeadPatch):
+        return None
+    if head is None or not has_linear_forward(head) or patch_of(head) is not None:
+        return f"the head is a {type(head).__module__}.{type(head).__name__}, not a plain torch.nn.Linear"
+    patch = HeadPatch(head, counter, Guard(head))
+    try:
+        patch.require_stock_forward()
+    except UnrecognisedError:
+        return "something else has replaced the head's forward"
+    patch.install()
+    return None
+
+
+def _has_only_fsdp_hooks(module: nn.Module) -> bool:
+    others = (
+        *(module._backward_hooks, module._backward_pre_hooks),
+        *(torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks),
+        *(torch_module._global_backward_hooks, torch_module._global_backward_pre_hooks),
+    )
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return not any(others) and all(map(is_fsdp_hook, hooks))
+
+
+def _misfit(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> str | None:
+    fits = weight.ndim == 2 and weight.numel() > 0 and hidden.shape[-1:] == weight.shape[1:]
+    return None if fits and (bias is None or bias.shape == weight.shape[:1]) else "the head's shapes do not fit"

@@ -1,0 +1,175 @@
+"""Where lazy logits come from: a call of the head that was put off, or logits that exist already."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import fusedops
+from fusedops.autograd.function import cast_for_gemm
+from fusedops.hf.report import LossCounter
+
+Rows = Callable[[Tensor], Tensor]
+
+CHECKPOINTED = "the head or the loss is inside a checkpoint"
+
+
+def inside_function() -> bool:
+    """In the forward of an autograd Function: a reentrant checkpoint, or the one in which DDP clones outputs."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def _region() -> tuple[Any, ...]:
+    """Differs on the two sides of a checkpoint, reentrant or not."""
+    return inside_function(), torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+class Call:
+    """One call of a model with labels. Its lazy logits keep this after it has returned."""
+
+    def __init__(self, counter: LossCounter) -> None:
+        self.counter = counter
+        self.running = True
+        self.fused = False
+        self.obstacle: str | None = None  # the first thing that needed real logits
+        self.region = _region()
+        self.borrowed: weakref.WeakSet[Operands] = weakref.WeakSet()
+
+    def refusal(self) -> str | None:
+        """Why the code that is running now must get real logits and torch's own loss."""
+        if _region() != self.region:  # Backward will run it again outside this call, and it must do the same then.
+            return CHECKPOINTED
+        # torch would hand a replacement to `__torch_function__` from within itself, and so run it twice.
+        if getattr(nn.functional.cross_entropy, "__globals__", None) is not vars(nn.functional):
+            return "`F.cross_entropy` has been replaced"
+        return None
+
+    def count_built(self, reason: str) -> None:
+        self.obstacle = self.obstacle or reason
+        self.counter.built[reason] += 1
+
+    def own_operands(self) -> None:
+        for operands in self.borrowed:
+            operands.own()
+
+    @torch.compiler.disable
+    def count(self) -> None:
+        if self.fused:
+            self.counter.count_fused()
+        elif self.obstacle == CHECKPOINTED:  # The model asked for that, so `strict` allows it.
+            self.counter.reasons[CHECKPOINTED] += 1
+        else:
+            self.counter.count_fallback(self.obstacle or "the model took no cross-entropy of its head's logits")
+
+
+class Operands:
+    """What lazy logits are computed from. They hold it and their graph does not, so it goes with the outputs."""
+
+    def __init__(self, tensors: Sequence[Tensor], shared: Sequence[bool]) -> None:
+        self.tensors, self.shared = tensors, shared
+        self.differentiable = torch.is_grad_enabled()
+
+    def own(self) -> None:
+        """Copy those that somebody else could write to, or free."""
+        if any(self.shared):
+            with torch.inference_mode(False), torch.set_grad_enabled(self.differentiable):
+                self.tensors = [x.clone() if shared else x for x, shared in zip(self.tensors, self.shared, strict=True)]
+            self.shared = ()
+
+
+class Source:
+    """What the lazy logits of one origin share with each other and with their graph. It holds no memory unasked."""
+
+    def __init__(self, call: Call, operands: Operands, classes: int) -> None:
+        first = operands.tensors[0]
+        self.call, self.shape, self.dtype, self.device = call, (*first.shape[:-1], classes), first.dtype, first.device
+        self.operands = weakref.ref(operands)
+        self.pinned: Operands | None = None
+        self.backward_to_come = True
+        self.observed = False  # whether somebody may look at the logits' gradient
+        self.logits: list[weakref.ref[Tensor]] = []
+        call.borrowed.add(operands)
+
+    def pin(self) -> None:
+        """Backward may need the logits' values, even if the outputs have been dropped by then."""
+        if self.backward_to_come:
+            self.pinned = self.operands()
+
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        if (operands := self.operands()) is None:
+            raise RuntimeError("fusedops: backward needs logits that were dropped unread: keep the model's outputs")
+        return operands.tensors
+
+    def compute(self, reason: str) -> Tensor:
+        """The logits, in memory of their own."""
+        raise NotImplementedError
+
+    def saved(self, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        """What `gradients` needs."""
+        return ()
+
+    def gradients(self, dlogits: Tensor, wanted: Sequence[bool], *saved: Tensor) -> list[Tensor | None]:
+        raise NotImplementedError
+
+    def loss(self, rows: Rows, classes: int, labels: Tensor, **options: Any) -> Tensor:
+        """The cross-entropy of the first `classes` columns of `rows(logits)`."""
+        raise NotImplementedError
+
+
+class RealSource(Source):
+    """Spares a loss function's fp32 copy and its log-softmax."""
+
+    @classmethod
+    def of(cls, call: Call, logits: Tensor) -> tuple[Source, Operands]:
+        operands = Operands((logits,), (True,))
+        return cls(call, operands, logits.shape[-1]), operands
+
+    def compute(self, reason: str) -> Tensor:
+        return self.inputs[0].clone(memory_format=torch.contiguous_format)
+
+    def gradients(self, dlogits: Tensor, wanted: Sequence[bool], *saved: Tensor) -> list[Tensor | None]:
+        return [dlogits]
+
+    def loss(self, rows: Rows, classes: int, labels: Tensor, **options: Any) -> Tensor:
+        logits = rows(self.inputs[0])
+        return fusedops.cross_entropy(logits if classes == self.shape[-1] else logits[:, :classes], labels, **options)
+
+
+class HeadSource(Source):
+    """`linear(hidden, weight, bias)`."""
+
+    @classmethod
+    def of(cls, call: Call, *inputs: Tensor) -> tuple[Source, Operands]:
+        cast = cast_for_gemm(*inputs)  # What autocast casts is a copy already.
+        operands = Operands(cast, [after is before for after, before in zip(cast, inputs, strict=True)])
+        return cls(call, operands, len(inputs[1])), operands
+
+    def compute(self, reason: str) -> Tensor:
+        logits = torch._C._nn.linear(*self.inputs)
+        self.call.count_built(reason)
+        return logits
+
+    def saved(self, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        hidden, weight = self.inputs[:2]
+        return hidden if wanted[1] else None, weight if wanted[0] else None
+
+    def gradients(self, dlogits: Tensor, wanted: Sequence[bool], *saved: Tensor) -> list[Tensor | None]:
+        hidden, weight = saved
+        rows = dlogits.reshape(-1, self.shape[-1])
+        with torch.autocast(self.device.type, enabled=False):
+            return [
+                dlogits @ weight if wanted[0] else None,
+                rows.T @ hidden.reshape(-1, hidden.shape[-1]) if wanted[1] else None,
+                *(rows.sum(0) if each else None for each in wanted[2:]),
+            ]
+
+    def loss(self, rows: Rows, classes: int, labels: Tensor, **options: Any) -> Tensor:
+        hidden, *parameters = self.inputs
+        weight, *biases = parameters if classes == self.shape[-1] else [each[:classes] for each in parameters]
+        with torch._C._DisableAutocast():  # The operands have the dtype of the head's call.
+            loss = fusedops.linear_cross_entropy(rows(hidden), weight, labels, *biases, **options)
+        self.call.own_operands()  # Only now, so that the copies can take the memory of the loss's scratch.
+        return loss

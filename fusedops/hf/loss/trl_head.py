@@ -1,0 +1,159 @@
+"""TRL's trainers give a model a forward that calls neither its head nor its loss function, but a kernel of TRL's.
+
+That forward is rebuilt for the patched instance, over a private copy of its globals in which the kernel is ours. The
+shift, the mask, router losses and the metrics stay TRL's own code.
+"""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from fusedops.arrays.torch import needs_one_graph
+from fusedops.autograd import summed_log_probs
+from fusedops.autograd.summed_log_probs import Forecast
+from fusedops.hf.core import probe
+from fusedops.hf.core.guard import Guard
+from fusedops.hf.core.inputs import unsupported
+from fusedops.hf.core.patch import patch_of
+from fusedops.hf.core.probe import UnrecognisedError
+from fusedops.hf.loss.head import Scope, state
+from fusedops.hf.loss.logit_sources import Call
+from fusedops.hf.report import LossCounter
+from fusedops.hf.rewrite.rebuild import copy_function, private_globals
+from fusedops.ops.loss_options import make_options
+
+FLAG = "fused_lm_head"  # the keyword with which a trainer asks that forward for per-token results
+_KERNEL = "_ChunkedLogProbFunction"
+_FIELDS = ("log_probs", "entropy", "is_top1")
+_LEADING = 9  # of the kernel's arguments: those of `_results`. Later ones are options that have no kernel.
+
+
+def adopt_trl_forward(model: nn.Module) -> None:
+    """If `model` has TRL's forward, by itself or inside wrappers such as accelerate's autocast."""
+    link: Any = vars(model).get("forward")
+    if isinstance(link, MethodType) and _is_trls(link.__func__):
+        vars(model)["forward"] = MethodType(_adopted(link.__func__), model)
+        return
+    while (inner := getattr(link, "__wrapped__", None)) is not None:
+        if isinstance(link, FunctionType) and _is_trls(inner):
+            for cell in link.__closure__ or ():
+                if cell.cell_contents is inner:
+                    cell.cell_contents = vars(link)["__wrapped__"] = _adopted(inner)
+            return
+        link = inner
+
+
+def _is_trls(function: Any) -> bool:
+    return isinstance(function, FunctionType) and _KERNEL in function.__code__.co_names
+
+
+def _adopted(stock: Any) -> Callable[..., Any]:
+    private = private_globals(stock)
+    guard = Guard(None, replaced=(), rebuilt=stock)
+    # Only where it uses Triton does TRL drop ignored tokens. Elsewhere it gives them a label and a gradient of 0.
+    private["_use_triton"] = lambda device: device.type == "cpu" or stock.__globals__["_use_triton"](device)
+    private[_KERNEL] = _Kernel(private[_KERNEL])
+    rebuilt = copy_function(stock, stock.__code__, private, stock.__closure__)
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        patch = patch_of(self)  # Looked up now: wrappers keep this function through `unpatch`, `patch` and copies.
+        idle = not kwargs.get(FLAG) or (is_dynamo_compiling() and needs_one_graph())
+        if idle or patch is None or not isinstance(patch.counter, LossCounter):
+            return stock(self, *args, **kwargs)
+        if reason := guard.changed():
+            patch.counter.count_fallback(f"TRL's {reason}")
+            return stock(self, *args, **kwargs)
+        return _scoped(rebuilt, self, patch.counter, args, kwargs)
+
+    return functools.update_wrapper(forward, getattr(stock, "__wrapped__", stock))
+
+
+@torch.compiler.disable(recursive=False)
+def _scoped(forward: Any, model: nn.Module, counter: LossCounter, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    outer = state.scope
+    state.scope = scope = _enter(model, counter)
+    try:
+        output = forward(model, *args, **kwargs)
+    finally:
+        state.scope = outer
+    scope.call.count()
+    return output
+
+
+@torch.compiler.disable
+def _enter(model: nn.Module, counter: LossCounter) -> Scope:
+    return Scope(model, None, Call(counter))
+
+
+class _Kernel:
+    """Stands in for TRL's autograd Function."""
+
+    def __init__(self, stock: Any) -> None:
+        self.stock = stock
+        self.forecast = Forecast()
+        self.length = 0  # of its result, which has grown between TRL's versions
+        self.refusal: str | None = None
+        try:
+            with probe.neutral_state(), probe.failures_as_unrecognised():
+                self._try()
+                self.guard = Guard(None, replaced=[stock])
+        except UnrecognisedError as reason:
+            self.refusal = f"TRL's kernel is not recognised: {reason}"
+
+    def _try(self) -> None:
+        operands = probe.noise((6, 8), 0), probe.noise((5, 8), 1), probe.noise((5,), 2)
+        rest: Any = torch.tensor([0, 1, 2, 3, 4, 0]), 0.7, 4, 3.0, 0.5, _FIELDS
+        expected = self.stock.apply(*operands, *rest)
+        self.length = len(expected)
+        for ours, stock in zip(self._results(*operands, *rest), expected, strict=True):
+            if (ours is None) != (stock is None) or (ours is not None and not probe.close([ours * 1.0], [stock * 1.0])):
+                raise UnrecognisedError("it computes something else")
+
+    @torch.compiler.disable
+    def apply(self, *args: Any) -> Any:
+        assert state.scope is not None
+        call = state.scope.call
+        call.obstacle = self.refusal or self.guard.changed() or _obstacle(*args)
+        if call.obstacle is not None:
+            return self.stock.apply(*args)
+        call.fused = True
+        return self._results(*args[:_LEADING])
+
+    def _results(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        temperature: float,
+        chunk_classes: int,
+        cap: float | None,
+        scale: float,
+        fields: tuple[str, ...],
+    ) -> tuple[Tensor | None, ...]:
+        if not torch.is_autocast_enabled(hidden.device.type):
+            weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+        # TRL divides by the temperature after the cap.
+        cap = None if cap is None else cap / temperature
+        options = make_options("TRL's head", softcap=cap, logit_scale=scale / temperature)
+        forecast = self.forecast if "is_top1" in fields else None  # Of the trainers served, only SFT's logs accuracy.
+        log_probs, entropy, predicted = summed_log_probs.apply(hidden, weight, labels, bias, options, forecast)
+        is_top1 = predicted == labels if "is_top1" in fields else None
+        results = log_probs, entropy if "entropy" in fields else None, None, None, is_top1
+        return results + (None,) * (self.length - len(results))
+
+
+def _obstacle(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> str | None:
+    fields, *options = rest[_LEADING - 4 :]
+    if missing := [name for name in fields if name not in _FIELDS]:
+        return f"TRL asks for `{missing[0]}`, which has no kernel"
+    if any(option is not None for option in options):
+        return "TRL asks for the log-probabilities of further tokens, or among some only"
+    if hasattr(weight, "ds_id"):
+        return "ZeRO-3 frees the head's weight before backward"
+    return unsupported(hidden, weight) if bias is None else unsupported(hidden, weight, bias)

@@ -1,0 +1,212 @@
+"""transformers 4's MoE block (Mixtral, Qwen3-MoE, OLMoE): a softmax router, then a loop over a list of MLPs.
+
+The weights are stacked for one pass at a time. Where that costs more than it saves, or an expert must be called as a
+module, the block's own loop runs, over experts that are patched as MLPs. In FP8 they are stacked whatever it costs, so
+that the number of tokens never decides which scales a call uses.
+"""
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
+
+from fusedops.arrays.torch import is_capturing, needs_one_graph
+from fusedops.autograd.stacked_experts import stack_down, stack_gate_up, stacked_experts
+from fusedops.hf.core import activation, probe
+from fusedops.hf.core.guard import Guard
+from fusedops.hf.core.inputs import unsupported, unsupported_mix
+from fusedops.hf.core.patch import Patch, ProbeCache
+from fusedops.hf.core.probe import UnrecognisedError
+from fusedops.hf.linear.projection import fp8_weights
+from fusedops.hf.mlp.graph import read_structure
+from fusedops.hf.moe import probe as moe_probe
+from fusedops.hf.moe import speed
+from fusedops.hf.moe.experts import in_interface
+from fusedops.hf.moe.llama4 import has_llama4_children
+from fusedops.hf.moe.probe import HIDDEN, TOKENS, WIDTH
+from fusedops.nn.plain import has_hooks, is_observed, plain_weights
+from fusedops.ops.gemm import Gate
+
+_OTHER_FORM = "it is not a softmax router and the weighted sum of a list of experts"
+
+
+class _Routing(NamedTuple):
+    top_k: int
+    normalised: bool
+    jitter: float
+
+
+class _Expert(NamedTuple):
+    """What each expert of a block must be."""
+
+    guard: Guard
+    projections: tuple[str, str, str]  # gate, up, down
+    child: str  # the activation
+    child_guard: Guard
+    activation: str
+
+
+class ExpertListPatch(Patch):
+    kind = "moe"
+    fp8_weights = ("experts.gate_up", "experts.down")
+
+    def __init__(self, module: Any, cache: ProbeCache) -> None:
+        if not isinstance(module.experts, nn.ModuleList) or not module.experts:
+            raise UnrecognisedError("its experts are outside transformers' experts interface")
+        if module._modules.keys() != {"gate", "experts"}:
+            raise UnrecognisedError(_OTHER_FORM)
+        self.input_name = probe.input_name(module)
+        self.routing, self.skips_idle, read = cache.once(probe.fingerprint(module), lambda: _examine_block(module))
+        super().__init__(module, cache.counter, Guard(module, read))
+        try:
+            self.expert = _examine_expert(module.experts[0], cache)
+        except UnrecognisedError as reason:
+            raise UnrecognisedError(f"its first expert has no kernel: {reason}") from None
+
+    @classmethod
+    def recognise(cls, module: nn.Module, cache: ProbeCache) -> Patch | None:
+        """Also answers for any other block whose experts no other kind has claimed."""
+        experts = module._modules.get("experts")
+        if experts is None or has_llama4_children(module) or type(experts).__module__.startswith("fusedops."):
+            return None
+        return None if any(map(in_interface, experts.modules())) else cls(module, cache)
+
+    def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if len(args) + len(kwargs) != 1 or (kwargs and self.input_name not in kwargs):
+            return self.fall_back("the call has further arguments", module, args, kwargs)
+        x = args[0] if args else kwargs[self.input_name]
+        weights = unsupported(x) or self._weights(module.experts, x)
+        if isinstance(weights, str):
+            return self.fall_back(weights, module, args, kwargs)
+        self.counter.count_fused()
+        tokens, logits, index, scores = _route(module.gate, self.routing, module.training, x)
+        if self.skips_idle:
+            weights = _idle_detached(weights, index)
+        if self.fp8 is None:
+            return stacked_experts(tokens, index, scores, weights, self.expert.activation).view(x.shape), logits
+        stacks = stack_gate_up(weights), stack_down(weights)
+        return self.fp8.experts(tokens, *stacks, index, scores, gate=Gate(self.expert.activation)).view(x.shape), logits
+
+    def gemm_counts(self) -> list[int]:
+        return [len(self.owner().experts)]
+
+    def count_fallback(self, reason: str) -> None:
+        """Not as one of FP8's: the loop's projections are in FP8 themselves."""
+        self.counter.count_fallback(reason)
+
+    def _weights(self, experts: nn.ModuleList, x: Tensor) -> list[Tensor] | str:
+        """Gate, up and down of each expert in turn, or the reason to call the experts instead."""
+        weights: list[Tensor] = []
+        for expert in experts:
+            if reason := self._must_be_called(expert):
+                return reason
+            projections = [expert._modules.get(name) for name in self.expert.projections]
+            own = plain_weights(*projections) if self.fp8 is None else fp8_weights(*projections)
+            if own is None or own[-1].ndim != 2:
+                return "a projection has an adapter, hooks or a bias, or is quantised or sharded"
+            if not weights:  # Decided at the first expert, since checking them all takes time too.
+                rows = x.numel() // x.shape[-1] * self.routing.top_k
+                if self.fp8 is None and (reason := speed.slower_reason(rows, len(experts), tuple(own), "list")):
+                    return reason
+            elif any(
+                [
+                    (ours.shape, ours.dtype) != (first.shape, first.dtype)
+                    for ours, first in zip(own, weights[:3], strict=True)
+                ]
+            ):
+                return "the experts differ in size or dtype"
+            weights += own
+        return unsupported(x, *weights) or unsupported_mix(x, *weights) or weights
+
+    def _must_be_called(self, expert: Any) -> str | None:
+        wanted = self.expert
+        if wanted.guard.changed(expert):
+            return "an expert is not like the one examined"
+        own = expert.__dict__.get("forward")
+        if has_hooks(expert) or not (own is None or (isinstance(own, MethodType) and isinstance(own.__self__, Patch))):
+            return "an expert has hooks, or a forward of its own"
+        child = expert._modules[wanted.child]
+        if is_observed(child) or wanted.child_guard.changed(child):
+            return "an expert's activation has hooks, or is not the one examined"
+        return None
+
+
+def _route(router: Callable[..., Any], routing: _Routing, training: bool, x: Tensor) -> tuple[Tensor, ...]:
+    """The stock block's own steps, so that logits, ties and random numbers are the same."""
+    if training and routing.jitter > 0:
+        x *= torch.empty_like(x).uniform_(1.0 - routing.jitter, 1.0 + routing.jitter)
+    x = x.reshape(-1, x.shape[-1])
+    logits = router(x)
+    scores, index = torch.topk(functional.softmax(logits, dim=1, dtype=torch.float32), routing.top_k, dim=-1)
+    if routing.normalised:
+        scores = scores / scores.sum(dim=-1, keepdim=True)
+    return x, logits, index, scores.to(x.dtype)
+
+
+def _idle_detached(weights: list[Tensor], index: Tensor) -> list[Tensor]:
+    """Leaves idle experts out of the graph, as a loop that skips them does, for optimizers, hooks and DDP to see.
+
+    This waits for the GPU once, where that loop waits at every expert. So the loop cannot run at all in a CUDA graph
+    or under `fullgraph=True`, and there an idle expert's gradient is zero.
+    """
+    if not torch.is_grad_enabled() or not any([weight.requires_grad for weight in weights]):
+        return weights
+    if needs_one_graph() if is_dynamo_compiling() else is_capturing(index):
+        return weights
+    return _only_chosen(weights, index)
+
+
+@torch.compiler.disable(reason="which experts get a gradient depends on the routing")
+def _only_chosen(weights: list[Tensor], index: Tensor) -> list[Tensor]:
+    chosen = index.new_zeros(len(weights) // 3).index_fill_(0, index.flatten(), 1).tolist()
+    return [weight if chosen[place // 3] else weight.data for place, weight in enumerate(weights)]
+
+
+def _examine_expert(expert: nn.Module, cache: ProbeCache) -> _Expert:
+    structure, read = read_structure(expert)
+    if len(structure.inputs) != 2 or not isinstance(structure.activation, str):
+        raise UnrecognisedError("it is not three projections and an activation module")
+    gate, up = structure.inputs if structure.gate_first else structure.inputs[::-1]
+    child = getattr(expert, structure.activation)
+    name, child_read = cache.once(probe.fingerprint(child), lambda: activation.name_module(child))
+    return _Expert(
+        Guard(expert, read), (gate, up, structure.down), structure.activation, Guard(child, child_read), name
+    )
+
+
+def _examine_block(module: Any) -> tuple[_Routing, bool, set[str]]:
+    """The routing, whether the block skips the experts that have no tokens, and the settings that it reads."""
+    top_k = getattr(module, "top_k", None)
+    if not isinstance(top_k, int):
+        raise UnrecognisedError(_OTHER_FORM)
+    count, read = top_k + 2, {"top_k", "jitter_noise"}
+
+    def expert(gate: Tensor, up: Tensor, down: Tensor, x: Tensor) -> Tensor:
+        return functional.linear(functional.silu(functional.linear(x, gate)) * functional.linear(x, up), down)
+
+    def stock(training: bool, x: Tensor, router: Tensor, *weights: Tensor) -> Any:
+        experts = [functools.partial(expert, *weights[3 * index : 3 * index + 3]) for index in range(count)]
+        members = {**moe_probe.sizes(count), "gate": lambda x: x @ router, "experts": experts}
+        with moe_probe.RoutingOperations():
+            return probe.call_stand_in(module, x, members, read, training)
+
+    def ours(routing: _Routing, training: bool, x: Tensor, router: Tensor, *weights: Tensor) -> Any:
+        with moe_probe.RoutingOperations():
+            tokens, logits, index, scores = _route(lambda x: x @ router, routing, training, x)
+        return stacked_experts(tokens, index, scores, weights, "silu").view(x.shape), logits
+
+    shapes = [(WIDTH, HIDDEN), (WIDTH, HIDDEN), (HIDDEN, WIDTH)] * count
+    tensors = moe_probe.inputs((2, TOKENS, HIDDEN), (HIDDEN, count), *shapes)
+    for normalised in (True, False):
+        routing = _Routing(top_k, normalised, getattr(module, "jitter_noise", 0.0))
+        if moe_probe.agree(functools.partial(ours, routing), stock, tensors):
+            # One token leaves two experts idle.
+            leaves = [each.clone().requires_grad_() for each in tensors[2:]]
+            stock(True, tensors[0][:1, :1].clone(), tensors[1], *leaves)[0].sum().backward()
+            return routing, any(each.grad is None for each in leaves), read
+    raise UnrecognisedError(_OTHER_FORM)

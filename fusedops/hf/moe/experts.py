@@ -1,0 +1,177 @@
+"""Modules of transformers' experts interface, reached by `patch` or by `experts_implementation="fusedops"`."""
+
+import inspect
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import fusedops
+from fusedops import registration
+from fusedops.hf.core import probe
+from fusedops.hf.core.guard import Guard
+from fusedops.hf.core.inputs import unsupported, unsupported_mix
+from fusedops.hf.core.parallel import InnerPatch
+from fusedops.hf.core.patch import Patch, ProbeCache
+from fusedops.hf.core.probe import UnrecognisedError
+from fusedops.hf.linear.fp8 import Fp8State
+from fusedops.hf.moe import gate, speed
+from fusedops.hf.moe import probe as moe_probe
+from fusedops.hf.moe.probe import HIDDEN, TOKENS, WIDTH
+from fusedops.ops.gemm import Gate
+
+_FLAGS = {"has_gate", "has_bias", "is_transposed"}
+_KEYWORDS = (("hidden_states",), ("top_k_index", "router_indices"), ("top_k_weights", "routing_weights"))
+_NORMED = "each expert is followed by a norm"
+
+
+def in_interface(module: nn.Module) -> bool:
+    return vars(module).keys() >= _FLAGS
+
+
+def expert_counts(weight: Tensor) -> list[int]:
+    """All the experts, which a call sees under FSDP, and this rank's, which it sees under expert parallelism."""
+    return [probe.full_shape(weight)[0], *([weight.to_local().shape[0]] if hasattr(weight, "to_local") else [])]
+
+
+def _has_norm(module: nn.Module) -> bool:
+    return bool(getattr(module, "has_post_expert_norm", False))  # Older releases have no such flag.
+
+
+class ExpertsPatch(InnerPatch):
+    kind = "moe"
+    fp8_weights = ("gate_up", "down")
+
+    def __init__(self, module: nn.Module, cache: ProbeCache) -> None:
+        if _has_norm(module):
+            raise UnrecognisedError(_NORMED)
+        found = gate.gate_of(module, bool(module.has_gate))
+        if isinstance(found, str):
+            raise UnrecognisedError(found)
+        read = cache.once((probe.fingerprint(module), found), lambda: _examine(module, found))
+        super().__init__(module, cache.counter, Guard(module, read, [inspect.unwrap(type(module).forward)]))
+
+    @classmethod
+    def recognise(cls, module: nn.Module, cache: ProbeCache) -> Patch | None:
+        return cls(module, cache) if in_interface(module) else None
+
+    def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        implementation = module.config._experts_implementation
+        call = _other_implementation(implementation) or _prepare(module, args, kwargs)
+        if isinstance(call, str):
+            return self.fall_back(call, module, args, kwargs)
+        _, index, _, weights, _ = call
+        reason = speed.slower_reason(index.numel(), weights[0].shape[0], weights[:2], implementation)
+        if reason and self.fp8 is None and implementation != registration.NAME:
+            return self.fall_back(reason, module, args, kwargs)
+        self.counter.count_fused()
+        return _compute(*call, self.fp8)
+
+    def gemm_counts(self) -> list[int]:
+        return expert_counts(self.owner().down_proj)
+
+
+@torch.compiler.assume_constant_result
+def _other_implementation(name: str | None) -> str | None:
+    """Those that transformers ships compute what the class's own loop does. One that the user registered need not."""
+    registry = getattr(sys.modules.get(registration.REGISTRY), "ALL_EXPERTS_FUNCTIONS", {})
+    if name not in registry or getattr(registry[name], "__module__", "").startswith(("transformers.", "fusedops.")):
+        return None
+    return f"the experts' implementation `{name}` is not one of transformers'"
+
+
+def selected_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """Asked for by name, so it never hands the call to other code."""
+    call = _prepare(module, args, kwargs)
+    if isinstance(call, str):
+        raise ValueError(f'experts_implementation="{registration.NAME}" cannot run {type(module).__name__}: {call}')
+    return _compute(*call)
+
+
+def _weight_names(module: nn.Module) -> list[str]:
+    names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+    return [*names, f"{names[0]}_bias", f"{names[1]}_bias"] if module.has_bias else names
+
+
+def _as_kernels_take(module: nn.Module, stored: list[Tensor]) -> tuple[Tensor, ...]:
+    return (stored[0].mT, stored[1].mT, *stored[2:]) if module.is_transposed else tuple(stored)
+
+
+def _prepare(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Tensor, Tensor, Tensor, tuple[Tensor, ...], Gate] | str:
+    """The arguments of `_compute`, or why it cannot serve this call."""
+    named = [kwargs[name] for names in _KEYWORDS[len(args) :] for name in names if name in kwargs]
+    if len(args) + len(named) != 3 or len(named) != len(kwargs):
+        return "the call has other arguments"
+    if _has_norm(module):
+        return _NORMED
+    x, index, scores = *args, *named
+    # Read at every call, and once: sharding puts other tensors under these names, and a parametrization computes them.
+    stored = [getattr(module, name) for name in _weight_names(module)]
+    if reason := unsupported(x, scores, *stored) or unsupported_mix(*stored):
+        return reason
+    if type(index) is not Tensor or x.ndim != 2 or index.ndim != 2 or index.shape != scores.shape:
+        return "the routing is not a [tokens, top k] pair of plain tensors"
+    if stored[0].ndim != 3 or stored[1].ndim != 3:
+        return "the weights are not gathered"
+    found = gate.gate_of(module, bool(module.has_gate))
+    return found if isinstance(found, str) else (x, index, scores, _as_kernels_take(module, stored), found)
+
+
+def _compute(
+    x: Tensor, index: Tensor, scores: Tensor, weights: tuple[Tensor, ...], found: Gate, fp8: Fp8State | None = None
+) -> Tensor:
+    gate_up, down = weights[:2]
+    gate_up_bias, down_bias = weights[2:] if len(weights) == 4 else (None, None)
+    # As transformers' default: the products have the weights' dtype, and the result has the input's.
+    as_it_is = x.dtype == gate_up.dtype or torch.is_autocast_enabled(x.device.type)
+    arguments = x if as_it_is else x.to(gate_up.dtype), gate_up, down, index, scores
+    if fp8 is not None:
+        y = fp8.experts(*arguments, gate_up_bias=gate_up_bias, down_bias=down_bias, gate=found)
+    else:
+        y = fusedops.moe_experts(
+            *arguments,
+            gate_up_bias=gate_up_bias,
+            down_bias=down_bias,
+            activation=found.activation,
+            layout=found.layout,
+            limit=found.limit,
+            up_offset=found.up_offset,
+        )
+    return y if y.dtype == x.dtype else y.to(x.dtype)
+
+
+def _examine(module: nn.Module, found: Gate) -> set[str]:
+    """The flags are only a promise, so the class's own loop is held to them. Returns the settings that it reads."""
+    moe_probe.argument_names(module, 3)
+    experts, columns = 4, WIDTH if found.layout == "ungated" else 2 * WIDTH
+    matrices = [(columns, HIDDEN), (HIDDEN, WIDTH)]
+    names = _weight_names(module)
+    shapes: list[tuple[int, ...]] = [(experts, *(shape[::-1] if module.is_transposed else shape)) for shape in matrices]
+    shapes += [(experts, columns), (experts, HIDDEN)]
+    tensors = moe_probe.inputs((TOKENS, HIDDEN), (TOKENS, 2), *shapes[: len(names)])
+    index = probe.noise((TOKENS, experts), 9).topk(2).indices
+    read, operations = set(_FLAGS), moe_probe.RoutingOperations()
+
+    def apply_gate(pre: Tensor) -> Tensor:
+        with torch._C.DisableTorchFunction():  # A clamp is allowed here, and nowhere else.
+            return gate.apply(found, pre)
+
+    def stock(training: bool, x: Tensor, scores: Tensor, *stored: Tensor) -> Tensor:
+        members = {**moe_probe.sizes(experts), **gate.activation_member(module), "_apply_gate": apply_gate}
+        stand_in = probe.stand_in(module, members | dict(zip(names, stored, strict=True)), read, training)
+        with operations:
+            return inspect.unwrap(type(module).forward)(stand_in, x, index, scores)
+
+    def ours(training: bool, x: Tensor, scores: Tensor, *stored: Tensor) -> Tensor:
+        return _compute(x, index, scores, _as_kernels_take(module, list(stored)), found)
+
+    if not moe_probe.agree(ours, stock, tensors):
+        raise UnrecognisedError("its forward is not the weighted sum of its experts")
+    operations.product_dtypes.clear()
+    stock(True, *(tensor.bfloat16() for tensor in tensors))
+    if torch.float32 in operations.product_dtypes and any(p.dtype != torch.float32 for p in module.parameters()):
+        raise UnrecognisedError("it multiplies 16-bit weights in fp32")
+    return read

@@ -1,0 +1,1 @@
+"""RMSNorm, LayerNorm, PolyNorm and gated norms."""

@@ -1,0 +1,1 @@
+"""Rebuilding a class's forward from its source, with some globals and statements exchanged."""

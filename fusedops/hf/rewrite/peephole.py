@@ -1,0 +1,249 @@
+"""Rewrites of a few neighbouring statements of a forward, into calls of the helpers in joins.py.
+
+Each rule moves work only past statements that cannot see the difference. Whether a call is then joined is the
+helper's decision: otherwise it does what the statements did.
+"""
+
+import ast
+from collections import Counter
+from collections.abc import Collection
+from types import CodeType
+from typing import Any, NamedTuple, TypeGuard
+
+from fusedops.hf.rewrite.syntax import blocks, exposures, expression, has_walrus, is_name, mentions, replace, statements
+
+HELPERS = "_fusedops_joins"  # the global through which rewritten code reaches them
+
+_OWED = "_fusedops_owed_"  # with a variable's name: the norm that it has yet to go through
+_COPIES = "_fusedops_copies"  # of the input that several adapters share
+_SEE_LOCALS = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe"}
+_RESHAPES = {"view", "reshape", "transpose", "unflatten", "contiguous", "size"}
+_SIMPLE = (ast.Name, ast.Constant, ast.Attribute, ast.Tuple, ast.Starred, ast.Subscript, ast.Slice, ast.keyword)
+_ARITHMETIC = (ast.UnaryOp, ast.BinOp, ast.unaryop, ast.operator)
+LEAST_PROJECTIONS = 3  # Two are an MLP's, which is another patch's business.
+
+
+class Children(NamedTuple):
+    """The names of a module's children that the rules may involve."""
+
+    norms: frozenset[str]  # patched as RMSNorms
+    projections: frozenset[str]
+    share_input: bool  # whether projections of one input are to be joined
+    may_adapt: bool  # whether projections are to be called through the helper that fuses their adapters
+
+
+def rewrite(
+    definition: ast.FunctionDef, code: CodeType, children: Children, rotations: Collection[str]
+) -> Counter[str]:
+    """Edits `definition`, whose code is `code`, and counts the sites. `rotations` names the fused global functions."""
+    if not code.co_argcount or _SEE_LOCALS.intersection(code.co_names):
+        return Counter()
+    rules = _Rules(definition, code, children, rotations)
+    if any(not isinstance(name.ctx, ast.Load) for name in mentions(definition, rules.self_name)):
+        return Counter()
+    for block in list(blocks(definition.body)):
+        # Projections last: the statements that they leave are no longer inert.
+        for rule in (rules.add_norm, rules.residual_norm, rules.norm_rope, rules.projections):
+            index = 0
+            while index < len(block):
+                rule(block, index)
+                index += 1
+    if children.may_adapt:
+        rules.adapters(definition)
+    return rules.sites
+
+
+class _Rules:
+    """Each rule tries the statements that start at `block[index]`."""
+
+    def __init__(self, definition: ast.FunctionDef, code: CodeType, children: Children, rotations: Collection[str]):
+        self.children = children
+        self.rotations = rotations
+        self.self_name = code.co_varnames[0]
+        # An inner function could read or rebind a variable between two statements.
+        self.private = set(code.co_varnames) - set(code.co_cellvars)
+        self.exposures = exposures(definition)
+        self.sharing: set[ast.AST] = set()  # the calls of projections that have one input
+        self.sites: Counter[str] = Counter()
+
+    def add_norm(self, block: list[ast.stmt], index: int) -> None:
+        """x = a + b; r = x; y = self.norm(x), with or without r.
+
+        Backward reads the sum, and a hook on it would miss the norm's gradient, so it must not be exposed.
+        """
+        match block[index]:
+            case ast.Assign([ast.Name(x)], ast.BinOp(a, ast.Add(), b)) if x in self.private:
+                r = self._alias(block, index + 1, x)
+                last = index + (1 if r is None else 2)
+                if (found := self._norm_of(block, last, x)) is None or has_walrus(block[index]):
+                    return
+                y, norm = found
+                kept = [name for name in (x, r) if name is not None and name != y]
+                if kept and self._stay_hidden(kept, block[last]):
+                    text = f"{y}, {kept[0]} = {HELPERS}.add_norm(..., ..., ...)"
+                    text += "".join(f"; {name} = {kept[0]}" for name in kept[1:])
+                    block[index : last + 1] = statements(text, block[last], a, b, norm)
+                    self.sites["add_norm"] += 1
+
+    def residual_norm(self, block: list[ast.stmt], index: int) -> None:
+        """r = x; y = self.norm(x). Then r is a view of x, so neither may be written to or get away."""
+        match block[index]:
+            case ast.Assign([ast.Name(r)], ast.Name(x)) if self.private.issuperset((x, r)):
+                if (found := self._norm_of(block, index + 1, x)) is None or r in (x, found[0]):
+                    return
+                if self._stay_hidden({r, x} - {found[0]}, block[index + 1]):
+                    text = f"{found[0]}, {r} = {HELPERS}.residual_norm({x}, ...)"
+                    block[index : index + 2] = statements(text, block[index + 1], found[1])
+                    self.sites["residual_norm"] += 1
+
+    def norm_rope(self, block: list[ast.stmt], index: int) -> None:
+        """q, k = rotation(q, k, ...), where q and k were last seen leaving a norm. The norms are put off until here."""
+        match block[index]:
+            case ast.Assign([ast.Tuple([ast.Name(q), ast.Name(k)])], ast.Call(ast.Name(rotation)) as call):
+                arguments = call.args
+            case _:
+                return
+        if rotation not in self.rotations or q == k or not self.private.issuperset((q, k)) or len(arguments) < 2:
+            return
+        rest = [*arguments[2:], *call.keywords]
+        if not (is_name(arguments[0], q) and is_name(arguments[1], k) and all(map(self._is_inert, rest))):
+            return
+        if any(mentions(node, name) for node in rest for name in (q, k)):
+            return
+        q_norm, k_norm = self._last_norm(block, index, q), self._last_norm(block, index, k)
+        if q_norm is None or k_norm is None:
+            return
+        for name, (statement, norm) in ((q, q_norm), (k, k_norm)):
+            # The walrus keeps this one statement, whose parts run in their old order.
+            text = f"({_OWED}{name} := {HELPERS}.defer_norm(..., ..., {self._source(block, statement, norm)})).tensor"
+            replace(statement, norm, expression(text, norm, norm.func, norm.args[0]))
+        owed = f"{_OWED}{q}, {_OWED}{k}"
+        text = f"{q}, {k} = {HELPERS}.norm_rope({rotation}, {owed}); del {owed}"
+        joined: list[Any] = statements(text, block[index])
+        joined[0].value.args += arguments
+        joined[0].value.keywords = call.keywords
+        block[index : index + 1] = joined
+        self.sites["norm_rope"] += 1
+
+    def projections(self, block: list[ast.stmt], index: int) -> None:
+        """q = f(self.q_proj(x)); k = g(self.k_proj(x)); v = h(self.v_proj(x))."""
+        first = self._projection_calls(block[index]) if self.children.share_input else []
+        if not first or (x := first[0][1]) not in self.private:
+            return
+        calls: list[tuple[int, ast.Call]] = []
+        for at in range(index, len(block)):
+            statement = block[at]
+            if not self._is_inert_statement(statement):
+                break
+            calls += [(at, call) for call, name in self._projection_calls(statement) if name == x]
+            if any(mentions(target, x) for target in statement.targets):
+                break
+        if len(calls) < LEAST_PROJECTIONS:
+            return
+        for place, (at, call) in enumerate(calls):
+            text = f"... if _fusedops_projected is None else _fusedops_projected[{place}]"
+            replace(block[at], call, expression(text, call, call))
+            self.sharing.add(call)
+        last = calls[-1][0]
+        block[last + 1 : last + 1] = statements(f"del _fusedops_projected, {_COPIES}", block[last])
+        modules = ", ".join(ast.unparse(call.func) for _, call in calls)
+        text = f"_fusedops_projected = {HELPERS}.project({x}, {modules}); {_COPIES} = {{}}"
+        block[index:index] = statements(text, block[index])
+        self.sites["qkv"] += 1
+
+    def adapters(self, definition: ast.FunctionDef) -> None:
+        """self.projection(x), wherever it stands."""
+        for node in list(ast.walk(definition)):
+            if self._calls(node, self.children.projections):
+                copies = expression(_COPIES if node in self.sharing else "{}", node)
+                node.func, node.args = expression(f"{HELPERS}.linear", node), [node.func, *node.args, copies]
+                self.sites["lora"] += 1
+
+    def _stay_hidden(self, names: Collection[str], last: Any) -> bool:
+        """Whether these variables are nothing but operands after the statement `last`, which is in no loop."""
+        end = last.end_lineno, last.end_col_offset
+        return all((node.lineno, node.col_offset) < end for node in self.exposures if node.id in names)
+
+    def _source(self, block: list[ast.stmt], statement: ast.Assign, norm: ast.Call) -> str:
+        """The text for the projection whose result only `norm` reads, or for None."""
+        value = norm.args[0]
+        if isinstance(value, ast.Name) and is_name(statement.targets[0], value.id):
+            match [each for each in block[: block.index(statement)] if mentions(each, value.id)][-1:]:
+                case [ast.Assign([target], earlier)] if is_name(target, value.id):
+                    value = earlier
+        call = self._projection_in(value)
+        return "None" if call is None else ast.unparse(call.func)
+
+    def _alias(self, block: list[ast.stmt], index: int, x: str) -> str | None:
+        match block[index : index + 1]:
+            case [ast.Assign([ast.Name(r)], value)] if is_name(value, x) and r != x and r in self.private:
+                return r
+        return None
+
+    def _norm_of(self, block: list[ast.stmt], index: int, x: str) -> tuple[str, ast.expr] | None:
+        match block[index : index + 1]:
+            case [ast.Assign([ast.Name(y)], value)] if y in self.private and self._calls(value, self.children.norms):
+                return (y, value.func) if is_name(value.args[0], x) else None
+        return None
+
+    def _last_norm(self, block: list[ast.stmt], index: int, name: str) -> tuple[ast.Assign, ast.Call] | None:
+        """The norm whose result `name` holds at `block[index]`, if nothing but `.transpose(1, 2)` has read it."""
+        for statement in reversed(block[:index]):
+            if not self._is_inert_statement(statement):
+                return None
+            if not mentions(statement, name):
+                continue
+            value = statement.value
+            match value:
+                case ast.Call(ast.Attribute(inner, "transpose"), [ast.Constant(1), ast.Constant(2)], []):
+                    value = inner
+            if len(statement.targets) != 1 or not is_name(statement.targets[0], name):
+                return None
+            if self._calls(value, self.children.norms):
+                return statement, value
+            if value is statement.value or not is_name(value, name):
+                return None
+        return None
+
+    def _projection_calls(self, statement: ast.stmt) -> list[tuple[ast.Call, str]]:
+        if not self._is_inert_statement(statement):
+            return []
+        calls = [node for node in ast.walk(statement.value) if self._calls(node, self.children.projections)]
+        return [(call, call.args[0].id) for call in calls if isinstance(call.args[0], ast.Name)]
+
+    def _calls(self, node: ast.AST, children: Collection[str]) -> TypeGuard[ast.Call]:
+        """Whether `node` is self.child(x)."""
+        match node:
+            case ast.Call(ast.Attribute(owner, child), [argument], []) if not isinstance(argument, ast.Starred):
+                return is_name(owner, self.self_name) and child in children
+        return False
+
+    def _is_inert_statement(self, statement: ast.stmt) -> TypeGuard[ast.Assign]:
+        """An assignment to variables that writes to no tensor, and always evaluates all of its parts."""
+        if not isinstance(statement, ast.Assign):
+            return False
+        targets = (node for target in statement.targets for node in ast.walk(target))
+        return all(isinstance(node, ast.Name | ast.Tuple | ast.Store) for node in targets) and self._is_inert(
+            statement.value
+        )
+
+    def _is_inert(self, node: ast.AST) -> bool:
+        match node:
+            case ast.NamedExpr(ast.Name(name), ast.Call(_, arguments)) if name.startswith(_OWED):
+                return all(map(self._is_inert, arguments))
+            case ast.Call(ast.Attribute(owner, method)) if not is_name(owner, self.self_name):
+                allowed = method in _RESHAPES
+            case ast.Call(ast.Attribute(), [argument], []) if self._projection_in(argument):
+                allowed = True  # Whatever the child is, it is given only a new tensor.
+            case ast.Call():
+                allowed = self._calls(node, self.children.norms | self.children.projections)
+            case _:
+                allowed = isinstance(node, (*_SIMPLE, *_ARITHMETIC, ast.Load))
+        return allowed and all(map(self._is_inert, ast.iter_child_nodes(node)))
+
+    def _projection_in(self, node: ast.AST) -> ast.Call | None:
+        """The call of a projection, if `node` is its result, perhaps reshaped."""
+        match node:
+            case ast.Call(ast.Attribute(owner, method)) if method in _RESHAPES:
+                return self._projection_in(owner)
+        return node if self._calls(node, self.children.projections) else None
