@@ -29,7 +29,7 @@ def _experts_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     # Not sooner: an adapter that cannot load must not break transformers for those who never select it.
     import fusedops.hf as hf
 
-    return hf.experts.selected_forward(module, args, kwargs)
+    return hf.moe.experts.selected_forward(module, args, kwargs)
 
 
 class _Finder:

@@ -45,9 +45,9 @@ def library_of(array: Array) -> str:
 
 def backend_of(array: Array, name: str = "the input") -> Backend:
     if is_tensor_type(type(array)):
-        import fusedops.autograd as adapter
+        import fusedops.arrays.torch as adapter
 
-        return adapter.backend.backend_of(array, name)
+        return adapter.backend_of(array, name)
     if isinstance(array, np.ndarray):
         return _NUMPY
     cupy = sys.modules.get("cupy")

@@ -16,7 +16,6 @@ from torch.utils.checkpoint import SAC_IGNORED_OPS
 from fusedops import _C
 from fusedops.arrays import Backend
 from fusedops.arrays.dlpack import NO_DTENSORS, is_dtensor_type
-from fusedops.autograd.recorded import is_recording
 
 if not hasattr(Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(f"fusedops needs torch 2.11 or later, but this is torch {torch.__version__}")
@@ -172,6 +171,12 @@ DISPATCHED = replace(
     traced=True,
 )
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_recording() -> bool:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None
 
 
 def _modes_must_see_kernels() -> bool:

@@ -10,6 +10,7 @@ from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled,
 from torch.compiler import is_dynamo_compiling
 
 from fusedops.arrays.dlpack import is_dtensor_type
+from fusedops.arrays.torch import is_recording
 from fusedops.autograd import checkpoint_tags, recorded
 
 
@@ -31,7 +32,7 @@ class Function(torch.autograd.Function):
         if _has_dtensor(arguments) and not options:
             return _on_shards(cls, arguments)
         outputs = super().apply(*arguments, **options)
-        is_recorded = _is_torch_function_mode_enabled() and recorded.is_recording()
+        is_recorded = _is_torch_function_mode_enabled() and is_recording()
         return recorded.guarded(outputs, (*arguments, *options.values())) if is_recorded else outputs
 
 

@@ -42,12 +42,6 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def is_recording() -> bool:
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode
-
-    return get_proxy_mode() is not None
-
-
 def guarded(outputs: Any, arguments: Sequence[Any]) -> Any:
     """A Function's outputs, tied to its inputs by an op that the graph keeps and whose backward raises there."""
     if isinstance(outputs, tuple):
