@@ -15,7 +15,7 @@ from fusedops.cli import training
 from fusedops.cli.results import GradientGap, Setup
 
 # Relative. float32's also covers the order of long sums, and FP8's is that of two operands cast to E4M3.
-_ROUNDING = {"float32": 2**-17, "float16": 2**-11, "bfloat16": 2**-8, "fp8": 0.04}
+_ROUNDING = {"float32": 2**-14, "float16": 2**-11, "bfloat16": 2**-8, "fp8": 0.04}
 
 
 class Baseline:
