@@ -64,7 +64,7 @@ typedef struct {
   int multiprocessors;
   int shared_bytes;  // the most that one block may ask for
   bool hopper;       // the sm_90a code is what runs
-  bool portable;     // use only the kernels that take any shape on any card
+  bool portable;     // use only the kernels that take any shape on any GPU
 } fo_gpu;
 
 typedef enum { FO_VALUE_ERROR, FO_TYPE_ERROR, FO_INDEX_ERROR } fo_exception;
@@ -88,7 +88,14 @@ typedef struct fo_kernel {
 
 enum { FO_MAX_ARGUMENTS = 32, FO_MAX_LISTS = 4, FO_MAX_ARGS_BYTES = 4096 };
 
+typedef struct fo_constant {
+  const char *name;
+  long value;
+  struct fo_constant *next;
+} fo_constant;
+
 FO_EXTERN void fo_register(fo_kernel *kernel);
+FO_EXTERN void fo_export(fo_constant *constant);
 
 // These describe a fault and return false.
 FO_EXTERN bool fo_refuse(fo_error *error, const char *format, ...) __attribute__((format(printf, 2, 3)));
@@ -125,6 +132,13 @@ FO_EXTERN bool fo_refuse_index(fo_error *error, const char *format, ...) __attri
 #else
 #define FO_CUDA_ENTRY(kernel) static void (*const kernel##_cuda_any)(const void *, const fo_gpu *) = NULL;
 #endif
+
+// In csrc/cpu/<op>.c, for a size that Python needs too: makes the integer `FO_<name>` `fusedops._C.<name>`.
+#define FO_EXPORT(name)                                          \
+  __attribute__((constructor)) static void export_##name(void) { \
+    static fo_constant entry = {#name, FO_##name, NULL};         \
+    fo_export(&entry);                                           \
+  }
 
 // In csrc/cpu/<op>.c, after `<kernel>_check` and `<kernel>_cpu`: makes the kernel `fusedops._C.<kernel>`.
 #define FO_REGISTER(op, kernel, TABLE) FO_REGISTER_ENTRY(op, kernel, TABLE, NULL)

@@ -66,7 +66,7 @@ static __device__ __forceinline__ void write_gradient(const fo_logit_rows &rows,
   };
   auto walk_packets = [&] {
     if ((logits.start - dlogits.start) % 16 == 0) {
-      walk_aligned<T, true>(logits, split, on_packet);  // from the end, which a first pass left in L2 last
+      walk_aligned<T, true>(logits, split, on_packet);  // backwards, since the first pass left the row's end in L2
     } else {
       walk_unaligned(logits, split, on_packet);
     }
@@ -82,7 +82,7 @@ static __global__ __launch_bounds__(MOST_THREADS) void logit_rows(const __grid_c
   int turn = 0;
   int64_t count = fo_counted_rows(&rows);
   for (int64_t first = (int64_t)blockIdx.x * blockDim.y; first < count; first += (int64_t)gridDim.x * blockDim.y) {
-    // A row past the end passes for ignored, since its threads must join in their warp's shuffles.
+    // A row past the end is treated as ignored, since its threads must still take part in their warp's shuffles.
     int64_t row = first + threadIdx.y;
     bool inside = row < count;
     fo_row_label label = inside ? fo_label_of_row(&rows, row) : fo_row_label{0, -1, true};
@@ -101,9 +101,9 @@ static unsigned power_of_two_from(int64_t least, unsigned most) {
   return power;
 }
 
-// A short row gets enough threads to load it at once, up to a warp. A longer one shares the cost of its barriers among
-// 256 bytes a thread, and leaves room for a second block, which loads during them. A row that is read twice is spread
-// thinner, so that fewer are under way and they stay in L2.
+// Threads to a row. A short row gets enough to load it at once, up to a warp. A longer one gets a thread for every 256
+// bytes, which amortises its barriers and leaves room on the SM for a second block to load during them. A row that is
+// read twice gets more threads, so that fewer rows are in flight and they stay in L2.
 static unsigned row_threads(const fo_tensor &logits, bool read_twice) {
   int64_t classes = logits.shape[1], bytes = classes * fo_item_size(logits.dtype);
   unsigned for_loose = power_of_two_from(classes / 4, PACKET), for_short = power_of_two_from(bytes / 64, WARP);
@@ -125,8 +125,9 @@ void fo_logit_rows_cuda(const fo_logit_rows *rows, const fo_gpu *gpu) {
   if (logits.shape[0] == 0) return;
   bool read_twice = fo_given(&dlogits) && !rows->normalised;
   unsigned threads = row_threads(logits, read_twice), block_rows = threads > WARP ? 1 : SHARED_BLOCK_THREADS / threads;
-  // Ignored rows take less time, so the card deals out the blocks where it can. But a launch with a `count` must be
-  // cheap when that is 0, and rows that are read twice must be few at a time: those get one wave, which loops.
+  // Ignored rows take less time, so the hardware's block scheduler balances the load where it can. Two cases get one
+  // wave of blocks that loop instead: a launch with a `count`, which must be cheap when that is 0, and rows that are
+  // read twice, of which only a few fit in L2.
   unsigned blocks = looping_blocks(logits.shape[0], block_rows);
   if (rows->count || read_twice) blocks = fo_min(blocks, gpu->multiprocessors * MOST_THREADS / (threads * block_rows));
 
@@ -165,7 +166,7 @@ static __device__ __forceinline__ Value sum_over_warp(Value value) {
   return value;
 }
 
-// One block of MOST_THREADS, which is a warp of warps.
+// One block of MOST_THREADS: 32 warps, so that one warp can add up their sums.
 template <class Label>
 static __global__ __launch_bounds__(MOST_THREADS) void reduce_losses(const __grid_constant__ reduce_losses_args args) {
   await_previous_kernel();

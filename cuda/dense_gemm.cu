@@ -1,6 +1,6 @@
 #include "gemm/cublas.h"
 #include "gemm/portable.h"
-#include "products.h"
+#include "ops/gemm.h"
 
 // The same sums with x and weight exchanged, where that makes y's rows dense.
 static dense_gemm_args with_dense_rows(const dense_gemm_args &args) {
@@ -15,7 +15,7 @@ static dense_gemm_args with_dense_rows(const dense_gemm_args &args) {
 void dense_gemm_cuda(const dense_gemm_args *given, const fo_gpu *gpu) {
   if (given->y.shape[0] == 0 || given->y.shape[1] == 0) return;
   dense_gemm_args args = with_dense_rows(*given);
-  // With nowhere to split it, cuBLASLt adds a long fp32 sum up in one run, and less accurately than we do.
+  // Without a workspace for split-K, cuBLASLt adds up a long fp32 sum in one run, less accurately than our kernel does.
   bool suits_cublas = fo_given(&args.workspace) || args.y.dtype != FO_F32;
   if (!gpu->portable && suits_cublas && launch_with_cublas(args, gpu)) return;
 
@@ -31,14 +31,14 @@ void dense_gemm_cuda(const dense_gemm_args *given, const fo_gpu *gpu) {
     };
     grouped_weight_gradient_cuda(&gradient, gpu);
   } else if (!args.accumulate && args.y.dtype == args.x.dtype) {
-    grouped_gemm_args product = {
+    grouped_gemm_args gemm = {
         .x = args.x,
         .weight = fo_as_one_group(&args.weight),
         .bias = fo_given(&args.bias) ? fo_as_one_group(&args.bias) : args.bias,
         .y = args.y,
         .tf32 = args.tf32,
     };
-    grouped_gemm_cuda(&product, gpu);
+    grouped_gemm_cuda(&gemm, gpu);
   } else {
     launch_portable(args, gpu);
   }

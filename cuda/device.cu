@@ -6,15 +6,15 @@
 
 #include "common/driver.cuh"
 #include "common/launch.cuh"
-#include "device.h"
-#include "driver.h"
+#include "system/device.h"
+#include "system/driver.h"
 
 enum { MAX_DEVICES = 64, OLDEST_CAPABILITY = 80 };
 
 typedef struct {
   CUcontext context;  // the primary one, which torch and CuPy use too; written last
   CUdevice handle;
-  int multiprocessors, shared_bytes;  // the whole card's even in a green context, so that sums keep their order
+  int multiprocessors, shared_bytes;  // the whole GPU's even in a green context, so that sums keep their order
   bool hopper;
 } device_state;
 
@@ -27,7 +27,7 @@ static decltype(&cuCtxGetCurrent) current_context;
 static decltype(&cuCtxGetDevice) current_device;
 static decltype(&cuCtxGetId) id_of_context;
 
-// Keeps what it has found, which other threads may be calling.
+// Never overwrites a function that it has already found, since other threads may be calling it.
 static bool find_context_functions() {
   return (push_context || (push_context = DRIVER_FUNCTION(cuCtxPushCurrent))) &&
          (pop_context || (pop_context = DRIVER_FUNCTION(cuCtxPopCurrent))) &&
@@ -67,14 +67,14 @@ bool fo_cuda_count(int *count, fo_error *error) {
   return driver_runs_build(error) && succeeded(cudaGetDeviceCount(count), error);
 }
 
-bool fo_cuda_card(int device, fo_card *card, fo_error *error) {
+bool fo_cuda_device_info(int device, fo_device_info *info, fo_error *error) {
   cudaDeviceProp properties;
   if (!driver_runs_build(error) || !succeeded(cudaGetDeviceProperties(&properties, device), error)) return false;
-  (void)snprintf(card->name, sizeof card->name, "%s", properties.name);
-  card->capability = 10 * properties.major + properties.minor;
-  card->multiprocessors = properties.multiProcessorCount;
-  card->shared_bytes = (int)properties.sharedMemPerBlockOptin;
-  card->memory = (int64_t)properties.totalGlobalMem;
+  (void)snprintf(info->name, sizeof info->name, "%s", properties.name);
+  info->capability = 10 * properties.major + properties.minor;
+  info->multiprocessors = properties.multiProcessorCount;
+  info->shared_bytes = (int)properties.sharedMemPerBlockOptin;
+  info->memory = (int64_t)properties.totalGlobalMem;
   return true;
 }
 
@@ -87,17 +87,17 @@ static bool built_for(int oldest, int newest) {
   return false;
 }
 
-bool fo_cuda_can_run(const fo_card *card, fo_error *error) {
-  if (card->capability < OLDEST_CAPABILITY) {
-    return fo_refuse(error, "%s is sm_%d but the kernels need sm_%d or later", card->name, card->capability,
+bool fo_cuda_can_run(const fo_device_info *info, fo_error *error) {
+  if (info->capability < OLDEST_CAPABILITY) {
+    return fo_refuse(error, "%s is sm_%d but the kernels need sm_%d or later", info->name, info->capability,
                      OLDEST_CAPABILITY);
   }
-  if (built_for(card->capability / 10 * 10, card->capability)) return true;
+  if (built_for(info->capability / 10 * 10, info->capability)) return true;
   if (!built_for(OLDEST_CAPABILITY, OLDEST_CAPABILITY)) {
     return fo_refuse(error, "%s is sm_%d, which this build left out: rebuild without FUSEDOPS_ARCHITECTURES",
-                     card->name, card->capability);
+                     info->name, info->capability);
   }
-  // Other cards run sm_80's PTX, which only a driver as new as nvcc can compile.
+  // Other GPUs run sm_80's PTX, which only a driver as new as nvcc can compile.
   return fo_driver_version() >= CUDART_VERSION || refuse_old_driver(error);
 }
 
@@ -115,8 +115,8 @@ static bool runs_own_code(CUcontext context) {
 static bool open_device(int device, fo_error *error) {
   device_state *state = &devices[device];
   if (state->context) return true;
-  fo_card card;
-  if (!fo_cuda_card(device, &card, error) || !fo_cuda_can_run(&card, error)) return false;
+  fo_device_info info;
+  if (!fo_cuda_device_info(device, &info, error) || !fo_cuda_can_run(&info, error)) return false;
   auto get_device = DRIVER_FUNCTION(cuDeviceGet);
   auto retain_context = DRIVER_FUNCTION(cuDevicePrimaryCtxRetain);
   CUcontext context;
@@ -124,9 +124,9 @@ static bool open_device(int device, fo_error *error) {
       get_device(&state->handle, device) != CUDA_SUCCESS || retain_context(&context, state->handle) != CUDA_SUCCESS) {
     return fo_refuse(error, "the driver gave no context for cuda:%d", device);
   }
-  state->hopper = card.capability == 90 && runs_own_code(context);
-  state->multiprocessors = card.multiprocessors;
-  state->shared_bytes = card.shared_bytes;
+  state->hopper = info.capability == 90 && runs_own_code(context);
+  state->multiprocessors = info.multiprocessors;
+  state->shared_bytes = info.shared_bytes;
   __atomic_store_n(&state->context, context, __ATOMIC_RELEASE);
   return true;
 }

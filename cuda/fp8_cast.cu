@@ -76,10 +76,10 @@ static __device__ __forceinline__ uint32_t encode_patch(const cast_job &job, con
   return amax;
 }
 
-static __device__ __forceinline__ void write_inverse_scales(const fo_cast &cast, bool sound) {
+static __device__ __forceinline__ void write_inverse_scales(const fo_cast &cast, bool valid) {
 #pragma unroll 1
   for (int64_t group = threadIdx.x; group < cast.inverse_scales.shape[0]; group += CAST_THREADS) {
-    *fo_entry(&cast.inverse_scales, group) = sound ? fo_cast_inverse_scale(&cast, group) : NAN;
+    *fo_entry(&cast.inverse_scales, group) = valid ? fo_cast_inverse_scale(&cast, group) : NAN;
   }
 }
 
@@ -91,7 +91,7 @@ static __global__ void __launch_bounds__(CAST_THREADS, T == FO_F32 || FORMAT == 
   const fo_cast &cast = job.cast;
   await_previous_kernel();
   cast_tile tile = find_cast_tile(cast.from, job.tiling);
-  if (blockIdx.x == 0) write_inverse_scales(cast, tile.sound);
+  if (blockIdx.x == 0) write_inverse_scales(cast, tile.valid);
   if (tile.height == 0) return;
 
   int down = threadIdx.x / PATCHES, across = threadIdx.x % PATCHES;
@@ -137,8 +137,8 @@ static __global__ void clear_vector(const __grid_constant__ fo_tensor vector) {
   for (int64_t i = threadIdx.x; i < vector.shape[0]; i += CAST_THREADS) *fo_entry(&vector, i) = 0.0f;
 }
 
-// The first pass for cold scales. There are seldom any, so a small grid loops over the tiles, and usually leaves at
-// once.
+// Finds the amax of groups whose scale has no history yet. There are seldom any, so a small grid loops over the tiles,
+// and usually exits at once.
 template <fo_dtype T>
 static __global__ void __launch_bounds__(CAST_THREADS) measure_cold(const __grid_constant__ cast_job job, bool whole) {
   const fo_cast &cast = job.cast;

@@ -1,10 +1,10 @@
-// Where the Hopper kernel does not apply: a plain product, and then a pass over its result. Also that pass alone.
+// Where the Hopper kernel does not apply: a plain GEMM, and then a pass over its result. Also that pass alone.
 #include "common/groups.cuh"
 #include "common/launch.cuh"
 #include "common/row_sum.cuh"
 #include "common/runs.cuh"
 #include "gemm/hopper.h"
-#include "products.h"
+#include "ops/gemm.h"
 
 // A thread has one run of hidden columns, and so half a warp has a part of dscales.
 enum { THREADS = 256, PART_THREADS = (int)FO_DSCALE_COLUMNS / PACKET, BLOCK_PARTS = THREADS / PART_THREADS };
@@ -57,18 +57,18 @@ static __device__ __forceinline__ void by_activation(fo_gate gate, Compute compu
 }
 
 template <fo_dtype T>
-static __device__ __forceinline__ void one_run(const gate_pass_forward_args &args, column_run run, bool sound) {
+static __device__ __forceinline__ void one_run(const gate_pass_forward_args &args, column_run run, bool valid) {
   float gate[PACKET], up[PACKET], hidden[PACKET] = {};
   load_pairs<T>(args.pre, args.layout, run, gate, up);
   by_activation(GATE_OF(&args), [&](fo_gate settings) {
 #pragma unroll
-    for (int i = 0; i < PACKET; i++) hidden[i] = sound ? gate_value(settings, T, gate[i], up[i]) : NAN;
+    for (int i = 0; i < PACKET; i++) hidden[i] = valid ? gate_value(settings, T, gate[i], up[i]) : NAN;
   });
   store_run<T>(args.hidden, run, hidden);
 }
 
 template <fo_dtype T>
-static __device__ __forceinline__ void one_run(const gate_pass_backward_args &args, column_run run, bool sound) {
+static __device__ __forceinline__ void one_run(const gate_pass_backward_args &args, column_run run, bool valid) {
   float gate[PACKET], up[PACKET], dh[PACKET], dgate[PACKET] = {}, dup[PACKET] = {};
   load_pairs<T>(args.pre, args.layout, run, gate, up);
   load_run<T>(args.dh, run, dh);
@@ -76,14 +76,14 @@ static __device__ __forceinline__ void one_run(const gate_pass_backward_args &ar
 #pragma unroll
     for (int i = 0; i < PACKET; i++) {
       fo_gate_gradients result = gate_gradients(settings, T, gate[i], up[i], dh[i]);
-      dgate[i] = sound ? result.dgate : NAN, dup[i] = sound ? result.dup : NAN;
+      dgate[i] = valid ? result.dgate : NAN, dup[i] = valid ? result.dup : NAN;
     }
   });
   store_pairs<T>(args.dpre, args.layout, run, dgate, dup);
 }
 
 template <fo_dtype T>
-static __device__ __forceinline__ void one_run(const grouped_gate_backward_args &args, column_run run, bool sound) {
+static __device__ __forceinline__ void one_run(const grouped_gate_backward_args &args, column_run run, bool valid) {
   float gate[PACKET], up[PACKET], dh[PACKET], dgate[PACKET], dup[PACKET], hidden[PACKET];
   load_pairs<T>(args.pre, args.layout, run, gate, up);
   load_pairs<T>(args.dpre, args.layout == FO_INTERLEAVED ? FO_INTERLEAVED : FO_UNGATED, run, dh, dup);
@@ -96,7 +96,7 @@ static __device__ __forceinline__ void one_run(const grouped_gate_backward_args 
   });
 #pragma unroll
   for (int i = 0; i < PACKET; i++) {
-    if (!sound) results[i] = {NAN, NAN, NAN};
+    if (!valid) results[i] = {NAN, NAN, NAN};
     dgate[i] = results[i].dgate, dup[i] = results[i].dup, hidden[i] = scale * results[i].hidden;
     if (i < run.count) dscale = fmaf(dh[i], results[i].hidden, dscale);
   }
@@ -109,7 +109,7 @@ static __device__ __forceinline__ void one_run(const grouped_gate_backward_args 
   }
 }
 
-// Every thread of a block makes the same turns of the loop, for the sake of the shuffles.
+// Every thread of a block runs the same number of iterations, since the shuffles need whole warps.
 template <fo_dtype T, class Args>
 static __global__ void __launch_bounds__(THREADS)
     gate_pass(const __grid_constant__ Args args, int64_t columns, bool in_packets) {
@@ -148,8 +148,8 @@ void grouped_gate_forward_cuda(const grouped_gate_forward_args *args, const fo_g
   if (args->pre.shape[0] == 0 || args->pre.shape[1] == 0) return;
   if (tries_hopper(gpu) && launch_on_hopper(*args, gpu)) return;
   for (int up = 0; up <= fo_given(&args->up_weight); up++) {
-    grouped_gemm_args product = fo_pre_product(args, up);
-    grouped_gemm_cuda(&product, gpu);
+    grouped_gemm_args gemm = fo_pre_gemm(args, up);
+    grouped_gemm_cuda(&gemm, gpu);
   }
   gate_pass_forward_args pass = gate_pass_of(args);
   gate_pass_forward_cuda(&pass, gpu);
@@ -158,7 +158,7 @@ void grouped_gate_forward_cuda(const grouped_gate_forward_args *args, const fo_g
 void grouped_gate_backward_cuda(const grouped_gate_backward_args *args, const fo_gpu *gpu) {
   if (args->pre.shape[0] == 0 || args->pre.shape[1] == 0) return;
   if (tries_hopper(gpu) && launch_on_hopper(*args, gpu)) return;
-  grouped_gemm_args product = fo_dh_product(args);
-  grouped_gemm_cuda(&product, gpu);
+  grouped_gemm_args gemm = fo_dh_gemm(args);
+  grouped_gemm_cuda(&gemm, gpu);
   launch_pass(*args, args->weight.shape[1], in_packets(args->dpre, 2) && in_packets(args->scaled_hidden, 2), gpu);
 }

@@ -65,9 +65,9 @@ static __global__ void __launch_bounds__(THREADS)
   await_previous_kernel();
   int64_t group = blockIdx.x / strips, strip = (int64_t)(blockIdx.x % strips) * across * PACKET;
   int64_t rows = fo_indexed_rows(&args.dy, &args.gather);
-  bool sound = grouped_rows(args.offsets, rows) >= 0;
+  bool valid = grouped_rows(args.offsets, rows) >= 0;
   double totals[PACKET] = {};
-  if (sound) {
+  if (valid) {
     add_rows<T, IN_PACKETS>(args, fo_group_end(&args.offsets, group - 1, rows) + threadIdx.x / across,
                             fo_group_end(&args.offsets, group, rows), THREADS / across,
                             strip + threadIdx.x % across * PACKET, totals);
@@ -85,13 +85,13 @@ static __global__ void __launch_bounds__(THREADS)
   if ((int)threadIdx.x >= across * PACKET || column >= args.dbias.shape[1]) return;
   double total = 0;
   for (const auto &sums : by_warp) total += sums[threadIdx.x];
-  fo_store(&args.dbias, fo_offset(&args.dbias, group, column), sound ? (float)total : NAN);
+  fo_store(&args.dbias, fo_offset(&args.dbias, group, column), valid ? (float)total : NAN);
 }
 
 void grouped_bias_gradient_cuda(const grouped_bias_gradient_args *args, const fo_gpu *gpu) {
   int64_t groups = args->dbias.shape[0], packets = fo_ceil_div(args->dbias.shape[1], PACKET);
   if (groups == 0 || packets == 0) return;
-  // Strips narrow, down to a memory sector, until there are blocks enough for the card.
+  // Strips narrow, down to a memory sector, until there are blocks enough for the GPU.
   int across = WARP;
   while (across > 2 && groups * fo_ceil_div(packets, across) < gpu->multiprocessors) across /= 2;
   unsigned strips = (unsigned)fo_ceil_div(packets, across);

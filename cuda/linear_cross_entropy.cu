@@ -1,13 +1,13 @@
-// Each product is the Hopper kernel's where that takes it, and otherwise a dense one over all of a chunk's rows.
+// Each GEMM runs on the Hopper kernel where that applies, and otherwise as a dense GEMM over all of a chunk's rows.
 #include "common/launch.cuh"
 #include "common/runs.cuh"
 #include "gemm/hopper.h"
 #include "loss/rows.h"
-#include "products.h"
+#include "ops/gemm.h"
 
-static void multiply_densely(const fo_head_chunk &chunk, dense_gemm_args product, const fo_gpu *gpu) {
-  product.workspace = chunk.workspace, product.tf32 = chunk.tf32;
-  dense_gemm_cuda(&product, gpu);
+static void run_dense_gemm(const fo_head_chunk &chunk, dense_gemm_args gemm, const fo_gpu *gpu) {
+  gemm.workspace = chunk.workspace, gemm.tf32 = chunk.tf32;
+  dense_gemm_cuda(&gemm, gpu);
 }
 
 static bool suits_exponentials(const head_loss_args &args) {
@@ -29,7 +29,7 @@ static bool run_softmax(const head_loss_args &args, const fo_head_chunk &chunk, 
   }
   if (!tries_hopper(gpu) || !logits_on_hopper(chunk, args.bias, rows.count, gpu)) {
     rows.count = chunk.count;
-    multiply_densely(chunk, {.x = chunk.packed, .weight = chunk.weight, .bias = args.bias, .y = chunk.factors}, gpu);
+    run_dense_gemm(chunk, {.x = chunk.packed, .weight = chunk.weight, .bias = args.bias, .y = chunk.factors}, gpu);
   }
   fo_logit_rows_cuda(&rows, gpu);
   return scaled;
@@ -43,10 +43,10 @@ static int64_t classes_a_sum(const fo_head_chunk &chunk) {
   return chunk.weight.dtype != FO_F32 || chunk.tf32 ? classes : fo_ceil_div(classes, most_sums * PACKET) * PACKET;
 }
 
-// With no `parts`, the product is rounded straight into dhidden, and scaled there.
+// With no `parts`, the GEMM is rounded straight into dhidden, and scaled there.
 static void form_dhidden_in_place(const fo_head_chunk &chunk, const fo_gpu *gpu) {
   fo_tensor weight = fo_transposed(&chunk.weight, 0);
-  grouped_gemm_args product = {
+  grouped_gemm_args gemm = {
       .x = chunk.factors,
       .weight = fo_as_one_group(&weight),
       .offsets = {(void *)chunk.count, FO_I32, 0, {1}},
@@ -54,7 +54,7 @@ static void form_dhidden_in_place(const fo_head_chunk &chunk, const fo_gpu *gpu)
       .y = chunk.dhidden,
       .tf32 = chunk.tf32,
   };
-  if (chunk.factors.shape[0] > 0) grouped_gemm_cuda(&product, gpu);
+  if (chunk.factors.shape[0] > 0) grouped_gemm_cuda(&gemm, gpu);
   combine_parts(chunk, 0, gpu);
 }
 
@@ -69,13 +69,13 @@ static void form_dhidden(const fo_head_chunk &chunk, const fo_gpu *gpu) {
   int64_t classes = weight.shape[1], step = classes_a_sum(chunk);
   for (int64_t first = 0; first < classes; first += step) {
     int64_t count = fo_min(step, classes - first);
-    dense_gemm_args product = {
+    dense_gemm_args gemm = {
         .x = fo_columns(&chunk.factors, first, count),
         .weight = fo_columns(&weight, first, count),
         .y = part,
         .accumulate = first > 0,
     };
-    multiply_densely(chunk, product, gpu);
+    run_dense_gemm(chunk, gemm, gpu);
   }
   combine_parts(chunk, 1, gpu);
 }
@@ -83,13 +83,13 @@ static void form_dhidden(const fo_head_chunk &chunk, const fo_gpu *gpu) {
 static void form_dweight(const fo_head_chunk &chunk, const fo_gpu *gpu) {
   if (tries_hopper(gpu) && dweight_on_hopper(chunk, gpu)) return;
   clear_uncounted_factors(chunk, gpu);
-  dense_gemm_args product = {
+  dense_gemm_args gemm = {
       .x = fo_transposed(&chunk.factors, 0),
       .weight = fo_transposed(&chunk.packed, 0),
       .y = chunk.dweight,
       .accumulate = chunk.accumulate,
   };
-  multiply_densely(chunk, product, gpu);
+  run_dense_gemm(chunk, gemm, gpu);
 }
 
 // Unless `repacked`, `packed` already holds the rows of `hidden`, and their scales are 1.

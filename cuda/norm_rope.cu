@@ -28,7 +28,7 @@ static bool plan_grid(const norm_rope_problem &problem, rope_grid *grid) {
 template <fo_dtype T, fo_dtype N, fo_dtype Y, bool INTERLEAVED, bool IN_PAIRS>
 static unsigned launch_forward(const norm_rope_problem &problem, const fo_gpu *gpu) {
   using Rotation = std::conditional_t<IN_PAIRS, rotation_in_pairs<T, INTERLEAVED>, rotation_in_fp32<N, Y, INTERLEAVED>>;
-  constexpr int HEADS = IN_PAIRS ? 4 : 2;  // finding its place costs a thread as much as two heads do
+  constexpr int HEADS = IN_PAIRS ? 4 : 2;  // a thread's index arithmetic costs as much as two heads do
   rope_grid grid;
   if (!plan_grid<FORWARD_THREADS, HEADS>(problem, &grid)) return 0;
   unsigned blocks = grid.blocks[0] + grid.blocks[1];

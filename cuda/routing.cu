@@ -1,4 +1,4 @@
-// The stable sort of slots by expert, for any strides and any card.
+// The stable sort of slots by expert, for any strides and any GPU.
 //
 // Each warp owns a run of consecutive slots and a counter for each expert. Summed over lower experts, earlier blocks
 // and earlier warps, the counts say where a warp's slots go. One block does that alone. Several need a launch before,
@@ -12,7 +12,7 @@
 
 constexpr int MOST_THREADS = 512;
 constexpr int BATCH = 4, COUNT_BATCH = 16;  // the slots, and the other blocks' counts, that a lane loads at once
-constexpr int SHARED_BYTES = 96 << 10;      // what every card from sm_80 on can give a block
+constexpr int SHARED_BYTES = 96 << 10;      // what every GPU from sm_80 on can give a block
 static_assert(SHARED_BYTES >= 3 * FO_MOST_EXPERTS * sizeof(int32_t));
 
 extern __shared__ int32_t counters[];
@@ -92,7 +92,8 @@ static __device__ __forceinline__ void sum_other_blocks(const route_args &args, 
     for (unsigned first = i / experts; first < gridDim.x; first += COUNT_BATCH * shares) {
 #pragma unroll
       for (unsigned b = 0; b < COUNT_BATCH; b++) {
-        unsigned block = first + b * shares < gridDim.x ? first + b * shares : blockIdx.x;  // its own adds nothing
+        unsigned block =
+            first + b * shares < gridDim.x ? first + b * shares : blockIdx.x;  // this block's own count is left out
         int32_t count = *int32_at(&args.partials, slot_offset(&args.partials, block, expert));
         others += block != blockIdx.x ? count : 0;
         before += block < blockIdx.x ? count : 0;

@@ -76,7 +76,7 @@ void gather_rows_cuda(const gather_rows_args *args, const fo_gpu *gpu) {
 }
 
 // Adds SLOTS slots from `first` on to each packet's sums. All their rows are on their way before any is used.
-// Indices and scales are read even where they are not wanted, from a safe place: branches would make them queue.
+// Indices and scales are read even where they are not wanted, from a safe place: branches would serialise the loads.
 template <fo_dtype T, int SLOTS, int PACKETS>
 static __device__ __forceinline__ void add_slots(const combine_rows_args &args, const packet_place *at, uint32_t first,
                                                  float (*sums)[PACKET]) {

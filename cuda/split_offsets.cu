@@ -11,17 +11,17 @@ static __global__ void __launch_bounds__(WARP) add_up_splits(const __grid_consta
   int64_t first = threadIdx.x * run, last = fo_min(first + run, groups);
   for (int64_t group = first; group < last; group++) {
     int64_t count = fo_load_index(&args.m_splits, group);
-    if (!fo_split_is_sound(count)) bad = group, count = 0;
+    if (!fo_split_is_valid(count)) bad = group, count = 0;
     own += count;
   }
   int64_t through = sum_through_lane(own, threadIdx.x), total = __shfl_sync(ALL_LANES, through, WARP - 1);
-  bool counts_are_sound = __all_sync(ALL_LANES, bad < 0);
-  if (counts_are_sound && total == args.rows) {
+  bool counts_are_valid = __all_sync(ALL_LANES, bad < 0);
+  if (counts_are_valid && total == args.rows) {
     for (int64_t group = first, end = through - own; group < last; group++) {
       end += fo_load_index(&args.m_splits, group);
       fo_store_offset(&args.offsets, group, end);
     }
-  } else if (counts_are_sound) {
+  } else if (counts_are_valid) {
     FAIL_ASSERTION("linear", "sum(m_splits) == rows", FO_BAD_TOTAL, (long long)total, (long long)args.rows);
   } else if (bad >= 0) {
     FAIL_ASSERTION("linear", "0 <= m_splits[i] < 2^31", FO_BAD_SPLIT, (long long)bad,
@@ -54,16 +54,16 @@ void host_split_offsets_cuda(const host_split_offsets_args *args, const fo_gpu *
 
 enum { CHECKING_THREADS = 256 };
 
-// One block. It names the first bad offset, since that may make sound ones after it look bad.
+// One block. It names the first bad offset, since that may make valid ones after it look bad.
 static __global__ void __launch_bounds__(CHECKING_THREADS)
-    copy_sound_offsets(const __grid_constant__ check_offsets_args args) {
+    copy_valid_offsets(const __grid_constant__ check_offsets_args args) {
   __shared__ int first_bad;
   await_previous_kernel();
   int groups = (int)args.offsets.shape[0];
   if (threadIdx.x == 0) first_bad = groups;
   __syncthreads();
   for (int group = threadIdx.x; group < groups; group += CHECKING_THREADS) {
-    if (!fo_group_is_sound(&args.offsets, group, args.rows)) atomicMin(&first_bad, group);
+    if (!fo_group_is_valid(&args.offsets, group, args.rows)) atomicMin(&first_bad, group);
     fo_store_offset(&args.checked, group, fo_load_index(&args.offsets, group));
   }
   __syncthreads();
@@ -75,5 +75,5 @@ static __global__ void __launch_bounds__(CHECKING_THREADS)
 }
 
 void check_offsets_cuda(const check_offsets_args *args, const fo_gpu *gpu) {
-  if (args->offsets.shape[0] > 0) launch_early(copy_sound_offsets, {1, CHECKING_THREADS}, gpu, *args);
+  if (args->offsets.shape[0] > 0) launch_early(copy_valid_offsets, {1, CHECKING_THREADS}, gpu, *args);
 }

@@ -1,9 +1,25 @@
 from collections.abc import Callable
 
 ARCHITECTURES: str
+KERNELS: dict[str, tuple[tuple[str, str, str, str], ...]]
+
+# Each is FO_<name> in csrc/, where it is described.
+DSCALE_COLUMNS: int
+FACTOR_COLUMNS: int
+FP8_ALIGNMENT: int
+FP8_RUN: int
+GEMM_TILE_COLUMNS: int
+GEMM_TILE_ROWS: int
+LORA_SLOTS: int
 MAX_GROUPS: int
 MAX_LISTED_GROUPS: int
-KERNELS: dict[str, tuple[tuple[str, str, str, str], ...]]
+MOST_EXPERTS: int
+MX_BLOCK: int
+NORM_FEW_ROWS: int
+NORM_OWN_SLOTS: int
+NORM_ROPE_MOST_CHANNELS: int
+SPARE_SUMS: int
+SUM_COLUMNS: int
 
 def set_portable(flag: bool, /) -> bool: ...
 def use_producers(describe: Callable[..., object], export: Callable[..., object], /) -> None: ...

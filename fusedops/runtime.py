@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 
 from fusedops import _C
 
-OLDEST_CAPABILITY = 80  # Ampere; cuda/device.cu refuses older cards
-
 
 class Gpu(NamedTuple):
     name: str

@@ -57,7 +57,7 @@ def test_structs_and_constants_match_the_header_that_torch_ships(tmp_path):
         for field in fields.split():
             layout += [f"offsetof({struct}, {field})", f"sizeof((({struct} *)0)->{field})"]
     names = [*layout, *CONSTANTS]
-    ours = evaluate_in_c(Path(__file__).parents[1] / "csrc/dlpack.h", names, tmp_path / "ours")
+    ours = evaluate_in_c(Path(__file__).parents[1] / "csrc/binding/dlpack.h", names, tmp_path / "ours")
     their_header = Path(torch.__file__).parent / "include/ATen/dlpack.h"
     theirs = evaluate_in_c(their_header, [*layout, *CONSTANTS.values()], tmp_path / "theirs")
     assert dict(zip(names, ours, strict=True)) == dict(zip(names, theirs, strict=True))

@@ -144,7 +144,7 @@ bool fo_check_dlosses(const fo_tensor *dlosses, int64_t tokens, fo_error *error)
 bool fo_check_labels(const fo_tensor *labels, int64_t classes, int64_t ignore_index, fo_error *error) {
   for (int64_t token = 0; token < labels->shape[0]; token++) {
     int64_t label = fo_load_index(labels, token);
-    if (fo_label_is_sound(label, classes, ignore_index)) continue;
+    if (fo_label_is_valid(label, classes, ignore_index)) continue;
     return fo_refuse_index(error, FO_BAD_LABEL, (long long)token, (long long)label, (long long)classes,
                            (long long)ignore_index);
   }

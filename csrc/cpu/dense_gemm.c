@@ -18,14 +18,14 @@ static bool dense_gradients_check(const dense_gradients_args *args, fo_error *er
 }
 
 static bool multiply(const dense_gemm_args *args) {
-  fo_product product = {
+  fo_gemm gemm = {
       .a = fo_all_rows(args->x),
       .b = fo_all_rows(args->weight),
       .c = fo_all_rows(args->y),
       .bias = args->bias,
       .accumulate = args->accumulate,
   };
-  return fo_multiply(&product);
+  return fo_multiply(&gemm);
 }
 
 static void dense_gemm_cpu(const dense_gemm_args *args) {

@@ -21,7 +21,7 @@ static bool check_scaling(const fo_tensor *scales, const fo_tensor *amax, int64_
 }
 
 static bool check_padding(const char *name, const fo_tensor *output, int dim, int64_t size, fo_error *error) {
-  int64_t width = output->shape[dim], padded = fo_ceil_div(size, 16) * 16;
+  int64_t width = output->shape[dim], padded = fo_ceil_div(size, FO_FP8_ALIGNMENT) * FO_FP8_ALIGNMENT;
   return !fo_given(output) || width == size || width == padded ||
          fo_refuse(error, "%s is %" PRId64 " wide but must be %" PRId64 ", or padded to %" PRId64, name, width, size,
                    padded);
@@ -117,16 +117,16 @@ static void raise_amax(const fo_cast *cast, int64_t group, uint32_t bits) {
 
 static void run_cast(fo_cast cast) {
   int64_t groups = cast.from.groups;
-  bool sound = cast.from.is_weight || fo_grouped_rows(&cast.from.offsets, groups, cast.from.rows) >= 0;
+  bool valid = cast.from.is_weight || fo_grouped_rows(&cast.from.offsets, groups, cast.from.rows) >= 0;
   bool current = !fo_given(&cast.scales), writes = fo_given(&cast.codes) || fo_given(&cast.transposed);
   fo_cast pass = fo_amax_pass(&cast);
   for (int64_t i = 0; current && i < cast.amax.shape[0]; i++) *fo_entry(&cast.amax, i) = 0.0f;
-  for (int64_t group = 0; sound && fo_given(&cast.amax) && group < groups; group++) {
+  for (int64_t group = 0; valid && fo_given(&cast.amax) && group < groups; group++) {
     if (fo_needs_first_pass(&cast, group)) raise_amax(&cast, group, cast_group(&pass, group));
   }
   for (int64_t group = 0; group < groups; group++) {
-    *fo_entry(&cast.inverse_scales, group) = sound ? fo_cast_inverse_scale(&cast, group) : NAN;
-    if (!sound || (current && !writes)) continue;
+    *fo_entry(&cast.inverse_scales, group) = valid ? fo_cast_inverse_scale(&cast, group) : NAN;
+    if (!valid || (current && !writes)) continue;
     uint32_t amax = cast_group(&cast, group);
     if (!current && fo_given(&cast.amax)) raise_amax(&cast, group, amax);
   }
@@ -173,3 +173,5 @@ FO_REGISTER(fp8, fp8_cast, FP8_CAST)
 FO_REGISTER(fp8, fp8_cast_weight, FP8_CAST_WEIGHT)
 FO_REGISTER(fp8, fp8_arrange_codes, FP8_ARRANGE_CODES)
 FO_REGISTER(fp8, fp8_dequantize, FP8_DEQUANTIZE)
+
+FO_EXPORT(FP8_ALIGNMENT)

@@ -134,3 +134,5 @@ FO_REGISTER(fp8, fp8_round_blocks, FP8_ROUND_BLOCKS)
 FO_REGISTER(fp8, fp8_round_weight_blocks, FP8_ROUND_WEIGHT_BLOCKS)
 FO_REGISTER(fp8, fp8_quantize_blocks, FP8_QUANTIZE_BLOCKS)
 FO_REGISTER(fp8, fp8_dequantize_blocks, FP8_DEQUANTIZE_BLOCKS)
+
+FO_EXPORT(MX_BLOCK)

@@ -24,7 +24,7 @@ static void fp8_gemm_cpu(const fp8_gemm_args *args) {
   for (int64_t group = 0; group < groups; group++) {
     int64_t begin = fo_group_end(&args->offsets, group - 1, rows);
     int64_t count = fo_group_end(&args->offsets, group, rows) - begin;
-    fo_product product = {
+    fo_gemm gemm = {
         .a = {args->x, NULL, begin, count},
         .b = fo_all_rows(fo_group_part(&args->weight, group)),
         .c = {args->y, NULL, begin, count},
@@ -33,7 +33,7 @@ static void fp8_gemm_cpu(const fp8_gemm_args *args) {
         .inverse_scales = {scale_of(&args->x_inverse_scales, group, count),
                            scale_of(&args->weight_inverse_scales, group, count)},
     };
-    if (!fo_multiply(&product)) return;
+    if (!fo_multiply(&gemm)) return;
   }
 }
 
@@ -50,16 +50,16 @@ static bool fp8_weight_gradient_check(const fp8_weight_gradient_args *args, fo_e
 
 static void fp8_weight_gradient_cpu(const fp8_weight_gradient_args *args) {
   int64_t groups = args->dweight.shape[0];
-  bool sound = fo_grouped_rows(&args->offsets, groups, args->rows) >= 0;
+  bool valid = fo_grouped_rows(&args->offsets, groups, args->rows) >= 0;
   for (int64_t group = 0; group < groups; group++) {
     fo_rows dweight = fo_all_rows(fo_group_part(&args->dweight, group));
-    if (!sound) {
+    if (!valid) {
       fo_fill_rows(dweight, NAN);
       continue;
     }
     int64_t begin = fo_group_end(&args->offsets, group - 1, args->rows), place = fo_fp8_first_place(group, begin);
     int64_t count = fo_group_end(&args->offsets, group, args->rows) - begin;
-    fo_product product = {
+    fo_gemm gemm = {
         .a = fo_all_rows(fo_columns(&args->dy, place, count)),
         .b = fo_all_rows(fo_columns(&args->x, place, count)),
         .c = dweight,
@@ -68,9 +68,11 @@ static void fp8_weight_gradient_cpu(const fp8_weight_gradient_args *args) {
         .inverse_scales = {scale_of(&args->dy_inverse_scales, group, count),
                            scale_of(&args->x_inverse_scales, group, count)},
     };
-    if (!fo_multiply(&product)) return;
+    if (!fo_multiply(&gemm)) return;
   }
 }
 
 FO_REGISTER(fp8, fp8_gemm, FP8_GEMM)
 FO_REGISTER(fp8, fp8_weight_gradient, FP8_WEIGHT_GRADIENT)
+
+FO_EXPORT(FP8_RUN)

@@ -97,8 +97,8 @@ static void gate_pass_forward_cpu(const gate_pass_forward_args *args) {
 
 static void grouped_gate_forward_cpu(const grouped_gate_forward_args *args) {
   for (int up = 0; up <= fo_given(&args->up_weight); up++) {
-    grouped_gemm_args product = fo_pre_product(args, up);
-    if (!fo_multiply_groups(&product)) return;
+    grouped_gemm_args gemm = fo_pre_gemm(args, up);
+    if (!fo_multiply_groups(&gemm)) return;
   }
   gate_pass_forward_args pass = gate_pass_of(args);
   gate_pass_forward_cpu(&pass);
@@ -155,9 +155,9 @@ static void grouped_gate_backward_cpu(const grouped_gate_backward_args *args) {
     fo_fill_rows(fo_all_rows(args->dscales), NAN);
     return;
   }
-  grouped_gemm_args product = fo_dh_product(args);
-  if (!fo_multiply_groups(&product)) return;
-  gate_pass_backward_args pass = {.dh = product.y, .pre = args->pre, .dpre = args->dpre, COPY_GATE_SETTINGS(args)};
+  grouped_gemm_args gemm = fo_dh_gemm(args);
+  if (!fo_multiply_groups(&gemm)) return;
+  gate_pass_backward_args pass = {.dh = gemm.y, .pre = args->pre, .dpre = args->dpre, COPY_GATE_SETTINGS(args)};
   gate_span span;
   for (int64_t row = 0; row < rows; row++) {
     float scale = fo_given(&args->scales) ? fo_load(&args->scales, row * args->scales.strides[0]) : 1.0f;
@@ -176,3 +176,5 @@ FO_REGISTER(grouped_gate, grouped_gate_forward, GROUPED_GATE_FORWARD)
 FO_REGISTER(grouped_gate, grouped_gate_backward, GROUPED_GATE_BACKWARD)
 FO_REGISTER(grouped_gate, gate_pass_forward, GATE_PASS_FORWARD)
 FO_REGISTER(grouped_gate, gate_pass_backward, GATE_PASS_BACKWARD)
+
+FO_EXPORT(DSCALE_COLUMNS)

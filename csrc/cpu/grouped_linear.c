@@ -25,21 +25,21 @@ static bool grouped_weight_gradient_check(const grouped_weight_gradient_args *ar
 static void grouped_weight_gradient_cpu(const grouped_weight_gradient_args *given) {
   grouped_weight_gradient_args args = fo_with_dense_rows(given);
   int64_t groups = args.dweight.shape[0];
-  bool sound = fo_grouped_rows(&args.offsets, groups, fo_indexed_rows(&args.x, &args.x_gather)) >= 0;
+  bool valid = fo_grouped_rows(&args.offsets, groups, fo_indexed_rows(&args.x, &args.x_gather)) >= 0;
   for (int64_t group = 0; group < groups; group++) {
     fo_rows dweight = fo_all_rows(fo_group_part(&args.dweight, group));
-    if (!sound) {
+    if (!valid) {
       fo_fill_rows(dweight, NAN);
       continue;
     }
-    fo_product product = {
+    fo_gemm gemm = {
         .a = fo_group_rows(&args.dy, &args.dy_gather, &args.offsets, group),
         .b = fo_group_rows(&args.x, &args.x_gather, &args.offsets, group),
         .c = dweight,
         .over_rows = true,
         .accumulate = args.accumulate,
     };
-    if (!fo_multiply(&product)) return;
+    if (!fo_multiply(&gemm)) return;
   }
 }
 
@@ -68,3 +68,6 @@ static void grouped_bias_gradient_cpu(const grouped_bias_gradient_args *args) {
 FO_REGISTER(grouped_linear, grouped_gemm, GROUPED_GEMM)
 FO_REGISTER(grouped_linear, grouped_weight_gradient, GROUPED_WEIGHT_GRADIENT)
 FO_REGISTER(grouped_linear, grouped_bias_gradient, GROUPED_BIAS_GRADIENT)
+
+FO_EXPORT(GEMM_TILE_ROWS)
+FO_EXPORT(GEMM_TILE_COLUMNS)

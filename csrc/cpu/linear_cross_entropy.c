@@ -2,11 +2,11 @@
 
 #include <inttypes.h>
 
-#include "blas.h"
 #include "cpu/checks.h"
 #include "cpu/matrix.h"
 #include "cpu/span.h"
 #include "ops/cross_entropy_math.h"
+#include "system/blas.h"
 
 static bool check_contiguous(const char *name, const fo_tensor *tensor, int rank, fo_error *error) {
   bool contiguous = true;
@@ -152,7 +152,7 @@ static bool form_gradients(const fo_head_chunk *chunk) {
     int64_t token = fo_row_of(&hidden, row);
     scales[row] = token < 0 ? NAN : chunk->row_scales[row] * fo_incoming_at(&chunk->late, token);
   }
-  bool done = !fo_given(&chunk->dhidden) || fo_multiply(&(fo_product){
+  bool done = !fo_given(&chunk->dhidden) || fo_multiply(&(fo_gemm){
                                                 .a = factors,
                                                 .b = fo_all_rows(fo_transposed(&chunk->weight, 0)),
                                                 .c = {chunk->dhidden, &order, 0, counted},
@@ -160,7 +160,7 @@ static bool form_gradients(const fo_head_chunk *chunk) {
                                             });
   if (done && fo_given(&chunk->dweight)) {
     pack(chunk, &hidden, scales);
-    done = fo_multiply(&(fo_product){
+    done = fo_multiply(&(fo_gemm){
         .a = factors,
         .b = {chunk->packed, NULL, 0, counted},
         .c = fo_all_rows(chunk->dweight),
@@ -180,7 +180,7 @@ static void head_loss_cpu(const head_loss_args *args) {
   for (int64_t index = 0; index < chunks; index++) {
     fo_head_chunk chunk = HEAD_CHUNK_OF(args, index, nothing_late);
     fo_tensor order = vector_of(chunk.order, FO_I32, *chunk.count);
-    fo_product logits = {
+    fo_gemm logits = {
         .a = {args->hidden, &order, 0, *chunk.count},
         .b = fo_all_rows(args->weight),
         .c = {chunk.factors, NULL, 0, *chunk.count},
@@ -217,3 +217,7 @@ static void scale_gradient_cpu(const scale_gradient_args *args) {
 FO_REGISTER_CHECKING_VALUES(linear_cross_entropy, head_loss, HEAD_LOSS)
 FO_REGISTER(linear_cross_entropy, head_gradients_of_kept, HEAD_GRADIENTS_OF_KEPT)
 FO_REGISTER(linear_cross_entropy, scale_gradient, SCALE_GRADIENT)
+
+FO_EXPORT(FACTOR_COLUMNS)
+FO_EXPORT(SUM_COLUMNS)
+FO_EXPORT(SPARE_SUMS)

@@ -22,3 +22,5 @@ static void lora_slots_cpu(const lora_slots_args *args) {
 }
 
 FO_REGISTER(lora, lora_slots, LORA_SLOTS)
+
+FO_EXPORT(LORA_SLOTS)

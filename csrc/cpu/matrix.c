@@ -1,8 +1,8 @@
 // Operands are widened to fp32 a block at a time, so the scratch memory is at most 4 MiB whatever the sizes.
 #include "cpu/matrix.h"
 
-#include "blas.h"
 #include "cpu/fp8_span.h"
+#include "system/blas.h"
 
 enum { BLOCK = FO_SPAN };
 
@@ -47,31 +47,31 @@ static fo_block read_operand(const fo_rows *rows, int format, bool over_rows, in
                    : read_block(rows, format, start, depth, values);
 }
 
-static void write_block(const fo_product *product, int64_t row, int64_t column, fo_block sums) {
+static void write_block(const fo_gemm *gemm, int64_t row, int64_t column, fo_block sums) {
   int count = (int)sums.columns;
   float bias[BLOCK], before[BLOCK];
-  if (fo_given(&product->bias)) fo_read_vector(&product->bias, column, count, bias);
+  if (fo_given(&gemm->bias)) fo_read_vector(&gemm->bias, column, count, bias);
   for (int64_t i = 0; i < sums.rows; i++) {
-    int64_t to = fo_row_of(&product->c, row + i);
+    int64_t to = fo_row_of(&gemm->c, row + i);
     if (to < 0) continue;
     float *values = sums.data + i * count;
-    if (product->a.matrix.dtype == FO_BYTE) {
+    if (gemm->a.matrix.dtype == FO_BYTE) {
       // In turn, since their product could underflow.
-      for (int side = 0; side < 2; side++) fo_scale_span(product->inverse_scales[side], count, values);
+      for (int side = 0; side < 2; side++) fo_scale_span(gemm->inverse_scales[side], count, values);
     }
-    if (product->row_scales) fo_scale_span(product->row_scales[row + i], count, values);
-    if (fo_given(&product->bias)) fo_add_span(count, bias, values);
-    if (product->accumulate) {
-      fo_read_row(&product->c.matrix, to, column, count, before);
+    if (gemm->row_scales) fo_scale_span(gemm->row_scales[row + i], count, values);
+    if (fo_given(&gemm->bias)) fo_add_span(count, bias, values);
+    if (gemm->accumulate) {
+      fo_read_row(&gemm->c.matrix, to, column, count, before);
       fo_add_span(count, before, values);
     }
-    fo_write_row(&product->c.matrix, to, column, count, values);
+    fo_write_row(&gemm->c.matrix, to, column, count, values);
   }
 }
 
-bool fo_multiply(const fo_product *product) {
-  int64_t rows = product->c.count, columns = product->c.matrix.shape[1];
-  int64_t depth = product->over_rows ? product->a.count : product->a.matrix.shape[1];
+bool fo_multiply(const fo_gemm *gemm) {
+  int64_t rows = gemm->c.count, columns = gemm->c.matrix.shape[1];
+  int64_t depth = gemm->over_rows ? gemm->a.count : gemm->a.matrix.shape[1];
   if (rows == 0 || columns == 0) return true;
   int64_t height = fo_min(rows, BLOCK), width = fo_min(columns, BLOCK), step = fo_min(depth, BLOCK);
   float *scratch = fo_borrow_scratch((height + width) * step + 2 * height * width);
@@ -84,12 +84,12 @@ bool fo_multiply(const fo_product *product) {
       fo_block sums = {total, fo_span_length(row, rows), fo_span_length(column, columns), false};
       if (depth == 0) fo_fill_span(0.0f, (int)(sums.rows * sums.columns), total);
       for (int64_t k = 0; done && k < depth; k += BLOCK) {
-        fo_block a = read_operand(&product->a, product->a_format, product->over_rows, row, k, left);
-        fo_block b = read_operand(&product->b, FO_E4M3, product->over_rows, column, k, right);
+        fo_block a = read_operand(&gemm->a, gemm->a_format, gemm->over_rows, row, k, left);
+        fo_block b = read_operand(&gemm->b, FO_E4M3, gemm->over_rows, column, k, right);
         done = fo_sgemm(a, transposed(b), (fo_block){k == 0 ? total : part, sums.rows, sums.columns, false});
         if (done && k > 0) fo_add_span((int)(sums.rows * sums.columns), part, total);
       }
-      if (done) write_block(product, row, column, sums);
+      if (done) write_block(gemm, row, column, sums);
     }
   }
   fo_return_scratch(scratch);
@@ -105,13 +105,13 @@ bool fo_multiply_groups(const grouped_gemm_args *args) {
   }
   if (args->zero_rest) fo_fill_rows((fo_rows){args->y, &args->scatter, end, rows - end}, 0.0f);
   for (int64_t group = 0; group < groups; group++) {
-    fo_product product = {
+    fo_gemm gemm = {
         .a = fo_group_rows(&args->x, &args->gather, &args->offsets, group),
         .b = fo_all_rows(fo_group_part(&args->weight, group)),
         .c = fo_group_rows(&args->y, &args->scatter, &args->offsets, group),
         .bias = fo_group_part(&args->bias, group),
     };
-    if (!fo_multiply(&product)) return false;
+    if (!fo_multiply(&gemm)) return false;
   }
   return true;
 }
@@ -143,7 +143,7 @@ FO_VECTORISED void fo_sum_rows(const fo_rows *dy, const fo_tensor *scales, int64
 
 int64_t fo_grouped_rows(const fo_tensor *offsets, int64_t groups, int64_t rows) {
   for (int64_t group = 0; group < groups; group++) {
-    if (!fo_group_is_sound(offsets, group, rows)) return -1;
+    if (!fo_group_is_valid(offsets, group, rows)) return -1;
   }
   return fo_group_end(offsets, groups - 1, rows);
 }

@@ -1,7 +1,7 @@
-// The product that the CPU's matrix kernels share, and the groups of rows that it takes.
+// The GEMM that the CPU's matrix kernels share, and the groups of rows that it takes.
 #pragma once
 
-#include "products.h"
+#include "ops/gemm.h"
 
 // `count` rows of a matrix from `first` on, or the rows that those entries of `index` name.
 typedef struct {
@@ -30,14 +30,14 @@ typedef struct {
   fo_rows a, b, c;
   fo_tensor bias;
   bool over_rows, accumulate;
-  const float *row_scales;  // multiplies each row of the product, before the bias; may be NULL
+  const float *row_scales;  // multiplies each row of a b^T, before the bias; may be NULL
   // Where a and b are FP8 codes: a's format, b's being E4M3, and their inverse scales.
   int a_format;
   float inverse_scales[2];
-} fo_product;
+} fo_gemm;
 
 // These two return false where the kernel must give up, as blas.h describes.
-bool fo_multiply(const fo_product *product);
+bool fo_multiply(const fo_gemm *gemm);
 bool fo_multiply_groups(const grouped_gemm_args *args);
 
 void fo_fill_rows(fo_rows rows, float value);
@@ -45,5 +45,5 @@ void fo_fill_rows(fo_rows rows, float value);
 // Sums a span of columns over the rows, each times its entry of `scales`, which may be absent.
 void fo_sum_rows(const fo_rows *dy, const fo_tensor *scales, int64_t start, int count, float *sums);
 
-// The end of the last group, or -1 if the offsets are not sound.
+// The end of the last group, or -1 if the offsets are not valid.
 int64_t fo_grouped_rows(const fo_tensor *offsets, int64_t groups, int64_t rows);

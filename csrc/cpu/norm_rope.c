@@ -7,9 +7,9 @@
 static bool check_inputs(const fo_tensor *q, const fo_tensor *k, const fo_tensor *q_weight, const fo_tensor *k_weight,
                          const fo_tensor *table, int64_t unsqueeze_dim, fo_error *error) {
   if (fo_given(q_weight) != fo_given(k_weight)) return fo_refuse(error, "q_weight and k_weight must be given together");
-  if (q->shape[3] > NORM_ROPE_MOST_CHANNELS) {
+  if (q->shape[3] > FO_NORM_ROPE_MOST_CHANNELS) {
     return fo_refuse(error, "q has %" PRId64 " channels but a head may have at most %d", q->shape[3],
-                     NORM_ROPE_MOST_CHANNELS);
+                     FO_NORM_ROPE_MOST_CHANNELS);
   }
   return rope_check_against_tables("q", *q, table, unsqueeze_dim, error) &&
          rope_check_against_tables("k", *k, table, unsqueeze_dim, error);
@@ -91,7 +91,7 @@ static void backward_heads(const norm_rope_problem *problem, const norm_rope_sid
                            const fo_tensor *dnormed, double *totals) {
   fo_tensor dy = heads_of(&side->y, run);
   rotate(problem, run, &dy, dnormed);
-  float sums[NORM_ROPE_MOST_CHANNELS];
+  float sums[FO_NORM_ROPE_MOST_CHANNELS];
   fo_norm_backward norm = {.x = heads_of(&side->x, run),
                            .weight = side->weight,
                            .dy = *dnormed,
@@ -107,9 +107,9 @@ static void backward_heads(const norm_rope_problem *problem, const norm_rope_sid
 static void run_side(const norm_rope_problem *problem, const norm_rope_side *side) {
   int64_t heads = side->y.shape[1], positions = side->x.shape[2], channels = side->x.shape[3];
   if (channels == 0) return;
-  float buffer[NORM_ROPE_MOST_CHANNELS];
-  double totals[NORM_ROPE_MOST_CHANNELS] = {0};
-  int64_t most_heads = NORM_ROPE_MOST_CHANNELS / channels;
+  float buffer[FO_NORM_ROPE_MOST_CHANNELS];
+  double totals[FO_NORM_ROPE_MOST_CHANNELS] = {0};
+  int64_t most_heads = FO_NORM_ROPE_MOST_CHANNELS / channels;
   for (int64_t token = 0; token < side->x.shape[0] * positions; token++) {
     for (int64_t first = 0; first < heads; first += most_heads) {
       head_run run = {token / positions, token % positions, first, fo_min(most_heads, heads - first)};
@@ -138,3 +138,5 @@ static void norm_rope_backward_cpu(const norm_rope_backward_args *args) {
 
 FO_REGISTER(norm_rope, norm_rope_forward, NORM_ROPE_FORWARD)
 FO_REGISTER(norm_rope, norm_rope_backward, NORM_ROPE_BACKWARD)
+
+FO_EXPORT(NORM_ROPE_MOST_CHANNELS)

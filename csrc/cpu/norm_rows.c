@@ -181,3 +181,6 @@ void fo_norm_backward_cpu(const fo_norm_math *math, const fo_norm_backward *norm
   }
   backward_in_blocks(math, &complete);
 }
+
+FO_EXPORT(NORM_FEW_ROWS)
+FO_EXPORT(NORM_OWN_SLOTS)

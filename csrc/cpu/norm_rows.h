@@ -3,7 +3,7 @@
 
 #include "cpu/span.h"
 
-#include "norm.h"
+#include "ops/norm.h"
 
 typedef struct {
   int traits;

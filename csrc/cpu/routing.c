@@ -155,3 +155,5 @@ FO_REGISTER_CHECKING_VALUES(moe_experts, route, ROUTE)
 FO_REGISTER(routing, gather_rows, GATHER_ROWS)
 FO_REGISTER(routing, combine_rows, COMBINE_ROWS)
 FO_REGISTER(routing, routing_weight_gradient, ROUTING_WEIGHT_GRADIENT)
+
+FO_EXPORT(MOST_EXPERTS)

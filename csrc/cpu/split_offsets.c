@@ -18,7 +18,7 @@ static bool check_splits(const fo_tensor *m_splits, int64_t rows, fo_error *erro
   long long total = 0;
   for (long long group = 0; group < m_splits->shape[0]; group++) {
     long long count = fo_load_index(m_splits, group);
-    if (!fo_split_is_sound(count)) return fo_refuse(error, FO_BAD_SPLIT, group, count);
+    if (!fo_split_is_valid(count)) return fo_refuse(error, FO_BAD_SPLIT, group, count);
     total += count;
   }
   return total == rows || fo_refuse(error, FO_BAD_TOTAL, total, (long long)rows);
@@ -63,7 +63,7 @@ static bool check_offsets_check(const check_offsets_args *args, fo_error *error)
 
 static bool check_offsets_check_values(const check_offsets_args *args, fo_error *error) {
   for (long long group = 0; group < args->offsets.shape[0]; group++) {
-    if (fo_group_is_sound(&args->offsets, group, args->rows)) continue;
+    if (fo_group_is_valid(&args->offsets, group, args->rows)) continue;
     long long start = fo_group_end(&args->offsets, group - 1, args->rows), end = fo_load_index(&args->offsets, group);
     return fo_refuse(error, FO_BAD_OFFSET, group, end, start, (long long)args->rows);
   }

@@ -24,7 +24,7 @@ typedef struct {
 #define LOSS_SETTINGS_OF(args) \
   { (args)->ignore_index, (args)->label_smoothing, (args)->softcap, (args)->logit_scale, (args)->z_loss }
 
-FO_INLINE bool fo_label_is_sound(int64_t label, int64_t classes, int64_t ignore_index) {
+FO_INLINE bool fo_label_is_valid(int64_t label, int64_t classes, int64_t ignore_index) {
   return (label >= 0 && label < classes) || label == ignore_index;
 }
 #define FO_BAD_LABEL "labels[%lld] is %lld but must be in [0, %lld) or be ignore_index, %lld"

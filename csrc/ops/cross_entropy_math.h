@@ -1,5 +1,5 @@
-// cross_entropy.h's math for one row, shared by both back ends. It is all in terms of a class's `depth`, z - max(z),
-// and its `share`, exp(depth).
+// cross_entropy.h's math for one row, shared by both back ends. The `peak` is max(z), a class's `depth` is z - max(z),
+// and its `share` is exp(depth), the unnormalised probability.
 #pragma once
 
 #include <float.h>
@@ -84,7 +84,7 @@ FO_INLINE fo_mapped_logit fo_map_logit(fo_logit_map map, bool capped, float logi
   return (fo_mapped_logit){fo_rounded_product(map.cap, t), (1.0f - t) * (1.0f + t)};
 }
 
-// The peak of no classes. From -inf, a masked class would have a depth of NaN.
+// The initial maximum. With -inf, a masked class would have a depth of -inf - -inf, which is NaN.
 #define FO_NO_PEAK (-FLT_MAX)
 
 // On the GPU, scaling the depth costs one rounding of it, as the subtraction that made it did.

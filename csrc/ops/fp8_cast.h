@@ -4,7 +4,7 @@
 // largest magnitude, and is not cleared first: fp8_update_scales does that. Without them the scaling is current: a
 // first pass overwrites `amax`, which decides the scales. A NaN makes its amax NaN. `inverse_scales` always receives
 // the inverses of the scales used, or NaN where a current amax is not finite. An output may be padded to a multiple of
-// 16, and is then filled with zero codes.
+// FO_FP8_ALIGNMENT, and is then filled with zero codes.
 //
 // A scale of 0 is cold: it has no history. Given an `amax`, such a group alone gets the first pass and current scaling.
 // `warm` promises that no scale is cold, which saves that launch, except in a CUDA graph, whose scales may be replaced.
@@ -13,8 +13,10 @@
 #include "ops/fp8_cast_math.h"
 #include "ops/fp8_cast_rows.h"
 
+enum { FO_FP8_ALIGNMENT = 16 };  // TMA's, for the start of a row
+
 // Casts x[gather[r]] for each row r of a group; the rest are neither read nor written. `transposed` is laid out as
-// fp8_gemm.h says. Unsound offsets make the inverse scales NaN, and no codes are written.
+// fp8_gemm.h says. Invalid offsets make the inverse scales NaN, and no codes are written.
 #define FP8_CAST(ARG)                                  \
   ARG(IN, x, "T", "x_rows columns")                    \
   ARG(OPTIONAL_IN, offsets, "i", "groups")             \

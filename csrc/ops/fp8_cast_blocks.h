@@ -1,5 +1,5 @@
 // MXFP8: each block of 32 values shares a power-of-two scale. Hopper has no instruction for it, so these write the
-// values that the codes stand for, which are exact in bf16, for the ordinary products to multiply.
+// values that the codes stand for, which are exact in bf16, for the ordinary GEMMs to multiply.
 #pragma once
 
 #include "ops/fp8_cast_math.h"
@@ -7,7 +7,7 @@
 
 enum { FO_MX_BLOCK = 32 };
 
-// Rounds x[gather[r]] for each row r of a group; the rest, and all if the offsets are unsound, are not written.
+// Rounds x[gather[r]] for each row r of a group; the rest, and all if the offsets are invalid, are not written.
 // Blocks along a column start afresh at each group.
 #define FP8_ROUND_BLOCKS(ARG)                               \
   ARG(IN, x, "T", "x_rows columns")                         \

@@ -1,7 +1,7 @@
 // The groups of rows that a cast reads: the parts of one matrix that offsets divide, or a weight's matrices.
 #pragma once
 
-#include "products.h"
+#include "ops/gemm.h"
 
 typedef struct {
   fo_tensor values;  // [groups, rows, columns]; for one matrix, the first stride is 0

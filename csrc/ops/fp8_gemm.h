@@ -1,4 +1,4 @@
-// Grouped products of FP8 codes, held as bytes. Groups and offsets are as in grouped_linear.h.
+// Grouped GEMMs of FP8 codes, held as bytes. Groups and offsets are as in grouped_linear.h.
 //
 // A value is its code times its group's `inverse_scales` entry; the vectors may be broadcast. Weights and layer inputs
 // are E4M3, and only the first operand has a choice. Tensor cores take FP8 only with K contiguous, so a weight gradient

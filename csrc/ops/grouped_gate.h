@@ -1,4 +1,4 @@
-// A grouped product with a gated activation behind it, and the product in backward with that activation's derivative.
+// A grouped GEMM with a gated activation as its epilogue, and the backward GEMM with that activation's derivative.
 // Groups and indices are as in grouped_linear.h. Rows past the last group are left as they are.
 //
 //   hidden = act(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset), or act(gate) where it is ungated
@@ -52,7 +52,7 @@ enum { FO_DSCALE_COLUMNS = 128 };
   GEMM_SETTINGS(ARG)
 FO_DECLARE(grouped_gate_backward, GROUPED_GATE_BACKWARD)
 
-// The gate alone and its derivative, for products that have no such epilogue.
+// The gate alone and its derivative, for GEMMs that have no such epilogue.
 #define GATE_PASS_FORWARD(ARG)             \
   ARG(IN, pre, "T", "rows pre_columns")    \
   ARG(OPTIONAL_IN, offsets, "i", "groups") \

@@ -1,4 +1,4 @@
-// Matrix products over consecutive groups of rows, each group with a weight of its own. Sums are fp32.
+// GEMMs over consecutive groups of rows, each group with a weight of its own. Sums are fp32.
 //
 // `offsets` holds each group's end row; without it there is one group, of all the rows. A user's offsets come through
 // split_offsets.h or routing.h, which stop at bad ones. These kernels only keep themselves within bounds: offsets that
@@ -7,6 +7,9 @@
 #pragma once
 
 #include "kernel.h"
+
+// The Hopper kernel's larger tile, by which callers estimate how many blocks a GEMM keeps busy.
+enum { FO_GEMM_TILE_ROWS = 128, FO_GEMM_TILE_COLUMNS = 256 };
 
 // Zero lets the kernel choose. Only the Hopper kernel has tiles to choose between, and all give the same bits.
 #define GEMM_SETTINGS(ARG)                                                             \
@@ -71,13 +74,13 @@ FO_INLINE int64_t fo_indexed_row(const fo_tensor *matrix, const fo_tensor *index
   return found >= 0 && found < matrix->shape[0] ? found : -1;
 }
 
-// As given, so not to be trusted until every group is sound. Group -1 ends at 0.
+// As given, so not to be trusted until every group is valid. Group -1 ends at 0.
 FO_INLINE int64_t fo_group_end(const fo_tensor *offsets, int64_t group, int64_t rows) {
   if (group < 0) return 0;
   return fo_given(offsets) ? fo_load_index(offsets, group) : rows;
 }
 
-FO_INLINE bool fo_group_is_sound(const fo_tensor *offsets, int64_t group, int64_t rows) {
+FO_INLINE bool fo_group_is_valid(const fo_tensor *offsets, int64_t group, int64_t rows) {
   int64_t end = fo_group_end(offsets, group, rows);
   return fo_group_end(offsets, group - 1, rows) <= end && end <= rows;
 }

@@ -1,7 +1,7 @@
 // y = (x - mean(x)) / sqrt(var(x) + eps) * weight + bias, over the last dimension.
 #pragma once
 
-#include "norm.h"
+#include "ops/norm.h"
 
 #define LAYER_NORM_FORWARD(ARG)            \
   ARG(IN, x, "T", "... columns")           \

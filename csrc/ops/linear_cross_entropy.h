@@ -1,7 +1,7 @@
 // cross_entropy.h's loss of logits = hidden weight^T + bias, rounded to T. The logits exist for only one chunk of
 // tokens at a time.
 //
-// The tokens that count are put first, so that ignored ones fill the last chunks and cost no products. For a chunk's
+// The tokens that count are put first, so that ignored ones fill the last chunks and cost no GEMMs. For a chunk's
 // row r, the gradient of its logits is row_scales[r] * factors[r]. That leaves a kernel free to store exponentials
 // before their sum is known. A chunk's other arrays are scratch memory, of which the CPU uses only `packed`.
 #pragma once
@@ -74,7 +74,7 @@ FO_DECLARE(head_gradients_of_kept, HEAD_GRADIENTS_OF_KEPT)
   ARG(OUT, scaled, "T", "elements")
 FO_DECLARE(scale_gradient, SCALE_GRADIENT)
 
-// One chunk's share of the arrays, for the products of backward. All but `count` may be read on the host.
+// One chunk's share of the arrays, for the GEMMs of backward. All but `count` may be read on the host.
 typedef struct {
   fo_tensor hidden, weight;
   const int32_t *order, *count;  // a token for each of its rows, and how many of those count

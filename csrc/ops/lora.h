@@ -1,4 +1,4 @@
-// The operands of LoRA's products, which lets fp32 adapters multiply on bf16 tensor cores with nothing rounded away.
+// The operands of LoRA's GEMMs, which lets fp32 adapters multiply on bf16 tensor cores with nothing rounded away.
 //
 // An fp32 value is the sum of three bf16 parts, the largest first. A matrix [rows, rank] becomes four slots side by
 // side, [rows, 4 rank], which hold parts 0 1 2 0, or if `swapped`, parts 1 0 2 0. Then:

@@ -46,7 +46,7 @@ FO_DECLARE(norm_rope_forward, NORM_ROPE_FORWARD)
 FO_DECLARE(norm_rope_backward, NORM_ROPE_BACKWARD)
 
 // The CPU keeps a head on its stack.
-enum { NORM_ROPE_MOST_CHANNELS = 4096 };
+enum { FO_NORM_ROPE_MOST_CHANNELS = 4096 };
 
 // q or k, as [sequences, heads, positions, channels]. `y` is the result in forward and its gradient in backward. Its
 // heads are the ones to work on: there are none if it is absent.

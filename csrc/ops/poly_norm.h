@@ -1,7 +1,7 @@
 // y = w0 n(x^3) + w1 n(x^2) + w2 n(x) + bias, with n(u) = u / sqrt(mean(u^2) + eps) over the last dimension.
 #pragma once
 
-#include "norm.h"
+#include "ops/norm.h"
 
 #define POLY_NORM_FORWARD(ARG)    \
   ARG(IN, x, "T", "... columns")  \

@@ -1,7 +1,7 @@
 // y = x / sqrt(mean(x^2) + eps) * (weight + offset), over the last dimension.
 #pragma once
 
-#include "norm.h"
+#include "ops/norm.h"
 
 #define RMS_NORM_FORWARD(ARG)              \
   ARG(IN, x, "T", "... columns")           \

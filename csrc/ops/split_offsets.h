@@ -1,4 +1,4 @@
-// Makes sound offsets for grouped_linear.h from a user's row counts or offsets, and stops at bad ones.
+// Makes valid offsets for grouped_linear.h from a user's row counts or offsets, and stops at bad ones.
 #pragma once
 
 #include "ops/grouped_linear.h"
@@ -29,7 +29,7 @@ FO_DECLARE(check_offsets, CHECK_OFFSETS)
 #define FO_BAD_OFFSET "offsets[%lld] is %lld but must be from %lld, where its group starts, to x's %lld rows"
 
 // Such counts cannot overflow their total.
-FO_INLINE bool fo_split_is_sound(int64_t count) {
+FO_INLINE bool fo_split_is_valid(int64_t count) {
   return count >= 0 && count <= INT32_MAX;
 }
 

@@ -11,7 +11,7 @@
 // The context does not survive, so it is never cleared.
 [[maybe_unused]] static __device__ int someone_has_failed;
 
-// Only the first thread to fail speaks. An assertion's text is fixed, so the values go to stdout on a line before it.
+// Only the first thread to fail reports. An assertion's text is fixed, so the values go to stdout on a line before it.
 #define FAIL_ASSERTION(op, condition, format, ...)         \
   do {                                                     \
     if (atomicExch(&someone_has_failed, 1) != 0) break;    \
@@ -25,7 +25,7 @@ static __device__ __forceinline__ void assert_labels(const char *op, const fo_te
   int64_t bad = -1, step = (int64_t)gridDim.x * blockDim.x;
 #pragma unroll 4
   for (int64_t token = (int64_t)blockIdx.x * blockDim.x + threadIdx.x; token < labels.shape[0]; token += step) {
-    if (!fo_label_is_sound(fo_load_index(&labels, token), classes, ignore_index)) bad = token;
+    if (!fo_label_is_valid(fo_load_index(&labels, token), classes, ignore_index)) bad = token;
   }
   if (bad < 0) return;
   FAIL_ASSERTION(op, "0 <= label < classes || label == ignore_index", FO_BAD_LABEL, (long long)bad,

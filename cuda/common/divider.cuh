@@ -1,4 +1,4 @@
-// Division by a number known at launch, as a multiplication: the card has no integer divide. For values below 2^31.
+// Division by a number known at launch, as a multiplication: the GPU has no integer divide. For values below 2^31.
 #pragma once
 
 #include <stdint.h>

@@ -4,22 +4,22 @@
 #include "common/packet.cuh"
 #include "ops/grouped_linear.h"
 
-// The end of the last group, or -1 if the offsets are not sound.
+// The end of the last group, or -1 if the offsets are not valid.
 static __device__ __forceinline__ int64_t grouped_rows(const fo_tensor &offsets, int64_t rows) {
   if (!fo_given(&offsets)) return rows;
-  bool sound = true;
+  bool valid = true;
 #pragma unroll 4
   for (int64_t group = threadIdx.x % WARP; group < offsets.shape[0]; group += WARP) {
-    sound &= fo_group_is_sound(&offsets, group, rows);
+    valid &= fo_group_is_valid(&offsets, group, rows);
   }
-  return __all_sync(ALL_LANES, sound) ? fo_group_end(&offsets, offsets.shape[0] - 1, rows) : -1;
+  return __all_sync(ALL_LANES, valid) ? fo_group_end(&offsets, offsets.shape[0] - 1, rows) : -1;
 }
 
 typedef struct {
   int64_t group, first, end;
 } group_rows;
 
-// Cuts each of the sound groups, and then the rows past them as one group more, into tiles of HEIGHT rows.
+// Cuts each of the valid groups, and then the rows past them as one group more, into tiles of HEIGHT rows.
 // Returns the rows of tile number `tile`, which are none if there are fewer tiles.
 template <int HEIGHT>
 static __device__ __forceinline__ group_rows find_row_tile(const fo_tensor &offsets, int64_t rows, int tile) {

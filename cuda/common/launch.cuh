@@ -24,8 +24,8 @@ static inline unsigned looping_blocks(int64_t items, int threads) {
   return (unsigned)fo_min(fo_ceil_div(items, threads), 1 << 20);
 }
 
-// The first statement of every kernel started by `launch_early`. The next kernel may start up from here on, and this
-// one waits for the results of the last.
+// Must be the first access to global memory in every kernel started by `launch_early`. It waits until the stream's
+// previous kernel has finished and its writes are visible, and lets the next one begin its own prologue.
 static __device__ __forceinline__ void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
@@ -42,7 +42,8 @@ typedef struct {
 // one thread cannot lower what another just set. Such a kernel can therefore have no static shared memory.
 void allow_all_shared_memory(const void *kernel, const fo_gpu *gpu);
 
-// On Hopper, lets the kernel start up while the stream's last one drains. Errors are left for cudaGetLastError.
+// On Hopper this is a programmatic dependent launch: the kernel starts while the stream's previous one drains. Errors
+// are left for cudaGetLastError.
 template <class... Parameters, class... Arguments>
 static inline void launch_early(void (*kernel)(Parameters...), launch_shape shape, const fo_gpu *gpu,
                                 const Arguments &...arguments) {

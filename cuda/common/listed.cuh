@@ -1,5 +1,5 @@
-// Carries a listed tensor's table to a kernel, by value among its parameters: that needs no copy to the device, and a
-// CUDA graph keeps it.
+// Passes the addresses of a list of arrays (see `listed` in tensor.h) by value, among a kernel's parameters. That needs
+// no copy to the device, and a CUDA graph captures it.
 #pragma once
 
 #include "tensor.h"

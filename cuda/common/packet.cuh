@@ -1,4 +1,4 @@
-// A packet is eight neighbouring elements, moved with 16-byte accesses and kept in registers as they were stored.
+// A packet is a vector of eight neighbouring elements, moved with 16-byte accesses and kept packed in registers.
 #pragma once
 
 #include "common/warp.cuh"

@@ -1,5 +1,5 @@
 // How elementwise kernels share out a matrix of whole packets. A thread takes PACKETS of them, a block apart, and the
-// card schedules the blocks in address order.
+// GPU schedules the blocks in address order.
 #pragma once
 
 #include "common/divider.cuh"

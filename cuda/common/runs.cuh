@@ -1,4 +1,5 @@
-// A run is up to eight neighbouring columns of a row: a packet where the matrix is made of those, or else elements.
+// A run is up to eight neighbouring columns of a row. It moves as one packet where the matrix is aligned for that, and
+// otherwise an element at a time.
 #pragma once
 
 #include "common/packet.cuh"

@@ -1,12 +1,13 @@
-// A row's peak and sums in one pass. Each thread keeps sums below a peak of its own, and moves them as that rises.
-// A PLAIN row has no label smoothing, entropy or prediction, and so needs only the sum of shares.
+// Online softmax: a row's maximum (`peak`) and sums in one pass. Each thread keeps sums relative to its own maximum,
+// and rescales them when that rises.
+// A PLAIN row has no label smoothing, entropy or prediction, and so needs only the sum of exponentials.
 #pragma once
 
 #include "common/row_sum.cuh"
 #include "cross_entropy/walk.cuh"
 #include "ops/cross_entropy_math.h"
 
-// A barrier of another reduction always lies between reading one of these and writing it again.
+// These need no barrier before they are written again: another reduction's barrier always follows their last read.
 typedef struct {
   row_sum_buffers sums;
   float peaks[WARP];

@@ -14,7 +14,7 @@ struct row_memory {
   __device__ row_memory(const fo_tensor &matrix, int64_t row)
       : start((char *)matrix.data + fo_row_offset(&matrix, row) * packet<T>::item_size), stride(matrix.strides[1]) {}
 
-  // As it was stored: widening it would wait for the load.
+  // The element is kept as raw bits, since converting it here would stall the thread until the load returns.
   __device__ uint32_t load_bits(uint32_t column) const {
     return T == FO_F32 ? ((const uint32_t *)start)[column * stride] : ((const uint16_t *)start)[column * stride];
   }
@@ -82,7 +82,7 @@ static __device__ __forceinline__ void walk_aligned(row_memory<T> row, row_split
   }
 }
 
-// For a row that was split by another's alignment. L1 joins the narrow loads up again.
+// For a row whose packets were chosen by another array's alignment. L1 coalesces the narrow loads.
 template <fo_dtype T, class OnPacket>
 static __device__ __forceinline__ void walk_unaligned(row_memory<T> row, row_split split, OnPacket on_packet) {
   row.stride = 1;

@@ -32,14 +32,15 @@ typedef struct {
   int64_t group, row, column;
   int64_t place;  // of `row` in a transposed copy
   int height;     // none, if the block has nothing to do
-  bool sound;
+  bool valid;
 } cast_tile;
 
-// Row tiles are the runs of a transposed copy, so the groups that end before one need only be counted.
+// Row tiles match the padded runs of a transposed copy (see fp8_gemm.h), so a tile's group is the number of groups that
+// end before it.
 static __device__ __forceinline__ cast_tile find_cast_tile(const fo_cast_rows &from, const cast_tiling &tiling,
                                                            uint32_t number = blockIdx.x) {
   uint32_t within = take_digit(&number, tiling.band);
-  cast_tile tile = {.column = (int64_t)take_digit(&number, tiling.column_tiles) * CAST_TILE, .sound = true};
+  cast_tile tile = {.column = (int64_t)take_digit(&number, tiling.column_tiles) * CAST_TILE, .valid = true};
   number = number * tiling.band.divisor + within;
   int64_t end = from.rows;
   if (from.is_weight) {
@@ -52,12 +53,12 @@ static __device__ __forceinline__ cast_tile find_cast_tile(const fo_cast_rows &f
     unsigned earlier = 0;
 #pragma unroll 2
     for (int64_t group = threadIdx.x % WARP; group < from.groups; group += WARP) {
-      tile.sound &= fo_group_is_sound(&from.offsets, group, from.rows);
+      tile.valid &= fo_group_is_valid(&from.offsets, group, from.rows);
       earlier += (uint64_t)fo_load_index(&from.offsets, group) / CAST_TILE + group < number;
     }
-    tile.sound = __all_sync(ALL_LANES, tile.sound);
+    tile.valid = __all_sync(ALL_LANES, tile.valid);
     tile.group = __reduce_add_sync(ALL_LANES, earlier);
-    if (!tile.sound || tile.group >= from.groups) return tile;
+    if (!tile.valid || tile.group >= from.groups) return tile;
     int64_t begin = fo_group_end(&from.offsets, tile.group - 1, from.rows);
     tile.row = begin + tile.place - fo_fp8_first_place(tile.group, begin);
     end = fo_load_index(&from.offsets, tile.group);

@@ -1,4 +1,4 @@
-// Dense products by cuBLASLt. Its matrices are column-major, so it makes y^T = weight x^T.
+// Dense GEMMs by cuBLASLt. Its matrices are column-major, so it makes y^T = weight x^T.
 #include "gemm/cublas.h"
 
 #include <library_types.h>
@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "common/launch.cuh"
-#include "cublas_lt.h"
+#include "system/cublas_lt.h"
 
 // As cuBLASLt sees it: `columns` dense runs of `rows` elements.
 typedef struct {
@@ -18,13 +18,13 @@ typedef struct {
   stored_matrix weight, x, y;
   unsigned long long context;
   int64_t operand_dtype, result_dtype, biased, accumulate, tf32, workspace_bytes;
-} product_key;
+} gemm_key;
 
 typedef struct {
-  product_key key;
+  gemm_key key;
   void *handle;  // NULL where cuBLASLt has no algorithm
   lt_algorithm algorithm;
-} product_plan;
+} gemm_plan;
 
 enum { PLAN_BITS = 10, FULL_ALIGNMENT = 256 };
 
@@ -37,9 +37,9 @@ typedef struct context_handle {
 
 static pthread_mutex_t planning = PTHREAD_MUTEX_INITIALIZER;  // guards the two below
 static context_handle *handles;
-static product_plan plans[1 << PLAN_BITS];  // by hash; a plan that is displaced comes out the same the next time
+static gemm_plan plans[1 << PLAN_BITS];  // by hash; a plan that is displaced comes out the same the next time
 
-// In few classes, so that few plans are made.
+// Rounded to a few values, so that few plans are made.
 static int64_t alignment_of(uintptr_t address) {
   return address % FULL_ALIGNMENT == 0 ? FULL_ALIGNMENT : fo_min((int64_t)(address & -address & 0xff), 16);
 }
@@ -57,7 +57,7 @@ static bool describe(const fo_tensor &matrix, stored_matrix *stored) {
 }
 
 typedef struct {
-  lt_product product;
+  lt_matmul matmul;
   lt_layout weight, x, y;
 } descriptors;
 
@@ -66,12 +66,12 @@ static bool fill_layout(const fo_cublas_lt *library, lt_layout *layout, const st
   return !library->start_layout(layout, sizeof *layout, type, matrix.rows, matrix.columns, matrix.leading);
 }
 
-static bool fill_descriptors(const fo_cublas_lt *library, const product_key &key, const void *bias, descriptors *all) {
+static bool fill_descriptors(const fo_cublas_lt *library, const gemm_key &key, const void *bias, descriptors *all) {
   auto set = [&](int attribute, auto value) {
-    return !library->set_product(&all->product, attribute, &value, sizeof value);
+    return !library->set_matmul(&all->matmul, attribute, &value, sizeof value);
   };
   int compute = key.tf32 ? LT_COMPUTE_32F_FAST_TF32 : LT_COMPUTE_32F;
-  return !library->start_product(&all->product, sizeof all->product, compute, CUDA_R_32F) &&
+  return !library->start_matmul(&all->matmul, sizeof all->matmul, compute, CUDA_R_32F) &&
          set(LT_MATMUL_DESC_TRANSA, int32_t{key.weight.transposed ? LT_OP_N : LT_OP_T}) &&
          set(LT_MATMUL_DESC_TRANSB, int32_t{key.x.transposed ? LT_OP_T : LT_OP_N}) &&
          (!key.biased ||
@@ -95,7 +95,7 @@ static void *handle_for(const fo_cublas_lt *library, unsigned long long context)
   return made->handle;
 }
 
-static product_plan make_plan(const fo_cublas_lt *library, const product_key &key, descriptors *all) {
+static gemm_plan make_plan(const fo_cublas_lt *library, const gemm_key &key, descriptors *all) {
   void *handle = handle_for(library, key.context);
   if (!handle) return {};  // matches no key, so it is tried again: memory may have been short
   lt_preference preference;
@@ -107,41 +107,41 @@ static product_plan make_plan(const fo_cublas_lt *library, const product_key &ke
   bool asked =
       !library->start_preference(&preference, sizeof preference) &&
       set(LT_MATMUL_PREF_MAX_WORKSPACE_BYTES, (uint64_t)key.workspace_bytes) &&
-      // The other ways to join the parts of a split sum round each of them to y's dtype.
+      // The other split-K reduction schemes round each partial sum to y's dtype.
       set(LT_MATMUL_PREF_REDUCTION_SCHEME_MASK, (uint32_t)LT_REDUCTION_SCHEME_COMPUTE_TYPE) &&
       set(LT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, (uint32_t)key.weight.alignment) &&
       set(LT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, (uint32_t)key.x.alignment) &&
       set(LT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, (uint32_t)key.y.alignment) &&
       set(LT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, (uint32_t)key.y.alignment) &&
-      !library->choose(handle, &all->product, &all->weight, &all->x, &all->y, &all->y, &preference, 1, &best, &count);
+      !library->choose(handle, &all->matmul, &all->weight, &all->x, &all->y, &all->y, &preference, 1, &best, &count);
   return {key, asked && count > 0 ? handle : NULL, best.algorithm};
 }
 
-static product_plan find_plan(const fo_cublas_lt *library, const product_key &key, descriptors *all) {
+static gemm_plan find_plan(const fo_cublas_lt *library, const gemm_key &key, descriptors *all) {
   uint64_t words[sizeof key / sizeof(uint64_t)], hash = 0;
   memcpy(words, &key, sizeof key);
   for (uint64_t word : words) hash = (hash ^ (hash >> 32) ^ word) * UINT64_C(0x9e3779b97f4a7c15);
-  product_plan *kept = &plans[hash >> (64 - PLAN_BITS)];
+  gemm_plan *kept = &plans[hash >> (64 - PLAN_BITS)];
   pthread_mutex_lock(&planning);
   if (memcmp(&kept->key, &key, sizeof key) != 0) *kept = make_plan(library, key, all);
-  product_plan plan = *kept;
+  gemm_plan plan = *kept;
   pthread_mutex_unlock(&planning);
   return plan;
 }
 
-static bool multiply(const dense_gemm_args &args, const product_key &key, void *workspace, const fo_gpu *gpu) {
+static bool multiply(const dense_gemm_args &args, const gemm_key &key, void *workspace, const fo_gpu *gpu) {
   const fo_cublas_lt *library = fo_cublas_lt_open();
   descriptors all;
   if (!library || !fill_descriptors(library, key, args.bias.data, &all)) return false;
-  product_plan plan = find_plan(library, key, &all);
+  gemm_plan plan = find_plan(library, key, &all);
   float alpha = 1.0f, beta = args.accumulate ? 1.0f : 0.0f;
-  return plan.handle && !library->multiply(plan.handle, &all.product, &alpha, args.weight.data, &all.weight,
-                                           args.x.data, &all.x, &beta, args.y.data, &all.y, args.y.data, &all.y,
-                                           &plan.algorithm, workspace, key.workspace_bytes, stream_of(gpu));
+  return plan.handle && !library->multiply(plan.handle, &all.matmul, &alpha, args.weight.data, &all.weight, args.x.data,
+                                           &all.x, &beta, args.y.data, &all.y, args.y.data, &all.y, &plan.algorithm,
+                                           workspace, key.workspace_bytes, stream_of(gpu));
 }
 
 bool launch_with_cublas(const dense_gemm_args &args, const fo_gpu *gpu) {
-  product_key key = {
+  gemm_key key = {
       .context = gpu->context,
       .operand_dtype = args.x.dtype,
       .result_dtype = args.y.dtype,

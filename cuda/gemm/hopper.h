@@ -12,7 +12,7 @@ bool launch_on_hopper(const fp8_weight_gradient_args &args, const fo_gpu *gpu);
 bool launch_on_hopper(const grouped_gate_forward_args &args, const fo_gpu *gpu);
 bool launch_on_hopper(const grouped_gate_backward_args &args, const fo_gpu *gpu);
 
-// The fused loss's products. The first two fill `factors`, and the third `parts`.
+// The fused loss's GEMMs. The first two fill `factors`, and the third `parts`.
 bool logits_on_hopper(const fo_head_chunk &chunk, const fo_tensor &bias, const int32_t *count, const fo_gpu *gpu);
 bool exponentials_on_hopper(const fo_head_chunk &chunk, const fo_tensor &bias, const row_exponentials &rows,
                             bool stored, const fo_gpu *gpu);

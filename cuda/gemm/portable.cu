@@ -5,9 +5,9 @@
 #include "common/launch.cuh"
 #include "common/listed.cuh"
 #include "gemm/portable_store.cuh"
-#include "products.h"
+#include "ops/gemm.h"
 
-// Two blocks fit in an A100's multiprocessor, and one in that of any other card.
+// Two blocks fit in an A100's multiprocessor, and one in that of any other GPU.
 enum { STAGES = 4, STAGE_BYTES = 2 * OPERAND_BYTES, RING_BYTES = STAGES * STAGE_BYTES };
 static_assert((int)SUMS_BYTES <= RING_BYTES);
 
@@ -59,13 +59,13 @@ static __device__ __noinline__ gemm_work find_work(const gemm_problem &problem) 
   bool codes = problem.a.lines.dtype == FO_BYTE;
   work.tile.columns = {column, fo_min(column + TILE, problem.c.matrix.shape[1])};
   work.tile.accumulate = problem.c.accumulate;
-  bool sound = grouped_rows(problem.offsets, problem.groups_divide_depth ? problem.depth : problem.rows) >= 0;
+  bool valid = grouped_rows(problem.offsets, problem.groups_divide_depth ? problem.depth : problem.rows) >= 0;
   if (problem.groups_divide_depth) {
     int64_t group = blockIdx.x / tiles;
     work.tile.start = problem.weights[group];
     work.tile.rows = {row_tile * TILE, fo_min((row_tile + 1) * TILE, problem.rows)};
-    work.initial = sound ? 0.0f : NAN;
-    if (sound) {
+    work.initial = valid ? 0.0f : NAN;
+    if (valid) {
       work.depth.first = fo_group_end(&problem.offsets, group - 1, problem.depth);
       work.depth.end = fo_group_end(&problem.offsets, group, problem.depth);
     }
@@ -74,7 +74,7 @@ static __device__ __noinline__ gemm_work find_work(const gemm_problem &problem) 
       work.depth = {place, place + work.depth.end - work.depth.first};
       work.inverse_scales = inverse_scales_of(problem, group);
     }
-  } else if (sound) {
+  } else if (valid) {
     group_rows found = find_row_tile<TILE>(problem.offsets, problem.rows, (int)row_tile);
     bool is_rest = fo_given(&problem.offsets) && found.group == problem.offsets.shape[0];
     if (!is_rest || problem.zero_rest) work.tile.rows = {found.first, found.end};
@@ -114,7 +114,7 @@ static __global__ void __launch_bounds__(TILE_THREADS, 2) portable_gemm(const __
 #pragma unroll 1
     for (int step = 1 - STAGES; step < steps; step++) {
       wait_for_older_copies<STAGES - 2>();
-      __syncthreads();  // this step's stage is whole, and nobody still reads the last one, or the last segment's sums
+      __syncthreads();  // this stage has landed, and all reads of the previous stage or sums are done
       unsigned ahead = step + STAGES - 1;
       if (ahead < (unsigned)steps) {
         a.load_next(problem.a, ring + ahead % STAGES * STAGE_BYTES);
@@ -132,7 +132,7 @@ static __global__ void __launch_bounds__(TILE_THREADS, 2) portable_gemm(const __
       }
     }
     if constexpr (T == FO_BYTE) descale(problem.a_format, work.inverse_scales, sums);
-    __syncthreads();  // the sums take the ring's place
+    __syncthreads();  // the accumulators are about to overwrite the stages
     share_sums(sums, (float *)ring);
     __syncthreads();
     store_tile(problem.c, tile, (const float *)ring);

@@ -1,10 +1,10 @@
-// What comes before and after the product that makes exponentials. It is all bf16.
+// What comes before and after the GEMM that makes exponentials. It is all bf16.
 #include "common/launch.cuh"
 #include "common/row_sum.cuh"
 #include "common/runs.cuh"
 #include "loss/rows.h"
 
-enum { PREPARING_THREADS = 256, PREPARING_WARPS = PREPARING_THREADS / WARP, FINISHING_THREADS = WARP * WARP };
+enum { PREPARING_THREADS = 256, PREPARING_WARPS = PREPARING_THREADS / WARP, FINALIZING_THREADS = WARP * WARP };
 
 typedef struct {
   fo_head_chunk chunk;
@@ -63,7 +63,7 @@ void prepare_exponentials(const head_loss_args &args, const fo_head_chunk &chunk
 }
 
 // The gradient is growth * exponentials / total - 1 at the label. So all but the label's factor are already right.
-static __device__ __forceinline__ bool finish_row(const exponentials_job &job, int64_t row, float total) {
+static __device__ __forceinline__ bool finalize_row(const exponentials_job &job, int64_t row, float total) {
   const fo_head_chunk &chunk = job.chunk;
   int32_t label = job.rows.labels[row], token = chunk.order[row];
   if (label < 0) return false;
@@ -80,7 +80,8 @@ static __device__ __forceinline__ bool finish_row(const exponentials_job &job, i
 }
 
 // A block is 32 rows across, and its 32 warps share each row's sums.
-static __global__ void __launch_bounds__(FINISHING_THREADS) finish_rows(const __grid_constant__ exponentials_job job) {
+static __global__ void __launch_bounds__(FINALIZING_THREADS)
+    finalize_rows(const __grid_constant__ exponentials_job job) {
   __shared__ float by_warp[WARP][WARP];
   await_previous_kernel();
   int64_t row = (int64_t)blockIdx.x * WARP + threadIdx.x,
@@ -96,11 +97,11 @@ static __global__ void __launch_bounds__(FINISHING_THREADS) finish_rows(const __
   if (threadIdx.y > 0 || row >= count) return;
   double whole = 0;
   for (const auto &sums : by_warp) whole += sums[threadIdx.x];
-  if (!finish_row(job, row, (float)whole)) *job.redone = count;
+  if (!finalize_row(job, row, (float)whole)) *job.redone = count;
 }
 
 void normalise_exponentials(const head_loss_args &args, const fo_head_chunk &chunk, int32_t *redone,
                             const fo_gpu *gpu) {
   unsigned blocks = (unsigned)fo_ceil_div(chunk.factors.shape[0], WARP);
-  launch_early(finish_rows, {blocks, {WARP, WARP}}, gpu, job_of(args, chunk, redone));
+  launch_early(finalize_rows, {blocks, {WARP, WARP}}, gpu, job_of(args, chunk, redone));
 }

@@ -1,7 +1,8 @@
-// The fused loss without a pass over the logits: the first product's epilogue stores their exponentials and sums them.
+// The fused loss without a pass over the logits: the first GEMM's epilogue stores their exponentials and sums them.
 //
-// A row's largest logit is not known yet, so its label's logit takes that place, from a dot product made beforehand.
-// bf16 has the range for that up to a loss of about 40. A chunk with any row beyond it is done again the plain way.
+// Softmax subtracts the row's largest logit, which an epilogue cannot know. It subtracts the label's logit instead,
+// from a dot product made beforehand. bf16 has the range for that up to a loss of about 40. A chunk with any row beyond
+// that is computed again, from stored logits.
 #pragma once
 
 #include "ops/linear_cross_entropy.h"

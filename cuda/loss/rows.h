@@ -1,4 +1,4 @@
-// The fused loss's small kernels, which work on a chunk's rows between its products.
+// The fused loss's small kernels, which work on a chunk's rows between its GEMMs.
 #pragma once
 
 #include "loss/exponentials.cuh"
@@ -9,7 +9,7 @@ void order_tokens(const head_loss_args &args, const fo_gpu *gpu);
 // Gathers the rows of `hidden` into `packed`, with zeros for those that do not count.
 void pack_rows(const fo_head_chunk &chunk, bool scaled, const fo_gpu *gpu);
 
-// Before and after the product that makes exponentials. `redone` becomes the count of rows to do again: all or none.
+// Before and after the GEMM that makes exponentials. `redone` becomes the count of rows to do again: all or none.
 void prepare_exponentials(const head_loss_args &args, const fo_head_chunk &chunk, int32_t *redone, const fo_gpu *gpu);
 void normalise_exponentials(const head_loss_args &args, const fo_head_chunk &chunk, int32_t *redone, const fo_gpu *gpu);
 

@@ -18,7 +18,7 @@ static __device__ __noinline__ void store_column_sums(const fo_norm_backward &no
                                                       int64_t first_slot) {
   __syncthreads();
   for (int column = threadIdx.y * blockDim.x + threadIdx.x; column < count; column += blockDim.x * blockDim.y) {
-    double total = 0;  // in fp32, a hundred like values would all round the same way
+    double total = 0;  // an fp32 sum of a hundred similar values has a biased rounding error
     for (int row = 0; row < blockDim.y; row++) total += staged[row * blockDim.x * PACKET + column];
     store_partial(norm, first_slot + column, (float)total);
   }
@@ -71,7 +71,7 @@ struct next_row {
     }
   }
 
-  // What was not requested is rubbish.
+  // Packets that were not requested hold stale data.
   __device__ void take(packet<T> *values) const {
 #pragma unroll
     for (int i = 0; i < PACKETS * pieces; i++) load_shared(piece(0, i), values[i / pieces].word + 4 * (i % pieces));

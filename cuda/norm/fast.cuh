@@ -4,7 +4,7 @@
 
 #include "common/launch.cuh"
 #include "common/row_sum.cuh"
-#include "norm.h"
+#include "ops/norm.h"
 
 enum { NORM_MAX_THREADS = 512 };
 

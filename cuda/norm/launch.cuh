@@ -72,7 +72,7 @@ static void launch_forward(const fo_norm_forward &norm, const fo_gpu *gpu) {
       <<<looping_blocks(norm.x.shape[0], 1), portable_threads(norm.x.shape[1]), 0, stream_of(gpu)>>>(norm);
 }
 
-// As many blocks as the card holds at once, where there is work and room in `partials` for them.
+// As many blocks as the GPU holds at once, where there is work and room in `partials` for them.
 static inline int backward_blocks(const fo_norm_backward &norm, int64_t wanted, int64_t resident) {
   return (int)fo_min(fo_min(wanted, resident), fo_norm_most_blocks(&norm));
 }
@@ -85,7 +85,8 @@ static bool launch_backward_tile(const fo_norm_backward &norm, const fo_gpu *gpu
   // More threads than this put so many loads in flight that the memory slows down.
   int64_t per_sm = fo_min(NORM_MAX_THREADS / (block.x * block.y), gpu->shared_bytes / bytes);
   if (per_sm == 0) return false;
-  // A kernel that starts early is dealt out to whichever SMs have room, so leave none room for more than its share.
+  // The blocks of a dependent launch go to whichever SMs have room first. Asking for more shared memory than is needed
+  // keeps any SM from taking more than its share.
   if (fo_ceil_div(norm.x.shape[0], block.y) > gpu->multiprocessors) {
     bytes = (size_t)fo_max((int64_t)bytes, gpu->shared_bytes / (per_sm + 1) + 1024);
   }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/row_sum.cuh"
-#include "norm.h"
+#include "ops/norm.h"
 
 enum { PORTABLE_MAX_THREADS = 1024 };
 

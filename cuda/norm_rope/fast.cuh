@@ -146,14 +146,14 @@ static __device__ __forceinline__ void store_partials(const rope_grid &grid, rop
   const uint32_t *words = (const uint32_t *)staged;
   int heads = (int)divide(BACKWARD_THREADS, grid.slots);
   for (uint32_t channel = threadIdx.x; channel < grid.channels; channel += BACKWARD_THREADS) {
-    double total = 0;  // in fp32, a hundred like values would all round the same way
+    double total = 0;  // an fp32 sum of a hundred similar values has a biased rounding error
 #pragma unroll 8
     for (int head = 0; head < heads; head++) total += fo_from_bits(words[head * lanes * SLOT + channel]);
     partials[channel] = (float)total;
   }
 }
 
-// Each block takes its turns at the grid's blocks of q, then at those of k, with the weight's gradient in registers.
+// A grid-stride loop over q's blocks of work and then k's, with the weight's gradient in registers.
 template <fo_dtype T, fo_dtype N, fo_dtype Y, bool INTERLEAVED, int HEADS, class Rotation>
 static __global__ __launch_bounds__(BACKWARD_THREADS, BACKWARD_BLOCKS_PER_SM) void norm_rope_backward_packets(
     const __grid_constant__ norm_rope_problem problem, const __grid_constant__ rope_grid grid, fo_norm_row row) {
@@ -164,7 +164,8 @@ static __global__ __launch_bounds__(BACKWARD_THREADS, BACKWARD_BLOCKS_PER_SM) vo
     const norm_rope_side &side = problem.sides[in_k];
     float scales[SLOT], dweight[SLOT] = {};
     load_scales(side.weight, problem.offset, FO_F32, slot, scales);
-    // The blocks that had one turn more at q are the last to get one at k.
+    // k takes the blocks in reverse order, so that the blocks which had an extra iteration of q do not get one of k
+    // too.
     uint32_t first_turn = in_k ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
 #pragma unroll 1
     for (uint32_t turn = first_turn; turn < grid.blocks[in_k]; turn += gridDim.x) {

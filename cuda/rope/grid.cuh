@@ -2,7 +2,7 @@
 //
 // A slot is a thread's two packets of a head: eight pairs, or sixteen channels that pass through.
 // A group is the heads that one thread takes. A block stays within q or within k, which are sides 0 and 1.
-// Every sequence takes its turn at a run of positions before the next run starts, so that the tables stay in L2.
+// A range of positions is done for every sequence before the next range starts, so that the tables stay in L2.
 #pragma once
 
 #include <stdlib.h>

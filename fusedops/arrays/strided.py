@@ -12,7 +12,7 @@ _VERSIONED = b"dltensor_versioned"  # A capsule keeps no copy of its name.
 
 
 class _Tensor(ctypes.Structure):
-    """DLTensor of csrc/dlpack.h."""
+    """DLTensor of csrc/binding/dlpack.h."""
 
     _fields_ = (
         ("data", c_void_p),

@@ -10,12 +10,11 @@ Current scaling passes `scales=None`. An `amax` is then overwritten, and need be
 
 from typing import Any, NamedTuple
 
+from fusedops import _C
 from fusedops.arrays import Array, Backend
 from fusedops.kernel_config import DEFAULT, KernelConfig
 
-_RUN = 128
-_ALIGNMENT = 16
-_BLOCK = 32
+_RUN, _ALIGNMENT, _BLOCK = _C.FP8_RUN, _C.FP8_ALIGNMENT, _C.MX_BLOCK
 
 Weight = Array  # or a list of them
 

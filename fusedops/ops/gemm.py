@@ -3,10 +3,11 @@
 import math
 from typing import NamedTuple
 
+from fusedops import _C
 from fusedops.arrays import Array, Backend
 from fusedops.kernel_config import DEFAULT, KernelConfig
 
-_DSCALE_COLUMNS = 128
+_DSCALE_COLUMNS = _C.DSCALE_COLUMNS
 
 
 class Gate(NamedTuple):

@@ -6,6 +6,7 @@ Here `hidden` is a matrix. The labels and the other arrays by token may have any
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from fusedops import _C
 from fusedops.arrays import Array, Backend
 from fusedops.ops import dense
 from fusedops.ops.loss_options import Options, by_token, token_results
@@ -13,8 +14,8 @@ from fusedops.ops.loss_options import Options, by_token, token_results
 # Each chunk reads and writes all of an fp32 dweight, which hides behind the products only in a long chunk.
 TRAINED_CHUNK, FROZEN_CHUNK = 4096, 2048
 
-_FACTOR_COLUMNS, _SUM_COLUMNS, _SPARE_SUMS = 64, 128, 2  # as in csrc/ops/linear_cross_entropy.h
-_TILE_ROWS, _TILE_COLUMNS, _BUSY_TILES = 128, 256, 256
+_FACTOR_COLUMNS, _SUM_COLUMNS, _SPARE_SUMS = _C.FACTOR_COLUMNS, _C.SUM_COLUMNS, _C.SPARE_SUMS
+_TILE_ROWS, _TILE_COLUMNS, _BUSY_TILES = _C.GEMM_TILE_ROWS, _C.GEMM_TILE_COLUMNS, 256
 _WIDE = 4096  # From here on, half of dweight's columns are multiplied as fast as all of them.
 _MOST_SPLITS, _LEAST_SPLIT_CLASSES = 32, 2048
 

@@ -6,10 +6,11 @@ The adapter's matrices are multiplied as the slots of csrc/ops/lora.h, so no lar
 
 from typing import Any
 
+from fusedops import _C
 from fusedops.arrays import Array, Backend
 from fusedops.ops import dense
 
-SLOTS = 4  # FO_LORA_SLOTS
+SLOTS = _C.LORA_SLOTS
 
 
 def slots_of(

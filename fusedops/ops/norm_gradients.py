@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 
+from fusedops import _C
 from fusedops.arrays import Array, Backend, backend_of
 
 # Enough rows of partial sums for every block that a GPU can hold at once, in at most 16 MiB.
 _MOST_BLOCKS = 4096
 _MOST_PARTIALS = 1 << 22
 # Up to these, one block with memory of its own is done sooner than a second launch would be.
-_FEW_ROWS = 8
-_OWN_SLOTS = 8192
+_FEW_ROWS, _OWN_SLOTS = _C.NORM_FEW_ROWS, _C.NORM_OWN_SLOTS
 
 
 def allocate(

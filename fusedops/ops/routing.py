@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from fusedops import _C
 from fusedops.arrays import Array, Backend
 
-MOST_EXPERTS = 4096
+MOST_EXPERTS = _C.MOST_EXPERTS
 _ONE_BLOCK_ROWS = 4096  # Up to here a second launch would cost more than it saves.
 _MOST_BLOCKS = 128
 

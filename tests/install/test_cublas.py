@@ -12,7 +12,7 @@ from fusedops import runtime
 from fusedops.ops import dense
 from tests.install import machines
 
-SOURCES = Path(__file__).parents[2] / "csrc"
+SOURCES = Path(__file__).parents[2] / "csrc/system"
 PIP_FOLDERS = {12: "nvidia/cublas", 13: "nvidia/cu13"}
 
 
@@ -84,7 +84,7 @@ def test_constants_and_sizes_match_the_header():
         assert constants.items() <= dict(re.findall(r"^\s*CUBLAS(?:LT)?_(\w+) = (\d+)", header, re.M)).items()
         needed = {name: int(count) for count, name in re.findall(r"data\[(\d+)\];\s*} cublasLt(\w+)_t", header)}
         assert words["lt_algorithm"] == needed["MatmulAlgo"]
-        assert words["lt_product"] >= needed["MatmulDescOpaque"]
+        assert words["lt_matmul"] >= needed["MatmulDescOpaque"]
         assert words["lt_layout"] >= needed["MatrixLayoutOpaque"]
         assert words["lt_preference"] >= needed["MatmulPreferenceOpaque"]
 

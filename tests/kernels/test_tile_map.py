@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 SOURCE = """
-#include "tile_map.h"
+#include "gemm/hopper/tile_map.h"
 fo_tile_place place(uint32_t index, uint32_t rows, uint32_t columns, uint32_t band) {
   return fo_place_tile(index, rows, columns, band);
 }
@@ -22,8 +22,8 @@ class Place(ctypes.Structure):
 @pytest.fixture(scope="module")
 def places(tmp_path_factory):
     library = tmp_path_factory.mktemp("tile_map") / "tile_map.so"
-    headers = Path(__file__).parents[2] / "csrc"
-    command = ["cc", "-shared", "-fPIC", f"-I{headers}", "-xc", "-", "-o", library]
+    root = Path(__file__).parents[2]
+    command = ["cc", "-shared", "-fPIC", f"-I{root}/csrc", f"-I{root}/cuda", "-xc", "-", "-o", library]
     subprocess.run(command, input=SOURCE, text=True, check=True)
     place = ctypes.CDLL(str(library)).place
     place.restype = Place

@@ -10,10 +10,10 @@ bool launch_on_hopper(const grouped_gate_forward_args &args, const fo_gpu *gpu) 
     up = gate;
     up.data = (char *)up.data + columns * up.strides[1] * fo_item_size(up.dtype);
   }
-  gemm_problem problem = {
-      .out_rows = (uint32_t)args.pre.shape[0], .gate = GATE_OF(&args), .gate_columns = (int)columns};
+  gemm_problem problem = {.out_rows = (uint32_t)args.pre.shape[0]};
+  gate_forward_epilogue epilogue = {.gate = GATE_OF(&args), .columns = (int)columns};
   return set_left(args.x, args.gather, args.offsets, &problem) &&
          set_weights(gate, fo_given(&up) ? &up : NULL, &problem) && view_bias(args.bias, &problem) &&
-         view_rows(args.pre, &problem.out) && view_rows(args.hidden, &problem.hidden) &&
-         launch_gemm<GATE_FORWARD>(problem, args.x.dtype, {COPY_GEMM_SETTINGS(&args)}, gpu);
+         view_rows(args.pre, &problem.out) && view_rows(args.hidden, &epilogue.hidden) &&
+         launch_gemm(problem, epilogue, args.x.dtype, {COPY_GEMM_SETTINGS(&args)}, gpu);
 }

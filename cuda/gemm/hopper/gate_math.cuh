@@ -1,10 +1,11 @@
 // The gate of csrc/ops/grouped_gate.h on packets. Eight hidden values go with two packets of `pre`.
-// So few warps cannot hide a branch's latency, so none stands between a packet's elements, and SWIGLU, the usual gate,
-// drops the tests that it does not need.
+// The epilogue has too few warps to hide a branch's latency, so all branches are outside the loops over a packet.
+// SWIGLU specialises for the usual gate, which has no limits to test.
 #pragma once
 
-#include "gemm/hopper/ptx.cuh"
+#include "common/packet.cuh"
 #include "ops/grouped_gate.h"
+#include "sm90/warp.cuh"
 
 template <fo_dtype T>
 struct packet_pair {

@@ -1,7 +1,6 @@
 #include "gemm/hopper/operands.h"
 
-#include "common/driver.cuh"
-#include "common/packet.cuh"
+#include "sm90/tensor_map.h"
 
 enum { MOST_ELEMENTS = 1 << 28 };  // along any dimension, so that a few times it fits in an int
 
@@ -43,7 +42,8 @@ bool view_rows(const fo_tensor &matrix, matrix_rows *rows) {
   return usable;
 }
 
-// The one array that a list's groups are part of.
+// Describes a list of matrices as one strided array; see `group_numbers`. Its stride is the largest power of two, up to
+// 2^20, that divides every distance between them.
 static bool unlist(fo_tensor *tensor, group_numbers *numbers) {
   numbers->listed = tensor->listed;
   if (!tensor->listed) return tensor->shape[0] <= MOST_ELEMENTS;
@@ -69,14 +69,14 @@ bool view_bias(const fo_tensor &given, gemm_problem *problem) {
   return in_packets(bias, 2) && pitch <= UINT32_MAX;
 }
 
-bool view_dweight(const fo_tensor &given, gemm_problem *problem, bool *transposed) {
+bool view_dweight(const fo_tensor &given, gemm_problem *problem, weight_gradient_epilogue *epilogue) {
   fo_tensor dweight = given;
   dense_view view;
   if (!unlist(&dweight, &problem->weight_numbers) || !view_matrices(dweight, &view)) return false;
   problem->groups = (int)given.shape[0];
-  problem->out = {view.data, (uint32_t)view.pitch}, problem->out_group_pitch = view.group_pitch;
+  problem->out = {view.data, (uint32_t)view.pitch};
   problem->out_rows = (uint32_t)view.rows, problem->out_dtype = view.dtype;
-  *transposed = view.transposed;
+  epilogue->group_pitch = view.group_pitch, epilogue->transposed = view.transposed;
   return true;
 }
 
@@ -95,22 +95,17 @@ bool view_indices(const fo_tensor &vector, const int32_t **indices) {
 }
 
 static bool encode_map(const dense_view &view, CUtensorMap *map) {
-  static decltype(&cuTensorMapEncodeTiled) found;
-  auto encode = __atomic_load_n(&found, __ATOMIC_RELAXED);
-  if (!encode) __atomic_store_n(&found, encode = DRIVER_FUNCTION(cuTensorMapEncodeTiled), __ATOMIC_RELAXED);
   cuuint64_t pitch = view.rows > 1 ? view.pitch : fo_ceil_div(view.columns, PACKET) * 16;
   cuuint64_t sizes[] = {(cuuint64_t)view.columns, (cuuint64_t)view.rows, (cuuint64_t)view.groups};
   cuuint64_t pitches[] = {pitch, view.groups > 1 ? (cuuint64_t)view.group_pitch : pitch * view.rows};
-  cuuint32_t box[] = {BOX, BOX, 1}, steps[] = {1, 1, 1};
-  return encode && encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, view.data, sizes, pitches, box, steps,
-                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  cuuint32_t box[] = {BOX, BOX, 1};
+  return encode_tensor_map(map, view.data, 3, sizes, pitches, box);
 }
 
 bool set_left(const fo_tensor &matrix, const fo_tensor &gather, const fo_tensor &offsets, gemm_problem *problem) {
   dense_view view;
   int64_t rows = fo_indexed_rows(&matrix, &gather);
-  if (matrix.dtype == FO_F32 || !view_matrix(matrix, &view, problem->any_classes) ||
+  if (matrix.dtype == FO_F32 || !view_matrix(matrix, &view, problem->ragged) ||
       !view_indices(gather, &problem->gather) || !is_usable(rows, 16))
     return false;
   problem->offsets = offsets, problem->rows = (int)rows;
@@ -130,7 +125,7 @@ bool set_weights(const fo_tensor &given, const fo_tensor *up, gemm_problem *prob
   fo_tensor first = given;
   dense_view view, up_view;
   if (!unlist(&first, &problem->weight_numbers) || !view_matrices(first, &view) ||
-      (first.shape[1] % PACKET && !problem->any_classes) || !set_right(view, problem))
+      (first.shape[1] % PACKET && !problem->ragged) || !set_right(view, problem))
     return false;
   problem->groups = (int)given.shape[0], problem->width = (int)first.shape[1];
   problem->right_k_major = !view.transposed, problem->paired = up != NULL;

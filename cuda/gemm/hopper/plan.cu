@@ -4,13 +4,13 @@
 
 #include "common/launch.cuh"
 
-// The kernels of one stream run one after another, so they can share a count of claimed tiles. A captured kernel may
-// be replayed on any stream, and gets none. Nor does one outside the primary context: the counts' address and the NULL
-// stream may both be that context's own.
+// The dynamic schedule needs a counter that no concurrent kernel uses. Kernels on one stream run in order, so each
+// stream gets one. Two kinds of launch get none, and use the static schedule: a captured one, which may be replayed on
+// any stream, and one outside the primary context, where the counters' address and the NULL stream may differ.
 enum { COUNTED_STREAMS = 256 };
-static __device__ uint32_t claimed_tiles[COUNTED_STREAMS];
+static __device__ uint32_t work_counter[COUNTED_STREAMS];
 
-static uint32_t *count_for(const fo_gpu *gpu) {
+static uint32_t *counter_for(const fo_gpu *gpu) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   static struct {
     unsigned long long context, stream;  // their ids, which are never used again
@@ -28,7 +28,7 @@ static uint32_t *count_for(const fo_gpu *gpu) {
   int slot = 0;
   while (slot < used && (known[slot].stream != id || known[slot].context != gpu->context)) slot++;
   void *counts;
-  if (slot == used && used < COUNTED_STREAMS && cudaGetSymbolAddress(&counts, claimed_tiles) == cudaSuccess) {
+  if (slot == used && used < COUNTED_STREAMS && cudaGetSymbolAddress(&counts, work_counter) == cudaSuccess) {
     known[used++] = {gpu->context, id, (uint32_t *)counts + slot};
   }
   uint32_t *count = slot < used ? known[slot].count : NULL;
@@ -48,9 +48,10 @@ gemm_grid plan_tiles(gemm_settings wanted, bool over_rows, const fo_gpu *gpu, ge
 
   int64_t tile_columns = wanted.tile_columns;
   if (!tile_columns) {
-    int64_t wide_waves = fo_ceil_div(row_tiles * column_tiles_of(*problem, 256), gpu->multiprocessors);
-    int64_t narrow_waves = fo_ceil_div(row_tiles * column_tiles_of(*problem, 128), gpu->multiprocessors);
-    tile_columns = 6 * narrow_waves < 10 * wide_waves ? 128 : 256;  // a narrow tile takes 0.6 of a wide one's time
+    int64_t wide_waves = fo_ceil_div(row_tiles * column_tiles_of(*problem, WIDE_TILE), gpu->multiprocessors);
+    int64_t narrow_waves = fo_ceil_div(row_tiles * column_tiles_of(*problem, NARROW_TILE), gpu->multiprocessors);
+    // A narrow tile takes 0.6 of a wide one's time.
+    tile_columns = 6 * narrow_waves < 10 * wide_waves ? NARROW_TILE : WIDE_TILE;
   }
   problem->column_tiles = (int)column_tiles_of(*problem, tile_columns);
   problem->cluster = wanted.cluster ? (int)wanted.cluster : group_tiles > 1 ? 2 : 1;
@@ -59,7 +60,7 @@ gemm_grid plan_tiles(gemm_settings wanted, bool over_rows, const fo_gpu *gpu, ge
   int64_t most_row_tiles = over_rows ? problem->rows / TILE_ROWS + busy + 1 : row_tiles;
   int64_t most_tiles = most_row_tiles * problem->column_tiles + groups + 1;
   if (most_tiles > INT32_MAX) return {};
-  if (most_tiles > gpu->multiprocessors) problem->claimed_tiles = count_for(gpu);
+  if (most_tiles > gpu->multiprocessors) problem->work_counter = counter_for(gpu);
   int64_t blocks = fo_min(most_tiles, gpu->multiprocessors);
   return {(int)tile_columns, (unsigned)(blocks - blocks % problem->cluster)};
 }

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fusedops import _C
 from fusedops.autograd.add_rms_norm import AddRMSNormFunction
 from fusedops.autograd.dense import SharedInputFunction
 from fusedops.autograd.function import call, cast_for_gemm
@@ -21,7 +22,8 @@ from fusedops.hf.norm.patch import NormPatch
 from fusedops.hf.report import CallCounter, JoinCounter
 from fusedops.nn.plain import shared_input_parameters
 
-_MOST_CHANNELS = 4096  # NORM_ROPE_MOST_CHANNELS
+
+_MOST_CHANNELS = _C.NORM_ROPE_MOST_CHANNELS
 
 
 class _Norm(NamedTuple):

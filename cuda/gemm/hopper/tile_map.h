@@ -1,8 +1,9 @@
 // The order of one group's tiles in the Hopper GEMM. It is plain C so that it can be tested without a GPU.
 //
-// Tiles that run at the same time should share their operands in L2, so the rows are cut into bands, and each band is
-// walked a column at a time. A cluster takes two tiles in a row. Every other column is walked upwards, so that in a
-// band of odd height the two tiles left over, which are the short ones, end up in the same cluster.
+// Tiles that run at the same time should share their operands in L2, so the rows are cut into bands (a grouped
+// rasterisation), and each band is walked a column at a time. A cluster takes two tiles in a row. Every other column is
+// walked upwards, so that in a band of odd height the two tiles left over, which are the short ones, end up in the same
+// cluster.
 #pragma once
 
 #include "dtype.h"

@@ -1,4 +1,4 @@
-// What the binding lends to the CPU's matrix kernels: scratch memory, and NumPy's BLAS.
+// Scratch memory and NumPy's BLAS, for the CPU's GEMMs.
 //
 // Both are called without the GIL. When one fails, the kernel must return, and the binding raises the reason.
 #pragma once

@@ -1,18 +1,27 @@
 // fusedops._C: one Python function for each registered kernel, all through the same call path.
-#include "unpack.h"
+#include "binding/unpack.h"
 
-#include "array.h"
-#include "blas.h"
-#include "device.h"
-#include "machine.h"
+#include "binding/array.h"
+#include "binding/machine.h"
+#include "system/blas.h"
+#include "system/device.h"
 
 static fo_kernel *kernels;
+static fo_constant *constants;
 static bool portable;
 
 void fo_register(fo_kernel *kernel) {
   kernel->next = kernels;
   kernels = kernel;
 }
+
+void fo_export(fo_constant *constant) {
+  constant->next = constants;
+  constants = constant;
+}
+
+FO_EXPORT(MAX_GROUPS)
+FO_EXPORT(MAX_LISTED_GROUPS)
 
 static bool run(const fo_kernel *kernel, const void *args, const fo_call *call) {
   if (!call->agreed.writes) return true;  // an empty array's other dimensions may be too long to loop over
@@ -21,7 +30,7 @@ static bool run(const fo_kernel *kernel, const void *args, const fo_call *call) 
   if (call->agreed.device.device_type == DL_CUDA) {
 #ifdef FO_WITH_CUDA
     fo_gpu gpu = {.stream = call->stream, .portable = portable};
-    PyThreadState *thread = PyEval_SaveThread();  // a launch blocks while the card's queue is full
+    PyThreadState *thread = PyEval_SaveThread();  // a launch blocks while the GPU's queue is full
     done = fo_cuda_run(kernel, args, call->agreed.device.device_id, &gpu, &error);
     PyEval_RestoreThread(thread);
 #endif
@@ -135,12 +144,13 @@ PyMODINIT_FUNC PyInit__C(void) {
   PyObject *module = fo_unpack_init() && fo_blas_init() ? PyModule_Create(&definition) : NULL;
   PyObject *tables = module ? PyDict_New() : NULL;
   bool ready = tables && PyModule_AddFunctions(module, fo_machine_methods) == 0 &&
-               PyModule_AddIntConstant(module, "MAX_LISTED_GROUPS", FO_MAX_LISTED_GROUPS) == 0 &&
-               PyModule_AddIntConstant(module, "MAX_GROUPS", FO_MAX_GROUPS) == 0 &&
                PyModule_AddObjectRef(module, "KERNELS", tables) == 0 &&
                PyModule_AddStringConstant(module, "ARCHITECTURES", FO_ARCHITECTURES) == 0;
   for (const fo_kernel *kernel = kernels; ready && kernel; kernel = kernel->next) {
     ready = add_kernel(module, tables, kernel);
+  }
+  for (const fo_constant *constant = constants; ready && constant; constant = constant->next) {
+    ready = PyModule_AddIntConstant(module, constant->name, constant->value) == 0;
   }
   Py_XDECREF(tables);
   if (!ready) Py_CLEAR(module);

@@ -5,7 +5,7 @@
 #include <numpy/arrayobject.h>
 #include <stdlib.h>
 
-#include "blas.h"
+#include "system/blas.h"
 
 static PyObject *matmul, *errstate, *ignore_all;
 

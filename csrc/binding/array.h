@@ -1,7 +1,7 @@
 // Reads one array's description from its library: by the DLPack exchange table, by NumPy's C API, or by `__dlpack__`.
 #pragma once
 
-#include "unpack.h"
+#include "binding/unpack.h"
 
 typedef struct {
   fo_view view;  // valid until Python code runs again

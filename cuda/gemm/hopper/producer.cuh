@@ -1,25 +1,26 @@
-// The loading warps find the block's tiles and fill the ring with their operands. A second one only gathers.
+// The producer warps find the block's tiles and fill the pipeline with their operands. A second producer only gathers.
 #pragma once
 
 #include "gemm/hopper/gather.cuh"
 #include "gemm/hopper/schedule.cuh"
+#include "sm90/tma.cuh"
 
-template <bool K_MAJOR, bool TO_BOTH>
+template <bool K_MAJOR, bool MULTICAST>
 DEVICE void load_boxes(int count, uint32_t to, const CUtensorMap *map, int first, int k, int group, uint32_t full) {
 #pragma unroll
   for (int box = 0; box < count; box++, first += BOX) {
-    load_box<TO_BOTH>(to + box * BOX_BYTES, map, K_MAJOR ? k : first, K_MAJOR ? first : k, group, full);
+    tma_load<MULTICAST>(to + box * BOX_BYTES, map, K_MAJOR ? k : first, K_MAJOR ? first : k, group, full);
   }
 }
 
-// Where the blocks of a cluster share their columns, each loads half of them for both.
+// Issues one stage's TMA loads. Where a cluster's tiles share their columns, each block multicasts half of `right`.
 template <int TILE, bool OVER_ROWS, bool RIGHT_K_MAJOR, bool GATHERS>
 DEVICE void request_boxes(const gemm_problem &problem, const gemm_tile &tile, int k, int rank, uint32_t stage,
                           uint32_t full) {
   constexpr int half = TILE / 2 / BOX;
   int left_boxes = GATHERS ? 0 : tile.rows > BOX ? 2 : 1, group = OVER_ROWS ? tile.group : 0;
   int apart = problem.paired ? 0 : TILE / 2;
-  barrier_arrive_expecting(full, (left_boxes + 2 * half) * BOX_BYTES);
+  mbarrier_arrive_expect_tx(full, (left_boxes + 2 * half) * BOX_BYTES);
   auto load_half = [&](auto load, int which) {
     load(half, stage + (2 + which * half) * BOX_BYTES, &problem.right[which], tile.first_column + which * apart, k,
          group, full);
@@ -41,20 +42,20 @@ typedef enum { LOAD_NOTHING, LOAD_BOXES, LOAD_AND_GATHER } loading;
 
 template <int TILE, bool OVER_ROWS, bool RIGHT_K_MAJOR, loading LOADING, int WARPS>
 DEVICE void fill_stages(const gemm_problem &problem, gemm_shared<TILE> &shared, const gemm_tile &tile, int step,
-                        int end, int rank, row_gatherer<OVER_ROWS, WARPS> &gatherer, ring_place *at) {
+                        int end, int rank, row_gatherer<OVER_ROWS, WARPS> &gatherer, pipeline_state *at) {
   constexpr bool gathers = LOADING == LOAD_AND_GATHER;
 #pragma unroll 1
-  for (; step < end; step++, advance<TILE>(at)) {
+  for (; step < end; step++, advance<gemm_shared<TILE>::stages>(at)) {
     if (gathers && !OVER_ROWS && (step + 1) * BOX < tile.depth) {
       gatherer.spread(problem);
       gatherer.fetch(problem, tile, step + 1);
     }
     uint32_t stage = shared_address(shared.stage[at->stage]), full = shared_address(&shared.stage_full[at->stage]);
-    barrier_wait(shared_address(&shared.stage_free[at->stage]), at->parity);
+    mbarrier_wait(shared_address(&shared.stage_empty[at->stage]), at->parity);
     bool leads = LOADING == LOAD_BOXES || gatherer.warp == 0;
     if (LOADING == LOAD_NOTHING) {
-      if (leads) barrier_arrive_as_warp(full);
-    } else if (leads && elected()) {
+      if (leads) mbarrier_arrive_as_warp(full);
+    } else if (leads && elect_one()) {
       request_boxes<TILE, OVER_ROWS, RIGHT_K_MAJOR, gathers>(problem, tile, tile.first_k + step * BOX, rank, stage,
                                                              full);
     }
@@ -63,37 +64,39 @@ DEVICE void fill_stages(const gemm_problem &problem, gemm_shared<TILE> &shared, 
     } else if (gathers) {
       gatherer.template copy<true>(problem, tile, step, stage);
     }
-    if (gathers || (LOADING == LOAD_NOTHING && problem.gather)) barrier_arrive_after_copies(full);
+    if (gathers || (LOADING == LOAD_NOTHING && problem.gather)) mbarrier_arrive_after_copies(full);
   }
 }
 
-// Every tile takes at least one stage, even with nothing to load, since its first is what announces it.
+// The consumers learn of a tile by waiting for its first stage, and only then read `shared.tiles`. So every tile takes
+// at least one stage, even with nothing to load, and so does the marker of the end.
 template <int TILE, bool OVER_ROWS, bool RIGHT_K_MAJOR, int GATHERERS>
-DEVICE void load_tiles(const gemm_problem &problem, gemm_shared<TILE> &shared, int warp) {
+DEVICE void run_producer(const gemm_problem &problem, gemm_shared<TILE> &shared, int warp) {
   int rank = blockIdx.x & (problem.cluster - 1);
   tile_schedule schedule = start_schedule<OVER_ROWS>(problem);
-  turn_taker taker = {blockIdx.x >> (problem.cluster - 1)};
-  gemm_tile next = tile_of_turn<TILE, OVER_ROWS>(problem, taker.turn, rank, &schedule);
+  work_cursor cursor = {blockIdx.x >> (problem.cluster - 1)};
+  gemm_tile next = tile_of_item<TILE, OVER_ROWS>(problem, cursor.item, rank, &schedule);
   bool gathers = GATHERERS > 0 && problem.gather;
   row_gatherer<OVER_ROWS, GATHERERS ? GATHERERS : 1> gatherer = {warp};
   if (gathers) gatherer.fetch(problem, next, 0);
 
-  ring_place at = {0, 1};
+  pipeline_state at = {0, 1};
   for (uint32_t count = 0;; count++) {
     gemm_tile tile = next;
-    if (warp == 0 && elected()) shared.tiles[count % shared.tiles_ahead] = tile;
+    if (warp == 0 && elect_one()) shared.tiles[count % shared.tiles_ahead] = tile;
     __syncwarp();
     if (OVER_ROWS && tile.depth > 0) tile.group = (int)number_of(problem.weight_numbers, tile.group);
     if (OVER_ROWS && gathers) gatherer.spread(problem);
-    // The next tile is found a little at a time, while this warp would be waiting for a stage anyway.
+    // Scheduling the next tile is interleaved with this one's loads, to hide its latency: the atomic is issued three
+    // stages before the end, and its result is used before the last stage.
     enum { START, CLAIM, FIND };
     int last = max(tile.depth - 1, 0) / BOX;
 #pragma unroll 1
     for (int part = START, step = 0; part <= FIND; part++) {
-      if (part == CLAIM && tile.rows >= 0) claim_turn(problem, schedule, rank, &taker);
+      if (part == CLAIM && tile.rows >= 0) claim_item(problem, schedule, rank, &cursor);
       if (part == FIND && tile.rows >= 0) {
-        uint32_t turn = next_turn(problem, schedule, rank, warp, shared, &taker);
-        next = tile_of_turn<TILE, OVER_ROWS>(problem, turn, rank, &schedule);
+        uint32_t item = next_item(problem, schedule, rank, warp, shared, &cursor);
+        next = tile_of_item<TILE, OVER_ROWS>(problem, item, rank, &schedule);
         if (!OVER_ROWS && gathers) gatherer.spread(problem);
         if (gathers) gatherer.fetch(problem, next, 0);
       }
@@ -106,8 +109,9 @@ DEVICE void load_tiles(const gemm_problem &problem, gemm_shared<TILE> &shared, i
     }
     if (tile.rows < 0) break;
   }
-  // A block must outlive the other's arrivals on its barriers. Nobody frees the stage that announced the end.
-  for (int i = 1; i < shared.stages && warp == 0 && problem.cluster > 1; i++, advance<TILE>(&at)) {
-    barrier_wait(shared_address(&shared.stage_free[at.stage]), at.parity);
+  // The other block's consumers arrive on this block's `empty` barriers, so it must not exit until they have released
+  // every stage. The exception is the stage that marked the end, which is never released.
+  for (int i = 1; i < shared.stages && warp == 0 && problem.cluster > 1; i++, advance<gemm_shared<TILE>::stages>(&at)) {
+    mbarrier_wait(shared_address(&shared.stage_empty[at.stage]), at.parity);
   }
 }

@@ -1,14 +1,14 @@
 // The fused loss's epilogue: a tile of logits becomes exponentials, and each row's sums of them.
 #pragma once
 
-#include "gemm/hopper/finish.cuh"
+#include "gemm/hopper/epilogue.cuh"
 
 // Eight lanes share a row, so that a store fills whole lines and a sum takes few shuffles.
 template <fo_dtype T, int TILE, bool CAPPED, bool RAGGED>
-DEVICE void exponentiate_tile(const gemm_problem &problem, const gemm_tile &tile, const char *result, int warps) {
+DEVICE void exponentiate_tile(const gemm_problem &problem, const row_exponentials &rows, const gemm_tile &tile,
+                              const char *result, int warps) {
   constexpr int lanes = 8, span = lanes * PACKET, packets = TILE / span, parts = TILE / FO_SUM_COLUMNS;
-  const row_exponentials &rows = problem.exponentials;
-  finisher_place at = place_among(span, warps);
+  epilogue_place at = place_among(span, warps);
   matrix_rows out = from_column(problem.out, tile.first_column + at.column);
   int room = problem.width - tile.first_column, own_part = at.column / PACKET;
   float *sums = rows.sums + (tile.first_column / FO_SUM_COLUMNS + own_part) * rows.pitch + tile.first_row;
@@ -56,10 +56,11 @@ DEVICE void exponentiate_tile(const gemm_problem &problem, const gemm_tile &tile
 }
 
 template <fo_dtype T, int TILE>
-DEVICE void finish_exponentials(const gemm_problem &problem, const gemm_tile &tile, const char *result, int warps) {
-  if (problem.exponentials.cap) return exponentiate_tile<T, TILE, true, true>(problem, tile, result, warps);
+DEVICE void store_exponentials(const gemm_problem &problem, const row_exponentials &rows, const gemm_tile &tile,
+                               const char *result, int warps) {
+  if (rows.cap) return exponentiate_tile<T, TILE, true, true>(problem, rows, tile, result, warps);
   if (tile.first_column + TILE > problem.width) {
-    return exponentiate_tile<T, TILE, false, true>(problem, tile, result, warps);
+    return exponentiate_tile<T, TILE, false, true>(problem, rows, tile, result, warps);
   }
-  exponentiate_tile<T, TILE, false, false>(problem, tile, result, warps);
+  exponentiate_tile<T, TILE, false, false>(problem, rows, tile, result, warps);
 }

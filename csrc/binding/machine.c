@@ -1,8 +1,8 @@
-#include "machine.h"
+#include "binding/machine.h"
 
-#include "cublas_lt.h"
-#include "device.h"
-#include "driver.h"
+#include "system/cublas_lt.h"
+#include "system/device.h"
+#include "system/driver.h"
 
 static PyObject *cuda_versions(PyObject *module, PyObject *unused) {
   (void)module, (void)unused;
@@ -19,15 +19,16 @@ static PyObject *cuda_devices(PyObject *module, PyObject *unused) {
   fo_error error;
   int count = 0;
   if (!fo_cuda_count(&count, &error)) return PyErr_Format(PyExc_RuntimeError, "%s", error.message);
-  PyObject *cards = PyList_New(count);
-  for (int device = 0; cards && device < count; device++) {
-    fo_card card;
-    PyObject *row = fo_cuda_card(device, &card, &error) ? Py_BuildValue("(siiL)", card.name, card.capability,
-                                                                        card.multiprocessors, (long long)card.memory)
-                                                        : PyErr_Format(PyExc_RuntimeError, "%s", error.message);
-    if (!row || PyList_SetItem(cards, device, row) < 0) Py_CLEAR(cards);
+  PyObject *devices = PyList_New(count);
+  for (int device = 0; devices && device < count; device++) {
+    fo_device_info info;
+    PyObject *row =
+        fo_cuda_device_info(device, &info, &error)
+            ? Py_BuildValue("(siiL)", info.name, info.capability, info.multiprocessors, (long long)info.memory)
+            : PyErr_Format(PyExc_RuntimeError, "%s", error.message);
+    if (!row || PyList_SetItem(devices, device, row) < 0) Py_CLEAR(devices);
   }
-  return cards;
+  return devices;
 #else
   return PyList_New(0);
 #endif
@@ -39,8 +40,8 @@ static PyObject *cuda_refusal(PyObject *module, PyObject *number) {
   if (!PyArg_Parse(number, "i", &device)) return NULL;
   fo_error error = {.message = FO_NO_CUDA_BUILD};
 #ifdef FO_WITH_CUDA
-  fo_card card;
-  if (fo_cuda_card(device, &card, &error) && fo_cuda_can_run(&card, &error)) return Py_NewRef(Py_None);
+  fo_device_info info;
+  if (fo_cuda_device_info(device, &info, &error) && fo_cuda_can_run(&info, &error)) return Py_NewRef(Py_None);
 #endif
   return PyUnicode_FromString(error.message);
 }

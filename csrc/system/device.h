@@ -9,7 +9,7 @@ typedef struct {
   char name[256];
   int capability, multiprocessors, shared_bytes;
   int64_t memory;  // bytes
-} fo_card;
+} fo_device_info;
 
 // Runs a kernel's launcher in the thread's context if that is on `device`, and otherwise in the device's primary one.
 // It leaves the thread's context as it was.
@@ -18,6 +18,6 @@ FO_EXTERN bool fo_cuda_run(const fo_kernel *kernel, const void *args, int device
 
 // These create no context.
 FO_EXTERN bool fo_cuda_count(int *count, fo_error *error);
-FO_EXTERN bool fo_cuda_card(int device, fo_card *card, fo_error *error);
-FO_EXTERN bool fo_cuda_can_run(const fo_card *card, fo_error *error);
+FO_EXTERN bool fo_cuda_device_info(int device, fo_device_info *info, fo_error *error);
+FO_EXTERN bool fo_cuda_can_run(const fo_device_info *info, fo_error *error);
 FO_EXTERN int fo_cuda_runtime_version(void);  // 1000 * major + 10 * minor

@@ -1,4 +1,4 @@
-#include "validate.h"
+#include "binding/validate.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,4 +1,4 @@
-#include "array.h"
+#include "binding/array.h"
 
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include <numpy/arrayobject.h>
@@ -7,7 +7,7 @@
 static PyObject *describe_type, *export_array;
 static PyObject *described;  // type -> describe_type(type)
 enum { EXCHANGE_CAPSULE, LAZINESS_TESTS, RESOLVE };
-enum { MOST_DESCRIBED = 256 };  // or types that a program makes as it goes would never be freed
+enum { MOST_DESCRIBED = 256 };  // bounded, or types created at run time would never be freed
 
 bool fo_array_init(void) {
   return _import_array() >= 0 && (described = PyDict_New()) != NULL;

@@ -1,5 +1,5 @@
 #define _GNU_SOURCE  // NOLINT(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): for dladdr
-#include "cublas_lt.h"
+#include "system/cublas_lt.h"
 
 #include <dlfcn.h>
 #include <limits.h>
@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "driver.h"
+#include "system/driver.h"
 
 enum { NEWEST = 13, OLDEST = 12 };
 
@@ -42,8 +42,8 @@ static bool take_loaded(int major) {
 #define FIND(field, name) (library.field = (__typeof__(library.field))dlsym(opened, name))
   bool complete = opened && FIND(version, "cublasLtGetVersion") && FIND(create, "cublasLtCreate") &&
                   FIND(start_layout, "cublasLtMatrixLayoutInit_internal") &&
-                  FIND(start_product, "cublasLtMatmulDescInit_internal") &&
-                  FIND(set_product, "cublasLtMatmulDescSetAttribute") &&
+                  FIND(start_matmul, "cublasLtMatmulDescInit_internal") &&
+                  FIND(set_matmul, "cublasLtMatmulDescSetAttribute") &&
                   FIND(start_preference, "cublasLtMatmulPreferenceInit_internal") &&
                   FIND(set_preference, "cublasLtMatmulPreferenceSetAttribute") &&
                   FIND(choose, "cublasLtMatmulAlgoGetHeuristic") && FIND(multiply, "cublasLtMatmul");

@@ -1,4 +1,4 @@
-// How both back ends make the gated and dense kernels out of the plain grouped product.
+// How both back ends make the gated and dense kernels out of the plain grouped GEMM.
 #pragma once
 
 #include "ops/dense_gemm.h"
@@ -56,8 +56,8 @@ static inline fo_tensor fo_gate_part(const fo_tensor *pre, int layout, bool up) 
   return part;
 }
 
-// The product that makes `pre`, or with an up_weight, one half of it.
-static inline grouped_gemm_args fo_pre_product(const grouped_gate_forward_args *args, bool up) {
+// The GEMM that makes `pre`, or with an up_weight, one half of it.
+static inline grouped_gemm_args fo_pre_gemm(const grouped_gate_forward_args *args, bool up) {
   bool halved = fo_given(&args->up_weight);
   return (grouped_gemm_args){
       .x = args->x,
@@ -70,8 +70,8 @@ static inline grouped_gemm_args fo_pre_product(const grouped_gate_forward_args *
   };
 }
 
-// The product that leaves dh in dpre's gate columns.
-static inline grouped_gemm_args fo_dh_product(const grouped_gate_backward_args *args) {
+// The GEMM that leaves dh in dpre's gate columns.
+static inline grouped_gemm_args fo_dh_gemm(const grouped_gate_backward_args *args) {
   return (grouped_gemm_args){
       .x = args->dy,
       .weight = args->weight,

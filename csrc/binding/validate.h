@@ -1,7 +1,7 @@
 // Checks arrays against a kernel's table. Knows nothing of Python.
 #pragma once
 
-#include "dlpack.h"
+#include "binding/dlpack.h"
 #include "kernel.h"
 
 enum { FO_MAX_RANK = 64, FO_MAX_NAMES = 16 };

@@ -3,7 +3,7 @@
 
 #include <Python.h>
 
-#include "validate.h"
+#include "binding/validate.h"
 
 // One call's state. Starts zeroed but for `room`, and ends with fo_release.
 typedef struct {

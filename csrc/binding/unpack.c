@@ -1,6 +1,6 @@
-#include "unpack.h"
+#include "binding/unpack.h"
 
-#include "array.h"
+#include "binding/array.h"
 
 bool fo_unpack_init(void) {
   return fo_array_init();

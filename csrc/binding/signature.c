@@ -1,7 +1,7 @@
 // Parses the dimension names of a kernel's table, once, at import.
 #include <stdlib.h>
 
-#include "validate.h"
+#include "binding/validate.h"
 
 fo_word fo_next_word(const char **text) {
   const char *start = *text + strspn(*text, " ");

@@ -21,7 +21,7 @@ enum {
 // Descriptors grow between releases, so each has four times the room that 13.0 needs.
 typedef struct {
   uint64_t opaque[128];
-} lt_product;
+} lt_matmul;
 
 typedef struct {
   uint64_t opaque[32];
@@ -46,14 +46,14 @@ typedef struct {
   size_t (*version)(void);  // 10000 * major + 100 * minor + patch
   int (*create)(void **handle);
   int (*start_layout)(lt_layout *layout, size_t room, int dtype, uint64_t rows, uint64_t columns, int64_t leading);
-  int (*start_product)(lt_product *product, size_t room, int compute_type, int scale_dtype);
-  int (*set_product)(lt_product *product, int attribute, const void *value, size_t bytes);
+  int (*start_matmul)(lt_matmul *matmul, size_t room, int compute_type, int scale_dtype);
+  int (*set_matmul)(lt_matmul *matmul, int attribute, const void *value, size_t bytes);
   int (*start_preference)(lt_preference *preference, size_t room);
   int (*set_preference)(lt_preference *preference, int attribute, const void *value, size_t bytes);
-  int (*choose)(void *handle, lt_product *product, lt_layout *a, lt_layout *b, lt_layout *c, lt_layout *d,
+  int (*choose)(void *handle, lt_matmul *matmul, lt_layout *a, lt_layout *b, lt_layout *c, lt_layout *d,
                 lt_preference *preference, int wanted, lt_heuristic *best, int *found);
-  int (*multiply)(void *handle, lt_product *product, const void *alpha, const void *a, lt_layout *a_layout,
-                  const void *b, lt_layout *b_layout, const void *beta, const void *c, lt_layout *c_layout, void *d,
+  int (*multiply)(void *handle, lt_matmul *matmul, const void *alpha, const void *a, lt_layout *a_layout, const void *b,
+                  lt_layout *b_layout, const void *beta, const void *c, lt_layout *c_layout, void *d,
                   lt_layout *d_layout, const lt_algorithm *algorithm, void *workspace, size_t workspace_bytes,
                   void *stream);
   const char *path;

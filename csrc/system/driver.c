@@ -1,4 +1,4 @@
-#include "driver.h"
+#include "system/driver.h"
 
 #include <dlfcn.h>
 

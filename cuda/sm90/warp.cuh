@@ -1,0 +1,51 @@
+// Warp specialisation: what lets the warps of a block take different roles.
+//
+// This folder wraps Hopper's instructions for any kernel, and knows nothing of any. Call its device functions only
+// under `#ifdef __CUDA_ARCH_FEAT_SM90_ALL`. They address shared memory by the 32-bit values of `shared_address`.
+#pragma once
+
+#include <stdint.h>
+
+#include "common/warp.cuh"
+
+#define DEVICE static __device__ __forceinline__
+
+DEVICE int lane_id() {
+  return threadIdx.x % WARP;
+}
+
+// True in one lane of a converged warp.
+DEVICE bool elect_one() {
+  uint32_t chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
+
+// Tells the compiler that all lanes hold the same value, so that it can use uniform registers and branches. A wgmma
+// behind a branch that it thinks divergent is serialised.
+DEVICE int uniform(int value) {
+  return __shfl_sync(ALL_LANES, value, 0);
+}
+
+// Returns its argument, through a shuffle that moves nothing. The compiler must then keep the address in registers,
+// where it would otherwise add up its terms again at every use. All lanes of the warp must call this.
+DEVICE char *precomputed(const char *address) {
+  return (char *)__cvta_global_to_generic(__shfl_sync(ALL_LANES, (uint64_t)address, threadIdx.x));
+}
+
+// A barrier among THREADS of the block. Number 0 belongs to __syncthreads.
+template <int NUMBER, int THREADS>
+DEVICE void sync_named_barrier() {
+  asm volatile("bar.sync %0, %1;" ::"n"(NUMBER), "n"(THREADS) : "memory");
+}
+
+// These set the registers of each thread of a warpgroup, all of which must call. Growing waits for others to shrink.
+template <int COUNT>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
