@@ -1,5 +1,8 @@
 """The raw kernels check every argument against their tables."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -188,3 +191,9 @@ def test_one_array_on_another_device(kernel, other):
         return torch.from_numpy(array).to(other)
 
     assert_each_refused(kernel, torch.from_numpy, INPUTS + OUTPUTS, move, (ValueError, TypeError))
+
+
+def test_the_stub_lists_the_exported_sizes():
+    stub = Path(_C.__file__).with_name("_C.pyi").read_text()
+    exported = {name for name, value in vars(_C).items() if isinstance(value, int)}
+    assert exported == set(re.findall(r"^(\w+): int$", stub, re.M))
