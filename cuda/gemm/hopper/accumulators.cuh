@@ -72,15 +72,14 @@ DEVICE void carry_high_bits(char *result, float *acc, bool first, bool last) {
 template <int TILE, class Epilogue>
 DEVICE void write_in_fp32(const gemm_problem &problem, const Epilogue &epilogue, const gemm_tile &tile,
                           const float *acc) {
-  bool transposed = stores_transposed(epilogue), accumulate = false;
   int row = consumer_thread() / WARP * 16 + threadIdx.x % WARP / 4, column = tile.first_column + 2 * (threadIdx.x % 4);
-  int64_t down = transposed ? 4 : problem.out.pitch, across = transposed ? problem.out.pitch : 4;
+  int64_t down = stores_transposed(epilogue) ? 4 : problem.out.pitch,
+          across = stores_transposed(epilogue) ? problem.out.pitch : 4;
   char *to = problem.out.data + (tile.first_row + row) * down + column * across;
   if constexpr (Epilogue::kind == STORE_SPLITS) {
     if (problem.splits > 1) to += tile.first_k / problem.depth * epilogue.split_pitch;
   } else if constexpr (Epilogue::kind == STORE_WEIGHT_GRADIENT) {
     to += number_of(problem.weight_numbers, tile.group) * epilogue.group_pitch;
-    accumulate = epilogue.accumulate;
   }
 #pragma unroll
   for (int j = 0; j < TILE / 8; j++, to += 8 * across) {
@@ -89,11 +88,11 @@ DEVICE void write_in_fp32(const gemm_problem &problem, const Epilogue &epilogue,
       if (row + 8 * lower >= tile.rows || column + 8 * j >= problem.width) continue;
       float *first = (float *)(to + 8 * lower * down), *second = (float *)((char *)first + across);
       float2 pair = {acc[4 * j + 2 * lower], acc[4 * j + 2 * lower + 1]};
-      if (accumulate && transposed) {
+      if (accumulates(epilogue) && stores_transposed(epilogue)) {
         atomicAdd(first, pair.x), atomicAdd(second, pair.y);
-      } else if (accumulate) {
+      } else if (accumulates(epilogue)) {
         atomicAdd((float2 *)first, pair);
-      } else if (transposed) {
+      } else if (stores_transposed(epilogue)) {
         *first = pair.x, *second = pair.y;
       } else {
         *(float2 *)first = pair;

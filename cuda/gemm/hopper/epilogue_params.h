@@ -63,10 +63,20 @@ constexpr bool is_over_rows = Epilogue::kind != STORE_WEIGHT_GRADIENT;
 template <class Epilogue>
 constexpr int gathering_warps = Epilogue::kind == GATE_BACKWARD ? 1 : 2;
 
+// Call these at each use. Kept in local variables, they make the weight gradient's kernel spill registers.
 template <class Epilogue>
 static __device__ __forceinline__ bool stores_transposed(const Epilogue &epilogue) {
   if constexpr (Epilogue::kind == STORE_WEIGHT_GRADIENT) {
     return epilogue.transposed;
+  } else {
+    return false;
+  }
+}
+
+template <class Epilogue>
+static __device__ __forceinline__ bool accumulates(const Epilogue &epilogue) {
+  if constexpr (Epilogue::kind == STORE_WEIGHT_GRADIENT) {
+    return epilogue.accumulate;
   } else {
     return false;
   }
