@@ -22,7 +22,6 @@ from fusedops.hf.norm.patch import NormPatch
 from fusedops.hf.report import CallCounter, JoinCounter
 from fusedops.nn.plain import shared_input_parameters
 
-
 _MOST_CHANNELS = _C.NORM_ROPE_MOST_CHANNELS
 
 
