@@ -4,21 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fusedops import ops, registration
-from fusedops.functional import (
+from fusedops.functional.elementwise import (
     add_rms_norm,
     gated_activation,
-    gated_mlp,
-    grouped_linear,
     layer_norm,
-    moe_experts,
     norm_rope,
     packed_gated_activation,
-    packed_gated_mlp,
     poly_norm,
     rms_norm,
     rope,
     swiglu,
 )
+from fusedops.functional.linear import gated_mlp, grouped_linear, moe_experts, packed_gated_mlp
 from fusedops.functional.losses import cross_entropy, linear_cross_entropy, token_log_probs
 from fusedops.kernel_config import KernelConfig
 from fusedops.ops.gated_activation import ACTIVATIONS
@@ -56,7 +53,15 @@ __all__ = [
     "token_log_probs",
 ]
 
-registration.register_experts()
+
+def _experts_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+    # Not sooner: an adapter that cannot load must not break transformers for those who never select it.
+    import fusedops.hf as hf
+
+    return hf.moe.experts.selected_forward(module, args, kwargs)
+
+
+registration.register_experts(_experts_forward)
 
 
 def __getattr__(name: str) -> Any:

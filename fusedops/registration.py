@@ -4,7 +4,7 @@ transformers has a registry for this but no entry points, so the name is entered
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -13,27 +13,22 @@ NAME = "fusedops"
 REGISTRY = "transformers.integrations.moe"
 
 
-def register_experts() -> None:
+def register_experts(forward: Callable[..., Any]) -> None:
+    def enter(module: ModuleType) -> None:
+        if (interface := getattr(module, "ExpertsInterface", None)) is not None:
+            interface.register(NAME, forward)
+
     if (module := sys.modules.get(REGISTRY)) is not None:
-        _enter(module)
+        enter(module)
     else:
-        sys.meta_path.insert(0, _Finder())
-
-
-def _enter(module: ModuleType) -> None:
-    if (interface := getattr(module, "ExpertsInterface", None)) is not None:
-        interface.register(NAME, _experts_forward)
-
-
-def _experts_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-    # Not sooner: an adapter that cannot load must not break transformers for those who never select it.
-    import fusedops.hf as hf
-
-    return hf.moe.experts.selected_forward(module, args, kwargs)
+        sys.meta_path.insert(0, _Finder(enter))
 
 
 class _Finder:
     """Leaves the finding to the others. It stays in place: removal could make another thread's import skip a finder."""
+
+    def __init__(self, enter: Callable[[ModuleType], None]) -> None:
+        self.enter = enter
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != REGISTRY or self in _searching:
@@ -45,7 +40,7 @@ class _Finder:
         finally:
             _searching.remove(self)
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec, spec.loader)  # type: ignore[assignment]
+            spec.loader = _Loader(spec, spec.loader, self.enter)  # type: ignore[assignment]
         return spec
 
 
@@ -55,9 +50,8 @@ _searching: set[_Finder] = set()
 class _Loader:
     """Stands in for the real loader until the module runs."""
 
-    def __init__(self, spec: ModuleSpec, loader: Any) -> None:
-        self.spec = spec
-        self.loader = loader
+    def __init__(self, spec: ModuleSpec, loader: Any, enter: Callable[[ModuleType], None]) -> None:
+        self.spec, self.loader, self.enter = spec, loader, enter
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.loader, name)
@@ -65,4 +59,4 @@ class _Loader:
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self.spec.loader = self.loader
         self.loader.exec_module(module)
-        _enter(module)
+        self.enter(module)

@@ -7,16 +7,29 @@
 
 #include "system/blas.h"
 
-static PyObject *matmul, *errstate, *ignore_all;
+static PyObject *matmul;
+// A contextvars.Context in which NumPy does not warn of infinities and NaNs: to us they are data like any other.
+// Entering an `errstate` at every call would run Python code instead.
+static PyObject *quiet;
+
+// Takes over a call's result.
+static bool succeeded(PyObject *result) {
+  Py_XDECREF(result);
+  return result != NULL;
+}
 
 bool fo_blas_init(void) {
   if (_import_array() < 0) return false;
   PyObject *numpy = PyImport_ImportModule("numpy");
-  matmul = numpy ? PyObject_GetAttrString(numpy, "matmul") : NULL;
-  errstate = matmul ? PyObject_GetAttrString(numpy, "errstate") : NULL;
-  ignore_all = errstate ? Py_BuildValue("{ss}", "all", "ignore") : NULL;
+  PyObject *contextvars = numpy ? PyImport_ImportModule("contextvars") : NULL;
+  matmul = contextvars ? PyObject_GetAttrString(numpy, "matmul") : NULL;
+  quiet = matmul ? PyObject_CallMethod(contextvars, "Context", NULL) : NULL;
+  PyObject *seterr = quiet ? PyObject_GetAttrString(numpy, "seterr") : NULL;
+  bool ready = seterr && succeeded(PyObject_CallMethod(quiet, "run", "Os", seterr, "ignore"));
+  Py_XDECREF(seterr);
+  Py_XDECREF(contextvars);
   Py_XDECREF(numpy);
-  return ignore_all != NULL;
+  return ready;
 }
 
 float *fo_borrow_scratch(int64_t floats) {
@@ -39,44 +52,17 @@ static PyObject *array_of(fo_block block) {
   return PyArray_New(&PyArray_Type, 2, shape, NPY_FLOAT32, NULL, block.data, 0, flags, NULL);
 }
 
-// Takes over a call's result.
-static bool succeeded(PyObject *result) {
-  Py_XDECREF(result);
-  return result != NULL;
-}
-
-static bool multiply(fo_block a, fo_block b, fo_block c) {
+bool fo_sgemm(fo_block a, fo_block b, fo_block c) {
+  PyGILState_STATE state = PyGILState_Ensure();
   PyObject *left = array_of(a);
   PyObject *right = left ? array_of(b) : NULL;
   PyObject *out = right ? array_of(c) : NULL;
-  bool done = out && succeeded(PyObject_CallFunctionObjArgs(matmul, left, right, out, NULL));
+  PyObject *context = out ? PyObject_CallMethod(quiet, "copy", NULL) : NULL;  // Two threads cannot be in one.
+  bool done = context && succeeded(PyObject_CallMethod(context, "run", "OOOO", matmul, left, right, out));
+  Py_XDECREF(context);
   Py_XDECREF(out);
   Py_XDECREF(right);
   Py_XDECREF(left);
-  return done;
-}
-
-// Keeps any exception from before.
-static bool leave(PyObject *context) {
-  PyObject *type = NULL, *value = NULL, *traceback = NULL;
-  PyErr_Fetch(&type, &value, &traceback);
-  bool left = succeeded(PyObject_CallMethod(context, "__exit__", "OOO", Py_None, Py_None, Py_None));
-  if (type) PyErr_Restore(type, value, traceback);
-  return left;
-}
-
-// Infinities and NaNs are data like any other, of which NumPy would warn.
-bool fo_sgemm(fo_block a, fo_block b, fo_block c) {
-  PyGILState_STATE state = PyGILState_Ensure();
-  PyObject *nothing = PyTuple_New(0);
-  PyObject *quiet = nothing ? PyObject_Call(errstate, nothing, ignore_all) : NULL;
-  bool done = quiet && succeeded(PyObject_CallMethod(quiet, "__enter__", NULL));
-  if (done) {
-    done = multiply(a, b, c);
-    done &= leave(quiet);
-  }
-  Py_XDECREF(quiet);
-  Py_XDECREF(nothing);
   PyGILState_Release(state);
   return done;
 }

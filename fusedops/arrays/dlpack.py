@@ -4,10 +4,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from fusedops import _C
+from fusedops import _C, _torch
+from fusedops.arrays.backend import DLPACK_CUDA_DEVICES
 from fusedops.arrays.strided import Strided
 
-DLPACK_CUDA_DEVICES = (2, 13)
 NO_DTENSORS = "only the elementwise ops, norms and RoPE take DTensors: pass its to_local() or full_tensor()"
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's name for it, and a valid handle too
 
@@ -33,12 +33,12 @@ def describe(kind: type) -> tuple[Any, Any, Any] | None:
         return exchange, (lambda tensor: True,), lambda tensor: _in_memory(tensor.trigger_wait())
     if getattr(kind, "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"the values of a {kind.__name__} are not those in its memory")
-    return exchange, (torch.Tensor.is_neg, torch.Tensor._is_zerotensor), _in_memory
+    return exchange, (torch.Tensor.is_neg, _torch.is_zero_tensor), _in_memory
 
 
 def _in_memory(tensor: Any) -> Any:
     """torch keeps a negation as a flag, and some gradients that are all zeros, such as that of `sgn`, too."""
-    return tensor.new_zeros(tensor.shape) if tensor._is_zerotensor() else tensor.resolve_neg()
+    return tensor.new_zeros(tensor.shape) if _torch.is_zero_tensor(tensor) else tensor.resolve_neg()
 
 
 def _untraced(test: Callable[[type], bool]) -> Callable[[type], bool]:
@@ -63,9 +63,10 @@ def is_dtensor_type(kind: type) -> bool:
 @_untraced
 def is_awaited_type(kind: type) -> bool:
     """A collective's result that may be still on its way, as tensor parallelism leaves activations and gradients."""
-    return kind is getattr(sys.modules.get("torch.distributed._functional_collectives"), "AsyncCollectiveTensor", None)
+    return kind is getattr(sys.modules.get(_torch.COLLECTIVES), "AsyncCollectiveTensor", None)
 
 
+@_untraced
 def is_jax_type(kind: type) -> bool:
     """An array or a tracer."""
     jax = sys.modules.get("jax")

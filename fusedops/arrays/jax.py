@@ -17,9 +17,8 @@ from typing import Any, get_type_hints
 import jax
 import numpy as np
 
-from fusedops.arrays import Array
-from fusedops.arrays.dlpack import DLPACK_CUDA_DEVICES
-from fusedops.arrays.strided import Strided
+from fusedops.arrays.backend import DLPACK_CUDA_DEVICES, Array
+from fusedops.arrays.strided import BACKEND, Strided
 
 _DLPACK_CPU = 1
 _EAGER_ONLY = "fusedops runs JAX arrays eagerly, not under jit, grad or vmap; fusedops.ops has the backward passes"
@@ -126,7 +125,7 @@ def _option_names(function: Callable[..., Any]) -> frozenset[str]:
 
 
 def call(op: str, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    """`function(**arguments)`, whose results are whole arrays that it allocated, or None."""
+    """`function(backend, **arguments)`, whose results are whole arrays that it allocated, or None."""
     # A flag or a number may be given as an array, and is read by value. A view of it would always be true.
     options = {name: each for name, each in arguments.items() if name in _option_names(function)}
     arguments = {name: each for name, each in arguments.items() if name not in options}
@@ -136,4 +135,4 @@ def call(op: str, function: Callable[..., Any], arguments: dict[str, Any]) -> An
         token = _allocator(device)((1,), np.dtype(np.int32))
         if isinstance(token, jax.core.Tracer):
             raise TypeError(f"{op}: JAX is tracing this call; {_EAGER_ONLY}")
-        return _Call(functools.partial(function, **options), arguments, device, token).run()
+        return _Call(functools.partial(function, BACKEND, **options), arguments, device, token).run()

@@ -7,6 +7,10 @@ from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint32, c_uint64, c_vo
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
+from fusedops.arrays.backend import Backend
+
 _READ_ONLY = 1
 _VERSIONED = b"dltensor_versioned"  # A capsule keeps no copy of its name.
 
@@ -114,3 +118,11 @@ class Strided:
             tensor = _Tensor(self.address, *self.device, self.ndim, self.packed_dtype, shape, strides, 0)
             self._exported = _Versioned(1, 0, None, None, 0 if self.writable else _READ_ONLY, tensor)
         return _new_capsule(ctypes.addressof(self._exported), _VERSIONED, None)
+
+
+def _empty(like: Strided, shape: Sequence[int], dtype: Any = None) -> Strided:
+    return like.lender.empty(shape, like.dtype if dtype is None else dtype)
+
+
+_DTYPES = np.dtype(np.float32), np.dtype(np.int32), np.dtype(np.uint8)
+BACKEND = Backend(lambda like, dtype=None: _empty(like, like.shape, dtype), _empty, *_DTYPES, immutable=True)

@@ -1,6 +1,7 @@
 """torch's memory, and two ways to the kernels: straight in, or through the dispatcher, where tracers can see them."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
@@ -8,13 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils.checkpoint import SAC_IGNORED_OPS
 
-from fusedops import _C
-from fusedops.arrays import Backend
+from fusedops import _C, _torch
+from fusedops.arrays.backend import Backend
 from fusedops.arrays.dlpack import NO_DTENSORS, is_dtensor_type
 
 if not hasattr(Tensor, "__dlpack_c_exchange_api__"):
@@ -86,11 +85,11 @@ def _on_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
-def _dense_rows(matrix: Tensor) -> Tensor:
-    if matrix.is_contiguous():
-        return matrix
-    row, column = matrix.stride()
-    return matrix if column == 1 and row and row % 8 == matrix.storage_offset() % 8 == 0 else matrix.contiguous()
+def _dense_rows(x: Tensor) -> Tensor:
+    if x.ndim != 2 or x.is_contiguous():
+        return x.contiguous()
+    row, column = x.stride()
+    return x if column == 1 and row and row % 8 == x.storage_offset() % 8 == 0 else x.contiguous()
 
 
 def _contiguous(matrix: Tensor) -> Tensor:
@@ -108,16 +107,15 @@ def is_hopper(device: torch.device) -> bool:
 
 @torch.compiler.assume_constant_result
 def runs_hopper_kernels(device: torch.device) -> bool:
-    return is_hopper(device) and not _C.get_portable()
+    return capability(device) == (9, 0) and not _C.get_portable()
 
 
 @torch.compiler.assume_constant_result
 def needs_one_graph() -> bool:
     """Whether the trace in progress forbids graph breaks."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-    from torch._dynamo.utils import _get_error_on_graph_break
-
-    return bool(InstructionTranslator.current_tx().one_graph or _get_error_on_graph_break())
+    return bool(
+        _torch.missing(_torch.COMPILE) or _torch.tracer_type.current_tx().one_graph or _torch.errors_on_graph_break()
+    )
 
 
 def is_capturing(tensor: Tensor) -> bool:
@@ -130,41 +128,40 @@ def is_capturing(tensor: Tensor) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _is_aligned(weight: Tensor) -> bool:
-    (rows, columns), (row, column) = weight.shape, weight.stride()
-    return min(row, column) == 1 and rows % 8 == columns % 8 == max(row, column) % 8 == 0
+def _suit_hopper(weights: Sequence[Tensor], have_addresses: bool = True) -> bool:
+    first = weights[0]
+    (rows, columns), strides = first.shape, first.stride()
+    for weight in weights:
+        if weight.stride() != strides or (have_addresses and weight.data_ptr() % 16):
+            return False
+    return min(strides) == 1 and rows % 8 == columns % 8 == max(strides) % 8 == 0 and runs_hopper_kernels(first.device)
 
 
 def _shapes_suit_hopper(weights: Sequence[Tensor]) -> bool:
-    first = weights[0]
-    alike = all(weight.stride() == first.stride() for weight in weights[1:])
-    return alike and runs_hopper_kernels(first.device) and _is_aligned(first)
-
-
-def _suit_hopper(weights: Sequence[Tensor]) -> bool:
-    return _shapes_suit_hopper(weights) and not any(weight.data_ptr() % 16 for weight in weights)
+    return _suit_hopper(weights, False)
 
 
 @torch.compiler.assume_constant_result  # Dynamo guards on this setting by itself
 def _allows_tf32() -> bool:
-    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 DIRECT = Backend(
     torch.empty_like,
     _empty,
-    _are_halves,
     torch.float32,
     torch.int32,
     torch.uint8,
+    are_halves=_are_halves,
     allows_tf32=_allows_tf32,
-    on_gpu=_on_gpu,
+    on_gpu=operator.attrgetter("is_cuda"),
     dense_rows=_dense_rows,
     suit_hopper=_suit_hopper,
 )
 DISPATCHED = replace(
     DIRECT,
     are_halves=_have_no_addresses,
+    on_gpu=_on_gpu,  # Dynamo cannot trace an attrgetter.
     dense_rows=_contiguous,
     suit_hopper=_shapes_suit_hopper,
     kernels=SimpleNamespace(**{kernel: _dispatched(kernel) for kernel in _C.KERNELS}),
@@ -184,15 +181,17 @@ def _modes_must_see_kernels() -> bool:
 
     It copies a saved tensor that is about to be written to, and no kernel writes to one.
     """
-    return _len_torch_dispatch_stack() > 1 or type(_get_current_dispatch_mode()).__module__ != "torch.autograd.graph"
+    return _torch.dispatch_modes() > 1 or type(_torch.top_dispatch_mode()).__module__ != "torch.autograd.graph"
 
 
 def backend_of(tensor: Tensor, name: str = "fusedops: an input") -> Backend:
     if type(tensor) not in _PLAIN_TYPES:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
         if is_dtensor_type(type(tensor)):
             raise TypeError(f"{name} is a DTensor; {NO_DTENSORS}")
         return DISPATCHED
-    if is_dynamo_compiling() or (_len_torch_dispatch_stack() and _modes_must_see_kernels()):
+    if is_dynamo_compiling() or (_torch.dispatch_modes() and _modes_must_see_kernels()):
         return DISPATCHED
     # Neither `jit.trace` nor `make_fx(pre_dispatch=True)` has a mode on that stack.
-    return DISPATCHED if _is_tracing() or (_is_torch_function_mode_enabled() and is_recording()) else DIRECT
+    return DISPATCHED if _torch.is_jit_tracing() or (_torch.has_function_mode() and is_recording()) else DIRECT

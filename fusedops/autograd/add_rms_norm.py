@@ -2,11 +2,14 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedops.autograd.function import Function, first_order, leave_unused_gradients_none
+from fusedops.arrays.torch import backend_of
+from fusedops.autograd.function import Function, Sharding, first_order, leave_unused_gradients_none
 from fusedops.ops import add_rms_norm
 
 
 class AddRMSNormFunction(Function):
+    sharding = Sharding("add_rms_norm", ("x", "residual"), ("weight",))
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -17,7 +20,9 @@ class AddRMSNormFunction(Function):
         offset: float = 0.0,
         weight_in_fp32: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        y, summed = add_rms_norm.forward(x, residual, weight, eps, offset=offset, weight_in_fp32=weight_in_fp32)
+        y, summed = add_rms_norm.forward.on(
+            backend_of(x, "add_rms_norm: x"), x, residual, weight, eps, offset=offset, weight_in_fp32=weight_in_fp32
+        )
         ctx.save_for_backward(summed, weight)
         ctx.eps, ctx.offset = eps, offset
         leave_unused_gradients_none(ctx, (y, summed), (True, x.requires_grad or residual.requires_grad))
@@ -30,6 +35,8 @@ class AddRMSNormFunction(Function):
         dx, dweight = dsum, None
         if dy is not None:
             needed = (needs_x or needs_residual, needs_weight)
-            dx, dweight = add_rms_norm.backward(dy, dsum, summed, weight, ctx.eps, offset=ctx.offset, needed=needed)
+            dx, dweight = add_rms_norm.backward.on(
+                backend_of(summed), dy, dsum, summed, weight, ctx.eps, offset=ctx.offset, needed=needed
+            )
         gradients = (dx if needs_x else None, dx if needs_residual else None, dweight)
         return first_order(ctx, gradients, (dy, dsum, summed, weight))

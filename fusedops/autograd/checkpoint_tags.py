@@ -10,15 +10,15 @@ import torch
 from torch.fx import Interpreter
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fusedops import _torch
+
 
 @torch.compiler.assume_constant_result
 def are_lost() -> bool:
     """Whether Dynamo is tracing a checkpoint, in a torch that needs `pass_on`."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
     if not torch.__version__.startswith("2.11."):
         return False
-    tracer = InstructionTranslator.current_tx().output.current_tracer
+    tracer = _torch.tracer_type.current_tx().output.current_tracer
     return tracer.source_target is torch.ops.higher_order.tag_activation_checkpoint
 
 

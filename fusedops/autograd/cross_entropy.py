@@ -2,6 +2,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fusedops.arrays.torch import backend_of
 from fusedops.autograd.function import Function, call, first_order, leave_unused_gradients_none
 from fusedops.ops import cross_entropy
 from fusedops.ops.loss_options import DEFAULT, Options
@@ -20,8 +21,15 @@ class CrossEntropyFunction(Function):
         return_entropy: bool = False,
         return_predicted: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        loss, entropy, predicted, normalisers, divisor = cross_entropy.forward(
-            logits, labels, options, reduction, return_entropy, return_predicted, for_backward=ctx.needs_input_grad[0]
+        loss, entropy, predicted, normalisers, divisor = cross_entropy.forward.on(
+            backend_of(logits, "cross_entropy: logits"),
+            logits,
+            labels,
+            options,
+            reduction,
+            return_entropy,
+            return_predicted,
+            for_backward=ctx.needs_input_grad[0],
         )
         ctx.save_for_backward(logits, labels, normalisers, divisor)
         ctx.options = options
@@ -34,7 +42,9 @@ class CrossEntropyFunction(Function):
         logits, labels, normalisers, divisor = ctx.saved_tensors
         if dloss is None:
             return first_order(ctx, (), ())
-        dlogits = cross_entropy.backward(dloss, logits, labels, normalisers, divisor, ctx.options)
+        dlogits = cross_entropy.backward.on(
+            backend_of(logits), dloss, logits, labels, normalisers, divisor, ctx.options
+        )
         return first_order(ctx, (dlogits,), (dloss, logits))
 
 

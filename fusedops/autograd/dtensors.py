@@ -3,57 +3,26 @@
 Loaded at the first DTensor. A dimension that the op works along is gathered first, and a pending sum is made first.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from fusedops.arrays.dlpack import NO_DTENSORS
-from fusedops.autograd.function import Function, call
-
 Placements = tuple[Placement, ...]
 
 
-class _Rule(NamedTuple):
-    """The names of a Function's leading arguments, in their order."""
-
-    op: str
-    activations: tuple[str, ...]
-    parameters: tuple[str, ...] = ()
-    tables: tuple[str, ...] = ()
-    elementwise: bool = False  # Otherwise it works along the last dimension.
-    heads_option: int = 0  # the place of `unsqueeze_dim` among the arguments after these
-
-
-_RULES = {
-    "SwiGLUFunction": _Rule("swiglu", ("gate", "up"), elementwise=True),
-    "GatedActivationFunction": _Rule("gated_activation", ("gate", "up"), elementwise=True),
-    "PackedGatedActivationFunction": _Rule("packed_gated_activation", ("gate_up",)),
-    "RMSNormFunction": _Rule("rms_norm", ("x",), ("weight",)),
-    "ResidualNormFunction": _Rule("rms_norm", ("x",), ("weight",)),
-    "AddRMSNormFunction": _Rule("add_rms_norm", ("x", "residual"), ("weight",)),
-    "LayerNormFunction": _Rule("layer_norm", ("x",), ("weight", "bias")),
-    "PolyNormFunction": _Rule("poly_norm", ("x",), ("weight", "bias")),
-    "RoPEFunction": _Rule("rope", ("q", "k"), (), ("cos", "sin")),
-    "NormRoPEFunction": _Rule("norm_rope", ("q", "k"), ("q_weight", "k_weight"), ("cos", "sin"), heads_option=3),
-}
-
-
-def apply(function: type[Function], arguments: Sequence[Any]) -> Any:
-    file, name = function.names()
-    rule = _RULES.get(name)
-    if rule is None:
-        raise TypeError(f"{file}: an argument is a DTensor; {NO_DTENSORS}")
+def apply(call: Callable[..., Any], rule: Any, arguments: Sequence[Any]) -> Any:
+    """`call` applies a Function to plain tensors, and `rule` is that Function's `Sharding`."""
     names = (*rule.activations, *rule.parameters, *rule.tables)
     tensors, options = arguments[: len(names)], arguments[len(names) :]
     mesh = _common_mesh(rule, names, tensors)
-    return (_rotate if rule.tables else _map_rows)(function, rule, mesh, tensors, options)
+    return (_rotate if rule.tables else _map_rows)(call, rule, mesh, tensors, options)
 
 
-def _common_mesh(rule: _Rule, names: Sequence[str], tensors: Sequence[Any]) -> DeviceMesh:
+def _common_mesh(rule: Any, names: Sequence[str], tensors: Sequence[Any]) -> DeviceMesh:
     named = list(zip(names, tensors, strict=False))
     sharded = [(name, tensor) for name, tensor in named if isinstance(tensor, DTensor)]
     first, mesh = sharded[0][0], sharded[0][1].device_mesh
@@ -74,7 +43,7 @@ def _common_mesh(rule: _Rule, names: Sequence[str], tensors: Sequence[Any]) -> D
 
 
 def _map_rows(
-    function: type[Function], rule: _Rule, mesh: DeviceMesh, tensors: Sequence[Any], options: Sequence[Any]
+    call: Callable[..., Any], rule: Any, mesh: DeviceMesh, tensors: Sequence[Any], options: Sequence[Any]
 ) -> Any:
     count, x = len(rule.activations), tensors[0]
     activations = [each for each in tensors[:count] if each is not None]
@@ -88,7 +57,7 @@ def _map_rows(
     if packed and (paired := _paired_halves(x)) is not None:
         placements, of_result = x.placements, paired
     local = [_shard(each, placements) for each in tensors[:count]]
-    outputs = call(function, *local, *[_whole(each, placements) for each in tensors[count:]], *options)
+    outputs = call(*local, *[_whole(each, placements) for each in tensors[count:]], *options)
     if isinstance(outputs, tuple):
         return tuple([_joined(each, mesh, placements, _layout(x)) for each in outputs])
     if packed:
@@ -110,7 +79,7 @@ def _paired_halves(gate_up: DTensor) -> Placements | None:
 
 
 def _rotate(
-    function: type[Function], rule: _Rule, mesh: DeviceMesh, tensors: Sequence[Any], options: Sequence[Any]
+    call: Callable[..., Any], rule: Any, mesh: DeviceMesh, tensors: Sequence[Any], options: Sequence[Any]
 ) -> tuple[Tensor, Tensor]:
     q, k, *weights, cos, sin = tensors
     unsqueeze_dim = options[rule.heads_option] if len(options) > rule.heads_option else 1
@@ -135,7 +104,7 @@ def _rotate(
     of_tables = tuple([_along(each, table_dims.get(_dim(each, 4))) for each in tokens])
     tables = [_shard(_as_dtensor(table, mesh), of_tables) for table in (cos, sin)]
     weights = [_whole(weight, placements) for weight, placements in zip(weights, (of_q, of_k), strict=False)]
-    q_out, k_out = call(function, _shard(q, of_q), _shard(k, of_k), *weights, *tables, *options)
+    q_out, k_out = call(_shard(q, of_q), _shard(k, of_k), *weights, *tables, *options)
     return _joined(q_out, mesh, of_q, _layout(q)), _joined(k_out, mesh, of_k, _layout(k))
 
 

@@ -1,22 +1,37 @@
 """What the autograd Functions share."""
 
+import functools
 import inspect
+import itertools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_torch_function_mode_enabled
 from torch.compiler import is_dynamo_compiling
 
-from fusedops.arrays.dlpack import is_dtensor_type
+from fusedops import _torch
+from fusedops.arrays.dlpack import NO_DTENSORS, is_dtensor_type
 from fusedops.arrays.torch import is_recording
 from fusedops.autograd import checkpoint_tags, recorded
 
 
+class Sharding(NamedTuple):
+    """How a Function runs on DTensors: the names of its leading arguments, by role and in their order."""
+
+    op: str
+    activations: tuple[str, ...]
+    parameters: tuple[str, ...] = ()
+    tables: tuple[str, ...] = ()
+    elementwise: bool = False  # Otherwise it works along the last dimension.
+    heads_option: int = 0  # the place of `unsqueeze_dim` among the arguments after these
+
+
 class Function(torch.autograd.Function):
+    sharding: ClassVar[Sharding | None] = None  # None: it refuses DTensors
     apply_in_c: ClassVar[Callable[..., Any]]
-    names: ClassVar[Callable[[], tuple[str, str]]]  # of its file and itself; Dynamo cannot read `__name__`
+    describe: ClassVar[Callable[[], tuple[str, Sharding | None]]]  # Dynamo can call this, but cannot read attributes.
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -24,16 +39,20 @@ class Function(torch.autograd.Function):
         if cls.forward.__code__.co_flags & inspect.CO_VARARGS:
             # Where no gradient is needed, Dynamo leaves ctx out if the arguments happen to number the parameters.
             cls.forward.__signature__ = inspect.Signature()  # type: ignore[attr-defined]
-        names = cls.__module__.rpartition(".")[2], cls.__name__
-        cls.names = staticmethod(lambda: names)
+        description = cls.__module__.rpartition(".")[2], cls.sharding
+        cls.describe = staticmethod(lambda: description)
 
     @classmethod
     def apply(cls, *arguments: Any, **options: Any) -> Any:
         if _has_dtensor(arguments) and not options:
             return _on_shards(cls, arguments)
         outputs = super().apply(*arguments, **options)
-        is_recorded = _is_torch_function_mode_enabled() and is_recording()
+        is_recorded = _torch.has_function_mode() and is_recording()
         return recorded.guarded(outputs, (*arguments, *options.values())) if is_recorded else outputs
+
+
+# The types of argument that are known not to be DTensors.
+_plain_types: set[type] = set()
 
 
 def call(function: type[Function], *arguments: Any) -> Any:
@@ -45,18 +64,18 @@ def call(function: type[Function], *arguments: Any) -> Any:
             checkpoint_tags.pass_on()
         outputs = function.apply(*_distinct(arguments))
         return recorded.guarded(outputs, arguments) if recorded.is_exporting() else outputs
-    if _are_functorch_transforms_active() or _is_torch_function_mode_enabled():  # Every recorder has such a mode.
+    if not _plain_types.issuperset(map(type, arguments)):
+        if _has_dtensor(arguments):
+            return _on_shards(function, arguments)
+        _plain_types.update(map(type, arguments))
+    if _torch.in_func_transform() or _torch.has_function_mode():  # Every recorder has such a mode.
         return function.apply(*arguments)
     try:
         return function.apply_in_c(*arguments)
     except IndexError as error:
         if torch.jit.is_tracing():  # It takes each size for a tensor, and loses those within an argument.
-            raise RuntimeError(f"torch.jit.trace cannot record fusedops' {function.names()[0]}") from error
+            raise RuntimeError(f"torch.jit.trace cannot record fusedops' {function.describe()[0]}") from error
         raise
-    except TypeError:  # Every kernel refuses a DTensor, so plain tensors need not pay for a look.
-        if not _has_dtensor(arguments):
-            raise
-    return _on_shards(function, arguments)
 
 
 def _has_dtensor(arguments: Sequence[Any]) -> bool:
@@ -66,7 +85,10 @@ def _has_dtensor(arguments: Sequence[Any]) -> bool:
 def _on_shards(function: type[Function], arguments: Sequence[Any]) -> Any:
     from fusedops.autograd import dtensors
 
-    return dtensors.apply(function, arguments)
+    name, sharding = function.describe()
+    if sharding is None:
+        raise TypeError(f"{name}: an argument is a DTensor; {NO_DTENSORS}")
+    return dtensors.apply(functools.partial(call, function), sharding, arguments)
 
 
 def _distinct(arguments: Sequence[Any]) -> list[Any]:
@@ -85,7 +107,7 @@ def fp32_under_cuda_autocast(x: Tensor) -> torch.dtype | None:
 
 def cast_for_gemm(*operands: Any) -> tuple[Any, ...]:
     """Autocast's rule for matrix products, on the first operand's device. The casts are differentiable."""
-    if not _is_any_autocast_enabled() or not torch.is_autocast_enabled(device_type := operands[0].device.type):
+    if not _torch.is_any_autocast_enabled() or not torch.is_autocast_enabled(device_type := operands[0].device.type):
         return operands
     dtype = torch.get_autocast_dtype(device_type)
     return tuple(each.to(dtype) if _is_cast(each) else each for each in operands)
@@ -142,6 +164,6 @@ def leave_unused_gradients_none(ctx: Any, outputs: Sequence[Tensor], differentia
     """For several outputs: one that is frozen or unused gets None in backward, instead of zeros to work through."""
     if is_dynamo_compiling():
         return
-    ctx.set_materialize_grads(False)
+    ctx.materialize_grads = False
     if not all(differentiable):
-        ctx.mark_non_differentiable(*(output for output, flag in zip(outputs, differentiable, strict=True) if not flag))
+        ctx.mark_non_differentiable(*itertools.compress(outputs, map(operator.not_, differentiable)))

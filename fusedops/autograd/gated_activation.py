@@ -3,7 +3,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.autograd.function import Function, first_order
+from fusedops.arrays.torch import backend_of
+from fusedops.autograd.function import Function, Sharding, first_order
 from fusedops.ops import gated_activation, swiglu
 
 
@@ -16,9 +17,11 @@ def promote_under_autocast(gate: Tensor, up: Any) -> tuple[Tensor, Any]:
 
 
 class GatedActivationFunction(Function):
+    sharding = Sharding("gated_activation", ("gate", "up"), elementwise=True)
+
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
-        y = gated_activation.forward(gate, up, activation)
+        y = gated_activation.forward.on(backend_of(gate, "gated_activation: gate"), gate, up, activation)
         ctx.save_for_backward(gate, up)
         ctx.activation = activation
         return y
@@ -26,28 +29,34 @@ class GatedActivationFunction(Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         gate, up = ctx.saved_tensors
-        gradients = gated_activation.backward(dy, gate, up, ctx.activation, needed=ctx.needs_input_grad)
+        gradients = gated_activation.backward.on(
+            backend_of(gate), dy, gate, up, ctx.activation, needed=ctx.needs_input_grad
+        )
         return first_order(ctx, gradients, (dy, gate, up))
 
 
 class SwiGLUFunction(Function):
+    sharding = Sharding("swiglu", ("gate", "up"), elementwise=True)
+
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        y = swiglu.forward(gate, up)
+        y = swiglu.forward.on(backend_of(gate, "swiglu: gate"), gate, up)
         ctx.save_for_backward(gate, up)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         gate, up = ctx.saved_tensors
-        gradients = gated_activation.backward(dy, gate, up, "silu", needed=ctx.needs_input_grad)
+        gradients = gated_activation.backward.on(backend_of(gate), dy, gate, up, "silu", needed=ctx.needs_input_grad)
         return first_order(ctx, gradients, (dy, gate, up))
 
 
 class PackedGatedActivationFunction(Function):
+    sharding = Sharding("packed_gated_activation", ("gate_up",))
+
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor, activation: str = "silu") -> Tensor:
-        y = gated_activation.forward_packed(gate_up, activation)
+        y = gated_activation.forward_packed.on(backend_of(gate_up, "gated_activation: gate_up"), gate_up, activation)
         ctx.save_for_backward(gate_up)
         ctx.activation = activation
         return y
@@ -55,4 +64,6 @@ class PackedGatedActivationFunction(Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         (gate_up,) = ctx.saved_tensors
-        return first_order(ctx, (gated_activation.backward_packed(dy, gate_up, ctx.activation),), (dy, gate_up))
+        return first_order(
+            ctx, (gated_activation.backward_packed.on(backend_of(gate_up), dy, gate_up, ctx.activation),), (dy, gate_up)
+        )

@@ -72,7 +72,15 @@ class _DownFunction(Function):
 def apply(x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, down_weight: Tensor, activation: str) -> Tensor:
     """With an `up_weight` of None, `gate_weight` holds both."""
     x, gate_weight, up_weight, down_weight = cast_for_gemm(x, gate_weight, up_weight, down_weight)
-    backend = gated_mlp.check(x, gate_weight, up_weight, down_weight, activation)
+    backend_of(x, "packed_gated_mlp: x" if up_weight is None else "gated_mlp: x")
+    gated_mlp.check(x, gate_weight, up_weight, down_weight, activation)
+    return apply_checked(x, gate_weight, up_weight, down_weight, activation)
+
+
+def apply_checked(
+    x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, down_weight: Tensor, activation: str
+) -> Tensor:
+    backend = backend_of(x)
     epilogue = gated_mlp.uses_epilogue(backend, x, gate_weight, up_weight, down_weight)
     pre, hidden = call(_UpFunction, x, gate_weight, up_weight, activation, epilogue)
     y_shape = (*x.shape[:-1], down_weight.shape[0])

@@ -136,7 +136,7 @@ def prepared(
     name: str, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, chunk_tokens: int | None
 ) -> tuple[Head, tuple[bool, ...]]:
     hidden, weight, bias = cast_for_gemm(hidden, weight, bias)
-    _, head = op.checked(name, hidden, weight, labels, bias, chunk_tokens)
+    head = op.checked(backend_of(hidden, name + ": hidden"), name, hidden, weight, labels, bias, chunk_tokens)
     if torch.jit.is_tracing():  # Later calls may need any gradient.
         return head, (True, True, bias is not None)
     return head, tuple([torch.is_grad_enabled() and each is not None and each.requires_grad for each in head[:3]])

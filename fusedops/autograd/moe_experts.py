@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from fusedops import _torch
 from fusedops.arrays.torch import backend_of
 from fusedops.autograd.autotune import tuning
 from fusedops.autograd.function import (
@@ -136,7 +136,7 @@ def apply_experts(
     x = backend.dense_rows(snapshot(x, gate_up, before) if _reads_tokens(gate_up, before) else x)
     routing = route(backend, index, weights.detach() if backend.traced else weights, down.shape[0], needs_slots=scatter)
     # The Functions refuse a tangent, and keep a recorded graph from dropping the gradient.
-    if not torch.is_grad_enabled() and forward_ad._current_level < 0 and not backend.traced:
+    if not torch.is_grad_enabled() and not _torch.in_forward_ad() and not backend.traced:
         hidden = op.up_forward(backend, x, gate_up, gate_up_bias, before, routing, plan)[1]
         out = backend.empty(x, x.shape, dtype)
     else:

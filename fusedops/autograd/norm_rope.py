@@ -2,12 +2,15 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedops.autograd.function import Function, first_order, leave_unused_gradients_none
+from fusedops.arrays.torch import backend_of
+from fusedops.autograd.function import Function, Sharding, first_order, leave_unused_gradients_none
 from fusedops.autograd.rope import refuse_learned_tables
 from fusedops.ops import norm_rope
 
 
 class NormRoPEFunction(Function):
+    sharding = Sharding("norm_rope", ("q", "k"), ("q_weight", "k_weight"), ("cos", "sin"), heads_option=3)
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -32,7 +35,7 @@ class NormRoPEFunction(Function):
             "interleaved": interleaved,
             "compute_in_fp32": compute_in_fp32,
         }
-        outputs = norm_rope.forward(q, k, q_weight, k_weight, cos, sin, **options)
+        outputs = norm_rope.forward.on(backend_of(q, "norm_rope: q"), q, k, q_weight, k_weight, cos, sin, **options)
         refuse_learned_tables("norm_rope", cos, sin)
         ctx.save_for_backward(q, k, q_weight, k_weight, cos, sin)
         ctx.options = options
@@ -42,7 +45,9 @@ class NormRoPEFunction(Function):
     @staticmethod
     def backward(ctx: Any, dq_out: Tensor | None, dk_out: Tensor | None) -> Any:
         saved = ctx.saved_tensors
-        gradients = norm_rope.backward(dq_out, dk_out, *saved, **ctx.options, needed=ctx.needs_input_grad)
+        gradients = norm_rope.backward.on(
+            backend_of(saved[0]), dq_out, dk_out, *saved, **ctx.options, needed=ctx.needs_input_grad
+        )
         return first_order(ctx, gradients, (dq_out, dk_out, *saved))
 
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from fusedops import _torch
+
 _library = torch.library.Library("fusedops", "FRAGMENT")
 _library.define("recorded_result(Tensor result, Tensor[] inputs) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
 _op = torch.ops.fusedops.recorded_result.default
@@ -19,7 +21,7 @@ class _Result(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
         ctx.has_backward = isinstance(result.grad_fn, BackwardCFunction)  # as it has while it is being recorded
-        with torch._C._AutoDispatchBelowAutograd():
+        with _torch.below_autograd():
             return _op(result, list(inputs))
 
     @staticmethod

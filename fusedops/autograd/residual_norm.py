@@ -2,7 +2,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedops.autograd.function import Function, first_order, leave_unused_gradients_none
+from fusedops.arrays.torch import backend_of
+from fusedops.autograd.function import Function, Sharding, first_order, leave_unused_gradients_none
 from fusedops.ops import add_rms_norm, rms_norm
 
 
@@ -13,11 +14,16 @@ class ResidualNormFunction(Function):
     may be. The copy is a third output, which keeps it in the graph: a second derivative then raises.
     """
 
+    sharding = Sharding("rms_norm", ("x",), ("weight",))
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor | None, eps: float, offset: float, weight_in_fp32: bool, copy: bool = False
     ) -> tuple[Tensor, ...]:
-        outputs = rms_norm.forward(x, weight, eps, offset=offset, weight_in_fp32=weight_in_fp32), x.view_as(x)
+        outputs = (
+            rms_norm.forward.on(backend_of(x), x, weight, eps, offset=offset, weight_in_fp32=weight_in_fp32),
+            x.view_as(x),
+        )
         kept = x.clone() if copy else x
         ctx.save_for_backward(kept, weight)
         ctx.eps, ctx.offset = eps, offset
@@ -30,5 +36,7 @@ class ResidualNormFunction(Function):
         gradients = dresidual, None
         if dy is not None:
             needed = ctx.needs_input_grad
-            gradients = add_rms_norm.backward(dy, dresidual, x, weight, ctx.eps, offset=ctx.offset, needed=needed)
+            gradients = add_rms_norm.backward.on(
+                backend_of(x), dy, dresidual, x, weight, ctx.eps, offset=ctx.offset, needed=needed
+            )
         return first_order(ctx, gradients, (dy, dresidual, x, weight))

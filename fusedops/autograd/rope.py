@@ -3,7 +3,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.autograd.function import Function, first_order, leave_unused_gradients_none
+from fusedops.arrays.torch import backend_of
+from fusedops.autograd.function import Function, Sharding, first_order, leave_unused_gradients_none
 from fusedops.ops import rope
 
 
@@ -20,6 +21,8 @@ def refuse_learned_tables(op: str, cos: Tensor, sin: Tensor) -> None:
 
 
 class RoPEFunction(Function):
+    sharding = Sharding("rope", ("q", "k"), (), ("cos", "sin"))
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -31,31 +34,15 @@ class RoPEFunction(Function):
         interleaved: bool = False,
         compute_in_fp32: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        outputs = rope.forward(
-            q, k, cos, sin, unsqueeze_dim=unsqueeze_dim, interleaved=interleaved, compute_in_fp32=compute_in_fp32
-        )
-        refuse_learned_tables("rope", cos, sin)
-        ctx.save_for_backward(cos, sin)
-        ctx.options = unsqueeze_dim, interleaved, compute_in_fp32, q.dtype
+        ctx.options = {"unsqueeze_dim": unsqueeze_dim, "interleaved": interleaved, "compute_in_fp32": compute_in_fp32}
+        outputs = rope.forward.on(backend_of(q, "rope: q"), q, k, cos, sin, **ctx.options)
+        _save(ctx, q, cos, sin)
         leave_unused_gradients_none(ctx, outputs, (q.requires_grad, k.requires_grad))
         return outputs
 
     @staticmethod
     def backward(ctx: Any, dq: Tensor | None, dk: Tensor | None) -> Any:
-        cos, sin = ctx.saved_tensors
-        unsqueeze_dim, interleaved, compute_in_fp32, dtype = ctx.options
-        gradients = rope.backward(
-            dq,
-            dk,
-            cos,
-            sin,
-            unsqueeze_dim=unsqueeze_dim,
-            interleaved=interleaved,
-            compute_in_fp32=compute_in_fp32,
-            dtype=dtype,
-            needed=(dq is not None and ctx.needs_input_grad[0], dk is not None and ctx.needs_input_grad[1]),
-        )
-        return first_order(ctx, gradients, (dq, dk))
+        return _backward(ctx, dq, dk)
 
 
 class RoPEOneFunction(Function):
@@ -63,27 +50,24 @@ class RoPEOneFunction(Function):
     def forward(
         ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int, interleaved: bool, compute_in_fp32: bool
     ) -> Tensor:
-        y = rope.forward_one(
-            x, cos, sin, unsqueeze_dim=unsqueeze_dim, interleaved=interleaved, compute_in_fp32=compute_in_fp32
-        )
-        refuse_learned_tables("rope", cos, sin)
-        ctx.save_for_backward(cos, sin)
-        ctx.options = unsqueeze_dim, interleaved, compute_in_fp32, x.dtype
+        ctx.options = {"unsqueeze_dim": unsqueeze_dim, "interleaved": interleaved, "compute_in_fp32": compute_in_fp32}
+        y = rope.forward_one(backend_of(x), x, cos, sin, **ctx.options)
+        _save(ctx, x, cos, sin)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        cos, sin = ctx.saved_tensors
-        unsqueeze_dim, interleaved, compute_in_fp32, dtype = ctx.options
-        dx, _ = rope.backward(
-            dy,
-            None,
-            cos,
-            sin,
-            unsqueeze_dim=unsqueeze_dim,
-            interleaved=interleaved,
-            compute_in_fp32=compute_in_fp32,
-            dtype=dtype,
-            needed=(True, False),
-        )
-        return first_order(ctx, (dx,), (dy,))
+        return _backward(ctx, dy, None)
+
+
+def _save(ctx: Any, q: Tensor, cos: Tensor, sin: Tensor) -> None:
+    refuse_learned_tables("rope", cos, sin)
+    ctx.save_for_backward(cos, sin)
+    ctx.dtype = q.dtype
+
+
+def _backward(ctx: Any, dq: Tensor | None, dk: Tensor | None) -> Any:
+    cos, sin = ctx.saved_tensors
+    needed = dq is not None and ctx.needs_input_grad[0], dk is not None and ctx.needs_input_grad[1]
+    gradients = rope.backward.on(backend_of(cos), dq, dk, cos, sin, **ctx.options, dtype=ctx.dtype, needed=needed)
+    return first_order(ctx, gradients, (dq, dk))

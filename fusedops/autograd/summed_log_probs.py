@@ -17,15 +17,15 @@ from fusedops.ops.head import Head, Kept
 from fusedops.ops.loss_options import Options
 
 
-class Forecast:
-    """Whether the last backward pass was that of a sum. A wrong forecast costs time, and changes only rounding."""
+class SumGuess:
+    """Whether the last backward pass was that of a sum. A wrong guess costs time, and changes only rounding."""
 
     def __init__(self) -> None:
         self.summed = True
 
 
 class SummedLogProbsFunction(Function):
-    """(log-probabilities, entropy, predicted). Without a `forecast`, no sum is expected and nothing waits."""
+    """(log-probabilities, entropy, predicted). Without a `guess`, no sum is expected and nothing waits."""
 
     @staticmethod
     def forward(
@@ -35,14 +35,14 @@ class SummedLogProbsFunction(Function):
         bias: Tensor | None,
         labels: Tensor,
         options: Options,
-        forecast: Forecast | None,
+        guess: SumGuess | None,
         needed: Sequence[bool],
     ) -> tuple[Tensor | None, ...]:
         backend, head = backend_of(hidden), Head(hidden, weight, bias, labels)
         ctx.options, ctx.needed = options, needed
-        ctx.forecast = forecast if len(hidden) else None
+        ctx.guess = guess if len(hidden) else None
         early: Sequence[Tensor | None] = ()
-        if ctx.forecast is not None and ctx.forecast.summed and any(needed):
+        if ctx.guess is not None and ctx.guess.summed and any(needed):
             chunk = chunked.chunk_size(hidden, needed[1], None)
             results = chunked.empty_results(backend, head, True, True)
             ctx.kept = chunked.can_keep(hidden, chunk)
@@ -63,10 +63,10 @@ class SummedLogProbsFunction(Function):
         hidden, weight, bias, labels, *early = ctx.saved_tensors
         backend, head = backend_of(hidden), Head(hidden, weight, bias, labels)
         dloss = None
-        if ctx.forecast is not None:
+        if ctx.guess is not None:
             if dlog_probs is not None and dentropy is None and (dlog_probs == dlog_probs[0]).all():
                 dloss = -dlog_probs[0].detach()
-            ctx.forecast.summed = dloss is not None
+            ctx.guess.summed = dloss is not None
         if dloss is None or not early:
             gradients = chunked.recomputed_gradients(
                 backend, head, ctx.options, None, dlog_probs, -1.0, dentropy, ctx.needed
@@ -82,8 +82,8 @@ class SummedLogProbsFunction(Function):
 
 
 def apply(
-    hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, options: Options, forecast: Forecast | None
+    hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, options: Options, guess: SumGuess | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For `hidden` [tokens, width] and `labels` [tokens]."""
     head, needed = prepared("token_log_probs", hidden, weight, labels, bias, None)
-    return call(SummedLogProbsFunction, *head, options, forecast, needed)
+    return call(SummedLogProbsFunction, *head, options, guess, needed)

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from fusedops.arrays.torch import backend_of
 from fusedops.autograd.function import Function, cast_for_gemm, first_order, leave_unused_gradients_none
 from fusedops.autograd.function import call as apply
-from fusedops.autograd.layers_main_grad import MainGrads
+from fusedops.autograd.main_grad import MainGrads
 from fusedops.fp8.call import Call, Kept, Operand, by_gemm
 from fusedops.fp8.scaling import EAGER_ONLY
 from fusedops.ops.dense import as_matrix

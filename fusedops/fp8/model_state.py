@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from fusedops import _torch
 from fusedops.fp8 import delayed
 from fusedops.fp8.recipe import Recipe
 from fusedops.fp8.scaling import Scaling
 
 VERSION = 1
+# Where a module that runs in FP8 keeps its `recipe`, its `scalings` by weight, and `gemm_counts(module)`.
+ATTRIBUTE = "_fusedops_fp8"
 
 
 class _Weight(NamedTuple):
@@ -67,19 +70,14 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
 
 
 def _weights(caller: str, model: nn.Module) -> dict[str, _Weight]:
-    # Not at the top, since patching is built on this package.
-    import fusedops.hf  # noqa: F401 (before its modules: see fusedops.autograd)
-    from fusedops.hf.core.patch import patch_of
-    from fusedops.hf.linear.projection import WRAPPED
-
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller}: model must be a torch.nn.Module, not {type(model).__name__}")
     weights = {}
     for name, module in model.named_modules():
-        if (block := patch_of(module)) is not None and block.fp8 is not None:
-            path = [part for part in name.split(".") if part and part not in WRAPPED]
-            for key, scaling in block.fp8.scalings.items():
-                weights[".".join([*path, key])] = _Weight(block.fp8.recipe, scaling, block.gemm_counts())
+        if (block := vars(module).get(ATTRIBUTE)) is not None:
+            path = [part for part in name.split(".") if part and part not in _torch.WRAPPED]
+            for key, scaling in block.scalings.items():
+                weights[".".join([*path, key])] = _Weight(block.recipe, scaling, block.gemm_counts(module))
     if not weights:
         raise ValueError(f"{caller}: no block of this model runs in FP8: call fusedops.patch(model, fp8=recipe) first")
     return weights

@@ -10,13 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import (
-    Optimizer,
-    _foreach_supported_types,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from fusedops import _torch
 from fusedops.fp8.master import Master
 from fusedops.fp8.parameter_codes import decode, encode
 
@@ -44,7 +40,7 @@ def _trained(optimizer: Optimizer) -> Iterator[tuple[Any, Master]]:
                 yield parameter, master
 
 
-@torch._disable_dynamo
+@torch.compiler.disable
 def _begin_step(optimizer: Optimizer, *arguments: Any) -> None:
     # All are looked up before any is filled, since parameters may be rows of one weight.
     trained = [(each, master, master.find(each.codes) is None) for each, master in _trained(optimizer)]
@@ -54,7 +50,7 @@ def _begin_step(optimizer: Optimizer, *arguments: Any) -> None:
         master.stepping, master.was_written = True, False
 
 
-@torch._disable_dynamo
+@torch.compiler.disable
 def _end_step(optimizer: Optimizer, *arguments: Any) -> None:
     # Only now, since optimizers take an empty state for the sign that they have yet to fill it.
     for parameter, master in _trained(optimizer):
@@ -68,7 +64,8 @@ def _end_step(optimizer: Optimizer, *arguments: Any) -> None:
 @functools.cache
 def watch_optimizers(tensor_type: type[Tensor]) -> None:
     """Called when the first FP8 tensor is made, so that programs without one have no hooks."""
+    _torch.require(_torch.FP8_PARAMETERS)
     register_optimizer_step_pre_hook(_begin_step)
     register_optimizer_step_post_hook(_end_step)
     # Or one FP8 parameter would take a whole group off the default foreach path.
-    _foreach_supported_types.append(tensor_type)
+    _torch.foreach_types.append(tensor_type)

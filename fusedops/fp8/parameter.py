@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fusedops import _torch
 from fusedops.fp8.master import Master
 from fusedops.fp8.optim import watch_optimizers
 from fusedops.fp8.parameter_codes import DTYPES, check_codes, decode, empty_codes, encode
@@ -42,11 +42,11 @@ class _Coded(Tensor):
 
     @classmethod
     def _around(cls, codes: Tensor, dtype: torch.dtype) -> Any:
-        self = Tensor._make_wrapper_subclass(
+        self = _torch.make_wrapper(
             cls, codes.shape, codes.stride(), codes.storage_offset(), dtype=dtype, device=codes.device
         )
         # Or what reads its memory directly, as after `ordinary.data = weight`, would crash the process.
-        torch._C._set_storage_data_ptr_access_error_msg(self.untyped_storage()._cdata, _NO_MEMORY)
+        _torch.refuse_data_pointer(_torch.storage_address(self), _NO_MEMORY)
         self.codes = codes
         return self
 
@@ -120,7 +120,7 @@ class Fp8Tensor(_Coded):
                 with torch.no_grad():
                     values._master.was_read = True
                     values.copy_(given)
-        torch._C.TensorBase.data.__set__(self, values)  # type: ignore[attr-defined]
+        Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
         self.codes, self.inverse_scales = values.codes, values.inverse_scales
         values._master.was_read |= self._master.was_read
         self._master, self._shares_scale = values._master, values._shares_scale
@@ -142,7 +142,7 @@ class Fp8Tensor(_Coded):
         return _rebuild, self._fields()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return _rebuild(*tree_map_only(Tensor, Tensor.clone, self._fields()))
+        return _rebuild(*_torch.tree_map_only(Tensor, Tensor.clone, self._fields()))
 
     def _fields(self) -> tuple[Any, ...]:
         kind = self.dtype, self.requires_grad, isinstance(self, torch.nn.Parameter)
@@ -218,7 +218,7 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op is aten.view.dtype:
             raise TypeError(f"an FP8 weight cannot be viewed as {args[1]}; its bytes are `weight.codes`")
         with torch.inference_mode(first.is_inference()):  # a view is of its source's kind
-            return tree_map_only(Tensor, lambda codes: _view(first, codes), op(first.codes, *args[1:], **kwargs))
+            return _torch.tree_map_only(Tensor, lambda codes: _view(first, codes), op(first.codes, *args[1:], **kwargs))
     if written := _written(op, args, kwargs):
         return _write(op, args, kwargs, written)
     if isinstance(first, Fp8Tensor) and not first._master.stepping:
@@ -231,7 +231,7 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return Fp8Tensor(codes, scales, first.dtype)  # Module.to_empty
     if name in _NEED_NO_VALUES:
         return op(first.codes, *args[1:], **{**kwargs, "dtype": kwargs.get("dtype") or first.dtype})
-    args, kwargs = tree_map_only(_Coded, _values, (args, kwargs))
+    args, kwargs = _torch.tree_map_only(_Coded, _values, (args, kwargs))
     return op(*args, **kwargs)
 
 
@@ -266,10 +266,10 @@ def _view(of: Any, codes: Tensor) -> Tensor:
 def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     outputs = [
         args[index] if index < len(args) else kwargs.get(argument.name)
-        for index, argument in enumerate(op._schema.arguments)
+        for index, argument in enumerate(_torch.arguments_of(op))
         if argument.alias_info is not None and argument.alias_info.is_write
     ]
-    return [each for each in tree_leaves(outputs) if isinstance(each, _Coded)]
+    return [each for each in _torch.tree_leaves(outputs) if isinstance(each, _Coded)]
 
 
 def _check_write(op: Any, target: Any) -> None:
@@ -300,8 +300,8 @@ def _write(op: Any, args: Any, kwargs: dict[str, Any], written: list[Any]) -> An
             kept = master.get(target.codes)
             on_trial += [] if master.stepping or target.is_meta else [target]
         values[id(target)] = decode(target.codes, target.inverse_scales, target.dtype) if kept is None else kept
-    args, kwargs = tree_map_only(_Coded, lambda each: values.get(id(each), each), (args, kwargs))
-    args, kwargs = tree_map_only(_Coded, _values, (args, kwargs))
+    args, kwargs = _torch.tree_map_only(_Coded, lambda each: values.get(id(each), each), (args, kwargs))
+    args, kwargs = _torch.tree_map_only(_Coded, _values, (args, kwargs))
     result = op(*args, **kwargs)
     for target in written:
         encode(values[id(target)], target.codes, target.inverse_scales)
@@ -309,7 +309,7 @@ def _write(op: Any, args: Any, kwargs: dict[str, Any], written: list[Any]) -> An
         if torch.allclose(target._master.decode(), target._master.owned, rtol=2**-22, atol=0):
             target._master.drop()
     targets = {id(values[id(target)]): target for target in written}
-    return tree_map_only(Tensor, lambda each: targets.get(id(each), each), result)
+    return _torch.tree_map_only(Tensor, lambda each: targets.get(id(each), each), result)
 
 
 def _copy_bytes(target: Fp8Tensor, source: Fp8Tensor) -> Fp8Tensor:

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 import torch.utils.checkpoint
-from torch._C import _current_graph_task_id, _len_torch_dispatch_stack
-from torch._C._autograd import _top_saved_tensors_default_hooks  # type: ignore[attr-defined]
 from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_dynamo_compiling
-from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+
+from fusedops import _torch
 
 _CHECKPOINT = vars(torch.utils.checkpoint)
 _FUNCTION = vars(torch.autograd.function)
@@ -51,8 +50,8 @@ _OUTSIDE = Position()
 
 
 def position_of(layer: Hashable) -> Position:
-    task = _current_graph_task_id()
-    if task == -1 and torch.is_grad_enabled() and _top_saved_tensors_default_hooks(True) is None:
+    task = _torch.backward_id()
+    if task == -1 and torch.is_grad_enabled() and _torch.saved_tensors_hooks(True) is None:
         return _OUTSIDE
     recording = []
     frame = sys._getframe(1)
@@ -77,9 +76,9 @@ def never_saved(function: Callable[_Arguments, _Result]) -> Callable[_Arguments,
 
     @functools.wraps(function)
     def hidden(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
-        watched = not is_dynamo_compiling() and _len_torch_dispatch_stack()
-        if watched and type(_get_current_dispatch_mode()).__module__ == _CHECKPOINT["__name__"]:
-            with _pop_mode_temporarily():
+        watched = not is_dynamo_compiling() and _torch.dispatch_modes()
+        if watched and type(_torch.top_dispatch_mode()).__module__ == _CHECKPOINT["__name__"]:
+            with _torch.pop_dispatch_mode():
                 return hidden(*arguments, **options)
         return function(*arguments, **options)
 

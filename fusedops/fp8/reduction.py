@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _current_graph_task_id
 
+from fusedops import _torch
 from fusedops.arrays import Backend
 from fusedops.arrays.torch import backend_of, is_capturing
 from fusedops.fp8.delayed import DelayedState
@@ -42,9 +42,9 @@ def defer(backend: Backend, state: DelayedState, role: int, inverse_scales: Tens
         _reduce(group, [entry])
         return
     _waiting.setdefault((group, amax.device), []).append(entry)
-    if (task := _current_graph_task_id()) not in (-1, _watched_task):
+    if (task := _torch.backward_id()) not in (-1, _watched_task):
         _watched_task = task
-        torch.autograd.Variable._execution_engine.queue_callback(reduce_waiting)
+        _torch.after_backward(reduce_waiting)
 
 
 def settle(state: DelayedState) -> None:

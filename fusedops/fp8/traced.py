@@ -8,14 +8,14 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.effects import EffectType
 from torch.fx.traceback import get_current_meta
 from torch.utils.checkpoint import SAC_IGNORED_OPS, CheckpointPolicy
 
+from fusedops import _torch
 from fusedops.arrays import Backend
 from fusedops.arrays.torch import backend_of
 from fusedops.fp8 import reduction
@@ -26,21 +26,20 @@ from fusedops.fp8.recipe import DelayedScaling, Float8CurrentScaling, Format, MX
 from fusedops.fp8.tensor_call import Caster, TensorCall
 from fusedops.ops.fp8 import Cast
 
-if TYPE_CHECKING:
-    from fusedops.fp8.scaling import Scaling
+Scaling = Any  # that of scaling.py, which is built on this file
 
 _scalings: "weakref.WeakValueDictionary[int, Scaling]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def new_handle(scaling: "Scaling") -> Tensor:
+def new_handle(scaling: Scaling) -> Tensor:
     """It is a graph's input, not its constant, so that equal layers share one graph."""
     number = next(_numbers)
     _scalings[number] = scaling
     return torch.tensor([number], device="cpu")
 
 
-def _scaling_of(handle: Tensor) -> "Scaling":
+def _scaling_of(handle: Tensor) -> Scaling:
     if (scaling := _scalings.get(handle.tolist()[0])) is None:
         raise RuntimeError("fp8: this compiled backward needs its layer's scales; keep a reference to the layer")
     return scaling
@@ -69,7 +68,8 @@ def _stateful(name: str, body: Callable[..., Any], fake: Callable[..., Any]) -> 
     """An op that the compiler keeps in order, and neither drops, merges, recomputes nor leaves to a graph's replay."""
     definition = torch.library.custom_op(f"fusedops::{name}", body, mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
     definition.register_fake(fake)
-    definition.register_effect(EffectType.ORDERED)
+    if not _torch.missing(_torch.FP8_COMPILED):
+        definition.register_effect(_torch.ordered_effect)
     op = getattr(torch.ops.fusedops, name).default
     SAC_IGNORED_OPS.add(op)  # or a policy would overrule the mark below
 
@@ -88,8 +88,9 @@ def _stateful(name: str, body: Callable[..., Any], fake: Callable[..., Any]) -> 
 
 
 def _begin(like: Tensor, handle: Tensor, words: str, numbers: Sequence[int], group: str = "") -> None:
+    _torch.require(_torch.FP8_COMPILED)
     scaling, recipe = _scaling_of(handle), _recipe(words, *numbers)
-    call = scaling.begin_eagerly(like, recipe, _group_named(group) if group else None)
+    call = scaling.begin_eagerly(like, recipe, _torch.process_group(group) if group else None)
     if _described(None if call is None else call.recipe) != _described(recipe):
         raise RuntimeError(
             "fp8: a checkpoint is recomputing a layer that was compiled with fullgraph=True under another recipe, or "
@@ -99,10 +100,6 @@ def _begin(like: Tensor, handle: Tensor, words: str, numbers: Sequence[int], gro
         call.forget_weights()
     if isinstance(call, TensorCall) and call.recipe.delayed():
         scaling.compiled_call = call
-
-
-def _group_named(name: Any) -> Any:
-    return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
 def _delayed_call(handle: Tensor) -> TensorCall:

@@ -1,19 +1,25 @@
 """Swap fused kernels into a model, block by block, wherever a block is seen to compute what a kernel computes."""
 
 import warnings
+from typing import TYPE_CHECKING
 
 from torch import nn
 
 # Loaded now, or a broken install would first fail inside a probe and pass for a block that is not recognised.
 import fusedops.nn  # noqa: F401
 from fusedops import runtime
-from fusedops.fp8.recipe import Recipe, recipe_or_default
+from fusedops.hf import old_pickles
 from fusedops.hf.core import hub_kernels
 from fusedops.hf.core.patch import patch_of
 from fusedops.hf.pickles import Options
 from fusedops.hf.report import PatchError, Report
 
+if TYPE_CHECKING:
+    from fusedops.fp8 import Recipe
+
 __all__ = ["PatchError", "Report", "patch", "unpatch"]
+
+old_pickles.register()
 
 
 def patch(
@@ -24,7 +30,7 @@ def patch(
     moe: bool = True,
     loss: bool = True,
     *,
-    fp8: Recipe | None = None,
+    fp8: "Recipe | None" = None,
     strict: bool = False,
 ) -> Report:
     """Make the gated MLPs, rotary embeddings, norms, experts and loss of a model or a block run on fused kernels.
@@ -39,7 +45,10 @@ def patch(
     an equal recipe keeps their scales.
     """
     _require_module("patch", model)
-    recipe = None if fp8 is None else recipe_or_default("patch: fp8", fp8)
+    if (recipe := fp8) is not None:
+        from fusedops import fp8 as package
+
+        package.recipe.recipe_or_default("patch: fp8", recipe)
     _warn_of_unusable_gpu(model)
     wanted = {"mlp": mlp, "rope": rope, "norm": norm, "moe": moe, "loss": loss}
     patcher = Options(frozenset(kind for kind in wanted if wanted[kind]), recipe, bool(strict)).patcher()

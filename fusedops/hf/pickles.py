@@ -6,26 +6,26 @@ Pickles name `load_options` and nothing else of ours, so its name and this file'
 import dataclasses
 import functools
 import operator
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from fusedops import fp8
 from fusedops.hf.core import hub_kernels
 from fusedops.hf.core.patch import Patch
+from fusedops.hf.core.probe import neutral_state
 from fusedops.hf.patcher import Patcher
+from fusedops.hf.report import PatchError
 
 VERSION = 2  # Version 1 held the patches themselves.
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Those of one call of `patch`. In a pickle or a deep copy it turns into one `_Loader` for all its modules."""
+    """Those of one call of `patch`. In a pickle or a deep copy it turns into one `Loader` for all its modules."""
 
     wanted: frozenset[str]
-    recipe: fp8.Recipe | None
+    recipe: Any
     strict: bool
 
     def patcher(self) -> Patcher:
@@ -39,7 +39,7 @@ class Options:
 
     def __call__(self, create: Callable[..., nn.Module], *arguments: Any) -> nn.Module:
         """For a shallow copy."""
-        return _Loader(self)(create, *arguments)
+        return Loader(self)(create, *arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         recipe: Any = self.recipe
@@ -48,17 +48,19 @@ class Options:
         return load_options, (VERSION, {"wanted": sorted(self.wanted), "fp8": recipe, "strict": self.strict})
 
 
-def load_options(version: int, options: dict[str, Any]) -> "_Loader":
+def load_options(version: int, options: dict[str, Any]) -> "Loader":
     if version != VERSION:
         raise ValueError(f"this patched model has format version {version}, but this fusedops reads up to {VERSION}")
     recipe = options["fp8"]
     if recipe is not None:
+        from fusedops import fp8
+
         name, fields = recipe
         recipe = getattr(fp8, name)(**{**fields, "fp8_format": fp8.Format[fields["fp8_format"]]})
-    return _Loader(Options(frozenset(options["wanted"]), recipe, options["strict"]))
+    return Loader(Options(frozenset(options["wanted"]), recipe, options["strict"]))
 
 
-class _Loader:
+class Loader:
     def __init__(self, options: Options) -> None:
         self.patcher = options.patcher()
 
@@ -73,13 +75,14 @@ class _Loader:
         del vars(module)["__setstate__"]
         module.__setstate__(state)
         patcher = self.patcher
-        block = patcher.projection("", module) if kind == "fp8" else patcher.recognise("", module)
+        with neutral_state():
+            block = patcher.projection("", module) if kind == "fp8" else patcher.recognise("", module)
         if block is not None:
             patcher.install(block)
         for key, scaling in scales.items():
             if block is None or block.fp8 is None:
-                warnings.warn(f"a copy of a {type(module).__name__} is not recognised, and leaves FP8", stacklevel=1)
-                break
+                reason = patcher.report.left[-1].reason if patcher.report.left else "it is no block"
+                raise PatchError(f"this {type(module).__name__} ran in FP8, but its copy cannot, as {reason}")
             block.fp8.scalings[key].__setstate__(scaling)
         patcher.join(module)
         hub_kernels.keep_patches(module)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch.compiler import is_dynamo_compiling
 
+from fusedops import _torch
+
 
 class PatchError(RuntimeError):
     """Under strict=True, a block or a call could not be fused."""
@@ -68,9 +70,12 @@ class JoinCounter:
         self.joined: Counter[str] = Counter()
         self.apart: Counter[str] = Counter()
 
-    def count(self, kind: str, joined: bool) -> None:
+    def count(self, kind: str, joined: bool, *fused: CallCounter) -> None:
+        """`fused` are the counters of the blocks that this call served."""
         if not is_dynamo_compiling():
             (self.joined if joined else self.apart)[kind] += 1
+            for counter in fused:
+                counter.fused += 1
 
     def lines(self) -> list[str]:
         lines = []
@@ -112,7 +117,8 @@ class Report:
         for kind, counter in self.calls.items():
             if self.counts[kind]:
                 lines += counter.lines()
-        return "\n".join(lines + self.joins.lines())
+        lines += self.joins.lines()
+        return "\n".join(lines + [f"Disabled: {feature}, as {reason}" for feature, reason in _torch.disabled.items()])
 
     __repr__ = __str__
 

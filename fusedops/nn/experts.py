@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedops.functional import moe_experts
+from fusedops.functional.linear import moe_experts
 from fusedops.nn.mlp import activation_of
 
 # What model families call the number of experts.

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from fusedops._C import MAX_LISTED_GROUPS
-from fusedops.autograd.layers import offsets_of
 from fusedops.nn.linear_base import Device, LinearBase, require_count
+from fusedops.nn.linear_gemm import offsets_of
 from fusedops.nn.parallel import Group
 
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from fusedops.autograd.function import cast_for_gemm
-from fusedops.autograd.layers import layer_gemm, offsets_of
-from fusedops.autograd.layers_main_grad import MainGrads
+from fusedops.autograd.main_grad import MainGrads
 from fusedops.fp8.context import model_init_recipe
 from fusedops.fp8.linear import fp8_linear
 from fusedops.fp8.parameter import Fp8Tensor
 from fusedops.fp8.scaling import ScaledModule
+from fusedops.nn.linear_gemm import layer_gemm, offsets_of
 from fusedops.nn.parallel import MODES, Group, TensorParallel, size_of
 
 _INITIAL_DEVIATION = 0.023
@@ -45,8 +45,6 @@ def _parallelism(name: str, mode: str | None, group: Group, size: int, by_sequen
 class LinearBase(ScaledModule):
     """A weight, and a bias or None, for each suffix. Each holds `batch` GEMMs, one below another."""
 
-    _parallel: TensorParallel | None = None
-    parallel_mode: str | None = None
     _takes_splits = True
 
     def __init__(

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedops import _torch
 from fusedops.arrays.torch import backend_of, is_capturing
 from fusedops.autograd.dense import linear
 from fusedops.autograd.function import cast_for_gemm
 from fusedops.autograd.moe_experts import apply_experts
-from fusedops.functional import gated_activation
+from fusedops.functional.elementwise import gated_activation
 from fusedops.kernel_config import DEFAULT, KernelConfig
 from fusedops.nn.experts import initialise
 from fusedops.nn.mlp import activation_of
-from fusedops.nn.plain import is_plain, plain_weights
+from fusedops.nn.plain import dense_parameters, is_plain
 from fusedops.ops.gemm import Gate
 from fusedops.ops.moe_experts import Plan
 from fusedops.ops.moe_experts_checks import check_like_x, check_routing, check_weights
@@ -57,7 +58,7 @@ def routed_experts(
     if not isinstance(x, Tensor):
         raise TypeError(f"{op}: x must be a torch tensor, not {type(x).__name__}")
     # x is left as it is: eager scales it before autocast rounds it.
-    cast = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
+    cast = _torch.is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
     if cast:
         gate_up, down = cast_for_gemm(gate_up, down)
     plan = Plan(
@@ -80,8 +81,8 @@ def routed_experts(
 
 
 def _project(projection: nn.Module, x: Tensor) -> Tensor:
-    weights = plain_weights(projection) if is_plain(x) else None
-    return projection(x) if weights is None else linear(x, *weights)
+    parameters = dense_parameters(projection) if is_plain(x) else None
+    return projection(x) if parameters is None else linear(x, *parameters)
 
 
 class _SharedExpert(nn.Module):

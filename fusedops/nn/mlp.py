@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusedops.functional import gated_activation, gated_mlp, packed_gated_activation, packed_gated_mlp
+from fusedops.functional.elementwise import gated_activation, packed_gated_activation
+from fusedops.functional.linear import gated_mlp, packed_gated_mlp
 from fusedops.nn.plain import mlp_weights
 from fusedops.ops.gated_activation import ACTIVATIONS
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedops.autograd.function import fp32_under_cuda_autocast, snapshot
-from fusedops.functional import layer_norm, poly_norm, rms_norm
+from fusedops.functional.elementwise import layer_norm, poly_norm, rms_norm
 
 
 def _as_autocast_saves(x: Tensor, weight: Any, bias: Any) -> Any:

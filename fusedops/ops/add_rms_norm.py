@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from fusedops.arrays import Array, backend_of, on_jax, promoted
+from fusedops.arrays import Array, Backend, for_any_array, promoted
 from fusedops.ops.norm_gradients import allocate
 
 
+@for_any_array("add_rms_norm", "x")
 def forward(
+    backend: Backend,
     x: Array,
     residual: Array,
     weight: Array | None,
@@ -16,16 +18,15 @@ def forward(
     weight_in_fp32: bool = False,
 ) -> tuple[Array, Array]:
     """(y, summed)."""
-    backend = backend_of(x, "add_rms_norm: x")
-    if backend.is_jax:
-        return on_jax(forward, locals())
     summed = backend.empty_like(x, dtype=promoted(backend, x, residual))
     y = backend.empty_like(summed, dtype=None if weight_in_fp32 else promoted(backend, summed, weight))
     backend.kernels.add_rms_norm_forward(x, residual, weight, y, summed, eps, offset, weight_in_fp32)
     return y, summed
 
 
+@for_any_array("add_rms_norm", "summed")
 def backward(
+    backend: Backend,
     dy: Array,
     dsum: Array | None,
     summed: Array,
@@ -36,9 +37,6 @@ def backward(
     needed: Sequence[bool] = (True, True),
 ) -> tuple[Array | None, Array | None]:
     """(dx, dweight). dx is the residual's gradient too, and has summed's dtype."""
-    backend = backend_of(summed, "add_rms_norm: summed")
-    if backend.is_jax:
-        return on_jax(backward, locals())
     dx, dweight, _, partials = allocate(backend, "add_rms_norm", summed, weight, None, needed)
     backend.kernels.add_rms_norm_backward(summed, weight, dy, dsum, dx, dweight, partials, eps, offset)
     return dx, dweight

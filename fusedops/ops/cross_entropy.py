@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fusedops.arrays import Array, backend_of, on_jax
+from fusedops.arrays import Array, Backend, for_any_array
 from fusedops.ops.loss_options import DEFAULT, Options, by_token, check_labels, check_reduction, reduce, token_results
 from fusedops.ops.operands import require_array
 
@@ -15,7 +15,9 @@ class Results(NamedTuple):
     divisor: Array | None
 
 
+@for_any_array("cross_entropy", "logits")
 def forward(
+    backend: Backend,
     logits: Array,
     labels: Array,
     options: Options = DEFAULT,
@@ -25,9 +27,6 @@ def forward(
     *,
     for_backward: bool = True,
 ) -> Results:
-    backend = backend_of(logits, "cross_entropy: logits")
-    if backend.is_jax:
-        return on_jax(forward, locals())
     check_labels("cross_entropy", labels, logits, "logits")
     check_reduction("cross_entropy", reduction)
     losses, entropy, predicted = token_results(backend, logits, labels, return_entropy, return_predicted)
@@ -40,13 +39,17 @@ def forward(
     return Results(loss, entropy, predicted, normalisers, divisor)
 
 
+@for_any_array("cross_entropy", "logits")
 def backward(
-    dloss: Array, logits: Array, labels: Array, normalisers: Array, divisor: Array | None, options: Options = DEFAULT
+    backend: Backend,
+    dloss: Array,
+    logits: Array,
+    labels: Array,
+    normalisers: Array,
+    divisor: Array | None,
+    options: Options = DEFAULT,
 ) -> Array:
     """dlogits. `dloss` is fp32, in the shape of the loss; `normalisers` and `divisor` are those of `forward`."""
-    backend = backend_of(logits, "cross_entropy: logits")
-    if backend.is_jax:
-        return on_jax(backward, locals())
     check_labels("cross_entropy", labels, logits, "logits")
     require_array("cross_entropy: dloss", dloss)
     if dloss.ndim and tuple(dloss.shape) != tuple(labels.shape):

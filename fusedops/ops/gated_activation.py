@@ -3,27 +3,29 @@
 from collections.abc import Sequence
 
 from fusedops import _C
-from fusedops.arrays import Array, backend_of, on_jax
+from fusedops.arrays import Array, Backend, for_any_array
 
 ACTIVATIONS = tuple(_C.KERNELS["gated_activation_forward"][-1][-1].split())
 
 
-def forward(gate: Array, up: Array | None, activation: str) -> Array:
-    backend = backend_of(gate, "gated_activation: gate")
-    if backend.is_jax:
-        return on_jax(forward, locals())
+@for_any_array("gated_activation", "gate")
+def forward(backend: Backend, gate: Array, up: Array | None, activation: str) -> Array:
     y = backend.empty_like(gate)
     backend.kernels.gated_activation_forward(gate, up, y, activation)
     return y
 
 
+@for_any_array("gated_activation", "gate")
 def backward(
-    dy: Array, gate: Array, up: Array | None, activation: str, *, needed: Sequence[bool] = (True, True)
+    backend: Backend,
+    dy: Array,
+    gate: Array,
+    up: Array | None,
+    activation: str,
+    *,
+    needed: Sequence[bool] = (True, True),
 ) -> tuple[Array | None, Array | None]:
     """(dgate, dup). They are the halves of one array when gate and up are."""
-    backend = backend_of(gate, "gated_activation: gate")
-    if backend.is_jax:
-        return on_jax(backward, locals())
     needs_up = up is not None and needed[1]
     if needed[0] and needs_up and backend.are_halves(gate, up):
         half = gate.shape[-1]
@@ -36,20 +38,16 @@ def backward(
     return dgate, dup
 
 
-def forward_packed(gate_up: Array, activation: str = "silu") -> Array:
-    backend = backend_of(gate_up, "packed_gated_activation: gate_up")
-    if backend.is_jax:
-        return on_jax(forward_packed, locals())
+@for_any_array("packed_gated_activation", "gate_up")
+def forward_packed(backend: Backend, gate_up: Array, activation: str = "silu") -> Array:
     shape = gate_up.shape
     y = backend.empty(gate_up, (*shape[:-1], shape[-1] // 2 if shape else 0))
     backend.kernels.packed_activation_forward(gate_up, y, activation)
     return y
 
 
-def backward_packed(dy: Array, gate_up: Array, activation: str = "silu") -> Array:
-    backend = backend_of(gate_up, "packed_gated_activation: gate_up")
-    if backend.is_jax:
-        return on_jax(backward_packed, locals())
+@for_any_array("packed_gated_activation", "gate_up")
+def backward_packed(backend: Backend, dy: Array, gate_up: Array, activation: str = "silu") -> Array:
     dgate_up = backend.empty_like(gate_up)
     backend.kernels.packed_activation_backward(gate_up, dy, dgate_up, activation)
     return dgate_up

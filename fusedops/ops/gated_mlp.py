@@ -7,7 +7,7 @@ Backward makes `hidden` again from `pre`. In the stages, an `up_weight` of None 
 import math
 from collections.abc import Sequence
 
-from fusedops.arrays import Array, Backend, backend_of, on_jax
+from fusedops.arrays import Array, Backend, for_any_array
 from fusedops.ops import dense, gemm
 from fusedops.ops.dense import as_matrix
 from fusedops.ops.gated_activation import ACTIVATIONS
@@ -25,10 +25,9 @@ def uses_epilogue(backend: Backend, x: Array, gate_weight: Array, up_weight: Arr
     return backend.suit_hopper(first) and backend.suit_hopper((down_weight,))
 
 
-def check(x: Array, gate_weight: Array, up_weight: Array | None, down_weight: Array, activation: str) -> Backend:
+def check(x: Array, gate_weight: Array, up_weight: Array | None, down_weight: Array, activation: str) -> None:
     op = "packed_gated_mlp" if up_weight is None else "gated_mlp"
     first = "packed_gated_mlp: gate_up_weight" if up_weight is None else "gated_mlp: gate_weight"
-    backend = backend_of(x, f"{op}: x")
     if not x.ndim:
         raise ValueError(f"{op}: x has shape [] but must be [..., inputs]")
     require_dtype(f"{op}: x", x, FLOATS)
@@ -46,7 +45,6 @@ def check(x: Array, gate_weight: Array, up_weight: Array | None, down_weight: Ar
     else:
         inner //= 2
     require_like(f"{op}: down_weight", down_weight, (down_weight.shape[0], inner), dtype, x, "x")
-    return backend
 
 
 def require_up_weight(up_weight: Array) -> None:
@@ -77,13 +75,14 @@ def forward_up(
     if epilogue:
         return gemm.gate_forward(backend, x, gate_weight, None, gemm.Gate(activation), up_weight=up_weight)
     pre = backend.empty(x, (x.shape[0], gate_weight.shape[0] * (1 if up_weight is None else 2)))
+    room, tf32 = dense.scratch(backend, x, math.prod(pre.shape))
     for weight, part in _parts(pre, gate_weight, up_weight):
-        dense.product(backend, x, weight, part)
+        backend.kernels.dense_gemm(x, weight, None, part, room, False, tf32)
     return pre, _activate(backend, pre, activation)
 
 
 def forward_down(backend: Backend, hidden: Array, down_weight: Array, y: Array) -> Array:
-    dense.product(backend, hidden, down_weight, as_matrix(y))
+    dense.gemm(backend, hidden, down_weight, as_matrix(y))
     return y
 
 
@@ -92,16 +91,20 @@ def backward_down(
 ) -> tuple[Array | None, Array | None]:
     """(dpre, ddown_weight)."""
     dy = backend.dense_rows(as_matrix(dy))
-    dpre = ddown = None
+    dpre = hidden = None
     if epilogue and needed[0]:
         gate = gemm.Gate(activation)
         dpre, hidden, _ = gemm.gate_backward(backend, dy, down_weight, None, pre, gate, needs_hidden=needed[1])
-        return dpre, dense.weight_gradient(backend, dy, hidden, down_weight) if needed[1] else None
-    if needed[1]:
-        ddown = dense.weight_gradient(backend, dy, _activate(backend, pre, activation), down_weight)
-    if needed[0]:
-        dhidden = dense.product(backend, dy, down_weight.T, backend.empty(pre, (pre.shape[0], down_weight.shape[1])))
-        dpre = backend.empty_like(pre)
+    elif needed[1]:
+        hidden = _activate(backend, pre, activation)
+    shape = pre.shape[0], down_weight.shape[1]
+    room, tf32 = dense.scratch(backend, dy, max(math.prod(shape), math.prod(down_weight.shape)))
+    if (ddown := backend.empty_like(down_weight) if needed[1] else None) is not None:
+        backend.kernels.dense_gradients(dy, hidden, down_weight, None, ddown, room, False, tf32)
+    if needed[0] and dpre is None:
+        del hidden  # Its gradient can take its memory.
+        dhidden, dpre = backend.empty(pre, shape), backend.empty_like(pre)
+        backend.kernels.dense_gradients(dy, None, down_weight, dhidden, None, room, False, tf32)
         backend.kernels.packed_activation_backward(pre, dhidden, dpre, activation)
     return dpre, ddown
 
@@ -116,30 +119,27 @@ def backward_up(
     needed: Sequence[bool],
 ) -> tuple[Array | None, ...]:
     """(dx, dgate_weight, dup_weight). Only the weights' gradients need x."""
-    parts = _parts(dpre, gate_weight, up_weight)
-    gradients: list[Array | None] = [None, None, None]
-    if needed[0]:
-        gradients[0] = backend.empty(dpre, x_shape)
-        dx = as_matrix(gradients[0])
-        for index, (weight, dpart) in enumerate(parts):
-            dense.product(backend, dpart, weight.T, dx, accumulate=index > 0)
-    if needed[1] or needed[2]:
-        x = backend.dense_rows(as_matrix(x))
-        for index, (weight, dpart) in enumerate(parts, 1):
-            if needed[index]:
-                gradients[index] = dense.weight_gradient(backend, dpart, x, weight)
-    return tuple(gradients)
+    dx = backend.empty(dpre, x_shape) if needed[0] else None
+    x, rows = None if x is None else backend.dense_rows(as_matrix(x)), None if dx is None else as_matrix(dx)
+    room, tf32 = dense.scratch(backend, dpre, max(math.prod(x_shape), math.prod(gate_weight.shape)))
+    dweights: list[Array | None] = [None, None]
+    for index, (weight, dpart) in enumerate(_parts(dpre, gate_weight, up_weight)):
+        dweights[index] = backend.empty_like(weight) if needed[1 + index] else None
+        backend.kernels.dense_gradients(dpart, x, weight, rows, dweights[index], room, index > 0, tf32)
+    return dx, *dweights
 
 
-def run(x: Array, gate_weight: Array, up_weight: Array | None, down_weight: Array, activation: str) -> Array:
-    """Both stages of forward, for either form of the weights."""
-    backend = check(x, gate_weight, up_weight, down_weight, activation)
+def _forward(
+    backend: Backend, x: Array, gate_weight: Array, up_weight: Array | None, down_weight: Array, activation: str
+) -> Array:
+    check(x, gate_weight, up_weight, down_weight, activation)
     epilogue = uses_epilogue(backend, x, gate_weight, up_weight, down_weight)
     hidden = forward_up(backend, x, gate_weight, up_weight, activation, epilogue)[1]
     return forward_down(backend, hidden, down_weight, backend.empty(x, (*x.shape[:-1], down_weight.shape[0])))
 
 
 def _backward(
+    backend: Backend,
     dy: Array,
     x: Array,
     gate_weight: Array,
@@ -148,7 +148,7 @@ def _backward(
     activation: str,
     needed: Sequence[bool],
 ) -> tuple[Array | None, ...]:
-    backend = check(x, gate_weight, up_weight, down_weight, activation)
+    check(x, gate_weight, up_weight, down_weight, activation)
     name = "packed_gated_mlp: dy" if up_weight is None else "gated_mlp: dy"
     require_like(name, dy, (*x.shape[:-1], down_weight.shape[0]), x.dtype, x, "x")
     if not any(needed):
@@ -162,14 +162,17 @@ def _backward(
     return *backward_up(backend, dpre, x, x.shape, gate_weight, up_weight, needed), ddown
 
 
-def forward(x: Array, gate_weight: Array, up_weight: Array, down_weight: Array, *, activation: str = "silu") -> Array:
-    if backend_of(x, "gated_mlp: x").is_jax:
-        return on_jax(forward, locals())
+@for_any_array("gated_mlp", "x")
+def forward(
+    backend: Backend, x: Array, gate_weight: Array, up_weight: Array, down_weight: Array, *, activation: str = "silu"
+) -> Array:
     require_up_weight(up_weight)
-    return run(x, gate_weight, up_weight, down_weight, activation)
+    return _forward(backend, x, gate_weight, up_weight, down_weight, activation)
 
 
+@for_any_array("gated_mlp", "x")
 def backward(
+    backend: Backend,
     dy: Array,
     x: Array,
     gate_weight: Array,
@@ -180,19 +183,20 @@ def backward(
     needed: Sequence[bool] = (True, True, True, True),
 ) -> tuple[Array | None, ...]:
     """(dx, dgate_weight, dup_weight, ddown_weight). It computes gate and up again, which autograd would have saved."""
-    if backend_of(x, "gated_mlp: x").is_jax:
-        return on_jax(backward, locals())
     require_up_weight(up_weight)
-    return _backward(dy, x, gate_weight, up_weight, down_weight, activation, needed)
+    return _backward(backend, dy, x, gate_weight, up_weight, down_weight, activation, needed)
 
 
-def forward_packed(x: Array, gate_up_weight: Array, down_weight: Array, *, activation: str = "silu") -> Array:
-    if backend_of(x, "packed_gated_mlp: x").is_jax:
-        return on_jax(forward_packed, locals())
-    return run(x, gate_up_weight, None, down_weight, activation)
+@for_any_array("packed_gated_mlp", "x")
+def forward_packed(
+    backend: Backend, x: Array, gate_up_weight: Array, down_weight: Array, *, activation: str = "silu"
+) -> Array:
+    return _forward(backend, x, gate_up_weight, None, down_weight, activation)
 
 
+@for_any_array("packed_gated_mlp", "x")
 def backward_packed(
+    backend: Backend,
     dy: Array,
     x: Array,
     gate_up_weight: Array,
@@ -202,8 +206,6 @@ def backward_packed(
     needed: Sequence[bool] = (True, True, True),
 ) -> tuple[Array | None, Array | None, Array | None]:
     """(dx, dgate_up_weight, ddown_weight)."""
-    if backend_of(x, "packed_gated_mlp: x").is_jax:
-        return on_jax(backward_packed, locals())
     needed = needed[0], needed[1], False, needed[2]
-    dx, dgate_up, _, ddown = _backward(dy, x, gate_up_weight, None, down_weight, activation, needed)
+    dx, dgate_up, _, ddown = _backward(backend, dy, x, gate_up_weight, None, down_weight, activation, needed)
     return dx, dgate_up, ddown

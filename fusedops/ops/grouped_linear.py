@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from fusedops._C import MAX_GROUPS
-from fusedops.arrays import Array, Backend, backend_of, on_jax
+from fusedops.arrays import Array, Backend, backend_of, for_any_array
 from fusedops.kernel_config import DEFAULT, KernelConfig
 from fusedops.ops import gemm
 from fusedops.ops.operands import INTEGERS, require_dtype, require_like, require_rank
@@ -36,12 +36,16 @@ def check_main_grad(main_grad: Array, weight: Array) -> None:
     require_like("grouped_linear: main_grad", main_grad, tuple(weight.shape), backend.float32, weight, "weight")
 
 
+@for_any_array("grouped_linear", "x")
 def forward(
-    x: Array, weight: Array, offsets: Array, bias: Array | None = None, *, config: KernelConfig = DEFAULT
+    backend: Backend,
+    x: Array,
+    weight: Array,
+    offsets: Array,
+    bias: Array | None = None,
+    *,
+    config: KernelConfig = DEFAULT,
 ) -> Array:
-    backend = backend_of(x, "grouped_linear: x")
-    if backend.is_jax:
-        return on_jax(forward, locals())
     return product(backend, x, weight, checked(backend, x, weight, offsets, config), bias, config)
 
 
@@ -52,7 +56,9 @@ def product(
     return gemm.grouped(backend, backend.dense_rows(x), weight, offsets, bias, zero_rest=True, config=config)
 
 
+@for_any_array("grouped_linear", "x")
 def backward(
+    backend: Backend,
     dy: Array,
     x: Array,
     weight: Array,
@@ -63,11 +69,8 @@ def backward(
     needed: Sequence[bool] = (True, True, True),
 ) -> tuple[Array | None, Array | None, Array | None]:
     """(dx, dweight, dbias). With `main_grad`, an fp32 array, dweight is added to that and comes back as None."""
-    backend = backend_of(x, "grouped_linear: x")
-    if backend.is_jax:
-        if main_grad is not None:
-            raise TypeError("grouped_linear: main_grad cannot be added to, as JAX arrays are immutable")
-        return on_jax(backward, locals())
+    if backend.immutable and main_grad is not None:
+        raise TypeError("grouped_linear: main_grad cannot be added to, as JAX arrays are immutable")
     offsets = checked(backend, x, weight, offsets, config)
     require_like("grouped_linear: dy", dy, (x.shape[0], weight.shape[1]), x.dtype, x, "x")
     if main_grad is not None:

@@ -84,7 +84,7 @@ def _scratch(backend: Backend, weight: Array, chunk: int, packed: bool, dhidden:
     return (
         backend.empty(weight, (chunk, width)) if packed else None,
         None if dhidden is None else _parts(backend, weight, chunk, dhidden, on_hopper),
-        None if on_hopper else dense.workspace(backend, weight, (chunk + classes) * width),
+        None if on_hopper else dense.scratch(backend, weight, (chunk + classes) * width)[0],
         weight.dtype == backend.float32 and backend.allows_tf32(),
     )
 

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fusedops.arrays import Array, backend_of, on_jax
+from fusedops.arrays import Array, Backend, for_any_array
 from fusedops.ops.norm_gradients import allocate
 
 
+@for_any_array("layer_norm", "x")
 def forward(
+    backend: Backend,
     x: Array,
     weight: Array | None,
     bias: Array | None,
@@ -17,15 +19,14 @@ def forward(
     contiguous: bool = False,
 ) -> Array:
     """`dtype` is the result's, and x's by default. It is laid out as x is, unless it must be `contiguous`."""
-    backend = backend_of(x, "layer_norm: x")
-    if backend.is_jax:
-        return on_jax(forward, locals())
     y = backend.empty(x, x.shape, dtype) if contiguous else backend.empty_like(x, dtype=dtype)
     backend.kernels.layer_norm_forward(x, weight, bias, y, eps)
     return y
 
 
+@for_any_array("layer_norm", "x")
 def backward(
+    backend: Backend,
     dy: Array,
     x: Array,
     weight: Array | None,
@@ -35,9 +36,6 @@ def backward(
     needed: Sequence[bool] = (True, True, True),
 ) -> tuple[Array | None, Array | None, Array | None]:
     """(dx, dweight, dbias)."""
-    backend = backend_of(x, "layer_norm: x")
-    if backend.is_jax:
-        return on_jax(backward, locals())
     dx, dweight, dbias, partials = allocate(backend, "layer_norm", x, weight, bias, needed)
     backend.kernels.layer_norm_backward(x, weight, dy, dx, dweight, dbias, partials, eps)
     return dx, dweight, dbias

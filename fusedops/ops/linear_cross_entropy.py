@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from numbers import Integral
 
-from fusedops.arrays import Array, Backend, backend_of, on_jax
+from fusedops.arrays import Array, Backend, for_any_array
 from fusedops.ops import head as chunked
 from fusedops.ops.dense import as_matrix
 from fusedops.ops.head import Gradients, Head
@@ -15,10 +15,9 @@ _NAME = "linear_cross_entropy"
 
 
 def checked(
-    op: str, hidden: Array, weight: Array, labels: Array, bias: Array | None, chunk_tokens: int | None
-) -> tuple[Backend, Head]:
+    backend: Backend, op: str, hidden: Array, weight: Array, labels: Array, bias: Array | None, chunk_tokens: int | None
+) -> Head:
     """Refuses bad input in the name of `op`."""
-    backend = backend_of(hidden, f"{op}: hidden")
     check_labels(op, labels, hidden, "hidden")
     require_rank(f"{op}: weight", weight, 2, "classes, width")
     require_dtype(f"{op}: hidden", hidden, FLOATS)
@@ -39,7 +38,7 @@ def checked(
             raise TypeError(f"{op}: chunk_tokens must be an integer or None, not {type(chunk_tokens).__name__}")
         if chunk_tokens < 1:
             raise ValueError(f"{op}: chunk_tokens is {chunk_tokens} but must be at least 1")
-    return backend, Head(as_matrix(hidden), weight, bias, labels)
+    return Head(as_matrix(hidden), weight, bias, labels)
 
 
 def shaped_for(hidden: Array, gradients: Gradients) -> Gradients:
@@ -47,7 +46,9 @@ def shaped_for(hidden: Array, gradients: Gradients) -> Gradients:
     return None if dhidden is None else dhidden.reshape(hidden.shape), dweight, dbias
 
 
+@for_any_array(_NAME, "hidden")
 def forward(
+    backend: Backend,
     hidden: Array,
     weight: Array,
     labels: Array,
@@ -59,15 +60,15 @@ def forward(
     chunk_tokens: int | None = None,
 ) -> tuple[Array, Array | None, Array | None]:
     """(loss, entropy, predicted)."""
-    if backend_of(hidden, f"{_NAME}: hidden").is_jax:
-        return on_jax(forward, locals())
-    backend, head = checked(_NAME, hidden, weight, labels, bias, chunk_tokens)
+    head = checked(backend, _NAME, hidden, weight, labels, bias, chunk_tokens)
     check_reduction(_NAME, reduction)
     results = chunked.forward_only(backend, head, options, chunk_tokens, return_entropy, return_predicted)
     return reduce(backend, results.losses, labels, options, reduction)[0], results.entropy, results.predicted
 
 
+@for_any_array(_NAME, "hidden")
 def backward(
+    backend: Backend,
     dloss: Array,
     hidden: Array,
     weight: Array,
@@ -80,9 +81,7 @@ def backward(
     needed: Sequence[bool] = (True, True, True),
 ) -> Gradients:
     """(dhidden, dweight, dbias). `dloss` is fp32, in the shape of the loss. It makes the logits again."""
-    if backend_of(hidden, f"{_NAME}: hidden").is_jax:
-        return on_jax(backward, locals())
-    backend, head = checked(_NAME, hidden, weight, labels, bias, chunk_tokens)
+    head = checked(backend, _NAME, hidden, weight, labels, bias, chunk_tokens)
     check_reduction(_NAME, reduction)
     require_like(
         f"{_NAME}: dloss", dloss, labels.shape if reduction == "none" else (), backend.float32, hidden, "hidden"

@@ -25,7 +25,7 @@ def slots_of(
 def terms_of(backend: Backend, matrix: Array, slots: Array) -> Array:
     """matrix @ slots, in fp32."""
     terms = backend.empty(matrix, (matrix.shape[0], slots.shape[1]), backend.float32)
-    return dense.product(backend, matrix, slots.T, terms)
+    return dense.gemm(backend, matrix, slots.T, terms)
 
 
 def summed(
@@ -41,6 +41,6 @@ def adapted_gemm(
     backend: Backend, x: Array, weight: Array, bias: Array | None, low: Array | None, other: Array | None, y: Array
 ) -> None:
     """y = x @ weight.T + bias, rounded, and then y += low @ other.T, for slots and swapped slots."""
-    dense.product(backend, x, weight, y, bias)
+    dense.gemm(backend, x, weight, y, bias)
     if low is not None:
-        dense.product(backend, low, other, y, accumulate=True)
+        dense.gemm(backend, low, other, y, accumulate=True)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusedops.arrays import Array, Backend, backend_of, on_jax
+from fusedops.arrays import Array, Backend, for_any_array
 from fusedops.kernel_config import DEFAULT, KernelConfig
 from fusedops.ops import gemm
 from fusedops.ops.gemm import Gate
@@ -169,15 +169,23 @@ def up_backward(
 
 
 def _routed(
-    x: Array, gate_up: Array, down: Array, index: Array, weights: Array, biases: Sequence[Array | None], gate: Gate
-) -> tuple[Backend, Routing, Plan]:
-    backend = backend_of(x, "moe_experts: x")
+    backend: Backend,
+    x: Array,
+    gate_up: Array,
+    down: Array,
+    index: Array,
+    weights: Array,
+    biases: Sequence[Array | None],
+    gate: Gate,
+) -> tuple[Routing, Plan]:
     check_weights("moe_experts", x, gate_up, down, biases, gate)
     check_routing("moe_experts", x, index, weights)
-    return backend, route(backend, index, weights, gate_up.shape[0]), default_plan(gate)
+    return route(backend, index, weights, gate_up.shape[0]), default_plan(gate)
 
 
+@for_any_array("moe_experts", "x")
 def forward(
+    backend: Backend,
     x: Array,
     gate_up: Array,
     down: Array,
@@ -191,15 +199,15 @@ def forward(
     limit: float = math.inf,
     up_offset: float = 0.0,
 ) -> Array:
-    if backend_of(x, "moe_experts: x").is_jax:
-        return on_jax(forward, locals())
     gate = Gate(activation, layout, limit, up_offset)
-    backend, routing, plan = _routed(x, gate_up, down, top_k_index, top_k_weights, (gate_up_bias, down_bias), gate)
+    routing, plan = _routed(backend, x, gate_up, down, top_k_index, top_k_weights, (gate_up_bias, down_bias), gate)
     hidden = up_forward(backend, x, gate_up, gate_up_bias, None, routing, plan)[1]
     return down_forward(backend, hidden, down, down_bias, None, routing, plan, backend.empty(x, x.shape))
 
 
+@for_any_array("moe_experts", "x")
 def backward(
+    backend: Backend,
     dout: Array,
     x: Array,
     gate_up: Array,
@@ -216,11 +224,9 @@ def backward(
     needed: Sequence[bool] = (True,) * 6,
 ) -> Gradients:
     """(dx, dgate_up, ddown, dtop_k_weights, dgate_up_bias, ddown_bias). It computes the pre-activations again."""
-    if backend_of(x, "moe_experts: x").is_jax:
-        return on_jax(backward, locals())
     check_like_x("moe_experts", "dout", dout, x)
     biases, gate = (gate_up_bias, down_bias), Gate(activation, layout, limit, up_offset)
-    backend, routing, plan = _routed(x, gate_up, down, top_k_index, top_k_weights, biases, gate)
+    routing, plan = _routed(backend, x, gate_up, down, top_k_index, top_k_weights, biases, gate)
     up_needed = (needed[0], needed[1], needed[4] and gate_up_bias is not None, False)
     down_needed = (any(up_needed), needed[2], needed[5] and down_bias is not None, needed[3])
     activations = up_forward(backend, x, gate_up, gate_up_bias, None, routing, plan)[not (any(up_needed) or needed[3])]

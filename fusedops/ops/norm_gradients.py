@@ -21,16 +21,21 @@ def allocate(
     dweight = dbias = None
     slots = 0
     if weight is not None and needed[1]:
-        dweight = (backend if type(weight) is type(x) else backend_of(weight, f"{op}: weight")).empty_like(weight)
+        dweight = gradient_for(backend, x, weight, op + ": weight")
         slots += math.prod(weight.shape)
     if bias is not None and needed[2]:
-        dbias = (backend if type(bias) is type(x) else backend_of(bias, f"{op}: bias")).empty_like(bias)
+        dbias = gradient_for(backend, x, bias, op + ": bias")
         slots += math.prod(bias.shape)
     rows = math.prod(x.shape[:-1])
     # A tracer would guard on the comparison, and recompile when the token count crossed it.
     if not slots or (not backend.traced and rows <= _FEW_ROWS and slots <= _OWN_SLOTS):
         return dx, dweight, dbias, None
     return dx, dweight, dbias, allocate_partials(backend, x, rows, slots)
+
+
+def gradient_for(backend: Backend, x: Array, other: Array, name: str) -> Array:
+    """`backend` is x's. Another library's array gets that library's memory, so that the kernel can refuse the mix."""
+    return (backend if isinstance(other, type(x)) else backend_of(other, name)).empty_like(other)
 
 
 def allocate_partials(backend: Backend, like: Array, rows: int, slots: int) -> Array:

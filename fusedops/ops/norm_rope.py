@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 
-from fusedops.arrays import Array, backend_of, on_jax, promoted
-from fusedops.ops.norm_gradients import allocate_partials
+from fusedops.arrays import Array, Backend, for_any_array, promoted
+from fusedops.ops.norm_gradients import allocate_partials, gradient_for
 from fusedops.ops.rope import output_for
 
 
+@for_any_array("norm_rope", "q")
 def forward(
+    backend: Backend,
     q: Array,
     k: Array,
     q_weight: Array | None,
@@ -23,19 +25,18 @@ def forward(
     interleaved: bool = False,
     compute_in_fp32: bool = False,
 ) -> tuple[Array, Array]:
-    backend = backend_of(q, "norm_rope: q")
-    if backend.is_jax:
-        return on_jax(forward, locals())
     dtype = q.dtype if weight_in_fp32 else promoted(backend, q, q_weight)
     if dtype == q.dtype and not compute_in_fp32:
         dtype = promoted(backend, q, cos)
-    outputs = backend.empty_like(q, dtype=dtype), output_for(k, "norm_rope: k", q, dtype)
+    outputs = backend.empty_like(q, dtype=dtype), output_for(backend, k, "norm_rope: k", q, dtype)
     options = eps, offset, weight_in_fp32, unsqueeze_dim, interleaved, compute_in_fp32
     backend.kernels.norm_rope_forward(q, k, q_weight, k_weight, cos, sin, *outputs, *options)
     return outputs
 
 
+@for_any_array("norm_rope", "q")
 def backward(
+    backend: Backend,
     dq_out: Array | None,
     dk_out: Array | None,
     q: Array,
@@ -54,12 +55,11 @@ def backward(
     needed: Sequence[bool] = (True, True, True, True),
 ) -> tuple[Array | None, ...]:
     """(dq, dk, dq_weight, dk_weight), from the gradients of the results. If one of those is None, so are its two."""
-    backend = backend_of(q, "norm_rope: q")
-    if backend.is_jax:
-        return on_jax(backward, locals())
-    dq_out, dq, dq_weight = _allocate("norm_rope: q", dq_out, q, q_weight, needed[0], needed[2])
-    dk_out, dk, dk_weight = _allocate("norm_rope: k", dk_out, k, k_weight, needed[1], needed[3])
-    slots = sum(math.prod(each.shape) for each in (dq_weight, dk_weight) if each is not None)
+    dq_out, dq, dq_weight = _allocate(backend, "norm_rope: q", q, dq_out, q, q_weight, needed[0], needed[2])
+    dk_out, dk, dk_weight = _allocate(backend, "norm_rope: k", q, dk_out, k, k_weight, needed[1], needed[3])
+    slots = 0
+    for dweight in (dq_weight, dk_weight):
+        slots += 0 if dweight is None else math.prod(dweight.shape)
     partials = allocate_partials(backend, q, math.prod(q.shape[:-1]), slots) if slots else None
     gradients = dq, dk, dq_weight, dk_weight
     options = eps, offset, weight_in_fp32, unsqueeze_dim, interleaved, compute_in_fp32
@@ -70,11 +70,18 @@ def backward(
 
 
 def _allocate(
-    name: str, dy: Array | None, x: Array, weight: Array | None, dx_needed: bool, dweight_needed: bool
+    backend: Backend,
+    name: str,
+    q: Array,
+    dy: Array | None,
+    x: Array,
+    weight: Array | None,
+    needs_dx: bool,
+    needs_dweight: bool,
 ) -> tuple[Array | None, Array | None, Array | None]:
     """(dy, dx, dweight) of q or k. Without dy the kernel passes it over."""
-    dweight_needed = dweight_needed and weight is not None
-    if dy is None or not (dx_needed or dweight_needed):
+    needs_dweight = needs_dweight and weight is not None
+    if dy is None or not (needs_dx or needs_dweight):
         return None, None, None
-    dx = backend_of(x, name).empty_like(x) if dx_needed else None
-    return dy, dx, backend_of(weight, f"{name}_weight").empty_like(weight) if dweight_needed else None
+    dx = gradient_for(backend, q, x, name) if needs_dx else None
+    return dy, dx, gradient_for(backend, q, weight, name + "_weight") if needs_dweight else None

@@ -3,27 +3,30 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fusedops.arrays import Array, backend_of, on_jax
+from fusedops.arrays import Array, Backend, for_any_array
 from fusedops.ops.norm_gradients import allocate
 
 
-def forward(x: Array, weight: Array, bias: Array, eps: float = 1e-6, *, dtype: Any = None) -> Array:
+@for_any_array("poly_norm", "x")
+def forward(backend: Backend, x: Array, weight: Array, bias: Array, eps: float = 1e-6, *, dtype: Any = None) -> Array:
     """`dtype` is the result's, and x's by default."""
-    backend = backend_of(x, "poly_norm: x")
-    if backend.is_jax:
-        return on_jax(forward, locals())
     y = backend.empty_like(x, dtype=dtype)
     backend.kernels.poly_norm_forward(x, weight, bias, y, eps)
     return y
 
 
+@for_any_array("poly_norm", "x")
 def backward(
-    dy: Array, x: Array, weight: Array, bias: Array, eps: float = 1e-6, *, needed: Sequence[bool] = (True, True, True)
+    backend: Backend,
+    dy: Array,
+    x: Array,
+    weight: Array,
+    bias: Array,
+    eps: float = 1e-6,
+    *,
+    needed: Sequence[bool] = (True, True, True),
 ) -> tuple[Array | None, Array | None, Array | None]:
     """(dx, dweight, dbias)."""
-    backend = backend_of(x, "poly_norm: x")
-    if backend.is_jax:
-        return on_jax(backward, locals())
     dx, dweight, dbias, partials = allocate(backend, "poly_norm", x, weight, bias, needed)
     backend.kernels.poly_norm_backward(x, weight, dy, dx, dweight, dbias, partials, eps)
     return dx, dweight, dbias

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fusedops.arrays import Array, backend_of, on_jax
+from fusedops.arrays import Array, Backend, for_any_array
 from fusedops.ops import head as chunked
 from fusedops.ops.head import Gradients
 from fusedops.ops.linear_cross_entropy import checked, shaped_for
@@ -12,7 +12,9 @@ from fusedops.ops.operands import require_like
 _NAME = "token_log_probs"
 
 
+@for_any_array(_NAME, "hidden")
 def forward(
+    backend: Backend,
     hidden: Array,
     weight: Array,
     labels: Array,
@@ -22,13 +24,13 @@ def forward(
     chunk_tokens: int | None = None,
 ) -> tuple[Array, Array | None]:
     """(log-probabilities, entropy)."""
-    if backend_of(hidden, f"{_NAME}: hidden").is_jax:
-        return on_jax(forward, locals())
-    backend, head = checked(_NAME, hidden, weight, labels, bias, chunk_tokens)
+    head = checked(backend, _NAME, hidden, weight, labels, bias, chunk_tokens)
     return chunked.forward_only(backend, head, options, chunk_tokens, return_entropy, False, negated=True)[:2]
 
 
+@for_any_array(_NAME, "hidden")
 def backward(
+    backend: Backend,
     dlog_probs: Array | None,
     dentropy: Array | None,
     hidden: Array,
@@ -41,9 +43,7 @@ def backward(
     needed: Sequence[bool] = (True, True, True),
 ) -> Gradients:
     """(dhidden, dweight, dbias). The incoming gradients are fp32, in the labels' shape, or None for zeros."""
-    if backend_of(hidden, f"{_NAME}: hidden").is_jax:
-        return on_jax(backward, locals())
-    backend, head = checked(_NAME, hidden, weight, labels, bias, chunk_tokens)
+    head = checked(backend, _NAME, hidden, weight, labels, bias, chunk_tokens)
     for name, incoming in (("dlog_probs", dlog_probs), ("dentropy", dentropy)):
         if incoming is not None:
             require_like(f"{_NAME}: {name}", incoming, labels.shape, backend.float32, hidden, "hidden")

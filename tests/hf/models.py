@@ -99,9 +99,9 @@ def fused_nodes(model, device):
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
     functions = [getattr(node, "_forward_cls", type) for node in seen]
-    # Some blocks have a second node, for their down projection or for q, k and v.
+    # Some blocks have a second node, for their down projection or for their other projections.
     ours = [each.__name__ for each in functions if each.__module__.startswith("fusedops")]
-    return sum("Down" not in name and "SharedInput" not in name for name in ours)
+    return sum("Down" not in name and name != "LinearFunction" for name in ours)
 
 
 def twins(module, **options):

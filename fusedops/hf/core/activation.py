@@ -6,16 +6,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-import fusedops
+from fusedops.functional.elementwise import gated_activation
 from fusedops.hf.core import probe
 from fusedops.hf.core.inputs import DTYPES
 from fusedops.hf.core.probe import UnrecognisedError
+from fusedops.ops.gated_activation import ACTIVATIONS
 
 OPERATIONS = probe.ARITHMETIC | probe.POWERS | {"silu", "gelu", "relu", "sigmoid", "tanh", "erf"}
 
 
 def name_function(function: Callable[[Tensor], Tensor]) -> str:
-    """Which of `fusedops.ACTIVATIONS` gives `function`'s values, gradient and 16-bit roundings."""
+    """Which of `ACTIVATIONS` gives `function`'s values, gradient and 16-bit roundings."""
 
     def stock(x: Tensor) -> Tensor:
         x = x.clone()  # it may work in place
@@ -24,13 +25,13 @@ def name_function(function: Callable[[Tensor], Tensor]) -> str:
 
     x = probe.noise((6, 512), 0) * torch.tensor([0.1, 1, 2, 4, 10, 40], dtype=torch.float32)[:, None]
     expected = probe.with_gradients(stock, x)
-    for name in fusedops.ACTIVATIONS:
+    for name in ACTIVATIONS:
         ours = functools.partial(_activate, name)
         if probe.close(probe.with_gradients(ours, x), expected):
             if all(probe.rounds_alike(ours(x.to(dtype)), stock(x.to(dtype))) for dtype in DTYPES):
                 return name
             raise UnrecognisedError(f"it is {name}, but rounds differently in 16 bits")
-    raise UnrecognisedError(f"it is none of {', '.join(fusedops.ACTIVATIONS)}")
+    raise UnrecognisedError(f"it is none of {', '.join(ACTIVATIONS)}")
 
 
 def name_module(module: nn.Module) -> tuple[str, set[str]]:
@@ -46,4 +47,4 @@ def name_module(module: nn.Module) -> tuple[str, set[str]]:
 
 
 def _activate(name: str, x: Tensor) -> Tensor:
-    return fusedops.gated_activation(x, None, name)
+    return gated_activation(x, None, name)

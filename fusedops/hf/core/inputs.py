@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from fusedops import runtime
+from fusedops import _torch, runtime
 from fusedops.arrays.dlpack import is_awaited_type, is_dtensor_type
 from fusedops.autograd.recorded import is_exporting
 
@@ -36,7 +36,7 @@ def unsupported(*tensors: Any) -> str | None:
     assert device is not None
     if is_dynamo_compiling():
         return "an exported graph would have no backward pass" if is_exporting() else _unusable_reason(device)
-    if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
+    if _torch.in_func_transform() or _torch.is_jit_tracing():
         return "torch.func and torch.jit.trace cannot see into the kernels"
     if device not in _usable_devices:
         if reason := _unusable_reason(device):
@@ -59,13 +59,16 @@ def unless_sharded(
 
     if would_move(activations, others, elementwise):
         return "its DTensors would have to be redistributed"
-    return unsupported(*[each._local_tensor for each in tensors])
+    return unsupported(*[_torch.local_tensor(each) for each in tensors])
 
 
-def unsupported_mix(first: Tensor, *others: Tensor) -> str | None:
-    """For the operands of products, which only autocast brings to one dtype."""
-    if any([other.dtype != first.dtype for other in others]) and not torch.is_autocast_enabled(first.device.type):
-        return "the operands differ in dtype"
+def unsupported_gemm(first: Any, *others: Any) -> str | None:
+    """As `unsupported`, for the operands of GEMMs, which only autocast brings to one dtype."""
+    if reason := unsupported(first, *others):
+        return reason
+    for other in others:
+        if other.dtype != first.dtype and not torch.is_autocast_enabled(first.device.type):
+            return "the operands differ in dtype"
     return None
 
 

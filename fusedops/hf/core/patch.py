@@ -9,15 +9,15 @@ from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 
+from fusedops import _torch
 from fusedops.hf.core.guard import Guard
 from fusedops.hf.core.probe import UnrecognisedError, failures_as_unrecognised
-from fusedops.hf.linear.fp8 import Fp8State
 from fusedops.hf.report import CallCounter
-from fusedops.nn.plain import has_hooks
 
 T = TypeVar("T")
 
 ATTRIBUTE = "_fusedops_patch"
+_OUTLIVED = "this patched forward has outlived its module: keep a reference to the module"
 _REPLICATE = "_replicate_for_data_parallel"
 
 
@@ -43,25 +43,17 @@ class ProbeCache:
         return finding
 
 
-class Patch:
-    """The fused forward of one module. A kind of block is a subclass, listed in `KINDS`."""
+class Recogniser:
+    """A kind of block, or of work around a whole model's call. Each is a subclass, listed in `KINDS`."""
 
     kind: ClassVar[str]
-    fp8_weights: ClassVar[tuple[str, ...]] = ()  # Names for the scales of each weight that it can multiply in FP8.
-    fp8: Fp8State | None = None
-    options: Any = None  # what patches a copy of the module again; see copies.py
     counter_type: ClassVar[type[CallCounter]] = CallCounter
-    counted = True  # False for a patch that serves a block which another patch is counted for.
-
-    def __init__(self, module: nn.Module, counter: CallCounter, guard: Guard | None = None) -> None:
-        # Weak, or the cycle would hold weights (and each step's DataParallel replicas) until the next collection.
-        self.owner: Callable[[], Any] = weakref.ref(module)
-        self.counter = counter
-        self.guard = guard or Guard(module, replaced=())
+    counter: CallCounter
+    counted = True  # False for one that serves a block which another is counted for.
 
     @classmethod
-    def recognise(cls, module: nn.Module, cache: ProbeCache) -> "Patch | None":
-        """A patch for `module`, not yet installed. Otherwise None, or UnrecognisedError with the reason."""
+    def recognise(cls, module: nn.Module, cache: ProbeCache) -> "Recogniser | None":
+        """An instance for `module`, not yet installed. Otherwise None, or UnrecognisedError with the reason."""
         raise NotImplementedError
 
     @classmethod
@@ -69,18 +61,36 @@ class Patch:
         """Whether a user would expect `module` to be patched. Decides what is reported, never what is patched."""
         return True
 
+
+class Patch(Recogniser):
+    """The fused forward of one module."""
+
+    fp8_weights: ClassVar[tuple[str, ...]] = ()  # Names for the scales of each weight that it can multiply in FP8.
+    fp8: Any = None  # the `Fp8State`, if it does
+    options: Any = None  # what patches a copy of the module again; see pickles.py
+
+    def __init__(self, module: nn.Module, counter: CallCounter, guard: Guard | None = None) -> None:
+        # Weak, or the cycle would hold weights (and each step's DataParallel replicas) until the next collection.
+        self.owner: Callable[[], Any] = weakref.ref(module)
+        self.counter = counter
+        self.guard = guard or Guard(module, replaced=())
+
+    def counted_kinds(self) -> list[str]:
+        return [self.kind]
+
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Serve one call, and count it."""
         raise NotImplementedError
 
-    def gemm_counts(self) -> list[int]:
+    @staticmethod
+    def gemm_counts(module: Any) -> list[int]:
         """How many GEMMs each of `fp8_weights` may turn out to be. Sharding can leave that open until a call."""
         return [1]
 
     def module(self) -> Any:
         module = self.owner()
         if module is None:
-            raise ReferenceError("this patched forward has outlived its module: keep a reference to the module")
+            raise ReferenceError(_OUTLIVED)
         return module
 
     @property
@@ -88,7 +98,8 @@ class Patch:
         return self.module().__dict__.get(ATTRIBUTE) is self
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        module = self.module()
+        if (module := self.owner()) is None:
+            raise ReferenceError(_OUTLIVED)
         if module.__dict__.get(ATTRIBUTE) is not self:  # removed, but reached through a wrapper that was put around it
             return type(module).forward(module, *args, **kwargs)
         if reason := self.guard.changed(module):
@@ -101,7 +112,7 @@ class Patch:
         return (
             isinstance(own, MethodType)
             and own.__self__ is self
-            and not has_hooks(module)
+            and not _torch.has_hooks(module)
             and self.guard.changed(module) is None
         )
 
@@ -128,6 +139,8 @@ class Patch:
         module = self.owner()
         self.take_forward(module)
         vars(module).update({_REPLICATE: self.replicate, "__reduce_ex__": self.reduce, ATTRIBUTE: self})
+        if self.fp8 is not None:
+            vars(module)[self.fp8.attribute] = self.fp8
 
     def take_forward(self, module: nn.Module) -> None:
         vars(module)[forward_slot(module)] = self.forward
@@ -142,6 +155,8 @@ class Patch:
         if attributes.get("_old_forward") == self.forward:
             attributes["_old_forward"] = class_forward(self.owner())
         del attributes[_REPLICATE], attributes["__reduce_ex__"], attributes[ATTRIBUTE]
+        if self.fp8 is not None:
+            del attributes[self.fp8.attribute]
 
     def reduce(self, protocol: int) -> tuple[Any, ...]:
         """The module's `__reduce_ex__`, which `copy` and `pickle` look up on the instance.

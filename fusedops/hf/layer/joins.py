@@ -7,20 +7,18 @@ from torch import Tensor, nn
 
 from fusedops import _C
 from fusedops.autograd.add_rms_norm import AddRMSNormFunction
-from fusedops.autograd.dense import SharedInputFunction
-from fusedops.autograd.function import call, cast_for_gemm
+from fusedops.autograd.function import call
 from fusedops.autograd.norm_rope import NormRoPEFunction
 from fusedops.autograd.residual_norm import ResidualNormFunction
 from fusedops.autograd.rope import detach_without_grad
 from fusedops.hf.attention import rope_forms
 from fusedops.hf.attention.rope import FusedRotation
-from fusedops.hf.core.inputs import unsupported, unsupported_mix
+from fusedops.hf.core.inputs import unsupported
 from fusedops.hf.core.patch import patch_of
-from fusedops.hf.linear import lora
+from fusedops.hf.linear import dense, weights
 from fusedops.hf.norm import probe as norm_probe
 from fusedops.hf.norm.patch import NormPatch
 from fusedops.hf.report import CallCounter, JoinCounter
-from fusedops.nn.plain import shared_input_parameters
 
 _MOST_CHANNELS = _C.NORM_ROPE_MOST_CHANNELS
 
@@ -49,29 +47,29 @@ class Joins:
         norm = _norm_call(module, a, b)
         # Mixed dtypes and odd strides would get the slow kernel, and a sum laid out otherwise than torch's.
         if norm is not None and a.dtype == b.dtype and a.shape == b.shape and a.is_contiguous() and b.is_contiguous():
-            self.counter.count("add_norm", True)
-            norm.counter.count_fused()
+            self.counter.count("add_norm", True, norm.counter)
             return call(AddRMSNormFunction, a, b, norm.weight, *norm.formula[1:])
-        x = a + b
-        joined = _with_residual(module, x, True)
-        self.counter.count("add_norm", joined is not None)
-        return (module(x), x) if joined is None else joined
+        return self.residual_norm(a + b, module, "add_norm")
 
-    def residual_norm(self, x: Any, module: Any) -> tuple[Any, Any]:
-        """(module(x), x)."""
-        joined = _with_residual(module, x, False)
-        self.counter.count("residual_norm", joined is not None)
-        return (module(x), x) if joined is None else joined
+    def residual_norm(self, x: Any, module: Any, kind: str = "residual_norm") -> tuple[Any, Any]:
+        """(module(x), x). The gain is all in x's gradient."""
+        is_trained = isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
+        if (norm := _norm_call(module, x) if is_trained else None) is None:
+            self.counter.count(kind, False)
+            return module(x), x
+        self.counter.count(kind, True, norm.counter)
+        copy = norm.needs_copy and kind != "add_norm"  # whose sum nothing else can reach
+        return call(ResidualNormFunction, x, norm.weight, *norm.formula[1:], copy)[:2]
 
     def defer_norm(self, module: Any, x: Any, projection: Any) -> Deferred:
         """module(x), or x and a norm that is still owed. In four dimensions it commutes with `transpose(1, 2)`.
 
-        `projection` is the child that x has come straight from, if any.
+        `projection` is the child that x has come straight from, if any. If it can be read, nothing else has seen x.
         """
         norm = _norm_call(module, x)
         if norm is None or x.ndim != 4:
             return Deferred(module(x), None)
-        return Deferred(x.clone() if norm.needs_copy and not lora.gives_new_tensor(projection) else x, norm)
+        return Deferred(x.clone() if norm.needs_copy and weights.read(projection) is None else x, norm)
 
     def norm_rope(
         self, rotation: FusedRotation, q_owed: Deferred, k_owed: Deferred, q: Any, k: Any, /, *args: Any, **kwargs: Any
@@ -81,21 +79,19 @@ class Joins:
         joined = None
         if q_norm is not None and k_norm is not None:
             joined = _norm_rope(rotation, q_norm, k_norm, *rotation.bind((q, k, *args), kwargs))
-        self.counter.count("norm_rope", joined is not None)
+        fused = () if joined is None else (q_norm.counter, k_norm.counter, rotation.counter)  # type: ignore[union-attr]
+        self.counter.count("norm_rope", joined is not None, *fused)
         return rotation(_settle(q_norm, q), _settle(k_norm, k), *args, **kwargs) if joined is None else joined
 
     def project(self, x: Any, *projections: Any) -> tuple[Tensor, ...] | None:
         """Each projection of x, or None to have the forward call them itself."""
-        parameters = shared_input_parameters(x, *projections)
-        if parameters is None or not _fit_gemms(x, parameters):
-            self.counter.count("qkv", False)
-            return None
-        self.counter.count("qkv", True)
-        return call(SharedInputFunction, *cast_for_gemm(x, *parameters))
+        outputs = dense.project_together(x, projections)
+        self.counter.count("qkv", outputs is not None)
+        return outputs
 
     def linear(self, projection: Any, x: Any, copies: dict[int, Tensor]) -> Any:
         """projection(x)."""
-        return lora.project(self.counter, projection, x, copies)
+        return dense.project(self.counter, projection, x, copies)
 
 
 def _norm_call(module: Any, x: Any, *others: Any) -> _Norm | None:
@@ -108,16 +104,6 @@ def _norm_call(module: Any, x: Any, *others: Any) -> _Norm | None:
         return None
     formula, dtype, parameters, needs_copy = served
     return _Norm(formula, dtype, parameters[0] if parameters else None, needs_copy, patch.counter)
-
-
-def _with_residual(module: Any, x: Any, is_private: bool) -> tuple[Tensor, Tensor] | None:
-    # The gain is all in x's gradient.
-    if not (isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()):
-        return None
-    if (norm := _norm_call(module, x)) is None:
-        return None
-    norm.counter.count_fused()
-    return call(ResidualNormFunction, x, norm.weight, *norm.formula[1:], norm.needs_copy and not is_private)[:2]
 
 
 def _settle(norm: _Norm | None, x: Any) -> Any:
@@ -141,18 +127,6 @@ def _norm_rope(
     in_fp32, _ = rotation.case(dim, q_norm.dtype, k_norm.dtype, q, k, cos, sin)
     if in_fp32 is None:
         return None
-    for counter in (q_norm.counter, k_norm.counter, rotation.counter):
-        counter.count_fused()
     tables = detach_without_grad(*rope_forms.whole_tables(rotation.form, in_fp32, cos, sin))
     options = *q_norm.formula[1:], dim, rotation.form.interleaved, in_fp32
     return call(NormRoPEFunction, q, k, q_weight, k_weight, *tables, *options)
-
-
-def _fit_gemms(x: Tensor, parameters: list[Any]) -> bool:
-    given = [parameter for parameter in parameters if parameter is not None]
-    if unsupported(x, *given) or unsupported_mix(x, *given) or x.ndim == 0:
-        return False
-    for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
-        if weight.shape[1:] != x.shape[-1:] or (bias is not None and bias.shape != weight.shape[:1]):
-            return False
-    return True

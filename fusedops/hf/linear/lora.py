@@ -6,54 +6,30 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
+from fusedops import _torch
 from fusedops.arrays.torch import DIRECT, backend_of
 from fusedops.autograd.function import cast_for_gemm
 from fusedops.autograd.lora import lora_linear
 from fusedops.hf.core.guard import Guard
-from fusedops.hf.core.inputs import unsupported, unsupported_mix
-from fusedops.hf.core.patch import patch_of
+from fusedops.hf.core.inputs import unsupported, unsupported_gemm
 from fusedops.hf.core.probe import UnrecognisedError, failures_as_unrecognised, neutral_state, noise
-from fusedops.hf.report import JoinCounter
-from fusedops.nn.plain import is_observed, is_plain_linear, plain_weights
+from fusedops.hf.linear import weights
+from fusedops.nn.plain import is_observed
 
 KIND = "lora"
 
 _findings: dict[Any, tuple[bool, Guard | None]] = {}  # by forward
 
 
-def project(counter: JoinCounter, layer: Any, x: Any, copies: dict[int, Tensor] | None) -> Any:
-    """layer(x). The layers of one x share `copies` of it, by its version. None: nothing else can write to x."""
-    if type(layer) is nn.Linear or is_dynamo_compiling() or not _is_lora(type(layer)):
-        return layer(x)
-    y = _fused(layer, x, copies)
-    counter.count(KIND, y is not None)
-    return layer(x) if y is None else y
-
-
-def gives_new_tensor(layer: Any) -> bool:
-    """Whether nothing but its caller sees what `layer` returns."""
-    if type(layer) is not nn.Linear and _is_lora(type(layer)) and not is_observed(layer):
-        layer = layer._modules["base_layer"]
-    if is_plain_linear(layer):
-        return True
-    patch = patch_of(layer) if type(layer) is nn.Linear else None  # FP8's
-    return patch is not None and patch.is_whole_call(layer)
-
-
-def _is_lora(layer_type: type) -> bool:
-    return (layer_type.__module__, layer_type.__name__) == ("peft.tuners.lora.layer", "Linear")
-
-
-def _fused(layer: Any, x: Any, copies: dict[int, Tensor] | None) -> Tensor | None:
-    name = _sole_adapter(layer)
-    children = layer._modules
-    if name is None or is_observed(layer) or not is_plain_linear(base := children["base_layer"]):
+def fused(layer: Any, x: Any, copies: dict[int, Tensor] | None) -> Tensor | None:
+    """layer(x), or None if it has to be called. See `dense.project` for `copies`."""
+    linear, children = weights.read(layer), layer._modules
+    if linear is None or linear.in_fp8 or (name := linear.adapter) is None:
         return None
     down, dropout = children["lora_A"][name], children["lora_dropout"][name]
-    adapter, scale = plain_weights(down, children["lora_B"][name]), layer.scaling[name]
-    weight, bias = base.weight, base.bias
+    adapter, scale = weights.bare_weights(down, children["lora_B"][name]), layer.scaling[name]
+    weight, bias = linear[:2]
     frozen = [weight] if bias is None else [weight, bias]
     if adapter is None or not isinstance(scale, int | float) or not _suit_kernels(x, frozen, *adapter):
         return None
@@ -66,24 +42,14 @@ def _fused(layer: Any, x: Any, copies: dict[int, Tensor] | None) -> Tensor | Non
     # PEFT saves x cast to the adapter's dtype, so x may be written to.
     saves_x = low is None and cast is x and a.requires_grad and torch.is_grad_enabled()
     if saves_x and copies is not None and x.dtype != a.dtype:
-        if (version := 0 if x.is_inference() else x._version) not in copies:
+        if (version := _torch.version_of(x)) not in copies:
             copies[version] = x.clone()
         cast = copies[version]
     return lora_linear(cast, weight, bias, a if low is None else None, low, b, scale)
 
 
-def _sole_adapter(layer: Any) -> str | None:
-    """Its name, if just one is applied, and that is no variant such as DoRA."""
-    if layer.disable_adapters or layer.merged or not getattr(layer, "cast_input_dtype_enabled", True):
-        return None
-    names = [name for name in layer.active_adapters if name in layer.lora_A]
-    if len(names) != 1 or names[0] in getattr(layer, "lora_variant", ()) or layer.use_dora.get(names[0]):
-        return None
-    return names[0]
-
-
 def _suit_kernels(x: Any, frozen: list[Tensor], a: Tensor, b: Tensor) -> bool:
-    if unsupported(x, *frozen, a, b) or unsupported_mix(x, *frozen) or backend_of(x) is not DIRECT:
+    if unsupported_gemm(x, *frozen) or unsupported(x, a, b) or backend_of(x) is not DIRECT:
         return False
     if any(each.requires_grad for each in frozen):
         return False

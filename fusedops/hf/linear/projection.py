@@ -4,24 +4,20 @@ Where a layer stands decides this, not what it computes: a head, a router and a 
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
+from fusedops import _torch
 from fusedops.arrays.dlpack import is_dtensor_type
-from fusedops.fp8.linear import fp8_linear
 from fusedops.hf.core.guard import Guard
-from fusedops.hf.core.inputs import unsupported, unsupported_mix
+from fusedops.hf.core.inputs import unsupported_gemm
 from fusedops.hf.core.parallel import InnerPatch
-from fusedops.hf.core.patch import patch_of
 from fusedops.hf.core.probe import UnrecognisedError
 from fusedops.hf.mlp.patch import MLPPatch
 from fusedops.hf.report import CallCounter
-from fusedops.nn.plain import has_linear_forward, is_plain
-
-# The names under which torch's wrappers hold a module.
-WRAPPED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
+from fusedops.nn.plain import has_linear_forward
 
 _ATTENTION = re.compile(r"Attention|Attn")
 _CHILDREN = ({"q_proj", "k_proj", "v_proj"}, {"fc1", "fc2"})
@@ -35,6 +31,8 @@ class ProjectionPatch(InnerPatch):
     fp8_weights = ("weight",)
 
     def __init__(self, module: nn.Module, counter: CallCounter) -> None:
+        if reason := _torch.missing(_torch.FP8):
+            raise UnrecognisedError(reason)
         if not has_linear_forward(module):
             raise UnrecognisedError("its forward is not that of torch.nn.Linear")
         super().__init__(module, counter, Guard(module))
@@ -45,10 +43,10 @@ class ProjectionPatch(InnerPatch):
             return self.fall_back("the call has further arguments", module, args, kwargs)
         x, weight, bias = args[0] if args else kwargs["input"], module.weight, module.bias
         biases = [] if bias is None else [bias]
-        if reason := unsupported(x, weight, *biases) or unsupported_mix(x, weight, *biases):
+        if reason := unsupported_gemm(x, weight, *biases):
             y = self._on_shards(x, weight, biases) if is_dtensor_type(type(weight)) else None
             return self.fall_back(reason, module, args, kwargs) if y is None else y
-        return self._multiply(x, weight, biases)
+        return self.fp8.linear(x, weight, biases)
 
     def _on_shards(self, x: Any, weight: Any, biases: list[Any]) -> Tensor | None:
         """The result, if tensor parallelism has placed the operands so that each rank has a product of its own."""
@@ -56,30 +54,10 @@ class ProjectionPatch(InnerPatch):
 
         if not is_local_gemm(x, weight, biases):
             return None
-        shards = [each._local_tensor for each in (x, weight, *biases)]
-        if unsupported(*shards) or unsupported_mix(*shards):
+        shards = [_torch.local_tensor(each) for each in (x, weight, *biases)]
+        if unsupported_gemm(*shards):
             return None
-        return local_gemm(self._multiply, x, weight, biases)
-
-    def _multiply(self, x: Tensor, weight: Tensor, biases: Sequence[Tensor]) -> Tensor:
-        assert self.fp8 is not None
-        call = self.fp8.scalings["weight"].begin(x, self.fp8.recipe)
-        assert call is not None
-        self.counter.count_fused()
-        return fp8_linear(x, [weight], biases, None, call)
-
-
-def fp8_weights(*projections: Any) -> list[Tensor] | None:
-    """As `plain_weights`, for projections whose only addition is this patch."""
-    weights: list[Tensor] = []
-    for projection in projections:
-        patch = patch_of(projection) if type(projection) is nn.Linear else None
-        if patch is None or not patch.is_whole_call(projection):
-            return None
-        if projection.bias is not None or not is_plain(weight := projection.weight):
-            return None
-        weights.append(weight)
-    return weights
+        return local_gemm(self.fp8.linear, x, weight, biases)
 
 
 def linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str | None]]:
@@ -95,7 +73,7 @@ def _walk(
         return
     seen.add(module)
     children = dict(module.named_children())
-    wraps = any(key in children for key in (*WRAPPED, "base_layer"))
+    wraps = any(key in children for key in (*_torch.WRAPPED, "base_layer"))
     if not wraps and (isinstance(module, nn.Linear) or (not children and _LINEAR.search(type(module).__name__))):
         yield name, module, within or reason
         return

@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
 
+from fusedops import _torch
 from fusedops.arrays.torch import is_capturing
 from fusedops.hf.core.guard import Guard
-from fusedops.hf.core.inputs import unsupported, unsupported_mix
+from fusedops.hf.core.inputs import unsupported_gemm
 from fusedops.hf.core.patch import Patch, forward_slot, patch_of
 from fusedops.hf.core.probe import UnrecognisedError
 from fusedops.hf.loss.lazy_logits import defer, is_fsdp_hook
 from fusedops.hf.loss.logit_sources import Call, HeadSource
 from fusedops.hf.report import CallCounter
-from fusedops.nn.plain import has_hooks, has_linear_forward
+from fusedops.nn.plain import has_linear_forward
 
 
 class Scope:
@@ -55,7 +55,7 @@ class HeadPatch(Patch):
         if (reason := reason or scope.call.refusal()) is None:
             weight, bias = module.weight, module.bias
             inputs = (args[0], weight) if bias is None else (args[0], weight, bias)
-            reason = unsupported(*inputs) or unsupported_mix(*inputs) or _misfit(*inputs)
+            reason = unsupported_gemm(*inputs) or _misfit(*inputs)
             if reason is None and is_capturing(weight):
                 reason = "each replay of the CUDA graph must write the logits"
             if reason is None:
@@ -68,11 +68,11 @@ class HeadPatch(Patch):
 
     def _must_be_called(self, module: nn.Module) -> str | None:
         attributes = vars(module)
-        if nn.functional.linear is not torch._C._nn.linear:
+        if nn.functional.linear is not _torch.linear:
             return "`F.linear` has been replaced"
         if self.guard.changed(module) or attributes.get(forward_slot(module)) != self.forward:
             return "something else has replaced the head's forward"
-        if has_hooks(module) and not _has_only_fsdp_hooks(module):
+        if not all(map(is_fsdp_hook, _torch.hooks_of(module))):
             return "the head has hooks"
         if "parametrizations" in module._modules:
             return "the head's weight is parametrized"
@@ -90,7 +90,7 @@ def head_of(model: Any) -> nn.Module | None:
 
 def _active_copy(wrapper: Any) -> nn.Module:
     """The head to which PEFT's `modules_to_save` passes a call."""
-    if has_hooks(wrapper):
+    if _torch.has_hooks(wrapper):
         return wrapper
     copies, names = wrapper.modules_to_save, () if wrapper.disable_adapters else wrapper.active_adapters
     return copies[names[0]] if names and names[0] in copies else wrapper.original_module
@@ -98,7 +98,7 @@ def _active_copy(wrapper: Any) -> nn.Module:
 
 def is_called_directly(head: nn.Module | None, model: nn.Module) -> bool:
     """Whether the head returns straight to the model's forward, with no hook between, such as FSDP's that frees it."""
-    if head is None or has_hooks(head):
+    if head is None or _torch.has_hooks(head):
         return False
     children = model._modules
     return head in children.values() or "modules_to_save" in getattr(children.get("lm_head"), "_modules", ())
@@ -117,16 +117,6 @@ def take_head(head: nn.Module | None, counter: CallCounter) -> str | None:
         return "something else has replaced the head's forward"
     patch.install()
     return None
-
-
-def _has_only_fsdp_hooks(module: nn.Module) -> bool:
-    others = (
-        *(module._backward_hooks, module._backward_pre_hooks),
-        *(torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks),
-        *(torch_module._global_backward_hooks, torch_module._global_backward_pre_hooks),
-    )
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return not any(others) and all(map(is_fsdp_hook, hooks))
 
 
 def _misfit(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> str | None:

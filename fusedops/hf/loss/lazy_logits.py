@@ -11,12 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import DisableTorchFunctionSubclass
 from torch.autograd.function import BackwardCFunction
-from torch.utils._pytree import tree_map_only
 
-import fusedops
+from fusedops import _torch
 from fusedops.autograd.function import first_order
+from fusedops.functional.losses import cross_entropy
 from fusedops.hf.loss.logit_plan import Plan, aten, replay
 from fusedops.hf.loss.logit_sources import Operands, Source, inside_function
 
@@ -40,12 +39,11 @@ class LazyLogits(Tensor):
     @staticmethod
     def __new__(cls, plan: Plan, operands: Operands | None) -> "LazyLogits":
         layout = plan.layout
-        lazy = Tensor._make_wrapper_subclass(
+        lazy = _torch.make_wrapper(
             cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=plan.device
         )
         # C++ that goes round the dispatcher, such as `to_dlpack`, gets an error instead of a null pointer.
-        storage = torch._C._storage_address(lazy)  # type: ignore[attr-defined]
-        torch._C._set_storage_data_ptr_access_error_msg(storage, _NO_MEMORY)
+        _torch.refuse_data_pointer(_torch.storage_address(lazy), _NO_MEMORY)
         lazy.plan, lazy.operands = plan, operands
         plan.source.logits.append(weakref.ref(lazy))
         return lazy
@@ -65,20 +63,20 @@ class LazyLogits(Tensor):
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with DisableTorchFunctionSubclass():
+        with _torch.no_subclass_functions():
             if func is nn.functional.cross_entropy:
                 if (loss := _cross_entropy(*args, **kwargs)) is not None:
                     return loss
             elif func is Tensor.register_hook and not is_fsdp_hook(args[1]):
                 _observe(args[0])
             elif func is torch.autograd.grad:
-                tree_map_only(cls, _observe, args[1:])
+                _torch.tree_map_only(cls, _observe, args[1:])
             elif func == Tensor.data.__set__:  # type: ignore[attr-defined]
                 return _become(args[0], real(args[1], "data").data if type(args[1]) is cls else args[1].data)
             if func not in _NEED_MEMORY and all(each in (cls, Tensor) for each in types):
                 return func(*args, **kwargs)
             name = func.__self__.__name__ if func == Tensor.data.__get__ else func.__name__  # type: ignore[attr-defined]
-            args, kwargs = tree_map_only(cls, lambda lazy: real(lazy, name), (args, kwargs))
+            args, kwargs = _torch.tree_map_only(cls, lambda lazy: real(lazy, name), (args, kwargs))
         return func(*args, **kwargs)
 
     @classmethod
@@ -86,7 +84,7 @@ class LazyLogits(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first: Any = args[0] if args else None
-        with DisableTorchFunctionSubclass():
+        with _torch.no_subclass_functions():
             if type(first) is cls and not first.plan.built:
                 if op is aten.detach.default:  # autograd's own, when it saves a result
                     return cls(first.plan, None if first.plan.source.call.running else first.operands)
@@ -97,7 +95,7 @@ class LazyLogits(Tensor):
                 if op.overloadpacket in _COMPOSITE and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
             name = op.overloadpacket.__name__
-            values, options = tree_map_only(cls, lambda lazy: _value(lazy.plan, name), (args, kwargs))
+            values, options = _torch.tree_map_only(cls, lambda lazy: _value(lazy.plan, name), (args, kwargs))
             if type(first) is cls and torch.Tag.inplace_view in op.tags:
                 return _become(first, op(aten.alias.default(values[0]), *values[1:], **options))
             return op(*values, **options)
@@ -116,7 +114,7 @@ class _Defer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dlogits: Tensor | None) -> Any:
         source = ctx.source
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not _torch.backward_keeps_graph():
             source.pinned, source.backward_to_come = None, False
         if dlogits is None:
             return (None,) * len(ctx.needs_input_grad)
@@ -139,7 +137,7 @@ class _Route(torch.autograd.Function):
             return dloss, None, None, None
         logits = replay(ctx.source, ctx.steps, "the logits' gradient was asked for").requires_grad_()
         with torch.enable_grad():
-            loss = fusedops.cross_entropy(logits, *ctx.saved_tensors, **ctx.options)
+            loss = cross_entropy(logits, *ctx.saved_tensors, **ctx.options)
         (dlogits,) = torch.autograd.grad(loss, logits, dloss.to(loss.device))
         return first_order(ctx, (None, dlogits), (dloss, ctx.fused))
 
@@ -151,7 +149,7 @@ def defer(source: Source, operands: Operands) -> Tensor:
 def real(lazy: LazyLogits, reader: str) -> Tensor:
     """A plain view, through which gradients flow."""
     _value(lazy.plan, reader)
-    with DisableTorchFunctionSubclass():
+    with _torch.no_subclass_functions():
         return aten.alias.default(lazy)
 
 
@@ -174,7 +172,7 @@ def _become(lazy: LazyLogits, value: Tensor) -> Tensor:
 
 
 def _node(lazy: LazyLogits) -> Any:
-    with DisableTorchFunctionSubclass():
+    with _torch.no_subclass_functions():
         return Tensor.grad_fn.__get__(lazy)  # type: ignore[union-attr]
 
 
@@ -184,7 +182,7 @@ def _observe(lazy: LazyLogits) -> None:
 
 
 def _is_observed(source: Source) -> bool:
-    with DisableTorchFunctionSubclass():  # `backward(inputs=...)` sets `retains_grad` too.
+    with _torch.no_subclass_functions():  # `backward(inputs=...)` sets `retains_grad` too.
         return source.observed or any((lazy := each()) is not None and lazy.retains_grad for each in source.logits)
 
 
@@ -221,7 +219,7 @@ def _cross_entropy(
         return None
     options: Any = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
     if plan.built or not _gradient_follows_plan(input):
-        loss = fusedops.cross_entropy(real(input, "cross_entropy"), target, **options)
+        loss = cross_entropy(real(input, "cross_entropy"), target, **options)
     elif (loss := plan.loss(target, **options)).requires_grad:
         loss = _Route.apply(loss, input, target, options)
     call.fused = True

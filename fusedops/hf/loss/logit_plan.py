@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusedops import _torch
 from fusedops.hf.core.inputs import DTYPES
 from fusedops.hf.loss.logit_sources import Rows, Source, inside_function
 
@@ -129,7 +130,7 @@ class Plan:
 @contextlib.contextmanager
 def _neutral_modes() -> Iterator[None]:
     """The modes of whoever reads first must leave no trace in what later readers get."""
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+    with torch.inference_mode(False), torch.no_grad(), _torch.no_autocast():
         yield
 
 

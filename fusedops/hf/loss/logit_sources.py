@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import fusedops
+from fusedops import _torch
 from fusedops.autograd.function import cast_for_gemm
+from fusedops.functional.losses import cross_entropy, linear_cross_entropy
 from fusedops.hf.report import LossCounter
 
 Rows = Callable[[Tensor], Tensor]
@@ -18,12 +19,12 @@ CHECKPOINTED = "the head or the loss is inside a checkpoint"
 
 def inside_function() -> bool:
     """In the forward of an autograd Function: a reentrant checkpoint, or the one in which DDP clones outputs."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not _torch.is_forward_ad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _region() -> tuple[Any, ...]:
     """Differs on the two sides of a checkpoint, reentrant or not."""
-    return inside_function(), torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return inside_function(), _torch.saved_tensors_hooks(True)
 
 
 class Call:
@@ -135,7 +136,7 @@ class RealSource(Source):
 
     def loss(self, rows: Rows, classes: int, labels: Tensor, **options: Any) -> Tensor:
         logits = rows(self.inputs[0])
-        return fusedops.cross_entropy(logits if classes == self.shape[-1] else logits[:, :classes], labels, **options)
+        return cross_entropy(logits if classes == self.shape[-1] else logits[:, :classes], labels, **options)
 
 
 class HeadSource(Source):
@@ -148,7 +149,7 @@ class HeadSource(Source):
         return cls(call, operands, len(inputs[1])), operands
 
     def compute(self, reason: str) -> Tensor:
-        logits = torch._C._nn.linear(*self.inputs)
+        logits = _torch.linear(*self.inputs)
         self.call.count_built(reason)
         return logits
 
@@ -169,7 +170,7 @@ class HeadSource(Source):
     def loss(self, rows: Rows, classes: int, labels: Tensor, **options: Any) -> Tensor:
         hidden, *parameters = self.inputs
         weight, *biases = parameters if classes == self.shape[-1] else [each[:classes] for each in parameters]
-        with torch._C._DisableAutocast():  # The operands have the dtype of the head's call.
-            loss = fusedops.linear_cross_entropy(rows(hidden), weight, labels, *biases, **options)
+        with _torch.no_autocast():  # The operands have the dtype of the head's call.
+            loss = linear_cross_entropy(rows(hidden), weight, labels, *biases, **options)
         self.call.own_operands()  # Only now, so that the copies can take the memory of the loss's scratch.
         return loss

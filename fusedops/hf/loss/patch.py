@@ -5,18 +5,19 @@ them, its own loss function shifts the labels and divides by the trainer's count
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
-import fusedops
+from fusedops import _torch
 from fusedops.arrays.torch import needs_one_graph
+from fusedops.functional.losses import cross_entropy
 from fusedops.hf.core import probe
-from fusedops.hf.core.bound_forward import BoundForward
 from fusedops.hf.core.inputs import unsupported
-from fusedops.hf.core.patch import Patch, ProbeCache, class_forward, forward_slot, patch_of
+from fusedops.hf.core.model import Stage
+from fusedops.hf.core.patch import ProbeCache, patch_of
 from fusedops.hf.core.probe import UnrecognisedError
 from fusedops.hf.loss.head import Scope, head_of, is_called_directly, state, take_head
 from fusedops.hf.loss.lazy_logits import LazyLogits, defer
@@ -27,15 +28,14 @@ from fusedops.hf.report import LossCounter
 _SLOT = "_loss_function"  # where transformers' `loss_function` property looks first
 
 
-class LossPatch(Patch):
+class LossStage(Stage):
     kind = "loss"
     counter_type = LossCounter
     counter: LossCounter
 
     def __init__(self, module: Any, cache: ProbeCache, head: nn.Module, position: int) -> None:
-        super().__init__(module, cache.counter)
+        self.counter = cast(LossCounter, cache.counter)
         self.position = position  # of `labels` among the forward's arguments
-        self.inner: Callable[..., Any] | None = None  # a forward that the instance had already
         self.function: Callable[..., Any] = module.loss_function  # that of the latest call
         self.examined_function = self.function
         cache.once(self.function, lambda: _require_causal_loss(self.function))
@@ -43,13 +43,15 @@ class LossPatch(Patch):
         self.counted = cache.once(head, lambda: self) is self
 
     @classmethod
-    def recognise(cls, module: nn.Module, cache: ProbeCache) -> Patch | None:
+    def recognise(cls, module: nn.Module, cache: ProbeCache) -> Stage | None:
         if not (hasattr(type(module), "loss_function") and hasattr(type(module), "get_output_embeddings")):
             return None
         with probe.failures_as_unrecognised():
             names = [each.name for each in probe.forward_parameters(module)]
             if "labels" not in names:
                 return None
+            if reason := _torch.missing(_torch.LOSS):
+                raise UnrecognisedError(reason)
             if (head := head_of(module)) is None:
                 raise UnrecognisedError("it has no single head")
             return cls(module, cache, head, names.index("labels"))
@@ -58,30 +60,29 @@ class LossPatch(Patch):
     def resembles(cls, module: nn.Module) -> bool:
         return hasattr(type(module), "generate")
 
-    @property
-    def forward(self) -> BoundForward:  # type: ignore[override]
-        return BoundForward(self)
+    def attach(self, model: nn.Module) -> None:
+        adopt_trl_forward(model)
+        take_head(head_of(model), self.counter)
 
-    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, forward: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         labels = args[self.position] if len(args) > self.position else kwargs.get("labels")
-        idle = not self.installed or (labels is None and state.scope is None) or kwargs.get(FLAG)
+        idle = (labels is None and state.scope is None) or kwargs.get(FLAG)
         if idle or (needs_one_graph() if is_dynamo_compiling() else is_exporting()):
-            return self._stock(module, args, kwargs)
-        return self._scoped(module, labels is not None, args, kwargs)
-
-    def _stock(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return type(module).forward(module, *args, **kwargs) if self.inner is None else self.inner(*args, **kwargs)
+            return forward(model, args, kwargs)
+        return self._scoped(forward, model, labels is not None, args, kwargs)
 
     # Dynamo leaves this frame alone and compiles the model's forward, up to the head.
     @torch.compiler.disable(recursive=False)
-    def _scoped(self, module: nn.Module, labelled: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _scoped(
+        self, forward: Any, module: nn.Module, labelled: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         outer = state.scope
         scope = self._enter(module, labelled, outer)
         call = None if scope is None or scope is outer else scope.call
         displaced = self.loss_function if scope is None else self._take_slot(module)
         state.scope = scope
         try:
-            output = self._stock(module, args, kwargs)
+            output = forward(module, args, kwargs)
         finally:
             state.scope = outer
             self._leave(module, call, displaced)
@@ -101,7 +102,9 @@ class LossPatch(Patch):
         call = Call(self.counter)
         if reason := take_head(head, self.counter):
             call.count_built(reason)
-        known = _is_transformers(self.inner or type(module).forward) and _is_transformers(self.function)
+        known = _is_transformers(getattr(patch_of(module), "inner", None) or type(module).forward) and _is_transformers(
+            self.function
+        )
         return Scope(module, head, call, known and is_called_directly(head, module))
 
     @torch.compiler.disable
@@ -149,42 +152,6 @@ class LossPatch(Patch):
             args, kwargs = ((lazy, *args[1:]), kwargs) if args else (args, {**kwargs, "logits": lazy})
         return self.function(*args, **kwargs)
 
-    def add_model_tags(self, tags: Any) -> None:
-        """The one call that TRL's trainers make on a model between replacing its forward and training it."""
-        module = self.module()
-        type(module).add_model_tags(module, tags)
-        adopt_trl_forward(module)
-
-    def require_stock_forward(self) -> None:
-        """Any forward will do: this one calls it."""
-
-    def take_forward(self, module: nn.Module) -> None:
-        adopt_trl_forward(module)
-        attributes, slot = vars(module), forward_slot(module)
-        attributes.setdefault("add_model_tags", self.add_model_tags)
-        if attributes.get(slot) != class_forward(module):
-            self.inner = attributes.get(slot)
-        attributes[slot] = self.forward
-        take_head(head_of(module), self.counter)
-
-    def strip(self, attributes: dict[str, Any]) -> None:
-        for slot in ("forward", "_old_forward"):
-            if self.inner is not None and attributes.get(slot) == self.forward:
-                attributes[slot] = self.inner
-        for name, own in (("add_model_tags", self.add_model_tags), (_SLOT, self.loss_function)):
-            if attributes.get(name) == own:
-                del attributes[name]
-        super().strip(attributes)
-
-    def replicate(self) -> nn.Module:
-        replica = super().replicate()
-        twin = patch_of(replica)
-        assert twin is not None
-        for slot in ("forward", "_old_forward"):
-            if vars(replica).get(slot) == self.forward:
-                vars(replica)[slot] = twin.forward
-        return replica
-
 
 def _is_transformers(function: Any) -> bool:
     return str(getattr(function, "__module__", "")).startswith("transformers.")
@@ -198,6 +165,6 @@ def _require_causal_loss(function: Callable[..., Any]) -> None:
     call = Call(LossCounter("loss", strict=False))
     with torch.random.fork_rng(devices=()):
         found = probe.with_gradients(lambda x: function(defer(*RealSource.of(call, x)), labels, vocab_size=7), logits)
-    expected = probe.with_gradients(lambda x: fusedops.cross_entropy(x, shifted), logits)
+    expected = probe.with_gradients(lambda x: cross_entropy(x, shifted), logits)
     if not (call.fused and probe.close(expected, found)):
         raise UnrecognisedError("its loss_function is not the cross-entropy of a causal language model")

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fusedops.arrays.torch import needs_one_graph
 from fusedops.autograd import summed_log_probs
-from fusedops.autograd.summed_log_probs import Forecast
+from fusedops.autograd.summed_log_probs import SumGuess
 from fusedops.hf.core import probe
 from fusedops.hf.core.guard import Guard
 from fusedops.hf.core.inputs import unsupported
@@ -63,12 +63,13 @@ def _adopted(stock: Any) -> Callable[..., Any]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         patch = patch_of(self)  # Looked up now: wrappers keep this function through `unpatch`, `patch` and copies.
         idle = not kwargs.get(FLAG) or (is_dynamo_compiling() and needs_one_graph())
-        if idle or patch is None or not isinstance(patch.counter, LossCounter):
+        counters = [stage.counter for stage in getattr(patch, "stages", ()) if stage.kind == "loss"]
+        if idle or not counters:
             return stock(self, *args, **kwargs)
         if reason := guard.changed():
-            patch.counter.count_fallback(f"TRL's {reason}")
+            counters[0].count_fallback(f"TRL's {reason}")
             return stock(self, *args, **kwargs)
-        return _scoped(rebuilt, self, patch.counter, args, kwargs)
+        return _scoped(rebuilt, self, counters[0], args, kwargs)
 
     return functools.update_wrapper(forward, getattr(stock, "__wrapped__", stock))
 
@@ -95,7 +96,7 @@ class _Kernel:
 
     def __init__(self, stock: Any) -> None:
         self.stock = stock
-        self.forecast = Forecast()
+        self.guess = SumGuess()
         self.length = 0  # of its result, which has grown between TRL's versions
         self.refusal: str | None = None
         try:
@@ -141,8 +142,8 @@ class _Kernel:
         # TRL divides by the temperature after the cap.
         cap = None if cap is None else cap / temperature
         options = make_options("TRL's head", softcap=cap, logit_scale=scale / temperature)
-        forecast = self.forecast if "is_top1" in fields else None  # Of the trainers served, only SFT's logs accuracy.
-        log_probs, entropy, predicted = summed_log_probs.apply(hidden, weight, labels, bias, options, forecast)
+        guess = self.guess if "is_top1" in fields else None  # Of the trainers served, only SFT's logs accuracy.
+        log_probs, entropy, predicted = summed_log_probs.apply(hidden, weight, labels, bias, options, guess)
         is_top1 = predicted == labels if "is_top1" in fields else None
         results = log_probs, entropy if "entropy" in fields else None, None, None, is_top1
         return results + (None,) * (self.length - len(results))

@@ -10,15 +10,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-import fusedops
-from fusedops.autograd.function import snapshot
+from fusedops.autograd import gated_mlp as mlp_function
+from fusedops.autograd.function import cast_for_gemm, snapshot
+from fusedops.functional.elementwise import gated_activation, packed_gated_activation
 from fusedops.hf.core import activation, probe
 from fusedops.hf.core.guard import Guard
-from fusedops.hf.core.inputs import unless_sharded, unsupported
+from fusedops.hf.core.inputs import unless_sharded, unsupported, unsupported_gemm
 from fusedops.hf.core.parallel import InnerPatch
 from fusedops.hf.core.patch import Patch, ProbeCache
 from fusedops.hf.core.probe import UnrecognisedError
-from fusedops.hf.linear import lora
+from fusedops.hf.linear import dense
 from fusedops.hf.mlp.graph import read_structure
 from fusedops.hf.report import JoinCounter
 from fusedops.nn.plain import is_observed, mlp_weights
@@ -68,11 +69,11 @@ class MLPPatch(InnerPatch):
             self.counter.count_fused()
             return y
         hidden = self._packed(module, x) if len(self.inputs) == 1 else self._separate(module, x)
-        return lora.project(self.joins, getattr(module, self.down), hidden, None)
+        return dense.project(self.joins, getattr(module, self.down), hidden, None)
 
     def _project(self, module: nn.Module, name: str, x: Any, copies: dict[int, Tensor]) -> Any:
         projection = getattr(module, name)
-        y = lora.project(self.joins, projection, x, copies)
+        y = dense.project(self.joins, projection, x, copies)
         # ReLU saves its result, so a hook that keeps its input may write to it.
         return snapshot(y) if self.activation in ("relu", "relu2") and is_observed(projection) else y
 
@@ -86,16 +87,15 @@ class MLPPatch(InnerPatch):
     def _whole(self, module: nn.Module, x: Any) -> Tensor | None:
         """The result, if the projections are plain and there is enough work."""
         children = module._modules
-        weights = mlp_weights(x, *map(children.get, self.inputs), children.get(self.down))
-        if weights is None or unsupported(x, *weights) is not None:
+        found = mlp_weights(x, *map(children.get, self.inputs), children.get(self.down))
+        if found is None or unsupported_gemm(x, *found):
             return None
-        if len(weights) == 2:
-            return fusedops.packed_gated_mlp(x, *weights, activation=self.activation) if self.gate_first else None
-        first, second, down = weights
-        if first.shape != second.shape:
+        gate, up, down = (found[0], None, found[1]) if len(found) == 2 else found
+        if not self.gate_first:
+            gate, up = up, gate
+        if gate is None or gate.shape[1:] != x.shape[-1:] or (up is not None and up.shape != gate.shape):
             return None
-        gate, up = (first, second) if self.gate_first else (second, first)
-        return fusedops.gated_mlp(x, gate, up, down, activation=self.activation)
+        return mlp_function.apply_checked(*cast_for_gemm(x, gate, up, down), self.activation)
 
     def _separate(self, module: nn.Module, x: Any) -> Tensor:
         # In the stock order, so that adapters with dropout draw the same random numbers.
@@ -106,7 +106,7 @@ class MLPPatch(InnerPatch):
         both = self._project(module, self.inputs[0], x, {})
         if self.gate_first and unsupported(both) is None and both.shape[-1] % 2 == 0:
             self.counter.count_fused()
-            return fusedops.packed_gated_activation(both, self.activation)
+            return packed_gated_activation(both, self.activation)
         return self._combine(module, *both.chunk(2, dim=-1))
 
     def _combine(self, module: nn.Module, first: Tensor, second: Tensor) -> Tensor:
@@ -117,7 +117,7 @@ class MLPPatch(InnerPatch):
             reason = "gate and up differ in dtype or shape"
         if reason is None:
             self.counter.count_fused()
-            return fusedops.gated_activation(gate, up, self.activation)
+            return gated_activation(gate, up, self.activation)
         # Not the stock forward: that would run the projections, and their hooks, a second time.
         self.counter.count_fallback(reason)
         return (self.function if self.child is None else getattr(module, self.child))(gate) * up

@@ -15,21 +15,22 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
+from fusedops import _torch
 from fusedops.arrays.torch import is_capturing, needs_one_graph
 from fusedops.autograd.stacked_experts import stack_down, stack_gate_up, stacked_experts
 from fusedops.hf.core import activation, probe
 from fusedops.hf.core.guard import Guard
-from fusedops.hf.core.inputs import unsupported, unsupported_mix
+from fusedops.hf.core.inputs import unsupported, unsupported_gemm
 from fusedops.hf.core.patch import Patch, ProbeCache
 from fusedops.hf.core.probe import UnrecognisedError
-from fusedops.hf.linear.projection import fp8_weights
+from fusedops.hf.linear.weights import bare_weights
 from fusedops.hf.mlp.graph import read_structure
 from fusedops.hf.moe import probe as moe_probe
 from fusedops.hf.moe import speed
 from fusedops.hf.moe.experts import in_interface
 from fusedops.hf.moe.llama4 import has_llama4_children
 from fusedops.hf.moe.probe import HIDDEN, TOKENS, WIDTH
-from fusedops.nn.plain import has_hooks, is_observed, plain_weights
+from fusedops.nn.plain import is_observed
 from fusedops.ops.gemm import Gate
 
 _OTHER_FORM = "it is not a softmax router and the weighted sum of a list of experts"
@@ -92,8 +93,9 @@ class ExpertListPatch(Patch):
         stacks = stack_gate_up(weights), stack_down(weights)
         return self.fp8.experts(tokens, *stacks, index, scores, gate=Gate(self.expert.activation)).view(x.shape), logits
 
-    def gemm_counts(self) -> list[int]:
-        return [len(self.owner().experts)]
+    @staticmethod
+    def gemm_counts(module: Any) -> list[int]:
+        return [len(module.experts)]
 
     def count_fallback(self, reason: str) -> None:
         """Not as one of FP8's: the loop's projections are in FP8 themselves."""
@@ -106,7 +108,7 @@ class ExpertListPatch(Patch):
             if reason := self._must_be_called(expert):
                 return reason
             projections = [expert._modules.get(name) for name in self.expert.projections]
-            own = plain_weights(*projections) if self.fp8 is None else fp8_weights(*projections)
+            own = bare_weights(*projections, in_fp8=self.fp8 is not None)
             if own is None or own[-1].ndim != 2:
                 return "a projection has an adapter, hooks or a bias, or is quantised or sharded"
             if not weights:  # Decided at the first expert, since checking them all takes time too.
@@ -121,14 +123,16 @@ class ExpertListPatch(Patch):
             ):
                 return "the experts differ in size or dtype"
             weights += own
-        return unsupported(x, *weights) or unsupported_mix(x, *weights) or weights
+        return unsupported_gemm(x, *weights) or weights
 
     def _must_be_called(self, expert: Any) -> str | None:
         wanted = self.expert
         if wanted.guard.changed(expert):
             return "an expert is not like the one examined"
         own = expert.__dict__.get("forward")
-        if has_hooks(expert) or not (own is None or (isinstance(own, MethodType) and isinstance(own.__self__, Patch))):
+        if _torch.has_hooks(expert) or not (
+            own is None or (isinstance(own, MethodType) and isinstance(own.__self__, Patch))
+        ):
             return "an expert has hooks, or a forward of its own"
         child = expert._modules[wanted.child]
         if is_observed(child) or wanted.child_guard.changed(child):

@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import fusedops
-from fusedops import registration
+from fusedops import _torch, registration
+from fusedops.functional.linear import moe_experts
 from fusedops.hf.core import probe
 from fusedops.hf.core.guard import Guard
-from fusedops.hf.core.inputs import unsupported, unsupported_mix
+from fusedops.hf.core.inputs import unsupported, unsupported_gemm
 from fusedops.hf.core.parallel import InnerPatch
 from fusedops.hf.core.patch import Patch, ProbeCache
 from fusedops.hf.core.probe import UnrecognisedError
-from fusedops.hf.linear.fp8 import Fp8State
 from fusedops.hf.moe import gate, speed
 from fusedops.hf.moe import probe as moe_probe
 from fusedops.hf.moe.probe import HIDDEN, TOKENS, WIDTH
@@ -68,8 +67,9 @@ class ExpertsPatch(InnerPatch):
         self.counter.count_fused()
         return _compute(*call, self.fp8)
 
-    def gemm_counts(self) -> list[int]:
-        return expert_counts(self.owner().down_proj)
+    @staticmethod
+    def gemm_counts(module: Any) -> list[int]:
+        return expert_counts(module.down_proj)
 
 
 @torch.compiler.assume_constant_result
@@ -110,7 +110,7 @@ def _prepare(
     x, index, scores = *args, *named
     # Read at every call, and once: sharding puts other tensors under these names, and a parametrization computes them.
     stored = [getattr(module, name) for name in _weight_names(module)]
-    if reason := unsupported(x, scores, *stored) or unsupported_mix(*stored):
+    if reason := unsupported(x, scores, stored[0]) or unsupported_gemm(*stored):
         return reason
     if type(index) is not Tensor or x.ndim != 2 or index.ndim != 2 or index.shape != scores.shape:
         return "the routing is not a [tokens, top k] pair of plain tensors"
@@ -121,7 +121,7 @@ def _prepare(
 
 
 def _compute(
-    x: Tensor, index: Tensor, scores: Tensor, weights: tuple[Tensor, ...], found: Gate, fp8: Fp8State | None = None
+    x: Tensor, index: Tensor, scores: Tensor, weights: tuple[Tensor, ...], found: Gate, fp8: Any = None
 ) -> Tensor:
     gate_up, down = weights[:2]
     gate_up_bias, down_bias = weights[2:] if len(weights) == 4 else (None, None)
@@ -131,7 +131,7 @@ def _compute(
     if fp8 is not None:
         y = fp8.experts(*arguments, gate_up_bias=gate_up_bias, down_bias=down_bias, gate=found)
     else:
-        y = fusedops.moe_experts(
+        y = moe_experts(
             *arguments,
             gate_up_bias=gate_up_bias,
             down_bias=down_bias,
@@ -156,7 +156,7 @@ def _examine(module: nn.Module, found: Gate) -> set[str]:
     read, operations = set(_FLAGS), moe_probe.RoutingOperations()
 
     def apply_gate(pre: Tensor) -> Tensor:
-        with torch._C.DisableTorchFunction():  # A clamp is allowed here, and nowhere else.
+        with _torch.no_function_modes():  # A clamp is allowed here, and nowhere else.
             return gate.apply(found, pre)
 
     def stock(training: bool, x: Tensor, scores: Tensor, *stored: Tensor) -> Tensor:

@@ -19,11 +19,12 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-import fusedops
+from fusedops.functional.elementwise import gated_activation
 from fusedops.hf.core import activation, probe
 from fusedops.hf.core.guard import Guard
 from fusedops.hf.core.probe import UnrecognisedError
 from fusedops.nn.plain import is_observed
+from fusedops.ops.gated_activation import ACTIVATIONS
 from fusedops.ops.gemm import Gate
 
 OPERATIONS = activation.OPERATIONS | probe.CASTS | {"chunk", "split", "getitem", "shape", "size"}
@@ -45,10 +46,10 @@ def gate_of(module: nn.Module, gated: bool) -> Gate | str:
 def apply(gate: Gate, pre: Tensor) -> Tensor:
     """The formula of `gate`, for probes."""
     if gate.layout == "ungated":
-        return fusedops.gated_activation(pre, None, gate.activation)
+        return gated_activation(pre, None, gate.activation)
     first, up = pre.chunk(2, dim=-1) if gate.layout == "halves" else (pre[..., ::2], pre[..., 1::2])
     up = up.clamp(-gate.limit, gate.limit) + gate.up_offset
-    return fusedops.gated_activation(first.clamp(max=gate.limit), up, gate.activation)
+    return gated_activation(first.clamp(max=gate.limit), up, gate.activation)
 
 
 def activation_member(module: nn.Module) -> dict[str, Any]:
@@ -199,11 +200,11 @@ def _name(function: Callable[[Tensor], Tensor], gated: bool) -> Gate:
     expected = probe.with_gradients(stock, pre)
 
     forms = [*itertools.product(("halves", "interleaved"), [limit], (0.0, 1.0))] if gated else [("ungated",)]
-    for name, form in itertools.product(fusedops.ACTIVATIONS, forms):
+    for name, form in itertools.product(ACTIVATIONS, forms):
         gate = Gate(name, *form)  # type: ignore[arg-type]
         if probe.close(probe.with_gradients(functools.partial(apply, gate), pre), expected):
             return gate
-    names = ", ".join(fusedops.ACTIVATIONS)
+    names = ", ".join(ACTIVATIONS)
     raise UnrecognisedError(
         f"it is not a plain or clamped gate with one of {names}" if gated else f"it is none of {names}"
     )

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from fusedops.hf.core import probe
 from fusedops.hf.core.guard import Guard
-from fusedops.hf.core.inputs import unsupported, unsupported_mix
+from fusedops.hf.core.inputs import unsupported_gemm
 from fusedops.hf.core.patch import Patch, ProbeCache
 from fusedops.hf.core.probe import UnrecognisedError
-from fusedops.hf.linear.fp8 import Fp8State
 from fusedops.hf.moe import gate, speed
 from fusedops.hf.moe import probe as moe_probe
 from fusedops.hf.moe.experts import expert_counts
@@ -57,8 +56,9 @@ class Llama4Patch(Patch):
         self.counter.count_fused()
         return _compute(module.router, module.router.top_k, module.shared_expert, *call, self.fp8)
 
-    def gemm_counts(self) -> list[int]:
-        return expert_counts(self.owner().experts.down_proj)
+    @staticmethod
+    def gemm_counts(module: Any) -> list[int]:
+        return expert_counts(module.experts.down_proj)
 
     def _prepare(
         self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -75,7 +75,7 @@ class Llama4Patch(Patch):
         if is_observed(experts):
             return "the experts have hooks, or a forward of their own"
         x, gate_up, down = args[0] if args else kwargs[self.input_name], experts.gate_up_proj, experts.down_proj
-        if reason := unsupported(x, gate_up, down) or unsupported_mix(x, gate_up, down):
+        if reason := unsupported_gemm(x, gate_up, down):
             return reason
         if gate_up.ndim != 3 or down.ndim != 3:
             return "the weights are not gathered"
@@ -95,7 +95,7 @@ def _compute(
     gate_up: Tensor,
     down: Tensor,
     activation: str,
-    fp8: Fp8State | None = None,
+    fp8: Any = None,
 ) -> tuple[Tensor, Tensor]:
     x = x.reshape(-1, gate_up.shape[-1])
     scores, logits = router(x)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from fusedops import _torch
 from fusedops.arrays.torch import DIRECT, capability, is_hopper
 from fusedops.ops.routing import MOST_EXPERTS
 
@@ -60,7 +61,7 @@ def slower_reason(
 def _native_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
     """Those for which `grouped_mm` is one kernel. For others it waits for the offsets and loops over the experts."""
     major, cuda = capability(device)[0], tuple(map(int, (torch.version.cuda or "0").split(".")))
-    in_cublas = major in (9, 10, 11) and cuda >= (13, 3) and hasattr(torch._C, "_get_cublaslt_prefer_grouped_gemm")
+    in_cublas = major in (9, 10, 11) and cuda >= (13, 3) and _torch.has_cublas_grouped_gemm()
     return (torch.bfloat16,) * (major in (9, 10)) + (torch.float16,) * in_cublas
 
 

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-import fusedops
 from fusedops.autograd.function import snapshot
+from fusedops.functional.elementwise import gated_activation, rms_norm
 from fusedops.hf.core import activation, probe
 from fusedops.hf.core.guard import Guard
 from fusedops.hf.core.inputs import DTYPES, unsupported
 from fusedops.hf.core.patch import Patch, ProbeCache
 from fusedops.hf.core.probe import UnrecognisedError
 from fusedops.hf.norm import probe as norm_probe
+from fusedops.ops.gated_activation import ACTIVATIONS
 
 _SHAPING = {"ndim", "dim", "view", "reshape", "flatten", "unflatten", "squeeze"}
 _BATCHES = ((12,), (3, 4), (2, 3, 2))
@@ -38,15 +39,15 @@ def apply(formula: Formula, dtype: torch.dtype, x: Tensor, gate: Tensor, weight:
         snapshot(new, *given) if new is old else new for new, old in zip((x, gate, weight), given, strict=True)
     ]
     if formula.gate_first:
-        x = fusedops.gated_activation(gate, x, formula.activation)
+        x = gated_activation(gate, x, formula.activation)
     if formula.groups == 1:
-        y = fusedops.rms_norm(x, weight, formula.eps, weight_in_fp32=True)
+        y = rms_norm(x, weight, formula.eps, weight_in_fp32=True)
     else:
         grouped = x.unflatten(-1, (formula.groups, x.shape[-1] // formula.groups))
-        y = fusedops.rms_norm(grouped, None, formula.eps).flatten(-2)
+        y = rms_norm(grouped, None, formula.eps).flatten(-2)
         y = weight * (y.to(dtype) if formula.gate_first else y)
     if not formula.gate_first:
-        y = fusedops.gated_activation(gate, y.to(gate.dtype), formula.activation)
+        y = gated_activation(gate, y.to(gate.dtype), formula.activation)
     return y.to(dtype).contiguous()
 
 
@@ -153,13 +154,13 @@ class _Prober:
         divisors = [value for value in settings if type(value) is int and value > 0 and self.width % value == 0]
         groups = sorted({1, *divisors, *(self.width // each for each in divisors)})
         for name, eps, gate_first, count in itertools.product(
-            fusedops.ACTIVATIONS, norm_probe.likely_eps(self.module, self.read), (False, True), groups
+            ACTIVATIONS, norm_probe.likely_eps(self.module, self.read), (False, True), groups
         ):
             if probe.close(
                 [apply(formula := Formula(gate_first, name, eps, count), torch.float32, *inputs)], [expected]
             ):
                 return formula
-        raise UnrecognisedError(f"it is not an RMSNorm with a gate through one of {', '.join(fusedops.ACTIVATIONS)}")
+        raise UnrecognisedError(f"it is not an RMSNorm with a gate through one of {', '.join(ACTIVATIONS)}")
 
     def agrees(self, formula: Formula, *inputs: Tensor) -> bool:
         ours = probe.with_gradients(lambda *leaves: apply(formula, torch.float32, *leaves), *inputs)

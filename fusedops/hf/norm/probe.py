@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-import fusedops
 from fusedops.autograd.function import call
 from fusedops.autograd.layer_norm import LayerNormFunction
 from fusedops.autograd.rms_norm import RMSNormFunction
+from fusedops.functional.elementwise import poly_norm
 from fusedops.hf.core import probe
 from fusedops.hf.core.inputs import DTYPES
 from fusedops.hf.core.probe import UnrecognisedError
@@ -36,7 +36,7 @@ def apply(formula: Formula, x: Tensor, weight: Any = None, bias: Any = None) -> 
         return call(RMSNormFunction, x, weight, eps, offset, weight_in_fp32)
     if op == "layer_norm":
         return call(LayerNormFunction, x, weight, bias, eps, True)  # keep_layout
-    return fusedops.poly_norm(x, weight, bias, eps)
+    return poly_norm(x, weight, bias, eps)
 
 
 # The input's dtype, the parameters' (None without any), and the type of device whose autocast applies (or None).

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
+from fusedops import _torch
 from fusedops.arrays import Backend
 from fusedops.arrays.dlpack import NO_DTENSORS, is_dtensor_type
 from fusedops.arrays.torch import backend_of
 from fusedops.autograd.function import Function, call, cast_for_gemm, first_order
-from fusedops.autograd.layers_main_grad import MainGrads
+from fusedops.autograd.main_grad import MainGrads
 from fusedops.fp8.parameter import Fp8Tensor
 from fusedops.ops import dense, gemm
 from fusedops.ops.dense import as_matrix
@@ -65,7 +65,7 @@ def _new_gradients(
     rows = batch * dy.shape[1]
     joined = backend.empty(x, (count * rows, x.shape[1]), dtype)
     if offsets is None:
-        return (dense.product(backend, dy.T, x.T, joined),)
+        return (dense.gemm(backend, dy.T, x.T, joined),)
     gemm.weight_gradient(backend, dy, x, offsets, ([joined], count * batch, False))
     return torch.unsafe_split_with_sizes(joined, [rows] * count)
 
@@ -80,7 +80,7 @@ def _weight_gradients(
 
     def into(targets: list[Tensor], accumulate: bool) -> None:
         if offsets is None:
-            dense.product(backend, dy.T, x.T, targets[0], accumulate=accumulate)
+            dense.gemm(backend, dy.T, x.T, targets[0], accumulate=accumulate)
         else:
             gemm.weight_gradient(backend, dy, x, offsets, (targets, batch, False), accumulate=accumulate)
 
@@ -114,7 +114,7 @@ class LayerFunction(Function):
         rows, out = (x, y) if len(leading) == 1 else (as_matrix(x), as_matrix(y))
         rows = backend.dense_rows(rows)
         if offsets is None:
-            dense.product(backend, rows, weights[0], out, biases[0] if biases else None)
+            dense.gemm(backend, rows, weights[0], out, biases[0] if biases else None)
         else:
             gemm.grouped(backend, rows, (weights, batch, False), offsets, (biases, batch, False), out=out)
         asked = ctx.needs_input_grad
@@ -134,7 +134,7 @@ class LayerFunction(Function):
             dx = backend.empty(dy, (*leading, weights[0].shape[1]))
             out = dx if len(leading) == 1 else as_matrix(dx)
             if offsets is None:
-                dense.product(backend, rows, weights[-1].T, out)
+                dense.gemm(backend, rows, weights[-1].T, out)
             else:
                 gemm.grouped(backend, rows, (weights[-count:], batch, True), offsets, out=out)
         dweights = (None,) * count if x is None else _weight_gradients(backend, ctx, rows, x, offsets, weights[0])
@@ -150,11 +150,11 @@ def layer_gemm(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], offsets: Tensor | None, main_grads: MainGrads | None
 ) -> Tensor:
     if main_grads is not None and main_grads.is_lazy and is_dynamo_compiling():
-        return _eager_product(x, weights, biases, offsets, main_grads)
+        return _eager_gemm(x, weights, biases, offsets, main_grads)
     cast = None
-    if _is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+    if _torch.is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
         (x,), cast = cast_for_gemm(x), torch.get_autocast_dtype(x.device.type)
     return call(LayerFunction, x, offsets, len(weights), cast, main_grads, *weights, *biases)
 
 
-_eager_product = torch.compiler.disable(layer_gemm, reason="get_main_grad() must be called when backward runs")
+_eager_gemm = torch.compiler.disable(layer_gemm, reason="get_main_grad() must be called when backward runs")

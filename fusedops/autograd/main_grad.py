@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from fusedops import _torch
+
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -24,7 +26,7 @@ def _overwrites(weight: Tensor) -> bool:
 def _main_grad(weight: Any, index: int, owners: dict[int, int]) -> Tensor:
     if _is_lazy(weight):
         if is_dynamo_compiling():
-            torch._dynamo.graph_break(msg="get_main_grad() must be called when backward runs")
+            _torch.graph_break(msg="get_main_grad() must be called when backward runs")
         main_grad = weight.get_main_grad()
         if hasattr(weight, "__fsdp_param__"):
             weight.main_grad = main_grad

@@ -1,0 +1,148 @@
+"""Every private name of torch's that fusedops uses, looked up when it is first needed.
+
+A release of torch that drops one then disables one feature, and `patch`'s report says why. Only the tables that every
+`nn.Module` has (`_modules`, `_parameters` and `_buffers`) and the names of ATen operators are used outside this file.
+"""
+
+import pkgutil
+import sys
+from typing import Any
+
+DIRECT_CALLS = "the short call path"
+TRANSFORMS = "falling back under torch.func"
+LINEAR = "reading linear layers' weights"
+LOSS = "the fused loss of a patched model"
+COMPILE = "fusing inside torch.compile"
+RECORDING = "torch.export and make_fx"
+FP8 = "FP8"
+FP8_COMPILED = "FP8 inside torch.compile"
+FP8_PARAMETERS = "FP8 parameters"
+
+_GLOBAL_HOOKS = [f"_global_{when}_hooks" for when in ("forward", "forward_pre", "backward", "backward_pre")]
+
+# name: (where torch keeps it, the features that need it)
+_NAMES: dict[str, tuple[str, ...]] = {
+    "dispatch_modes": ("torch._C:_len_torch_dispatch_stack", DIRECT_CALLS, FP8),
+    "top_dispatch_mode": ("torch.utils._python_dispatch:_get_current_dispatch_mode", DIRECT_CALLS, FP8),
+    "has_function_mode": ("torch._C:_is_torch_function_mode_enabled", DIRECT_CALLS),
+    "is_any_autocast_enabled": ("torch._C:_is_any_autocast_enabled", DIRECT_CALLS),
+    "is_jit_tracing": ("torch._C:_get_tracing_state", DIRECT_CALLS),
+    "in_func_transform": ("torch._C:_are_functorch_transforms_active", TRANSFORMS),
+    "is_zero_tensor": ("torch:Tensor._is_zerotensor", "gradients with no memory"),
+    "linear": ("torch._C:_nn.linear", LINEAR, LOSS),
+    **{name[1:]: (f"torch.nn.modules.module:{name}", LINEAR, LOSS) for name in _GLOBAL_HOOKS},
+    "tracer_type": ("torch._dynamo.symbolic_convert:InstructionTranslator", COMPILE),
+    "errors_on_graph_break": ("torch._dynamo.utils:_get_error_on_graph_break", COMPILE),
+    "graph_break": ("torch._dynamo:graph_break", COMPILE),
+    "below_autograd": ("torch._C:_AutoDispatchBelowAutograd", RECORDING),
+    "no_function_modes": ("torch._C:DisableTorchFunction", "probing experts"),
+    "no_subclass_functions": ("torch._C:DisableTorchFunctionSubclass", LOSS),
+    "no_autocast": ("torch._C:_DisableAutocast", LOSS),
+    "is_forward_ad_enabled": ("torch._C:_is_fwd_grad_enabled", LOSS),
+    "backward_keeps_graph": ("torch._C:_autograd._get_current_graph_task_keep_graph", LOSS),
+    "saved_tensors_hooks": ("torch._C:_autograd._top_saved_tensors_default_hooks", LOSS, FP8),
+    "make_wrapper": ("torch:Tensor._make_wrapper_subclass", LOSS, FP8_PARAMETERS),
+    "storage_address": ("torch._C:_storage_address", LOSS, FP8_PARAMETERS),
+    "refuse_data_pointer": ("torch._C:_set_storage_data_ptr_access_error_msg", LOSS, FP8_PARAMETERS),
+    "tree_map_only": ("torch.utils._pytree:tree_map_only", LOSS, FP8_PARAMETERS),
+    "tree_leaves": ("torch.utils._pytree:tree_leaves", FP8_PARAMETERS),
+    "foreach_types": ("torch.optim.optimizer:_foreach_supported_types", FP8_PARAMETERS),
+    "backward_id": ("torch._C:_current_graph_task_id", FP8),
+    "pop_dispatch_mode": ("torch.utils._python_dispatch:_pop_mode_temporarily", FP8),
+    "after_backward": ("torch.autograd:Variable._execution_engine.queue_callback", FP8),
+    "ordered_effect": ("torch._library.effects:EffectType.ORDERED", FP8_COMPILED),
+    "process_group": ("torch.distributed.distributed_c10d:_resolve_process_group", FP8_COMPILED),
+}
+# For the names that every call asks for: an answer that leads to a slower path, or to an error, but to no wrong result.
+_SUBSTITUTES: dict[str, Any] = {
+    "dispatch_modes": lambda: 2,
+    "has_function_mode": lambda: True,
+    "is_any_autocast_enabled": lambda: True,
+    "in_func_transform": lambda: False,
+    "is_zero_tensor": lambda tensor: False,
+    "top_dispatch_mode": lambda: None,
+    "linear": None,
+    **{name[1:]: {"unknown": None} for name in _GLOBAL_HOOKS},
+}
+
+disabled: dict[str, str] = {}  # by feature, the reason; of those that have been needed so far
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    path, *features = _NAMES[name]
+    try:
+        value = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        reason = f"this release of torch has no `{path.replace(':', '.')}`"
+        disabled.update(dict.fromkeys(features, reason))
+        if name == "is_jit_tracing":
+            value = pkgutil.resolve_name("torch.jit:is_tracing")
+        elif (value := _SUBSTITUTES.get(name, ...)) is ...:
+            raise RuntimeError(f"fusedops: {reason}, which is needed for {' and '.join(features)}") from None
+    globals()[name] = value
+    return value
+
+
+def missing(feature: str) -> str | None:
+    """Why `feature` is disabled, if it is."""
+    for name, (_, *features) in _NAMES.items():
+        if feature in features and name not in globals() and feature not in disabled:
+            try:
+                __getattr__(name)
+            except RuntimeError:
+                break
+    return disabled.get(feature)
+
+
+def require(feature: str) -> None:
+    if reason := missing(feature):
+        raise RuntimeError(f"fusedops: {reason}, which is needed for {feature}")
+
+
+def has_hooks(*modules: Any) -> bool:
+    """Whether any has hooks of its own, or there are global ones."""
+    for each in modules:
+        if each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or each._backward_pre_hooks:
+            return True
+    if _this.global_forward_hooks or _this.global_forward_pre_hooks:
+        return True
+    return bool(_this.global_backward_hooks or _this.global_backward_pre_hooks)
+
+
+def hooks_of(module: Any) -> list[Any]:
+    own = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for table in (*own, *(getattr(_this, name[1:]) for name in _GLOBAL_HOOKS)) for hook in table.values()]
+
+
+def in_forward_ad() -> bool:
+    from torch.autograd import forward_ad
+
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def has_cublas_grouped_gemm() -> bool:
+    import torch
+
+    return hasattr(torch._C, "_get_cublaslt_prefer_grouped_gemm")
+
+
+def local_tensor(dtensor: Any) -> Any:
+    """Unlike `to_local`, it adds no autograd node."""
+    return dtensor._local_tensor
+
+
+def version_of(tensor: Any) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def arguments_of(op: Any) -> Any:
+    return op._schema.arguments
+
+
+COLLECTIVES = "torch.distributed._functional_collectives"  # the home of AsyncCollectiveTensor
+# The attributes under which torch's wrappers hold a module.
+WRAPPED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
+
+_this = sys.modules[__name__]  # A plain global would not reach `__getattr__`.

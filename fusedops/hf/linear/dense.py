@@ -1,0 +1,44 @@
+"""Calling a block's projections: as our GEMMs where their weights can be read, and else as modules."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from fusedops.arrays.torch import DIRECT, backend_of
+from fusedops.autograd.dense import LinearFunction
+from fusedops.autograd.function import call, cast_for_gemm
+from fusedops.hf.core.inputs import unsupported_gemm
+from fusedops.hf.linear import lora, weights
+from fusedops.hf.report import JoinCounter
+from fusedops.nn import plain
+
+
+def project(counter: JoinCounter, layer: Any, x: Any, copies: dict[int, Tensor] | None) -> Any:
+    """layer(x). Adapters of one x share `copies` of it, by its version. None: nothing else can write to x."""
+    if type(layer) is nn.Linear:
+        # Alone, a GEMM of ours only saves host time, which a tracer or a dispatch mode would not.
+        outputs = project_together(x, (layer,)) if type(x) is Tensor and backend_of(x) is DIRECT else None
+        return layer(x) if outputs is None else outputs[0]
+    if is_dynamo_compiling() or not weights.is_lora(layer):
+        return layer(x)
+    y = lora.fused(layer, x, copies)
+    counter.count(lora.KIND, y is not None)
+    return layer(x) if y is None else y
+
+
+def project_together(x: Any, layers: Sequence[Any]) -> tuple[Tensor, ...] | None:
+    """Each layer's result from one autograd node, or None if they have to be called."""
+    if (parameters := plain.dense_parameters(*layers)) is None or not plain.is_plain(x) or x.is_nested:
+        return None
+    given, outputs = parameters[::2], 0
+    for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
+        if weight.shape[1:] != x.shape[-1:] or (bias is not None and bias.shape != weight.shape[:1]) or not x.ndim:
+            return None
+        given += [] if bias is None else [bias]
+        outputs += weight.shape[0]
+    # Together, q, k and v are about half as wide as their layer's MLP.
+    if not plain.has_enough_work(x, 2 * outputs) or unsupported_gemm(x, *given):
+        return None
+    return call(LinearFunction, *cast_for_gemm(x, *parameters))
