@@ -1,4 +1,4 @@
-// Operands are widened to fp32 a block at a time, so the scratch memory is at most 4 MiB whatever the sizes.
+// Operands are widened to fp32 a block at a time, so the scratch memory is at most 10 MiB whatever the sizes.
 #include "cpu/matrix.h"
 
 #include "cpu/fp8_span.h"
@@ -78,7 +78,8 @@ bool fo_multiply(const fo_gemm *gemm) {
   if (!scratch) return false;
   float *left = scratch, *right = left + height * step, *total = right + width * step, *part = total + height * width;
 
-  bool done = true;
+  // In fp32 the error would depend on the order in which this processor's BLAS adds, and can be thrice PyTorch's.
+  bool in_fp64 = gemm->a.matrix.dtype == FO_F32, done = true;
   for (int64_t row = 0; done && row < rows; row += BLOCK) {
     for (int64_t column = 0; done && column < columns; column += BLOCK) {
       fo_block sums = {total, fo_span_length(row, rows), fo_span_length(column, columns), false};
@@ -86,7 +87,7 @@ bool fo_multiply(const fo_gemm *gemm) {
       for (int64_t k = 0; done && k < depth; k += BLOCK) {
         fo_block a = read_operand(&gemm->a, gemm->a_format, gemm->over_rows, row, k, left);
         fo_block b = read_operand(&gemm->b, FO_E4M3, gemm->over_rows, column, k, right);
-        done = fo_sgemm(a, transposed(b), (fo_block){k == 0 ? total : part, sums.rows, sums.columns, false});
+        done = fo_sgemm(a, transposed(b), (fo_block){k == 0 ? total : part, sums.rows, sums.columns, false}, in_fp64);
         if (done && k > 0) fo_add_span((int)(sums.rows * sums.columns), part, total);
       }
       if (done) write_block(gemm, row, column, sums);

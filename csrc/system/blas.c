@@ -7,7 +7,7 @@
 
 #include "system/blas.h"
 
-static PyObject *matmul;
+static PyObject *matmul, *matmul_in_fp64;
 // A contextvars.Context in which NumPy does not warn of infinities and NaNs: to us they are data like any other.
 // Entering an `errstate` at every call would run Python code instead.
 static PyObject *quiet;
@@ -18,12 +18,27 @@ static bool succeeded(PyObject *result) {
   return result != NULL;
 }
 
+// functools.partial(function, dtype="float64")
+static PyObject *with_fp64_sums(PyObject *function) {
+  PyObject *functools = PyImport_ImportModule("functools");
+  PyObject *partial = functools ? PyObject_GetAttrString(functools, "partial") : NULL;
+  PyObject *arguments = partial ? PyTuple_Pack(1, function) : NULL;
+  PyObject *keywords = arguments ? Py_BuildValue("{ss}", "dtype", "float64") : NULL;
+  PyObject *result = keywords ? PyObject_Call(partial, arguments, keywords) : NULL;
+  Py_XDECREF(keywords);
+  Py_XDECREF(arguments);
+  Py_XDECREF(partial);
+  Py_XDECREF(functools);
+  return result;
+}
+
 bool fo_blas_init(void) {
   if (_import_array() < 0) return false;
   PyObject *numpy = PyImport_ImportModule("numpy");
   PyObject *contextvars = numpy ? PyImport_ImportModule("contextvars") : NULL;
   matmul = contextvars ? PyObject_GetAttrString(numpy, "matmul") : NULL;
-  quiet = matmul ? PyObject_CallMethod(contextvars, "Context", NULL) : NULL;
+  matmul_in_fp64 = matmul ? with_fp64_sums(matmul) : NULL;
+  quiet = matmul_in_fp64 ? PyObject_CallMethod(contextvars, "Context", NULL) : NULL;
   PyObject *seterr = quiet ? PyObject_GetAttrString(numpy, "seterr") : NULL;
   bool ready = seterr && succeeded(PyObject_CallMethod(quiet, "run", "Os", seterr, "ignore"));
   Py_XDECREF(seterr);
@@ -52,13 +67,14 @@ static PyObject *array_of(fo_block block) {
   return PyArray_New(&PyArray_Type, 2, shape, NPY_FLOAT32, NULL, block.data, 0, flags, NULL);
 }
 
-bool fo_sgemm(fo_block a, fo_block b, fo_block c) {
+bool fo_sgemm(fo_block a, fo_block b, fo_block c, bool in_fp64) {
   PyGILState_STATE state = PyGILState_Ensure();
   PyObject *left = array_of(a);
   PyObject *right = left ? array_of(b) : NULL;
   PyObject *out = right ? array_of(c) : NULL;
   PyObject *context = out ? PyObject_CallMethod(quiet, "copy", NULL) : NULL;  // Two threads cannot be in one.
-  bool done = context && succeeded(PyObject_CallMethod(context, "run", "OOOO", matmul, left, right, out));
+  PyObject *function = in_fp64 ? matmul_in_fp64 : matmul;
+  bool done = context && succeeded(PyObject_CallMethod(context, "run", "OOOO", function, left, right, out));
   Py_XDECREF(context);
   Py_XDECREF(out);
   Py_XDECREF(right);

@@ -21,4 +21,4 @@ float *fo_borrow_scratch(int64_t floats);
 void fo_return_scratch(float *scratch);
 
 // c = a b. No size is zero.
-bool fo_sgemm(fo_block a, fo_block b, fo_block c);
+bool fo_sgemm(fo_block a, fo_block b, fo_block c, bool in_fp64);
