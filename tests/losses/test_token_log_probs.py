@@ -1,13 +1,12 @@
 """Log-probabilities and their entropy, and the manual's examples of them."""
 
-import re
-from pathlib import Path
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 
 import pytest
 import torch
 
 import fusedops
+from examples import preference_losses
 from fusedops.ops import token_log_probs
 from tests.support.accuracy import assert_results_accurate, assert_same_results, assert_values, run
 from tests.support.array_cases import from_numpy, to_numpy
@@ -78,12 +77,10 @@ def test_numpy(dtype):
 
 
 def documented(name, log_probs):
-    """A function of docs/loss.md, run on the given implementation."""
-    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/loss.md").read_text(), re.DOTALL)
-    (source,) = (block for block in blocks if f"def {name}(" in block)
+    """A function of examples/preference_losses.py, run on the given implementation."""
+    function = getattr(preference_losses, name)
     scope = {"torch": torch, "fusedops": SimpleNamespace(token_log_probs=log_probs)}
-    exec(source, scope)
-    return scope[name]
+    return FunctionType(function.__code__, scope, argdefs=function.__defaults__)
 
 
 @pytest.mark.parametrize("name", ["dpo_loss", "grpo_loss"])
