@@ -2,26 +2,18 @@
 
 import contextlib
 import functools
-import os
-import re
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
-import fusedops
 from tests.hf import models, trainers
 from tests.support import manual
-from tests.support.manual import PAGES, ROOT
+from tests.support.manual import PAGES
 
-# The first has a test below, and the second has tests/distributed/test_docs.py.
-RUN_APART = ("adding-an-op", "distributed")
+RUN_APART = ("distributed",)  # in tests/distributed/test_docs.py
 # Their examples name no device, so they run once more with CUDA as torch's default.
-ON_ANY_DEVICE = ("README", "fp8", "linear", "loss", "migrating", "moe", "ops")
+ON_ANY_DEVICE = ("README", "fp8", "linear", "loss", "moe", "ops")
 OPTIONAL = ("jax", "trl")
 
 
@@ -36,7 +28,7 @@ def runs():
 
 def assumed(page, block, namespace, device):
     """What the page tells its readers to bring."""
-    if page in ("README", "fp8", "training-tools") and "model" not in namespace:
+    if page in ("README", "fp8", "patching", "training-tools"):
         namespace["model"] = models.small(device=device)
     if page == "training-tools":
         settings = trainers.arguments("output", device, max_steps=1)
@@ -70,29 +62,9 @@ def test_examples(page, device, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_no_example_hides_behind_another_label(page):
-    assert {block.kind for block in manual.blocks(page)} <= {"python", "python gpu", "text", "sh", "c", "cuda", ""}
+    assert {block.kind for block in manual.blocks(page)} <= {"python", "python gpu", "text", "sh", ""}
 
 
-def test_the_new_op_builds_and_runs(tmp_path):
-    """In a copy of the tree, for the CPU alone. A block that starts with a path is that file."""
-    for folder in (ROOT / "csrc", Path(fusedops.__file__).parent):
-        shutil.copytree(folder, tmp_path / folder.name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
-    for name in ("setup.py", "pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, tmp_path)
-    scripts = []
-    for block in manual.blocks("adding-an-op"):
-        if named := re.match(r"(?://|#) (\S+/\S+)\n", block.text):
-            (tmp_path / named[1]).parent.mkdir(exist_ok=True)
-            (tmp_path / named[1]).write_text(block.text)
-        elif block.kind != "text":
-            scripts.append(block)
-    (script,) = scripts
-
-    def python(*arguments):
-        variables = {**os.environ, "FUSEDOPS_CUDA": "0", "FUSEDOPS_WERROR": "1", "CFLAGS": "-O0", "PYTHONPATH": "."}
-        done = subprocess.run([sys.executable, *arguments], cwd=tmp_path, env=variables, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    python("setup.py", "-q", "build_ext", "--inplace")
-    assert python("-c", script.text) == script.output
+def test_the_manual_stays_short():
+    """With the prose of the generated page of models, that is 9,500 words."""
+    assert sum(len(path.read_text().split()) for page, path in PAGES.items() if page != "models") <= 9350

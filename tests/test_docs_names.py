@@ -100,7 +100,7 @@ def test_dotted_names_and_paths_exist(page):
     for span in spans(manual.prose(page)):
         if dotted := re.match(r"fusedops(\.\w+)+(?=$|\()", span):
             resolve(dotted[0])
-        elif re.fullmatch(r"(benchmarks|csrc|cuda|docs|fusedops|tests)/[\w./]*", span):
+        elif re.fullmatch(r"(benchmarks|csrc|cuda|docs|examples|fusedops|tests)/[\w./]*", span):
             # The package may be an installed one, away from the tree.
             root = Path(fusedops.__file__).parents[1] if span.startswith("fusedops/") else ROOT
             assert (root / span).exists(), span
