@@ -1,6 +1,7 @@
 from collections.abc import Callable
 
 ARCHITECTURES: str
+CHECKS: dict[str, tuple[tuple[str, str, str, str], ...]]
 KERNELS: dict[str, tuple[tuple[str, str, str, str], ...]]
 
 # Each is FO_<name> in csrc/, where it is described.

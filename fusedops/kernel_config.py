@@ -1,4 +1,4 @@
-"""How the Hopper GEMM divides a product."""
+"""How the Hopper GEMM divides its work into tiles."""
 
 from dataclasses import dataclass
 

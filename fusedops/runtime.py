@@ -24,7 +24,7 @@ _portable_lock = threading.Lock()
 
 @contextmanager
 def portable_kernels(enabled: bool = True) -> Iterator[None]:
-    """Forces the CUDA kernels that take any shape on any card. It holds for all threads, as autograd has its own."""
+    """Forces the CUDA kernels that take any shape on any GPU. It holds for all threads, as autograd has its own."""
     block = object()
     with _portable_lock:
         _C.set_portable(enabled)
@@ -54,7 +54,7 @@ def build_info() -> dict[str, Any]:
 
 def gpus() -> list[Gpu]:
     """The visible GPUs. Raises RuntimeError, with the reason, where CUDA cannot start."""
-    return [Gpu(*card) for card in _C.cuda_devices()]
+    return [Gpu(*fields) for fields in _C.cuda_devices()]
 
 
 @functools.cache
@@ -83,7 +83,7 @@ def driver_is_too_old() -> bool:
 
 
 def cublas_lt() -> tuple[str, str] | None:
-    """The version and path of the cuBLASLt that dense products use, which this opens. Without one they are slower."""
+    """The version and path of the cuBLASLt that dense GEMMs use, which this opens. Without one they are slower."""
     if (found := _C.cublas_lt()) is None:
         return None
     number, path = found

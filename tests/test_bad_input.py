@@ -5,6 +5,9 @@ import pytest
 import torch
 
 import fusedops
+from fusedops import _C
+from fusedops.arrays.torch import DIRECT, DISPATCHED
+from fusedops.ops.checks import check
 from tests.support.ops import NORM_ROPE, NORMS, PACKED, ROPE, SWIGLU, each_of, each_op
 from tests.support.refusals import assert_refused
 
@@ -135,3 +138,41 @@ def test_a_sparse_tensor():
 def test_a_meta_tensor_gets_one_line():
     """torch's own message goes on with a C++ stack trace."""
     assert "\n" not in assert_refused(fusedops.rms_norm, [torch.empty(2, 4, device="meta"), None], "x")
+
+
+def _arguments_for(table):
+    """Valid ones for an op's own table, by name. Sizes are 4, but for those that hold both gate and up."""
+    doubled = {"gate_up": "outputs", "gate_up_bias": "outputs", "gate_up_weight": "rows"}
+
+    def make(name, role, letter, dims):
+        if not letter:
+            return dims.split()[0] if role == "choice" else role == "real" and 1.0
+        shape = [8 if doubled.get(name) == dim else 4 for dim in dims.split()]
+        return torch.zeros(shape, dtype=torch.int64 if letter == "i" else torch.float32)
+
+    return {row[0]: make(*row) for row in _C.CHECKS[table]}
+
+
+@pytest.mark.parametrize("backend", [DIRECT, DISPATCHED], ids=["eager", "traced"])
+@pytest.mark.parametrize("table", sorted(_C.CHECKS))
+def test_an_op_s_own_table_holds_under_a_tracer_too(table, backend):
+    good = _arguments_for(table)
+    check(backend, table, *good.values())
+    for name, _, letter, dims in (row for row in _C.CHECKS[table] if row[2]):
+        faults = [(1.0, TypeError), (good[name].new_zeros(()), ValueError)]
+        for at, dim in enumerate(dims.split()):
+            if sum(dim in row[3].split() for row in _C.CHECKS[table]) > 1:
+                faults.append((good[name].narrow(at, 0, 2), ValueError))
+        if letter in "Tf":
+            faults.append((good[name].half(), TypeError))
+        for value, error in faults:
+            message = assert_refused(check, [backend, table, *(good | {name: value}).values()], name, error)
+            assert message.startswith(f"{table.removesuffix('_backward')}: ")
+
+
+def test_compiled_experts_refuse_a_routing_of_other_tokens():
+    """No kernel would: each sees only x or only the routing."""
+    x, gate_up, down = torch.ones(5, 8), torch.ones(2, 8, 8), torch.ones(2, 8, 4)
+    compiled = torch.compile(fusedops.moe_experts, backend="eager")
+    with pytest.raises(ValueError, match="moe_experts: top_k_index has 3 tokens but x has 5"):
+        compiled(x, gate_up, down, torch.zeros(3, 1, dtype=torch.int64), torch.ones(3, 1))

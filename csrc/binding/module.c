@@ -143,16 +143,19 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__C(void) {
   PyObject *module = fo_unpack_init() && fo_blas_init() ? PyModule_Create(&definition) : NULL;
   PyObject *tables = module ? PyDict_New() : NULL;
-  bool ready = tables && PyModule_AddFunctions(module, fo_machine_methods) == 0 &&
+  PyObject *checks = tables ? PyDict_New() : NULL;  // declarations with no code to run: see cpu/checks.h
+  bool ready = checks && PyModule_AddFunctions(module, fo_machine_methods) == 0 &&
                PyModule_AddObjectRef(module, "KERNELS", tables) == 0 &&
+               PyModule_AddObjectRef(module, "CHECKS", checks) == 0 &&
                PyModule_AddStringConstant(module, "ARCHITECTURES", FO_ARCHITECTURES) == 0;
   for (const fo_kernel *kernel = kernels; ready && kernel; kernel = kernel->next) {
-    ready = add_kernel(module, tables, kernel);
+    ready = add_kernel(module, kernel->cpu ? tables : checks, kernel);
   }
   for (const fo_constant *constant = constants; ready && constant; constant = constant->next) {
     ready = PyModule_AddIntConstant(module, constant->name, constant->value) == 0;
   }
   Py_XDECREF(tables);
+  Py_XDECREF(checks);
   if (!ready) Py_CLEAR(module);
   return module;
 }

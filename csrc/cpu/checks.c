@@ -1,6 +1,7 @@
 #include "cpu/checks.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 const char *fo_float_name(fo_dtype dtype) {
   return dtype == FO_BF16 ? "bfloat16" : dtype == FO_F16 ? "float16" : "float32";
@@ -42,4 +43,9 @@ bool fo_check_sum_dtype(const char *name, const fo_tensor *sum, const fo_tensor 
 bool fo_check_accumulation(bool accumulate, const fo_tensor *dweight, fo_error *error) {
   return !accumulate || dweight->dtype == FO_F32 ||
          fo_refuse_type(error, "dweight has dtype %s but must be float32 to accumulate", fo_float_name(dweight->dtype));
+}
+
+bool fo_check_clamp(float limit, float up_offset, fo_error *error) {
+  if (!(limit > 0.0f)) return fo_refuse(error, "limit is %g but must be positive", limit);
+  return isfinite(up_offset) || fo_refuse(error, "up_offset is %g but must be finite", up_offset);
 }

@@ -50,8 +50,7 @@ static void read_pre(const fo_tensor *pre, int layout, int64_t row, int64_t star
 
 // `columns` is the hidden width, as the argument `name` has it.
 static bool check_gate(fo_gate gate, const fo_tensor *pre, const char *name, int64_t columns, fo_error *error) {
-  if (!(gate.limit > 0.0f)) return fo_refuse(error, "limit is %g but must be positive", gate.limit);
-  if (!isfinite(gate.up_offset)) return fo_refuse(error, "up_offset is %g but must be finite", gate.up_offset);
+  if (!fo_check_clamp(gate.limit, gate.up_offset, error)) return false;
   bool gated = gate.layout != FO_UNGATED;
   return pre->shape[1] == (gated ? 2 : 1) * columns ||
          fo_refuse(error, "pre has %" PRId64 " columns but must have %s the %" PRId64 " of %s", pre->shape[1],

@@ -71,3 +71,15 @@ FO_REGISTER(grouped_linear, grouped_bias_gradient, GROUPED_BIAS_GRADIENT)
 
 FO_EXPORT(GEMM_TILE_ROWS)
 FO_EXPORT(GEMM_TILE_COLUMNS)
+
+#define GROUPED_LINEAR(ARG)                     \
+  ARG(IN, x, "T", "rows inputs")                \
+  ARG(IN, weight, "T", "groups outputs inputs") \
+  ARG(IN, offsets, "i", "groups")               \
+  ARG(OPTIONAL_IN, bias, "T", "groups outputs") \
+  ARG(OPTIONAL_IN, main_grad, "f", "groups outputs inputs")
+#define GROUPED_LINEAR_BACKWARD(ARG) GROUPED_LINEAR(ARG) ARG(IN, dy, "T", "rows outputs")
+#define GROUP_RULES fo_check_groups("offsets", &args->offsets, &args->offsets, error)
+
+FO_REGISTER_CHECK(grouped_linear, grouped_linear, GROUPED_LINEAR, GROUP_RULES)
+FO_REGISTER_CHECK(grouped_linear, grouped_linear_backward, GROUPED_LINEAR_BACKWARD, GROUP_RULES)

@@ -24,6 +24,12 @@ static bool check_range(const char *name, int64_t size, const char *unit, int64_
          fo_refuse(error, "%s has %" PRId64 " %s but must have from %" PRId64 " to 2^31 - 1", name, size, unit, least);
 }
 
+static bool check_operands(const fo_tensor *hidden, const fo_tensor *weight, fo_error *error) {
+  return check_range("hidden", hidden->shape[0], "tokens", 0, error) &&
+         check_range("weight", weight->shape[0], "classes", 1, error) &&
+         check_range("weight", weight->shape[1], "columns", 1, error);
+}
+
 static bool check_size(const char *name, int64_t size, const char *unit, int64_t wanted, fo_error *error) {
   return size == wanted || fo_refuse(error, "%s has %" PRId64 " %s but must have %" PRId64, name, size, unit, wanted);
 }
@@ -48,9 +54,7 @@ typedef struct {
 
 static bool check_head(const head_arguments *args, bool kept, fo_error *error) {
   int64_t tokens = args->hidden.shape[0], classes = args->weight.shape[0], chunk = args->factors.shape[0];
-  if (!check_range("hidden", tokens, "tokens", 0, error) || !check_range("weight", classes, "classes", 1, error) ||
-      !check_range("hidden", args->hidden.shape[1], "columns", 1, error) ||
-      !check_range("factors", chunk, "rows", 1, error)) {
+  if (!check_operands(&args->hidden, &args->weight, error) || !check_range("factors", chunk, "rows", 1, error)) {
     return false;
   }
   int64_t chunks = fo_chunk_count(tokens, chunk), padded = fo_ceil_div(classes, FO_FACTOR_COLUMNS) * FO_FACTOR_COLUMNS;
@@ -221,3 +225,18 @@ FO_REGISTER(linear_cross_entropy, scale_gradient, SCALE_GRADIENT)
 FO_EXPORT(FACTOR_COLUMNS)
 FO_EXPORT(SUM_COLUMNS)
 FO_EXPORT(SPARE_SUMS)
+
+// The ops' own arguments, with the tokens flattened. An incoming gradient has an item for each token, or just one.
+#define HEAD(ARG, gradient)                   \
+  ARG(IN, hidden, "T", "tokens columns")      \
+  ARG(IN, weight, "T", "classes columns")     \
+  ARG(OPTIONAL_IN, bias, "T", "classes")      \
+  ARG(IN, labels, "i", "tokens")              \
+  ARG(OPTIONAL_IN, gradient, "f", "incoming") \
+  ARG(OPTIONAL_IN, dentropy, "f", "tokens")
+#define LINEAR_CROSS_ENTROPY(ARG) HEAD(ARG, dloss)
+#define TOKEN_LOG_PROBS(ARG) HEAD(ARG, dlog_probs)
+#define HEAD_RULES check_operands(&args->hidden, &args->weight, error)
+
+FO_REGISTER_CHECK(linear_cross_entropy, linear_cross_entropy, LINEAR_CROSS_ENTROPY, HEAD_RULES)
+FO_REGISTER_CHECK(token_log_probs, token_log_probs, TOKEN_LOG_PROBS, HEAD_RULES)

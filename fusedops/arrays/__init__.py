@@ -12,7 +12,7 @@ from fusedops.arrays import cupy, numpy, strided
 from fusedops.arrays.backend import Array, Backend, promoted
 from fusedops.arrays.dlpack import is_jax_type, is_tensor_type
 
-__all__ = ["Array", "Backend", "backend_of", "for_any_array", "is_torch", "library_of", "promoted"]
+__all__ = ["Array", "Backend", "backend_of", "for_any_array", "is_torch", "promoted"]
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -20,12 +20,6 @@ _Result = TypeVar("_Result")
 
 def is_torch(array: Array) -> bool:
     return is_tensor_type(type(array))
-
-
-def library_of(array: Array) -> str:
-    if is_torch(array):
-        return "torch"
-    return "numpy" if isinstance(array, np.ndarray) else type(array).__module__.partition(".")[0]
 
 
 def backend_of(array: Array, name: str = "the input") -> Backend:

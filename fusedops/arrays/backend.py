@@ -22,6 +22,7 @@ class Backend:
     traced: bool = False  # sizes may be symbolic, and arrays may have no memory
     immutable: bool = False  # Only the arrays that an op allocates can be written to.
     allows_tf32: Callable[[], bool] = bool
+    in_transform: Callable[[], bool] = bool  # Under torch.func, arrays are wrappers with no memory.
     on_gpu: Callable[[Array], bool] = lambda array: array.__dlpack_device__()[0] in DLPACK_CUDA_DEVICES
     # Whether two arrays are the halves of one's last dimension.
     are_halves: Callable[[Array, Array], bool] = lambda first, second: False

@@ -77,24 +77,11 @@ def _are_halves(first: Tensor, second: Any) -> bool:
     return second.data_ptr() - first.data_ptr() == first.shape[-1] * first.stride(-1) * first.element_size()
 
 
-def _have_no_addresses(first: Tensor, second: Any) -> bool:
-    return False
-
-
-def _on_gpu(tensor: Tensor) -> bool:
-    return tensor.is_cuda
-
-
 def _dense_rows(x: Tensor) -> Tensor:
     if x.ndim != 2 or x.is_contiguous():
         return x.contiguous()
     row, column = x.stride()
     return x if column == 1 and row and row % 8 == x.storage_offset() % 8 == 0 else x.contiguous()
-
-
-def _contiguous(matrix: Tensor) -> Tensor:
-    """A tracer does not know the strides that a gradient will arrive with."""
-    return matrix.contiguous()
 
 
 capability = functools.cache(torch.cuda.get_device_capability)
@@ -137,10 +124,6 @@ def _suit_hopper(weights: Sequence[Tensor], have_addresses: bool = True) -> bool
     return min(strides) == 1 and rows % 8 == columns % 8 == max(strides) % 8 == 0 and runs_hopper_kernels(first.device)
 
 
-def _shapes_suit_hopper(weights: Sequence[Tensor]) -> bool:
-    return _suit_hopper(weights, False)
-
-
 @torch.compiler.assume_constant_result  # Dynamo guards on this setting by itself
 def _allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -154,16 +137,17 @@ DIRECT = Backend(
     torch.uint8,
     are_halves=_are_halves,
     allows_tf32=_allows_tf32,
+    in_transform=lambda: _torch.in_func_transform(),
     on_gpu=operator.attrgetter("is_cuda"),
     dense_rows=_dense_rows,
     suit_hopper=_suit_hopper,
 )
 DISPATCHED = replace(
     DIRECT,
-    are_halves=_have_no_addresses,
-    on_gpu=_on_gpu,  # Dynamo cannot trace an attrgetter.
-    dense_rows=_contiguous,
-    suit_hopper=_shapes_suit_hopper,
+    are_halves=lambda first, second: False,  # Traced tensors have no addresses.
+    on_gpu=lambda tensor: tensor.is_cuda,  # Dynamo cannot trace an attrgetter.
+    dense_rows=lambda matrix: matrix.contiguous(),  # A tracer does not know the strides that a gradient will have.
+    suit_hopper=lambda weights: _suit_hopper(weights, have_addresses=False),
     kernels=SimpleNamespace(**{kernel: _dispatched(kernel) for kernel in _C.KERNELS}),
     traced=True,
 )

@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from fusedops.arrays.torch import backend_of
-from fusedops.autograd.function import Function, Sharding, first_order, leave_unused_gradients_none
+from fusedops.autograd.function import Function, Sharding, first_order, mark_outputs
 from fusedops.ops import add_rms_norm
 
 
@@ -25,7 +25,7 @@ class AddRMSNormFunction(Function):
         )
         ctx.save_for_backward(summed, weight)
         ctx.eps, ctx.offset = eps, offset
-        leave_unused_gradients_none(ctx, (y, summed), (True, x.requires_grad or residual.requires_grad))
+        mark_outputs(ctx, (y, summed), (True, x.requires_grad or residual.requires_grad))
         return y, summed
 
     @staticmethod

@@ -27,7 +27,7 @@ chosen: dict[tuple[Any, ...], KernelConfig] = {}
 
 
 def tuning(backend: Backend) -> Backend:
-    """`backend`, with products that choose their configuration where it is left at its default."""
+    """`backend`, with GEMMs that choose their configuration where it is left at its default."""
     return backend if backend.traced else replace(backend, kernels=_TuningKernels(backend.kernels))
 
 
@@ -68,7 +68,7 @@ def _has_tiles(x: Tensor) -> bool:
 
 
 def _fastest(launch: Callable[[KernelConfig], None], device: torch.device) -> KernelConfig:
-    """By each candidate's best time. They take turns, since a card slows down as it warms."""
+    """By each candidate's best time. They take turns, since a GPU slows down as it warms."""
     best = dict.fromkeys(CANDIDATES, math.inf)
     turns = CANDIDATES * _ROUNDS
     for config, time in zip(turns, _milliseconds(launch, turns, device), strict=True):
@@ -81,7 +81,7 @@ def _milliseconds(
 ) -> list[float]:
     stream = torch.cuda.current_stream(device)
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(configs) + 1)]
-    launch(DEFAULT)  # Keeps the card busy while the host gets ahead of it.
+    launch(DEFAULT)  # Keeps the GPU busy while the host gets ahead of it.
     marks[0].record(stream)
     for config, mark in zip(configs, marks[1:], strict=True):
         launch(config)

@@ -3,14 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from fusedops.arrays.torch import backend_of
-from fusedops.autograd.function import (
-    Function,
-    call,
-    cast_for_gemm,
-    first_order,
-    leave_unused_gradients_none,
-    unwatched,
-)
+from fusedops.autograd.function import Function, call, cast_for_gemm, first_order, mark_outputs, unwatched
 from fusedops.ops import dense
 
 
@@ -24,7 +17,7 @@ class LinearFunction(Function):
         ctx.save_for_backward(x if any(needed[1::2]) else None, *(weights if needed[0] else unwatched(*weights)))
         if len(outputs) > 1:
             trained = (True,) if needed[0] else [needed[at] or needed[at + 1] for at in range(1, len(needed), 2)]
-            leave_unused_gradients_none(ctx, outputs, trained)
+            mark_outputs(ctx, outputs, trained)
         return outputs
 
     @staticmethod

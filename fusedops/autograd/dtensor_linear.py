@@ -1,4 +1,4 @@
-"""A linear layer of DTensors that column or row parallelism has placed, as a product of each rank's shards."""
+"""A linear layer of DTensors that column or row parallelism has placed, as a GEMM of each rank's shards."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,7 +37,7 @@ def local_gemm(
 ) -> Tensor:
     """`multiply(x, weight, biases)`, where `is_local_gemm`."""
     of_y, of_dx = zip(*filter(None, _results(x, weight)), strict=True)
-    summed = Partial() in of_y  # Then each rank's product would add the bias again.
+    summed = Partial() in of_y  # Then each rank's GEMM would add the bias again.
     local = multiply(
         x.to_local(grad_placements=of_dx), weight.to_local(), [] if summed else [bias.to_local() for bias in biases]
     )

@@ -2,8 +2,6 @@
 
 import functools
 import inspect
-import itertools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -106,7 +104,7 @@ def fp32_under_cuda_autocast(x: Tensor) -> torch.dtype | None:
 
 
 def cast_for_gemm(*operands: Any) -> tuple[Any, ...]:
-    """Autocast's rule for matrix products, on the first operand's device. The casts are differentiable."""
+    """Autocast's rule for GEMMs, on the first operand's device. The casts are differentiable."""
     if not _torch.is_any_autocast_enabled() or not torch.is_autocast_enabled(device_type := operands[0].device.type):
         return operands
     dtype = torch.get_autocast_dtype(device_type)
@@ -120,8 +118,8 @@ def _is_cast(operand: Any) -> bool:
 def snapshot(tensor: Any, *others: Any) -> Any:
     """A copy of `tensor` if an op on these will be differentiated, so that the caller may write to the original.
 
-    For an input that our backward reads and eager's does not. Copy-on-write would not do: reading such a tensor through
-    DLPack copies it, a write moves it, and CUDA's allocator ignores `record_stream` on it.
+    It is for an input that our backward reads but the eager op would not save. Copy-on-write would not do: reading such
+    a tensor through DLPack copies it, a write moves it, and CUDA's allocator ignores `record_stream` on it.
     """
     if tensor is None or not torch.is_grad_enabled():
         return tensor
@@ -134,7 +132,7 @@ def unwatched(*tensors: Tensor | None) -> list[Tensor | None]:
 
 
 def gemm_operands(ctx: Any, x: Tensor, weight: Tensor) -> list[Tensor | None]:
-    """What to save of a product of the first two arguments: each is read only for the other's gradient."""
+    """What to save of a GEMM of the first two arguments: each is read only for the other's gradient."""
     needed = ctx.needs_input_grad
     return [x if needed[1] else unwatched(x)[0], weight if needed[0] else unwatched(weight)[0]]
 
@@ -160,10 +158,14 @@ def first_order(ctx: Any, gradients: tuple[Tensor | None, ...], sources: Sequenc
     return gradients + (None,) * (len(ctx.needs_input_grad) - len(gradients))
 
 
-def leave_unused_gradients_none(ctx: Any, outputs: Sequence[Tensor], differentiable: Sequence[bool]) -> None:
+def mark_outputs(ctx: Any, outputs: Sequence[Tensor | None], differentiable: Sequence[bool]) -> None:
     """For several outputs: one that is frozen or unused gets None in backward, instead of zeros to work through."""
     if is_dynamo_compiling():
         return
     ctx.materialize_grads = False
     if not all(differentiable):
-        ctx.mark_non_differentiable(*itertools.compress(outputs, map(operator.not_, differentiable)))
+        constants = []
+        for output, flag in zip(outputs, differentiable, strict=True):  # A comprehension would cost a Python call.
+            if output is not None and not flag:
+                constants.append(output)
+        ctx.mark_non_differentiable(*constants)

@@ -35,20 +35,15 @@ class GatedActivationFunction(Function):
         return first_order(ctx, gradients, (dy, gate, up))
 
 
-class SwiGLUFunction(Function):
+class SwiGLUFunction(GatedActivationFunction):
     sharding = Sharding("swiglu", ("gate", "up"), elementwise=True)
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:  # type: ignore[override]
         y = swiglu.forward.on(backend_of(gate, "swiglu: gate"), gate, up)
         ctx.save_for_backward(gate, up)
+        ctx.activation = "silu"
         return y
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        gate, up = ctx.saved_tensors
-        gradients = gated_activation.backward.on(backend_of(gate), dy, gate, up, "silu", needed=ctx.needs_input_grad)
-        return first_order(ctx, gradients, (dy, gate, up))
 
 
 class PackedGatedActivationFunction(Function):
@@ -64,6 +59,5 @@ class PackedGatedActivationFunction(Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         (gate_up,) = ctx.saved_tensors
-        return first_order(
-            ctx, (gated_activation.backward_packed.on(backend_of(gate_up), dy, gate_up, ctx.activation),), (dy, gate_up)
-        )
+        dgate_up = gated_activation.backward_packed.on(backend_of(gate_up), dy, gate_up, ctx.activation)
+        return first_order(ctx, (dgate_up,), (dy, gate_up))

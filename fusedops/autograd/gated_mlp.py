@@ -5,16 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from fusedops.arrays import Backend
 from fusedops.arrays.torch import backend_of
-from fusedops.autograd.function import (
-    Function,
-    call,
-    cast_for_gemm,
-    first_order,
-    leave_unused_gradients_none,
-    unwatched,
-)
-from fusedops.ops import gated_mlp
+from fusedops.autograd.function import Function, call, cast_for_gemm, first_order, mark_outputs, unwatched
+from fusedops.ops import dense, gated_mlp
+
+_Settings = tuple[Backend, str, bool]  # forward's back end, the activation, and `uses_epilogue`
 
 
 class _UpFunction(Function):
@@ -22,14 +18,15 @@ class _UpFunction(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, activation: str, epilogue: bool
+        ctx: Any, x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, settings: _Settings
     ) -> tuple[Tensor, Tensor]:
-        outputs = gated_mlp.forward_up(backend_of(x), x, gate_weight, up_weight, activation, epilogue)
+        backend, activation, epilogue = settings
+        outputs = gated_mlp.forward_up(backend, x, gate_weight, up_weight, activation, epilogue)
         needed = ctx.needs_input_grad
         weights = (gate_weight, up_weight) if needed[0] else unwatched(gate_weight, up_weight)
         ctx.save_for_backward(x if needed[1] or needed[2] else None, *weights)
         ctx.x_shape = x.shape
-        leave_unused_gradients_none(ctx, outputs, (True, False))
+        mark_outputs(ctx, outputs, (True, False))
         return outputs
 
     @staticmethod
@@ -46,19 +43,14 @@ class _DownFunction(Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        pre: Tensor,
-        down_weight: Tensor,
-        hidden: Tensor | None,
-        y_shape: Sequence[int],
-        activation: str,
-        epilogue: bool,
+        ctx: Any, pre: Tensor, down_weight: Tensor, hidden: Tensor | None, y_shape: Sequence[int], settings: _Settings
     ) -> Tensor:
-        backend = backend_of(pre)
+        backend, ctx.activation, ctx.epilogue = settings
         y = backend.empty(pre, y_shape)
         ctx.save_for_backward(pre, down_weight if ctx.needs_input_grad[0] else unwatched(down_weight)[0])
-        ctx.activation, ctx.epilogue = activation, epilogue
-        return y if hidden is None else gated_mlp.forward_down(backend, hidden, down_weight, y)
+        if hidden is not None:
+            dense.gemm(backend, hidden, down_weight, dense.as_matrix(y))
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
@@ -69,26 +61,25 @@ class _DownFunction(Function):
         return first_order(ctx, gradients, (dy, pre, down_weight))
 
 
-def apply(x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, down_weight: Tensor, activation: str) -> Tensor:
-    """With an `up_weight` of None, `gate_weight` holds both."""
-    x, gate_weight, up_weight, down_weight = cast_for_gemm(x, gate_weight, up_weight, down_weight)
-    backend_of(x, "packed_gated_mlp: x" if up_weight is None else "gated_mlp: x")
-    gated_mlp.check(x, gate_weight, up_weight, down_weight, activation)
+def apply(op: str, x: Tensor, weights: Sequence[Tensor], activation: str) -> Tensor:
+    x, *weights = cast_for_gemm(x, *weights)
+    gate_weight, up_weight, down_weight = gated_mlp.checked(backend_of(x, op + ": x"), x, weights, activation)
     return apply_checked(x, gate_weight, up_weight, down_weight, activation)
 
 
 def apply_checked(
     x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, down_weight: Tensor, activation: str
 ) -> Tensor:
+    """With an `up_weight` of None, `gate_weight` holds both."""
     backend = backend_of(x)
-    epilogue = gated_mlp.uses_epilogue(backend, x, gate_weight, up_weight, down_weight)
-    pre, hidden = call(_UpFunction, x, gate_weight, up_weight, activation, epilogue)
+    settings = backend, activation, gated_mlp.uses_epilogue(backend, x, gate_weight, up_weight, down_weight)
+    pre, hidden = call(_UpFunction, x, gate_weight, up_weight, settings)
     y_shape = (*x.shape[:-1], down_weight.shape[0])
     if backend.traced:
-        return call(_DownFunction, pre, down_weight, hidden.detach(), y_shape, activation, epilogue)
+        return call(_DownFunction, pre, down_weight, hidden.detach(), y_shape, settings)
     # Checkpointing stops its second forward pass once the last tensor is saved, and a Function's tensors are saved
-    # only after its forward returns. So the product comes after that, where the second pass need not reach it.
-    y = call(_DownFunction, pre, down_weight, None, y_shape, activation, epilogue)
+    # only after its forward returns. So the GEMM comes after that, where the second pass need not reach it.
+    y = call(_DownFunction, pre, down_weight, None, y_shape, settings)
     del pre  # Without a graph, nothing else holds it.
-    gated_mlp.forward_down(backend, hidden, down_weight, y.detach())
+    dense.gemm(backend, hidden, down_weight, dense.as_matrix(y.detach()))
     return y

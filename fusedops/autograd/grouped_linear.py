@@ -5,7 +5,7 @@ from torch import Tensor
 from fusedops.arrays.torch import backend_of
 from fusedops.autograd.function import Function, first_order, gemm_operands
 from fusedops.kernel_config import DEFAULT, KernelConfig
-from fusedops.ops import grouped_linear
+from fusedops.ops import gemm, grouped_linear
 
 
 class GroupedLinearFunction(Function):
@@ -19,11 +19,9 @@ class GroupedLinearFunction(Function):
         main_grad: Tensor | None = None,
         config: KernelConfig = DEFAULT,
     ) -> Tensor:
-        if main_grad is not None:
-            grouped_linear.check_main_grad(main_grad, weight)
         backend = backend_of(x, "grouped_linear: x")
-        offsets = grouped_linear.checked(backend, x, weight, offsets, config)
-        y = grouped_linear.product(backend, x, weight, offsets, bias, config)
+        offsets = grouped_linear.checked(backend, "grouped_linear", config, x, weight, offsets, bias, main_grad)
+        y = gemm.grouped(backend, backend.dense_rows(x), weight, offsets, bias, zero_rest=True, config=config)
         ctx.save_for_backward(*gemm_operands(ctx, x, weight), offsets)
         # main_grad is not saved as a tensor: it may change before backward, and hooks must not swap it for a copy.
         ctx.has_bias, ctx.main_grad, ctx.config = bias is not None, main_grad, config

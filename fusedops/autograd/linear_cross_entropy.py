@@ -10,31 +10,18 @@ import torch
 from torch import Tensor
 
 from fusedops.arrays.torch import backend_of
-from fusedops.autograd.function import (
-    Function,
-    call,
-    cast_for_gemm,
-    first_order,
-    gemm_operands,
-    leave_unused_gradients_none,
-    snapshot,
-)
+from fusedops.autograd.function import Function, call, cast_for_gemm, first_order, gemm_operands, mark_outputs, snapshot
 from fusedops.ops import head as chunked
 from fusedops.ops import linear_cross_entropy as op
 from fusedops.ops.head import Head, Kept
 from fusedops.ops.loss_options import Options, reduce
 
 
-def mark_outputs(ctx: Any, outputs: Sequence[Tensor | None], differentiable: Sequence[bool]) -> None:
-    constants = [each for each, flag in zip(outputs, differentiable, strict=True) if each is not None and not flag]
-    leave_unused_gradients_none(ctx, constants, [False] * len(constants))
-
-
 class LinearCrossEntropyFunction(Function):
-    """(loss, entropy, predicted, anchor) for a mean or a sum, in three products.
+    """(loss, entropy, predicted, anchor) for a mean or a sum, in three GEMMs.
 
-    One chunk is kept for backward. Of several, only the gradients are, which forward forms. An input that backward
-    can do without is not saved: the empty `anchor` stands for it in the graph, so that a second derivative raises.
+    If the tokens fit in one chunk, that is saved for backward. Otherwise forward computes the gradients, and saves
+    those. The inputs may then go unsaved, so the empty `anchor` stands for them: it makes a second derivative raise.
     """
 
     @staticmethod
@@ -52,20 +39,12 @@ class LinearCrossEntropyFunction(Function):
         needed: Sequence[bool],
     ) -> tuple[Tensor | None, ...]:
         backend, head = backend_of(hidden), Head(hidden, weight, bias, labels)
-        chunk = chunked.chunk_size(hidden, needed[1], chunk_tokens)
         results = chunked.empty_results(backend, head, return_entropy, return_predicted)
-        ctx.needed, ctx.dtype = needed, hidden.dtype
-        ctx.kept = not any(needed) or chunked.can_keep(hidden, chunk)
+        early = chunked.forward_of_sum(backend, head, options, chunk_tokens, results, needed)
+        ctx.options, ctx.needed, ctx.kept = options, needed, isinstance(early, Kept)
         anchor = backend.empty(hidden, (0,))
-        saved: tuple[Tensor | None, ...]
-        if ctx.kept:
-            kept = chunked.run(backend, head, options, chunk, results, keep=any(needed))
-            saved = (*gemm_operands(ctx, hidden, weight), *kept)
-        else:
-            ctx.gain = chunked.early_gain(hidden, options)
-            saved = chunked.early_gradients(backend, head, options, chunk, results, ctx.gain, needed)
         loss, divisor = reduce(backend, results.losses, labels, options, reduction)
-        ctx.save_for_backward(divisor, anchor, *saved)
+        ctx.save_for_backward(divisor, anchor, *(gemm_operands(ctx, hidden, weight) if ctx.kept else ()), *early)
         outputs = loss, results.entropy, results.predicted, anchor
         mark_outputs(ctx, outputs, (True, False, False, True))
         return outputs
@@ -87,7 +66,7 @@ class LinearCrossEntropyFunction(Function):
             dhidden = chunked.kept_hidden_gradient(backend, weight, kept, incoming) if ctx.needed[0] else None
             return first_order(ctx, (dhidden, dweight, dbias), (dloss, anchor))
         divisor, anchor, *early = ctx.saved_tensors
-        gradients = chunked.finished_gradients(backend, early, ctx.dtype, ctx.gain, dloss, divisor)
+        gradients = chunked.finished_gradients(backend, early, anchor, ctx.options, (dloss, divisor))
         return first_order(ctx, gradients, (dloss, anchor))
 
 
@@ -95,6 +74,7 @@ class TokenLossesFunction(Function):
     """(losses, entropy, predicted), by token. `as_log_probs` negates the losses and gives the entropy a gradient.
 
     Each token's incoming gradient is needed before anything is summed over tokens, so backward makes the logits again.
+    A `guess` can avoid that: see summed_log_probs.py.
     """
 
     @staticmethod
@@ -110,33 +90,49 @@ class TokenLossesFunction(Function):
         return_predicted: bool,
         chunk_tokens: int | None,
         needed: Sequence[bool],
+        guess: Any,
     ) -> tuple[Tensor | None, ...]:
-        head = Head(hidden, weight, bias, labels)
-        results = chunked.forward_only(
-            backend_of(hidden), head, options, chunk_tokens, return_entropy, return_predicted, negated=as_log_probs
-        )
-        ctx.save_for_backward(*head)
+        backend, head = backend_of(hidden), Head(hidden, weight, bias, labels)
+        results = chunked.empty_results(backend, head, return_entropy, return_predicted)
+        early: Sequence[Tensor | None] = ()
+        if guess is not None and guess.summed and any(needed):
+            early = chunked.forward_of_sum(backend, head, options, chunk_tokens, results, needed)
+        else:
+            chunked.forward_only(backend, head, options, chunk_tokens, results)
+        ctx.save_for_backward(*head, *early)
         ctx.options, ctx.as_log_probs, ctx.chunk_tokens, ctx.needed = options, as_log_probs, chunk_tokens, needed
+        ctx.guess, ctx.kept = guess, isinstance(early, Kept)
+        values = chunked.log_probs(backend, results) if as_log_probs else results.losses
         mark_outputs(ctx, results, (True, as_log_probs, False))
-        return results.losses, results.entropy, results.predicted
+        return values, results.entropy, results.predicted
 
     @staticmethod
     def backward(ctx: Any, dlosses: Tensor | None, dentropy: Tensor | None, _: Tensor | None) -> Any:
         if dlosses is None and dentropy is None:
             return first_order(ctx, (), ())
-        head = Head(*ctx.saved_tensors)
+        hidden, weight, bias, labels, *early = ctx.saved_tensors
+        backend, head = backend_of(hidden), Head(hidden, weight, bias, labels)
         gain, dentropy = (-1.0, dentropy) if ctx.as_log_probs else (1.0, None)
-        gradients = chunked.recomputed_gradients(
-            backend_of(head.hidden), head, ctx.options, ctx.chunk_tokens, dlosses, gain, dentropy, ctx.needed
-        )
-        return first_order(ctx, gradients, (dlosses, dentropy, *head[:3]))
+        dloss = None if ctx.guess is None else ctx.guess.gradient_of_sum(dlosses, dentropy)
+        if dloss is None or not early:
+            gradients = chunked.recomputed_gradients(
+                backend, head, ctx.options, ctx.chunk_tokens, dlosses, gain, dentropy, ctx.needed
+            )
+        elif ctx.kept:
+            kept, incoming = Kept(*early), (dloss, None)
+            dweight, dbias = chunked.kept_parameter_gradients(backend, hidden, weight, kept, incoming, ctx.needed)
+            dhidden = chunked.kept_hidden_gradient(backend, weight, kept, incoming) if ctx.needed[0] else None
+            gradients = dhidden, dweight, dbias
+        else:
+            gradients = chunked.finished_gradients(backend, early, hidden, ctx.options, (dloss, None))
+        return first_order(ctx, gradients, (dlosses, dentropy, hidden, weight, bias))
 
 
 def prepared(
     name: str, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, chunk_tokens: int | None
 ) -> tuple[Head, tuple[bool, ...]]:
     hidden, weight, bias = cast_for_gemm(hidden, weight, bias)
-    head = op.checked(backend_of(hidden, name + ": hidden"), name, hidden, weight, labels, bias, chunk_tokens)
+    head = op.checked(backend_of(hidden, name + ": hidden"), name, Head(hidden, weight, bias, labels), chunk_tokens)
     if torch.jit.is_tracing():  # Later calls may need any gradient.
         return head, (True, True, bias is not None)
     return head, tuple([torch.is_grad_enabled() and each is not None and each.requires_grad for each in head[:3]])
@@ -165,12 +161,11 @@ def apply(
     head, needed = prepared("linear_cross_entropy", hidden, weight, labels, bias, chunk_tokens)
     rest = return_entropy, return_predicted, chunk_tokens, needed
     if reduction == "none":
-        loss, entropy, predicted = call(TokenLossesFunction, *_for_recomputing(head, needed), options, False, *rest)
+        head = _for_recomputing(head, needed)
+        loss, entropy, predicted = call(TokenLossesFunction, *head, options, False, *rest, None)
     else:
         loss, entropy, predicted, _ = call(LinearCrossEntropyFunction, *head, options, reduction, *rest)
-    if entropy is not None:
-        entropy = entropy.detach()  # A traced Function cannot mark it.
-    return loss, entropy, predicted
+    return loss, None if entropy is None else entropy.detach(), predicted  # Dynamo cannot mark it as a constant.
 
 
 def log_probs(
@@ -185,5 +180,4 @@ def log_probs(
     """(log-probabilities, entropy)."""
     head, needed = prepared("token_log_probs", hidden, weight, labels, bias, chunk_tokens)
     head = _for_recomputing(head, needed)
-    values, entropy, _ = call(TokenLossesFunction, *head, options, True, return_entropy, False, chunk_tokens, needed)
-    return values, entropy
+    return call(TokenLossesFunction, *head, options, True, return_entropy, False, chunk_tokens, needed, None)[:2]

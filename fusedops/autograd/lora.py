@@ -12,7 +12,7 @@ from fusedops.ops.lora import SLOTS, adapted_gemm, slots_of, summed, terms_of
 class _LoRAFunction(Function):
     """Takes `a`, or else `low`: x @ a.T, which a caller with dropout computes itself. See ops/lora.py for the slots.
 
-    It only allocates y, and leaves in `operands` what the caller is to fill y from.
+    Forward only allocates y. The caller fills it, from the GEMM operands that forward appends to `operands`.
     """
 
     @staticmethod
@@ -69,7 +69,7 @@ def lora_linear(
     operands: list[Tensor] = []
     low = None if low is None else as_matrix(low)
     y = _LoRAFunction.apply_in_c(x, a, low, b, weight, scale, SLOTS if in_parts else 1, operands)
-    # After the tensors are saved, as in gated_mlp.py: a checkpoint's second pass may stop before these products.
+    # After the tensors are saved, as in gated_mlp.py: a checkpoint's second pass may stop before these GEMMs.
     rows, low_slots, b_slots = operands
     adapted_gemm(DIRECT, rows, weight, bias, low_slots, b_slots, as_matrix(y.detach()))
     return y

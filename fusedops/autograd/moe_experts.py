@@ -3,6 +3,7 @@
 Only the second saves those, so they are freed before the first allocates the largest gradient, that of gate_up.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,19 +12,11 @@ from torch import Tensor
 from fusedops import _torch
 from fusedops.arrays.torch import backend_of
 from fusedops.autograd.autotune import tuning
-from fusedops.autograd.function import (
-    Function,
-    call,
-    cast_for_gemm,
-    first_order,
-    leave_unused_gradients_none,
-    snapshot,
-    unwatched,
-)
+from fusedops.autograd.function import Function, call, cast_for_gemm, first_order, mark_outputs, snapshot, unwatched
 from fusedops.ops import moe_experts as op
+from fusedops.ops.checks import check
 from fusedops.ops.gemm import Gate
 from fusedops.ops.moe_experts import Plan
-from fusedops.ops.moe_experts_checks import check_routing, check_weights
 from fusedops.ops.routing import Routing, route
 
 
@@ -44,31 +37,18 @@ class ExpertsUpFunction(Function):
     ) -> tuple[Tensor, Tensor]:
         outputs = op.up_forward(_backend(x, plan), x, gate_up, bias, weights, routing, plan)
         needed = ctx.needs_input_grad
-        ctx.save_for_backward(
-            x if _reads_tokens(gate_up, weights) else unwatched(x)[0],
-            gate_up if needed[0] or needed[3] else unwatched(gate_up)[0],
-            *unwatched(bias),
-            weights,
-            *routing[:4],
-        )
+        saved_x = x if _reads_tokens(gate_up, weights) else unwatched(x)[0]
+        saved_gate_up = gate_up if needed[0] or needed[3] else unwatched(gate_up)[0]
+        ctx.save_for_backward(saved_x, saved_gate_up, weights, *routing[:4])
         ctx.plan = plan
-        leave_unused_gradients_none(ctx, outputs, (True, False))
+        mark_outputs(ctx, outputs, (True, False))
         return outputs
 
     @staticmethod
     def backward(ctx: Any, dpre: Tensor, _: Tensor | None) -> Any:
-        x, gate_up, bias, weights, *routing = ctx.saved_tensors
-        gradients = op.up_backward(
-            _backend(x, ctx.plan),
-            dpre,
-            x,
-            gate_up,
-            bias,
-            weights,
-            Routing(*routing),
-            ctx.plan,
-            ctx.needs_input_grad[:4],
-        )
+        x, gate_up, weights, *routing = ctx.saved_tensors
+        backend, needed = _backend(x, ctx.plan), ctx.needs_input_grad[:4]
+        gradients = op.up_backward(backend, dpre, x, gate_up, weights, Routing(*routing), ctx.plan, needed)
         return first_order(ctx, gradients, (dpre, x, gate_up, weights))
 
 
@@ -76,7 +56,7 @@ class ExpertsDownFunction(Function):
     """Unless it is being traced, its forward leaves the result for the caller to fill.
 
     Saved tensors are packed only once a forward has returned, and checkpointing stops its second run at the last of
-    them. Products launched inside would be run again for nothing.
+    them. GEMMs launched inside would be run again for nothing.
     """
 
     @staticmethod
@@ -121,7 +101,6 @@ def apply_experts(
     weights: Tensor,
     plan: Plan,
     dtype: torch.dtype,
-    *,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     addend: Tensor | None = None,
@@ -135,7 +114,7 @@ def apply_experts(
     before, after = (kept, None) if plan.scales_input else (None, kept)
     x = backend.dense_rows(snapshot(x, gate_up, before) if _reads_tokens(gate_up, before) else x)
     routing = route(backend, index, weights.detach() if backend.traced else weights, down.shape[0], needs_slots=scatter)
-    # The Functions refuse a tangent, and keep a recorded graph from dropping the gradient.
+    # Even under no_grad the Functions are needed to refuse forward-mode AD, and to guard an exported graph.
     if not torch.is_grad_enabled() and not _torch.in_forward_ad() and not backend.traced:
         hidden = op.up_forward(backend, x, gate_up, gate_up_bias, before, routing, plan)[1]
         out = backend.empty(x, x.shape, dtype)
@@ -150,19 +129,9 @@ def apply_experts(
 
 
 def moe_experts(
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    index: Tensor,
-    weights: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    gate: Gate,
+    x: Tensor, gate_up: Tensor, down: Tensor, index: Tensor, weights: Tensor, biases: Sequence[Any], gate: Gate
 ) -> Tensor:
-    dtype = x.dtype  # Eager sums the experts' results into zeros like x, whatever autocast made of the products.
-    x, gate_up, down, gate_up_bias, down_bias = cast_for_gemm(x, gate_up, down, gate_up_bias, down_bias)
-    check_weights("moe_experts", x, gate_up, down, (gate_up_bias, down_bias), gate)
-    check_routing("moe_experts", x, index, weights)
-    return apply_experts(
-        x, gate_up, down, index, weights, op.default_plan(gate), dtype, gate_up_bias=gate_up_bias, down_bias=down_bias
-    )
+    dtype = x.dtype  # Eager sums the experts' results into zeros like x, whatever autocast made of the GEMMs.
+    x, gate_up, down, *biases = cast_for_gemm(x, gate_up, down, *biases)
+    check(backend_of(x, "moe_experts: x"), "moe_experts", x, gate_up, down, index, weights, *biases, *gate)
+    return apply_experts(x, gate_up, down, index, weights, op.default_plan(gate), dtype, *biases)

@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from fusedops.arrays.torch import backend_of
-from fusedops.autograd.function import Function, Sharding, first_order, leave_unused_gradients_none
+from fusedops.autograd.function import Function, Sharding, first_order, mark_outputs
 from fusedops.autograd.rope import refuse_learned_tables
 from fusedops.ops import norm_rope
 
@@ -39,7 +39,7 @@ class NormRoPEFunction(Function):
         refuse_learned_tables("norm_rope", cos, sin)
         ctx.save_for_backward(q, k, q_weight, k_weight, cos, sin)
         ctx.options = options
-        leave_unused_gradients_none(ctx, outputs, (_is_trained(q, q_weight), _is_trained(k, k_weight)))
+        mark_outputs(ctx, outputs, (_is_trained(q, q_weight), _is_trained(k, k_weight)))
         return outputs
 
     @staticmethod

@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from fusedops.arrays.torch import backend_of
-from fusedops.autograd.function import Function, Sharding, first_order, leave_unused_gradients_none
+from fusedops.autograd.function import Function, Sharding, first_order, mark_outputs
 from fusedops.ops import add_rms_norm, rms_norm
 
 
@@ -27,7 +27,7 @@ class ResidualNormFunction(Function):
         kept = x.clone() if copy else x
         ctx.save_for_backward(kept, weight)
         ctx.eps, ctx.offset = eps, offset
-        leave_unused_gradients_none(ctx, outputs, (True, True))
+        mark_outputs(ctx, outputs, (True, True))
         return (*outputs, kept) if copy else outputs
 
     @staticmethod

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fusedops.arrays.torch import backend_of
-from fusedops.autograd.function import Function, Sharding, first_order, leave_unused_gradients_none
+from fusedops.autograd.function import Function, Sharding, first_order, mark_outputs
 from fusedops.ops import rope
 
 
@@ -36,38 +36,32 @@ class RoPEFunction(Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.options = {"unsqueeze_dim": unsqueeze_dim, "interleaved": interleaved, "compute_in_fp32": compute_in_fp32}
         outputs = rope.forward.on(backend_of(q, "rope: q"), q, k, cos, sin, **ctx.options)
-        _save(ctx, q, cos, sin)
-        leave_unused_gradients_none(ctx, outputs, (q.requires_grad, k.requires_grad))
+        refuse_learned_tables("rope", cos, sin)
+        ctx.save_for_backward(cos, sin)
+        ctx.dtype = q.dtype
+        mark_outputs(ctx, outputs, (q.requires_grad, k.requires_grad))
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, dq: Tensor | None, dk: Tensor | None) -> Any:
-        return _backward(ctx, dq, dk)
+    def backward(ctx: Any, dq: Tensor | None, dk: Tensor | None = None) -> Any:
+        cos, sin = ctx.saved_tensors
+        needed = dq is not None and ctx.needs_input_grad[0], dk is not None and ctx.needs_input_grad[1]
+        gradients = rope.backward.on(backend_of(cos), dq, dk, cos, sin, **ctx.options, dtype=ctx.dtype, needed=needed)
+        return first_order(ctx, gradients, (dq, dk))
 
 
-class RoPEOneFunction(Function):
+class RoPEOneFunction(RoPEFunction):
+    """For a q that comes without a k."""
+
+    sharding = None  # type: ignore[assignment]
+
     @staticmethod
-    def forward(
+    def forward(  # type: ignore[override]
         ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int, interleaved: bool, compute_in_fp32: bool
     ) -> Tensor:
         ctx.options = {"unsqueeze_dim": unsqueeze_dim, "interleaved": interleaved, "compute_in_fp32": compute_in_fp32}
         y = rope.forward_one(backend_of(x), x, cos, sin, **ctx.options)
-        _save(ctx, x, cos, sin)
+        refuse_learned_tables("rope", cos, sin)
+        ctx.save_for_backward(cos, sin)
+        ctx.dtype = x.dtype
         return y
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        return _backward(ctx, dy, None)
-
-
-def _save(ctx: Any, q: Tensor, cos: Tensor, sin: Tensor) -> None:
-    refuse_learned_tables("rope", cos, sin)
-    ctx.save_for_backward(cos, sin)
-    ctx.dtype = q.dtype
-
-
-def _backward(ctx: Any, dq: Tensor | None, dk: Tensor | None) -> Any:
-    cos, sin = ctx.saved_tensors
-    needed = dq is not None and ctx.needs_input_grad[0], dk is not None and ctx.needs_input_grad[1]
-    gradients = rope.backward.on(backend_of(cos), dq, dk, cos, sin, **ctx.options, dtype=ctx.dtype, needed=needed)
-    return first_order(ctx, gradients, (dq, dk))

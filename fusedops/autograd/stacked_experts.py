@@ -50,7 +50,7 @@ class StackedExpertsFunction(Function):
         routing, weights, backend = Routing(*rest[:4]), rest[4:], backend_of(x)
         needs_dx, needs_dscores, _, _, _, *wanted = ctx.needs_input_grad
         needs_dgate_up = any(wanted[0::3]) or any(wanted[1::3])
-        # dpre is always asked for: its product is what turns `pre` back into the hidden values.
+        # dpre is always asked for: its GEMM is what turns `pre` back into the hidden values.
         needed = (True, any(wanted[2::3]), False, needs_dscores)
         with torch.no_grad():
             dy = backend.dense_rows(dout.to(x.dtype))
@@ -59,7 +59,7 @@ class StackedExpertsFunction(Function):
             )
             needed = (needs_dx, needs_dgate_up, False, False)
             dx, dgate_up, _, _ = op.up_backward(
-                backend, dpre, x, stack_gate_up(weights), None, None, routing, ctx.plan, needed
+                backend, dpre, x, stack_gate_up(weights), None, routing, ctx.plan, needed
             )
             # Each gradient is a view of the stacked one, which autograd adopts without a copy.
             width = weights[0].shape[0]

@@ -1,4 +1,4 @@
-"""MXFP8: operands are rounded to its values, in blocks along each product's sum, and multiplied in the call's dtype."""
+"""MXFP8: operands are rounded to its values, in blocks along each GEMM's K, and multiplied in the call's dtype."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,14 +30,10 @@ class BlockCall(Call):
         )
         return Operand(*rounded, None, values[0].shape[-2])
 
-    def product(
-        self, x: Operand, weight: Operand, offsets: Tensor | None, bias: Weights | None, dtype: torch.dtype
-    ) -> Tensor:
-        return _multiply(x, weight.plain, offsets, bias, dtype)
+    def gemm(self, x: Operand, weight: Operand, offsets: Tensor | None, bias: Weights | None) -> Tensor:
+        return _multiply(x, weight.plain, offsets, bias, self.dtype)
 
-    def input_gradient(
-        self, dy: Operand, weight: Kept, offsets: Tensor | None, inputs: int, dtype: torch.dtype
-    ) -> Tensor:
+    def input_gradient(self, dy: Operand, weight: Kept, offsets: Tensor | None, dtype: torch.dtype) -> Tensor:
         return _multiply(dy, weight[0].mT, offsets, None, dtype)
 
     def weight_gradient(

@@ -1,11 +1,11 @@
-"""One forward call and its backward: the casts and products that FP8 layers are composed of.
+"""One forward call and its backward: the casts and GEMMs that FP8 layers are composed of.
 
 forward:   x8 = call.cast_input(x, offsets, for_weight_gradient=...)
            w8 = call.cast_weights(weights, for_input_gradient=...)
-           y = call.product(x8, w8, offsets, bias, call.dtype)
+           y = call.gemm(x8, w8, offsets, bias)
            ctx.save_for_backward(*x8.kept, *w8.kept); ctx.call = call
 backward:  dy8 = call.cast_gradient(dy, offsets, for_input_gradient=..., for_weight_gradient=...)
-           dx = call.input_gradient(dy8, w_kept, offsets, inputs, dy.dtype)
+           dx = call.input_gradient(dy8, w_kept, offsets, dy.dtype)
            call.weight_gradient(dy8, x_kept, offsets, out)
 """
 
@@ -81,8 +81,8 @@ class Call(ABC):
     def __init__(self, recipe: Recipe, gemms: int, dtype: torch.dtype, cache: WeightCache) -> None:
         self.recipe, self.gemms = recipe, gemms
         self.dtype = dtype  # of the result: autocast's, or else the input's
-        self._cache = cache
-        self._used: dict[int, UsedScales] = {}  # by role
+        self.cache = cache
+        self.used: dict[int, UsedScales] = {}  # by role
         self._has_cast_weights = False
         # Weak, since a graph that has run keeps its calls for as long as its loss is held.
         self._cached: weakref.ref[_CachedWeights] | None = None
@@ -125,18 +125,15 @@ class Call(ABC):
             entry.operand = entry.operand._replace(transposed=self._late_transposed(entry.operand, weights))
         return entry.operand
 
-    def forget_weights(self) -> None:
-        self._cache.entry = None
-
     def _late_transposed(self, kept: Operand, weights: Sequence[Tensor]) -> Tensor | None:
-        """From the kept codes, if any: a cast of weights that have changed would not match the kept scales."""
+        """The layout for dx, if the first microbatch needed none. Made from the cached codes, to fit their scales."""
         if kept.plain is None or kept.inverse_scales is None:
             return self._cast_weights(weights, False, True, False).transposed
         codes = kept.plain[..., : weights[0].shape[-1]]  # without the padding
         return fp8.arrange_codes(backend_of(codes), codes, kept.inverse_scales, codes=False, transposed=True).transposed
 
     def _cached_weights(self, weights: Sequence[Tensor], first: bool | None, transposed: bool) -> _CachedWeights | None:
-        cache, weight = self._cache, weights[0]
+        cache, weight = self.cache, weights[0]
         if first is None:
             cache.entry = None
             return None
@@ -144,14 +141,14 @@ class Call(ABC):
         if first or cache.entry is None or cache.entry.key != key:
             cache.entry = None  # frees its memory for the next
             operand = self._cast_weights(weights, True, transposed, True)
-            cache.entry = _CachedWeights(key, operand, self._used.get(WEIGHT), is_capturing(weight))
+            cache.entry = _CachedWeights(key, operand, self.used.get(WEIGHT), is_capturing(weight))
         elif is_capturing(weight) and not cache.entry.captured:
             raise RuntimeError(
                 "fp8: a CUDA graph with is_first_microbatch=False would reuse one cast of the weights for ever: "
                 "capture the call with is_first_microbatch=True first"
             )
         elif cache.entry.scales is not None:
-            self._used[WEIGHT] = cache.entry.scales
+            self.used[WEIGHT] = cache.entry.scales
         return cache.entry
 
     def _values_of(self, weights: Sequence[Tensor]) -> list[Tensor]:
@@ -167,15 +164,11 @@ class Call(ABC):
     def _cast_weights(self, weights: Sequence[Tensor], plain: bool, transposed: bool, cached: bool) -> Operand: ...
 
     @abstractmethod
-    def product(
-        self, x: Operand, weight: Operand, offsets: Tensor | None, bias: Weights | None, dtype: torch.dtype
-    ) -> Tensor:
-        """[rows, outputs]. Rows past the last group are zeros."""
+    def gemm(self, x: Operand, weight: Operand, offsets: Tensor | None, bias: Weights | None) -> Tensor:
+        """[rows, outputs], in `self.dtype`. Rows past the last group are zeros."""
 
     @abstractmethod
-    def input_gradient(
-        self, dy: Operand, weight: Kept, offsets: Tensor | None, inputs: int, dtype: torch.dtype
-    ) -> Tensor:
+    def input_gradient(self, dy: Operand, weight: Kept, offsets: Tensor | None, dtype: torch.dtype) -> Tensor:
         """[rows, inputs]. Rows past the last group are zeros."""
 
     @abstractmethod

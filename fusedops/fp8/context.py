@@ -25,7 +25,7 @@ _settings = _Settings()
 
 @contextmanager
 def fp8_autocast(enabled: bool = True, fp8_recipe: Recipe | None = None, fp8_group: Any = None) -> Iterator[None]:
-    """Runs the products of fusedops' linear layers in FP8. Their backward follows, wherever it is called.
+    """Runs the GEMMs of fusedops' linear layers in FP8. Their backward follows, wherever it is called.
 
     The ranks of `fp8_group`, a ProcessGroup, share their delayed scales, and must make the same calls.
     """

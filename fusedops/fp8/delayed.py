@@ -64,17 +64,9 @@ class DelayedState:
         return warmth.known or (not backend.traced and warmth.poll(self.scales_of[role]))
 
     def advance(self, backend: Backend, role: int, amax: Tensor, inverse_scales: Tensor | None = None) -> None:
-        """Takes in a cast's amax and clears it, and spoils that cast's `inverse_scales` if it overflowed."""
-        recipe = self.recipe
-        tensors = amax, self._history_of[role], self.scales_of[role]
-        fp8.update_scales(
-            backend,
-            *tensors,
-            format_of(recipe.fp8_format, role),
-            recipe.amax_compute_algo,
-            recipe.margin,
-            inverse_scales,
-        )
+        """Moves a cast's amax into the history. If it is not finite, that cast's `inverse_scales` become NaN."""
+        settings = format_of(self.recipe.fp8_format, role), self.recipe.amax_compute_algo, self.recipe.margin
+        fp8.update_scales(backend, amax, self._history_of[role], self.scales_of[role], *settings, inverse_scales)
 
     def load(self, scales: Tensor, history: Tensor) -> "DelayedState":
         self.waiting.clear()

@@ -1,4 +1,4 @@
-"""MoE experts with all six products in FP8, as two autograd nodes that meet at the pre-activations.
+"""MoE experts with all six GEMMs in FP8, as two autograd nodes that meet at the pre-activations.
 
 The values are those of an FP8 linear layer for each expert's weight. Each operand is cast once, for both its layouts,
 and backward keeps the transposed codes in place of the tokens, the hidden values and the weights.
@@ -16,8 +16,8 @@ from fusedops.fp8.call import Call, Kept, Operand
 from fusedops.fp8.recipe import Recipe, recipe_or_default
 from fusedops.fp8.scaling import Scaling
 from fusedops.ops import gate_pass
-from fusedops.ops.gemm import Gate
-from fusedops.ops.moe_experts_checks import check_like_x, check_routing, check_weights
+from fusedops.ops.checks import check
+from fusedops.ops.gemm import Gate, bias_gradient
 from fusedops.ops.routing import Routing, combine, gather_rows, route, weight_gradient
 
 _SWIGLU = Gate()
@@ -37,7 +37,7 @@ class _Step:
 
 
 def _gradient_layout(weight: Tensor, step: _Step) -> Tensor:
-    """Holds no memory, since the weight may be a stack that was made for this pass. A compiler sees to that itself."""
+    """The shape, strides and dtype of the weight's gradient. Saving the weight would keep a temporary stack alive."""
     dtype = weight.dtype if weight.dtype == torch.float32 else step.call.dtype
     return torch.empty_like(weight, dtype=dtype, device=weight.device if step.call.traced else "meta")
 
@@ -46,13 +46,6 @@ def _weight_gradient(ctx: Any, dy: Operand, x: Kept, offsets: Tensor) -> Tensor:
     dweight = backend_of(offsets).empty_like(ctx.layout, device=offsets.device)
     ctx.step.call.weight_gradient(dy, x, offsets, dweight)
     return dweight
-
-
-def _bias_gradient(dy: Tensor, offsets: Tensor, gather: Tensor | None = None) -> Tensor:
-    backend = backend_of(dy)
-    dbias = backend.empty(dy, (offsets.shape[0], dy.shape[1]))
-    backend.kernels.grouped_bias_gradient(dy, offsets, gather, None, dbias)
-    return dbias
 
 
 def _unsaved_sources() -> Tensor | None:
@@ -75,7 +68,7 @@ class Fp8ExpertsUpFunction(Function):
         weight = step.call.cast_weights(gate_up, for_input_gradient=needs_dx or needs_dscores)
         ctx.save_for_backward(x if needs_dscores else None, scores, *routing[:4], *inputs.kept, *weight.kept)
         ctx.step, ctx.layout = step, _gradient_layout(gate_up, step)
-        return step.call.product(inputs, weight, routing.offsets, bias, step.call.dtype)
+        return step.call.gemm(inputs, weight, routing.offsets, bias)
 
     @staticmethod
     def backward(ctx: Any, dpre: Tensor) -> Any:
@@ -90,7 +83,7 @@ class Fp8ExpertsUpFunction(Function):
                 dpre, offsets, for_input_gradient=needs_dinputs, for_weight_gradient=needs_dgate_up
             )
         if needs_dinputs:
-            dinputs = step.call.input_gradient(dy, weight, offsets, hidden, dpre.dtype)
+            dinputs = step.call.input_gradient(dy, weight, offsets, dpre.dtype)
             if needs_dscores:
                 dscores = weight_gradient(backend, scores, routing.row_of_slot, None, x, dinputs)
             if needs_dx:
@@ -99,12 +92,12 @@ class Fp8ExpertsUpFunction(Function):
             dy, dinputs = dy._replace(plain=None), None  # before the largest gradient is allocated
         if needs_dgate_up:
             dgate_up = _weight_gradient(ctx, dy, inputs, offsets)
-        dbias = _bias_gradient(dpre, offsets) if needs_dbias else None
+        dbias = bias_gradient(backend, dpre, offsets) if needs_dbias else None
         return first_order(ctx, (dx, dgate_up, dbias, dscores), (dpre, _unsaved_sources()))
 
 
 class Fp8ExpertsDownFunction(Function):
-    """The gate, the second product and each token's sum. `scores` are the routing weights, if they scale the output."""
+    """The gate, the second GEMM and each token's sum. `scores` are the routing weights, if they scale the output."""
 
     @staticmethod
     def forward(
@@ -123,7 +116,7 @@ class Fp8ExpertsDownFunction(Function):
             gate_pass.forward(backend, pre, offsets, step.gate), offsets, for_weight_gradient=needs_ddown
         )
         weight = step.call.cast_weights(down, for_input_gradient=needs_dpre)
-        y = step.call.product(hidden, weight, offsets, bias, step.call.dtype)
+        y = step.call.gemm(hidden, weight, offsets, bias)
         # The scores' gradient comes from y itself, so that the router learns from unquantised gradients.
         wide = pre if needs_dpre else None, y if needs_dscores else None
         ctx.save_for_backward(*wide, scores, *routing[:4], *hidden.kept, *weight.kept)
@@ -142,14 +135,14 @@ class Fp8ExpertsDownFunction(Function):
         if scores is not None and (needs_dpre or needs_ddown or needs_dbias):
             rows, gather = gather_rows(backend, rows, gather, routing.scales, step.call.dtype), None
         dpre = ddown = None
-        dbias = _bias_gradient(rows, offsets, gather) if needs_dbias else None
+        dbias = bias_gradient(backend, rows, offsets, gather) if needs_dbias else None
         if needs_dpre or needs_ddown:
             dy = step.call.cast_gradient(
                 rows, offsets, gather=gather, for_input_gradient=needs_dpre, for_weight_gradient=needs_ddown
             )
         del rows
         if needs_dpre:
-            dhidden = step.call.input_gradient(dy, weight, offsets, ctx.layout.shape[2], pre.dtype)
+            dhidden = step.call.input_gradient(dy, weight, offsets, pre.dtype)
             dpre = gate_pass.backward(backend, dhidden, pre, offsets, step.gate)
             del dhidden
         if needs_ddown:
@@ -178,18 +171,11 @@ def fp8_experts(
     `scalings` are gate_up's and down's, each a `Scaling(experts)`. No `fp8_autocast` is needed, or looked at.
     """
     op = "fp8_experts"
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{op}: x must be a torch tensor, not {type(x).__name__}")
-    recipe = recipe_or_default(f"{op}: recipe", recipe)
+    backend, recipe = backend_of(x, f"{op}: x"), recipe_or_default(f"{op}: recipe", recipe)
+    arrays = x, gate_up, down, top_k_index, top_k_weights, gate_up_bias, down_bias
+    check(backend, op, *arrays, *gate, addend, torch.is_autocast_enabled(x.device.type))
     # Under autocast x and the weights go straight to FP8, so only the biases are cast.
-    check_weights(op, x, gate_up, down, (gate_up_bias, down_bias), gate, cast=torch.is_autocast_enabled(x.device.type))
-    check_routing(op, x, top_k_index, top_k_weights)
-    if addend is not None:
-        check_like_x(op, "addend", addend, x)
-    if gate_up_bias is not None:
-        (gate_up_bias,) = cast_for_gemm(gate_up_bias)
-    if down_bias is not None:
-        (down_bias,) = cast_for_gemm(down_bias)
+    gate_up_bias, down_bias = (bias if bias is None else cast_for_gemm(bias)[0] for bias in (gate_up_bias, down_bias))
     experts, sizes = down.shape[0], [scaling.gemms for scaling in scalings]
     if sizes != [experts, experts] or scalings[0] is scalings[1]:
         raise ValueError(f"{op}: scalings are for {sizes} GEMMs but must be two separate ones for {experts} experts")
@@ -199,7 +185,6 @@ def fp8_experts(
         _Step(scaling.begin(x, recipe), gate, dtype, torch.is_grad_enabled())  # type: ignore[arg-type]
         for scaling, dtype in zip(scalings, dtypes, strict=True)
     )
-    backend = backend_of(x)
     routing = route(backend, top_k_index, top_k_weights.detach(), experts)
     scores = snapshot(top_k_weights, x, gate_up, down)  # Eager experts save only what they gather from these.
     before, after = (scores, None) if scales_input else (None, scores)

@@ -1,4 +1,4 @@
-"""A linear layer's three products in FP8."""
+"""A linear layer's three GEMMs in FP8."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fusedops.arrays.torch import backend_of
-from fusedops.autograd.function import Function, cast_for_gemm, first_order, leave_unused_gradients_none
+from fusedops.autograd.function import Function, cast_for_gemm, first_order, mark_outputs
 from fusedops.autograd.function import call as apply
 from fusedops.autograd.main_grad import MainGrads
 from fusedops.fp8.call import Call, Kept, Operand, by_gemm
 from fusedops.fp8.scaling import EAGER_ONLY
+from fusedops.ops.checks import check_shape
 from fusedops.ops.dense import as_matrix
 from fusedops.ops.grouped_linear import checked_offsets
-from fusedops.ops.operands import require_like
 
 _SETTINGS = 3  # Fp8LinearFunction's arguments before the parameters
 
@@ -45,30 +45,31 @@ def fp8_linear(
     [batch, outputs]. `offsets` holds each GEMM's end row, and is None for a lone GEMM. Autocast is followed here, so
     pass the parameters themselves. With `main_grads`, each trainable weight's gradient goes to its `main_grad`.
     """
-    run = _run_eagerly if is_dynamo_compiling() and not call.traced else _run
-    return run(x, weights, biases or (), offsets, call, is_first_microbatch, main_grads)
-
-
-def _run(
-    x: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor],
-    offsets: Tensor | None,
-    call: Call,
-    is_first_microbatch: bool | None,
-    main_grads: bool,
-) -> Tensor:
+    if is_dynamo_compiling() and not call.traced:
+        return _eagerly(
+            x, weights, biases, offsets, call, is_first_microbatch=is_first_microbatch, main_grads=main_grads
+        )
     biases = cast_for_gemm(*biases) if biases else ()
     outputs = _check(x, weights, biases, offsets, call)
     if offsets is not None:
-        offsets = checked_offsets(backend_of(x), "fp8_linear", offsets, x)
+        offsets = checked_offsets(backend_of(x), offsets, x)
     fused = MainGrads(weights, is_first_microbatch) if main_grads else None
     options = _Options(call, len(weights), is_first_microbatch, fused, torch.is_grad_enabled())
     y, _ = apply(Fp8LinearFunction, as_matrix(x), offsets, options, *weights, *biases)
     return y if x.ndim == 2 else y.view(*x.shape[:-1], outputs)
 
 
-_run_eagerly = torch.compiler.disable(_run, reason=EAGER_ONLY)
+_eagerly = torch.compiler.disable(fp8_linear, reason=EAGER_ONLY)
+
+
+def _check_like(name: str, tensor: Any, shape: tuple[int, ...], dtype: torch.dtype, x: Tensor) -> None:
+    """The binding cannot check these, as it cannot read an FP8 parameter."""
+    check_shape(f"fp8_linear: {name}", tensor, shape, "x")
+    if tensor.dtype != dtype:
+        wanted = "x has" if dtype == x.dtype else "must be"
+        raise TypeError(f"fp8_linear: {name} has dtype {tensor.dtype} but {wanted} {dtype}")
+    if tensor.device != x.device:
+        raise ValueError(f"fp8_linear: {name} is on device {tensor.device} but x is on {x.device}")
 
 
 def _check(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], offsets: Tensor | None, call: Call) -> int:
@@ -85,17 +86,17 @@ def _check(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], offse
         raise ValueError(f"fp8_linear: x has shape {list(x.shape)} but the weights have {first.shape[-1]} inputs")
     dtype = first.dtype if torch.is_autocast_enabled(x.device.type) else x.dtype
     for weight in weights:
-        require_like("fp8_linear: a weight", weight, first.shape, dtype, x, "x")
+        _check_like("a weight", weight, first.shape, dtype, x)
 
     outputs = first.shape[0] // batch if first.ndim == 2 else first.shape[1]
     if biases and len(biases) != len(weights):
         raise ValueError(f"fp8_linear: there are {len(biases)} biases for {len(weights)} weights")
     for bias in biases:
         shape = (batch, outputs) if biases[0].ndim == 2 else (batch * outputs,)
-        require_like("fp8_linear: a bias", bias, shape, call.dtype, x, "x")
+        _check_like("a bias", bias, shape, call.dtype, x)
     if offsets is not None:
         dtype = torch.int64 if getattr(offsets, "dtype", None) == torch.int64 else torch.int32
-        require_like("fp8_linear: offsets", offsets, (call.gemms,), dtype, x, "x")
+        _check_like("offsets", offsets, (call.gemms,), dtype, x)
     elif call.gemms > 1:
         raise ValueError(f"fp8_linear: {call.gemms} GEMMs need offsets")
     return outputs
@@ -104,7 +105,7 @@ def _check(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], offse
 class Fp8LinearFunction(Function):
     """Keeps x and the weights only as quantised, and each only if the other's gradient is needed.
 
-    So an empty second output stands for them: through it a second derivative reaches `first_order`, and is refused.
+    An empty second output stands for them in the graph, so that `first_order` can refuse a second derivative.
     """
 
     @staticmethod
@@ -116,9 +117,9 @@ class Fp8LinearFunction(Function):
         x8 = call.cast_input(x, offsets, for_weight_gradient=needs_dweights)
         w8 = call.cast_weights(weights, is_first_microbatch=options.is_first_microbatch, for_input_gradient=needs_dx)
         bias = [each.view(call.gemms // count, -1) for each in biases]
-        y, anchor = call.product(x8, w8, offsets, bias or None, call.dtype), x.new_empty(0)
+        y, anchor = call.gemm(x8, w8, offsets, bias or None), x.new_empty(0)
         ctx.save_for_backward(offsets, anchor, *x8.kept, *w8.kept)
-        leave_unused_gradients_none(ctx, (y, anchor), (True, True))
+        mark_outputs(ctx, (y, anchor), (True, True))
         ctx.options, ctx.bias_shape = options, biases[0].shape if biases else None
         ctx.weight_shape, ctx.weight_is_transposed = weights[0].shape, weights[0].stride(-1) > weights[0].stride(-2)
         ctx.dweight_dtype = call.dtype if weights[0].dtype == call.dtype else torch.float32
@@ -137,7 +138,7 @@ class Fp8LinearFunction(Function):
         if needs_dx or needs_dweights:
             dy8 = call.cast_gradient(rows, offsets, for_input_gradient=needs_dx, for_weight_gradient=needs_dweights)
             if needs_dx:
-                dx = call.input_gradient(dy8, kept[2:], offsets, ctx.weight_shape[-1], dy.dtype)
+                dx = call.input_gradient(dy8, kept[2:], offsets, dy.dtype)
             if needs_dweights:
                 gradients[:count] = _weight_gradients(ctx, rows, dy8, kept[:2], offsets, needed[:count])
         if any(needed[count:]):

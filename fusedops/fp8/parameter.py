@@ -292,20 +292,22 @@ def _write(op: Any, args: Any, kwargs: dict[str, Any], written: list[Any]) -> An
         _check_write(op, target)
     if op is aten.copy_.default and _takes_bytes(*args[:2]):
         return _copy_bytes(*args[:2])
-    values, on_trial = {}, []
+    values, may_need_no_master = {}, []
     for target in written:
         master, kept = target._master, target._master_values
         master.was_written = True
         if kept is None and (master.stepping or (master.was_read and op.overloadpacket in _COPIES)):
             kept = master.get(target.codes)
-            on_trial += [] if master.stepping or target.is_meta else [target]
+            may_need_no_master += [] if master.stepping or target.is_meta else [target]
         values[id(target)] = decode(target.codes, target.inverse_scales, target.dtype) if kept is None else kept
     args, kwargs = _torch.tree_map_only(_Coded, lambda each: values.get(id(each), each), (args, kwargs))
     args, kwargs = _torch.tree_map_only(_Coded, _values, (args, kwargs))
     result = op(*args, **kwargs)
     for target in written:
         encode(values[id(target)], target.codes, target.inverse_scales)
-    for target in on_trial:  # A weight that only got FP8 values back, as from DDP's broadcast, needs no master.
+    for (
+        target
+    ) in may_need_no_master:  # A weight that only got FP8 values back, as from DDP's broadcast, needs no master.
         if torch.allclose(target._master.decode(), target._master.owned, rtol=2**-22, atol=0):
             target._master.drop()
     targets = {id(values[id(target)]): target for target in written}

@@ -70,7 +70,7 @@ class Float8CurrentScaling(Recipe):
 
 @dataclass(frozen=True, kw_only=True)
 class MXFP8BlockScaling(Recipe):
-    """A power-of-two scale for each 32 values along a product's sum. The products run in wider arithmetic."""
+    """A power-of-two scale for each 32 values along a GEMM's sum. The GEMMs run in wider arithmetic."""
 
     fp8_format: Format = Format.E4M3
 

@@ -31,9 +31,9 @@ _watched_task = -1
 
 
 def defer(backend: Backend, state: DelayedState, role: int, inverse_scales: Tensor, group: Any) -> None:
-    """In place of `state.advance`."""
+    """In place of `state.advance`: queues the cast's amax, to be reduced across ranks first."""
     global _watched_task
-    # A step with a history of one takes the amax out, drops one that is not finite, and spoils that cast at once.
+    # An update with a history of one moves the amax into `amax`. If it is not finite, `inverse_scales` become NaN now.
     amax, unused_scales = torch.empty_like(state.scales_of[role]), torch.empty_like(state.scales_of[role])
     fp8.update_scales(backend, state.amax_of[role], amax[:, None], unused_scales, inverse_scales=inverse_scales)
     state.waiting[role] = amax

@@ -20,7 +20,7 @@ EAGER_ONLY = "without fullgraph=True, fusedops runs layers under fp8_autocast ou
 
 
 class Scaling:
-    """The scales and amax histories of `gemms` products of one shape, and their quantised weights.
+    """The scales and amax histories of `gemms` GEMMs of one shape, and their quantised weights.
 
     It is no module, so `.to(dtype)` leaves it in fp32. It follows its input's device, and survives deepcopy and pickle.
     """
@@ -52,7 +52,8 @@ class Scaling:
             return self.begin_eagerly(x, chosen, group)
         if chosen is None and not self._has_run_in_checkpoint:
             return None
-        # A graph is chosen by the context, so only a graph break lets a recomputation outside it have the recipe.
+        # Dynamo picks a graph by the current recipe, but a checkpoint may recompute outside `fp8_autocast`. Only eager
+        # code can then look up the recipe of the original call.
         if recipe is None and not needs_one_graph():
             return _begin_outside_graph(self, x, chosen, group)
         return traced.begin(x, _result_dtype(x), chosen, self.gemms, self._handle, group)

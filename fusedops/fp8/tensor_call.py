@@ -1,4 +1,4 @@
-"""The two recipes with one scale for each GEMM's operand, whose products take FP8 codes."""
+"""The two recipes with one scale for each GEMM's operand, whose GEMMs take FP8 codes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,35 +32,31 @@ class TensorCall(Call):
         super().__init__(recipe, gemms, dtype, cache)
         self._state, self.repeatable, self._group = state, repeatable, group
 
-    def remembers(self, role: int) -> bool:
-        return role in self._used
-
     def next_scales(self, role: int) -> Tensor:
         """The delayed scales that `scaled` would give to a cast."""
         assert self._state is not None
-        if role in self._used:
-            return self._used[role].scales
+        if role in self.used:
+            return self.used[role].scales
         if role in self._state.waiting:
             reduction.settle(self._state)
         return self._state.scales_of[role]
 
     def scaled(self, backend: Backend, role: int, like: Tensor, cast: Caster, remember: bool) -> fp8.Cast:
-        if role in self._used:
-            scales, inverse_scales, warm = self._used[role]
-            return cast(scales, None if warm else torch.zeros_like(scales), warm)._replace(
-                inverse_scales=inverse_scales
-            )
+        if role in self.used:
+            scales, inverse_scales, warm = self.used[role]
+            repeated = cast(scales, None if warm else torch.zeros_like(scales), warm)
+            return repeated._replace(inverse_scales=inverse_scales)
         state = self._state
         if state is None:
             return cast(None, None, False)
         if role in state.waiting:
             reduction.settle(state)
         scales, amax, warm = state.scales_of[role], state.amax_of[role], state.is_warm(backend, role)
-        # First: if memory ran out between the cast and the advance, this amax would linger into the next call's.
+        # Cloned before the cast: running out of memory after it would leave its amax uncleared for the next call.
         used = scales.clone() if remember else None
         result = cast(scales, amax, warm)
         if used is not None:  # Cold scales may be loaded under a captured graph.
-            self._used[role] = UsedScales(used, result.inverse_scales, warm and not is_capturing(like))
+            self.used[role] = UsedScales(used, result.inverse_scales, warm and not is_capturing(like))
         if self._group is None:
             state.advance(backend, role, amax, result.inverse_scales)
         else:
@@ -71,21 +67,10 @@ class TensorCall(Call):
         self, role: int, matrix: Tensor, offsets: Tensor | None, gather: Tensor | None, plain: bool, transposed: bool
     ) -> Operand:
         backend, format = backend_of(matrix), format_of(self.recipe.fp8_format, role)
-        matrix = backend.dense_rows(matrix)
+        matrix, layouts = backend.dense_rows(matrix), {"codes": plain, "transposed": transposed}
 
         def cast(scales: Tensor | None, amax: Tensor | None, warm: bool) -> fp8.Cast:
-            return fp8.cast(
-                backend,
-                matrix,
-                offsets,
-                scales,
-                amax,
-                format,
-                gather=gather,
-                codes=plain,
-                transposed=transposed,
-                warm=warm,
-            )
+            return fp8.cast(backend, matrix, offsets, scales, amax, format, gather=gather, warm=warm, **layouts)
 
         result = self.scaled(backend, role, matrix, cast, self.repeatable and role != GRADIENT)
         return Operand(*result, (matrix if gather is None else gather).shape[0])
@@ -106,15 +91,14 @@ class TensorCall(Call):
 
         return Operand(*self.scaled(backend, WEIGHT, values[0], cast, cached or self.repeatable), values[0].shape[-2])
 
-    def product(
-        self, x: Operand, weight: Operand, offsets: Tensor | None, bias: Weights | None, dtype: torch.dtype
-    ) -> Tensor:
-        return _multiply(x, weight.plain, weight.inverse_scales, offsets, dtype, bias, "e4m3")
+    def gemm(self, x: Operand, weight: Any, offsets: Tensor | None, bias: Weights | None) -> Tensor:
+        operands = x.plain, x.inverse_scales, weight.plain, weight.inverse_scales
+        return fp8.gemm(backend_of(weight.plain), *operands, offsets, self.dtype, bias, zero_rest=True)
 
-    def input_gradient(
-        self, dy: Operand, weight: Kept, offsets: Tensor | None, inputs: int, dtype: torch.dtype
-    ) -> Tensor:
-        return _multiply(dy, weight[0], weight[1], offsets, dtype, None, format_of(self.recipe.fp8_format, GRADIENT))
+    def input_gradient(self, dy: Operand, weight: Kept, offsets: Tensor | None, dtype: torch.dtype) -> Tensor:
+        operands = dy.plain, dy.inverse_scales, weight[0], weight[1]
+        format = format_of(self.recipe.fp8_format, GRADIENT)
+        return fp8.gemm(backend_of(weight[0]), *operands, offsets, dtype, x_format=format, zero_rest=True)
 
     def weight_gradient(
         self, dy: Operand, x: Kept, offsets: Tensor | None, out: Weights, *, accumulate: bool = False
@@ -122,10 +106,3 @@ class TensorCall(Call):
         operands = dy.transposed, dy.inverse_scales, x[0], x[1]
         format = format_of(self.recipe.fp8_format, GRADIENT)
         fp8.weight_gradient(backend_of(x[0]), *operands, offsets, dy.rows, out, dy_format=format, accumulate=accumulate)
-
-
-def _multiply(
-    x: Operand, weight: Any, scales: Any, offsets: Tensor | None, dtype: torch.dtype, bias: Weights | None, format: str
-) -> Tensor:
-    operands = x.plain, x.inverse_scales, weight, scales
-    return fp8.product(backend_of(weight), *operands, offsets, dtype, bias, x_format=format, zero_rest=True)

@@ -1,6 +1,6 @@
 """FP8 calls inside a compiled graph.
 
-Casts and products are traced like any kernels. What a layer remembers is not: opaque ops reach its `Scaling`
+Casts and GEMMs are traced like any kernels. What a layer remembers is not: opaque ops reach its `Scaling`
 when the graph runs, and do there what an eager call does. So scales move once a call, and checkpoints find them.
 """
 
@@ -97,7 +97,7 @@ def _begin(like: Tensor, handle: Tensor, words: str, numbers: Sequence[int], gro
             "outside fp8_autocast; enter fp8_autocast inside the checkpointed function, or compile the checkpoint too"
         )
     if call is not None:
-        call.forget_weights()
+        call.cache.entry = None
     if isinstance(call, TensorCall) and call.recipe.delayed():
         scaling.compiled_call = call
 
@@ -123,7 +123,7 @@ def _move_scales(amax: Tensor, inverse_scales: Tensor, handle: Tensor, role: int
     call = _delayed_call(handle)
     remember = call.repeatable and role != GRADIENT
     result = call.scaled(backend_of(amax), role, amax, cast, remember).inverse_scales
-    return result.clone() if call.remembers(role) else result  # The graph may reuse its memory.
+    return result.clone() if role in call.used else result  # The graph may reuse its memory.
 
 
 def _reduce(like: Tensor) -> None:
@@ -137,15 +137,7 @@ read_scales_op = _stateful("fp8_read_scales", _read_scales, lambda amax, *rest: 
 move_scales_op = _stateful("fp8_move_scales", _move_scales, lambda amax, *rest: torch.empty_like(amax))
 
 
-class _TracedBlockCall(BlockCall):
-    traced = True
-
-
-class _TracedCurrentCall(TensorCall):
-    traced = True
-
-
-class _TracedDelayedCall(_TracedCurrentCall):
+class _TracedDelayedCall(TensorCall):
     handle: Tensor
 
     def scaled(self, backend: Backend, role: int, like: Tensor, cast: Caster, remember: bool) -> Cast:
@@ -159,10 +151,12 @@ def begin(x: Tensor, dtype: torch.dtype, recipe: Recipe | None, gemms: int, hand
     begin_op(x.new_empty(0, dtype=dtype), handle, *_described(recipe), "" if group is None else group.group_name)
     if recipe is None:
         return None
+    call: Any
     if recipe.mxfp8():
-        return _TracedBlockCall(recipe, gemms, dtype, WeightCache())
-    if not recipe.delayed():
-        return _TracedCurrentCall(recipe, gemms, dtype, WeightCache(), None, False)
-    call = _TracedDelayedCall(recipe, gemms, dtype, WeightCache(), None, False)
-    call.handle = handle
+        call = BlockCall(recipe, gemms, dtype, WeightCache())
+    else:
+        call = (_TracedDelayedCall if recipe.delayed() else TensorCall)(
+            recipe, gemms, dtype, WeightCache(), None, False
+        )
+    call.traced, call.handle = True, handle
     return call

@@ -13,8 +13,7 @@ def gated_mlp(x: Array, gate_weight: Array, up_weight: Array, down_weight: Array
     if is_torch(x):
         import fusedops.autograd as adapter
 
-        ops.gated_mlp.require_up_weight(up_weight)
-        return adapter.gated_mlp.apply(x, gate_weight, up_weight, down_weight, activation)
+        return adapter.gated_mlp.apply("gated_mlp", x, (gate_weight, up_weight, down_weight), activation)
     return ops.gated_mlp.forward(x, gate_weight, up_weight, down_weight, activation=activation)
 
 
@@ -23,7 +22,7 @@ def packed_gated_mlp(x: Array, gate_up_weight: Array, down_weight: Array, *, act
     if is_torch(x):
         import fusedops.autograd as adapter
 
-        return adapter.gated_mlp.apply(x, gate_up_weight, None, down_weight, activation)
+        return adapter.gated_mlp.apply("packed_gated_mlp", x, (gate_up_weight, down_weight), activation)
     return ops.gated_mlp.forward_packed(x, gate_up_weight, down_weight, activation=activation)
 
 
@@ -76,5 +75,5 @@ def moe_experts(
     if is_torch(x):
         import fusedops.autograd as adapter
 
-        return adapter.moe_experts.moe_experts(*arrays, gate_up_bias, down_bias, gate)
+        return adapter.moe_experts.moe_experts(*arrays, (gate_up_bias, down_bias), gate)
     return ops.moe_experts.forward(*arrays, gate_up_bias=gate_up_bias, down_bias=down_bias, **gate._asdict())

@@ -4,7 +4,6 @@ Labels have the leading shape of the logits or hidden states, and are not shifte
 entropies are fp32.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 from fusedops import ops
@@ -12,7 +11,7 @@ from fusedops.arrays import Array, is_torch
 from fusedops.ops.loss_options import make_options
 
 
-def _asked_for(results: Sequence[Array | None]) -> Any:
+def _asked_for(*results: Array | None) -> Any:
     given = [each for each in results if each is not None]
     return tuple(given) if len(given) > 1 else given[0]
 
@@ -35,21 +34,14 @@ def cross_entropy(
     The classes are the last dimension. With a `return_` flag the result is a tuple: the loss, then each token's
     entropy, then its most likely class. Those two are not differentiable.
     """
-    options = make_options(
-        "cross_entropy",
-        ignore_index=ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-        softcap=softcap,
-        logit_scale=logit_scale,
-        z_loss=z_loss,
-    )
+    options = make_options("cross_entropy", ignore_index, reduction, label_smoothing, softcap, logit_scale, z_loss)
     arguments = logits, labels, options, reduction, return_entropy, return_predicted
     if is_torch(logits):
         import fusedops.autograd as adapter
 
-        return _asked_for(adapter.cross_entropy.apply(*arguments))
-    return _asked_for(ops.cross_entropy.forward(*arguments, for_backward=False)[:3])
+        loss, entropy, predicted = adapter.function.call(adapter.CrossEntropyFunction, *arguments)
+        return _asked_for(loss, None if entropy is None else entropy.detach(), predicted)  # Dynamo cannot mark it.
+    return _asked_for(*ops.cross_entropy.forward(*arguments, for_backward=False)[:3])
 
 
 def linear_cross_entropy(
@@ -70,20 +62,14 @@ def linear_cross_entropy(
 ) -> Any:
     """`cross_entropy` of hidden @ weight.T + bias, with the logits of at most `chunk_tokens` tokens in memory."""
     options = make_options(
-        "linear_cross_entropy",
-        ignore_index=ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-        softcap=softcap,
-        logit_scale=logit_scale,
-        z_loss=z_loss,
+        "linear_cross_entropy", ignore_index, reduction, label_smoothing, softcap, logit_scale, z_loss
     )
     arguments = hidden, weight, labels, bias, options, reduction, return_entropy, return_predicted, chunk_tokens
     if is_torch(hidden):
         import fusedops.autograd as adapter
 
-        return _asked_for(adapter.linear_cross_entropy.apply(*arguments))
-    return _asked_for(ops.linear_cross_entropy.forward(*arguments))
+        return _asked_for(*adapter.linear_cross_entropy.apply(*arguments))
+    return _asked_for(*ops.linear_cross_entropy.forward(*arguments))
 
 
 def token_log_probs(
@@ -107,5 +93,5 @@ def token_log_probs(
     if is_torch(hidden):
         import fusedops.autograd as adapter
 
-        return _asked_for(adapter.linear_cross_entropy.log_probs(*arguments))
-    return _asked_for(ops.token_log_probs.forward(*arguments))
+        return _asked_for(*adapter.linear_cross_entropy.log_probs(*arguments))
+    return _asked_for(*ops.token_log_probs.forward(*arguments))

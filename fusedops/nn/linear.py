@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from fusedops._C import MAX_LISTED_GROUPS
 from fusedops.nn.linear_base import Device, LinearBase, require_count
-from fusedops.nn.linear_gemm import offsets_of
 from fusedops.nn.parallel import Group
 
 
@@ -37,9 +36,7 @@ class Linear(LinearBase):
         super().__init__([""], 1, in_features, out_features, *options, tp_group, tp_size, sequence_parallel)
 
     def forward(self, x: Tensor, is_first_microbatch: bool | None = None) -> Tensor:
-        if self._parallel is not None:
-            return self._multiply_share(self._parallel, x, self._checked_weights(x), None, is_first_microbatch)
-        return self._multiply(x, self._checked_weights(x), None, is_first_microbatch)
+        return self._forward(x, None, is_first_microbatch)
 
 
 class BatchedLinear(LinearBase):
@@ -85,10 +82,7 @@ class BatchedLinear(LinearBase):
 
     def forward(self, x: Tensor, m_splits: Sequence[int] | Tensor, is_first_microbatch: bool | None = None) -> Tensor:
         """`m_splits` holds each GEMM's number of rows, with x's leading dimensions flattened."""
-        weights = self._checked_weights(x)
-        if self._parallel is not None:
-            return self._multiply_share(self._parallel, x, weights, m_splits, is_first_microbatch)
-        return self._multiply(x, weights, offsets_of(x, m_splits, self.num_gemms), is_first_microbatch)
+        return self._forward(x, m_splits, is_first_microbatch)
 
     def extra_repr(self) -> str:
         batch = f", batch_count={self.batch_count}" if self.batch_count > 1 else ""

@@ -1,4 +1,4 @@
-"""What the linear layers share: their parameters, and the way from a call to its products."""
+"""What the linear layers share: their parameters, and the way from a call to its GEMMs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -144,34 +144,25 @@ class LinearBase(ScaledModule):
                 found.append(each)
         return found
 
-    def _checked_weights(self, x: Tensor) -> list[Tensor]:
-        weights = self._named(self._weight_names)
+    def _forward(self, x: Tensor, m_splits: Any, first: bool | None) -> Tensor:
+        weights, biases, parallel = self._named(self._weight_names), self._named(self._bias_names), self._parallel
         if not isinstance(x, Tensor):
             raise TypeError(f"{type(self).__name__}: x must be a tensor, not {type(x).__name__}")
         if not x.ndim or x.shape[-1] != weights[0].shape[-1]:
             raise ValueError(
                 f"{type(self).__name__}: x has shape {list(x.shape)} but must be [..., {weights[0].shape[-1]}]"
             )
-        return weights
-
-    def _multiply(self, x: Tensor, weights: list[Tensor], offsets: Tensor | None, first: bool | None) -> Tensor:
-        biases, fused = self._named(self._bias_names), self.fuse_wgrad_accumulation
-        if (call := self.scaling.begin(x)) is not None:
-            return fp8_linear(x, weights, biases or None, offsets, call, is_first_microbatch=first, main_grads=fused)
-        return layer_gemm(x, weights, biases, offsets, MainGrads(weights, first) if fused else None)
-
-    def _multiply_share(
-        self, parallel: TensorParallel, x: Tensor, weights: list[Tensor], m_splits: Any, first: bool | None
-    ) -> Tensor:
-        call, fused = self.scaling.begin(x, None, parallel.group), self.fuse_wgrad_accumulation
-        x = parallel.before(cast_for_gemm(x)[0] if call is None else x)  # Cast first, it is half as much to send.
-        biases = parallel.biases(self._named(self._bias_names))
+        call = self.scaling.begin(x, None, None if parallel is None else parallel.group)
+        if parallel is not None:
+            x = parallel.before(cast_for_gemm(x)[0] if call is None else x)  # Cast first, it is half as much to send.
+            biases = list(parallel.biases(biases))
         offsets = offsets_of(x, m_splits, self.scaling.gemms) if self._takes_splits else None
+        fused = self.fuse_wgrad_accumulation
         if call is None:
             y = layer_gemm(x, weights, biases, offsets, MainGrads(weights, first) if fused else None)
         else:
-            y = fp8_linear(x, weights, biases or None, offsets, call, is_first_microbatch=first, main_grads=fused)
-        return parallel.after(y)
+            y = fp8_linear(x, weights, biases, offsets, call, is_first_microbatch=first, main_grads=fused)
+        return y if parallel is None else parallel.after(y)
 
     def extra_repr(self) -> str:
         options = ", fuse_wgrad_accumulation=True" if self.fuse_wgrad_accumulation else ""

@@ -1,4 +1,4 @@
-"""The linear layers' products without FP8. Each parameter holds `batch` GEMMs, one below another."""
+"""The linear layers' GEMMs without FP8. Each parameter holds `batch` GEMMs, one below another."""
 
 import math
 from collections.abc import Sequence

@@ -16,9 +16,9 @@ from fusedops.kernel_config import DEFAULT, KernelConfig
 from fusedops.nn.experts import initialise
 from fusedops.nn.mlp import activation_of
 from fusedops.nn.plain import dense_parameters, is_plain
+from fusedops.ops.checks import check
 from fusedops.ops.gemm import Gate
 from fusedops.ops.moe_experts import Plan
-from fusedops.ops.moe_experts_checks import check_like_x, check_routing, check_weights
 
 
 def _config(op: str, name: str, config: KernelConfig | None) -> KernelConfig:
@@ -52,11 +52,10 @@ def routed_experts(
 ) -> Tensor:
     """addend[t] + the sum over t's slots of expert(score * x[t]). Shapes and ids are as in `moe_experts`.
 
-    The result has the addend's dtype, or else that of the products. `Llama4MoE` describes the options.
+    The result has the addend's dtype, or else that of the GEMMs. `Llama4MoE` describes the options.
     """
     op = "routed_experts"
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{op}: x must be a torch tensor, not {type(x).__name__}")
+    backend = backend_of(x, "routed_experts: x")
     # x is left as it is: eager scales it before autocast rounds it.
     cast = _torch.is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
     if cast:
@@ -71,11 +70,8 @@ def routed_experts(
         dx=_config(op, "kernel_config_bwd_dX", kernel_config_bwd_dX),
         dw=_config(op, "kernel_config_bwd_dW", kernel_config_bwd_dW),
     )
-    check_weights(op, x, gate_up, down, (None, None), plan.gate, cast=cast)
-    check_routing(op, x, top_k_index, top_k_scores, "top_k_scores")
+    check(backend, op, x, gate_up, down, top_k_index, top_k_scores, None, None, *plan.gate, addend, cast)
     _check_permute_x(op, permute_x, top_k_index.shape[1])
-    if addend is not None:
-        check_like_x(op, "addend", addend, x)
     dtype = down.dtype if addend is None else addend.dtype
     return apply_experts(x, gate_up, down, top_k_index, top_k_scores, plan, dtype, addend=addend, scatter=permute_y)
 
@@ -134,9 +130,9 @@ class Llama4MoE(nn.Module):
     """As Llama4TextMoe: returns (out [tokens, hidden], router_logits). No option changes the bits of a result.
 
     overlap_router_shared: the shared expert runs on a second stream, beside the router.
-    permute_x: the first product gathers the scaled tokens itself, instead of a pass before it. Top 1 only.
-    permute_y: the second product scatters its rows to their tokens itself, instead of the pass after it.
-    autotune: a product whose configuration is not given times the candidates, once for each bucket of shapes.
+    permute_x: the first GEMM gathers the scaled tokens itself, instead of a pass before it. Top 1 only.
+    permute_y: the second GEMM scatters its rows to their tokens itself, instead of the pass after it.
+    autotune: a GEMM whose configuration is not given times the candidates, once for each bucket of shapes.
     """
 
     def __init__(

@@ -73,7 +73,8 @@ class LayerNorm(nn.LayerNorm):
             raise ValueError(
                 f"LayerNorm: x has shape {list(input.shape)} but must have {self.normalized_shape[0]} columns"
             )
-        return layer_norm(*_as_autocast_saves(input, self.weight, self.bias), self.eps)
+        x, weight, bias = _as_autocast_saves(input, self.weight, self.bias)
+        return layer_norm(x, weight, bias, self.eps)
 
 
 class PolyNorm(nn.Module):
@@ -91,7 +92,8 @@ class PolyNorm(nn.Module):
         nn.init.ones_(self.bias)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return poly_norm(*_as_autocast_saves(hidden_states, self.weight, self.bias), self.eps)
+        x, weight, bias = _as_autocast_saves(hidden_states, self.weight, self.bias)
+        return poly_norm(x, weight, bias, self.eps)
 
     def extra_repr(self) -> str:
         return f"eps={self.eps}"

@@ -1,4 +1,4 @@
-"""Tensor parallelism for the linear layers: a rank's share of the weights, and the collectives around its products."""
+"""Tensor parallelism for the linear layers: a rank's share of the weights, and the collectives around its GEMMs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -87,7 +87,7 @@ class TensorParallel:
         return call(_Enter, x, self.group, self.sequence_parallel) if self.mode == "column" else x
 
     def biases(self, biases: Sequence[Tensor]) -> Sequence[Tensor]:
-        """In a sum over ranks only the first's product adds them. Every rank still finds their whole gradient."""
+        """A row layer sums over ranks, so all but rank 0 add zeros. Each still gets the biases' whole gradient."""
         return call(_Zeros, *biases) if biases and self.rank and self.mode == "row" else biases
 
     def after(self, y: Tensor) -> Tensor:

@@ -33,7 +33,8 @@ def has_linear_forward(module: nn.Module) -> bool:
 
 def dense_parameters(*modules: Any) -> list[Any] | None:
     """Each one's weight and bias in turn, if calling it would do nothing but multiply and add."""
-    parameters = []
+    parameters: list[Any] = []
+    weight: Any
     for module in modules:
         if type(module) is not nn.Linear or "forward" in module.__dict__:
             return None

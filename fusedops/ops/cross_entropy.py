@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from fusedops.arrays import Array, Backend, for_any_array
+from fusedops.ops.checks import shape_of
 from fusedops.ops.loss_options import DEFAULT, Options, by_token, check_labels, check_reduction, reduce, token_results
-from fusedops.ops.operands import require_array
 
 
 class Results(NamedTuple):
@@ -51,8 +51,7 @@ def backward(
 ) -> Array:
     """dlogits. `dloss` is fp32, in the shape of the loss; `normalisers` and `divisor` are those of `forward`."""
     check_labels("cross_entropy", labels, logits, "logits")
-    require_array("cross_entropy: dloss", dloss)
-    if dloss.ndim and tuple(dloss.shape) != tuple(labels.shape):
+    if shape_of("cross_entropy: dloss", dloss) not in ((), tuple(labels.shape)):
         raise ValueError(f"cross_entropy: dloss has shape {list(dloss.shape)} but must be [] or {list(labels.shape)}")
     dlosses = by_token(dloss) if dloss.ndim else dloss
     dlogits = backend.empty_like(logits)

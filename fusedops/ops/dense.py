@@ -7,7 +7,7 @@ from fusedops.arrays import Array, Backend
 
 # In fp32 elements. The most, 32 MiB, is what cuBLASLt asks for on Hopper.
 _LEAST_WORKSPACE, _MOST_WORKSPACE = 2**18, 2**23
-_SPLITS = 16  # A small product is split along its inputs, and each part needs an fp32 copy of the result.
+_SPLITS = 16  # A small GEMM is split along K, and each part needs an fp32 copy of the result.
 
 
 def scratch(backend: Backend, like: Array, results: int) -> tuple[Array | None, bool]:

@@ -1,4 +1,4 @@
-"""FP8 casts, scales and products, as csrc/ops/fp8_*.h describe them. Each is one call, and allocates its results.
+"""FP8 casts, scales and GEMMs, as csrc/ops/fp8_*.h describe them. Each is one call, and allocates its results.
 
 Codes are uint8, and a format is "e4m3" or "e5m2". A weight is [outputs, inputs], [groups, outputs, inputs] or a list of
 either, with any strides. `scales` and `amax` are fp32 vectors with an entry for each group, or one for all.
@@ -63,7 +63,7 @@ def cast(
     transposed: bool = False,
     warm: bool = False,
 ) -> Cast:
-    """Of x[gather]. Products take `codes`, and weight gradients `transposed`. With neither, it only finds the amax."""
+    """Of x[gather]. GEMMs take `codes`, and weight gradients `transposed`. With neither, it only finds the amax."""
     rows, columns = (x if gather is None else gather).shape[0], x.shape[-1]
     groups = 1 if offsets is None else offsets.shape[0]
     result = Cast(
@@ -88,7 +88,7 @@ def cast_weight(
     out: Cast | None = None,
     warm: bool = False,
 ) -> Cast:
-    """The forward product takes `codes`, and the input gradient's `transposed`. Those of `out` need not be padded."""
+    """The forward GEMM takes `codes`, and the input gradient's `transposed`. Those of `out` need not be padded."""
     result = _empty_weight(backend, weight, codes, transposed) if out is None else out
     amax = _amax_for(backend, result, scales, amax)
     backend.kernels.fp8_cast_weight(weight, scales, amax, *result, format, warm)
@@ -142,7 +142,7 @@ def round_blocks(
     along_rows: bool = True,
     along_columns: bool = False,
 ) -> tuple[Array | None, Array | None]:
-    """x[gather] rounded to MXFP8's values, in blocks (along each row, for products; down each column of a group).
+    """x[gather] rounded to MXFP8's values, in blocks (along each row, for GEMMs; down each column of a group).
 
     They are exact in bf16 and fp32, but may leave fp16's range.
     """
@@ -162,7 +162,7 @@ def round_weight_blocks(
     along_rows: bool = True,
     along_columns: bool = False,
 ) -> tuple[Array | None, Array | None]:
-    """Both [groups, outputs, inputs], in blocks (of inputs, for the forward product; of outputs, for dx)."""
+    """Both [groups, outputs, inputs], in blocks (of inputs, for the forward GEMM; of outputs, for dx)."""
     like, groups, outputs, inputs = _sizes(weight)
     by_rows = backend.empty(like, (groups, outputs, inputs), dtype) if along_rows else None
     by_columns = backend.empty(like, (groups, outputs, inputs), dtype) if along_columns else None
@@ -171,11 +171,7 @@ def round_weight_blocks(
 
 
 def quantize_blocks(
-    backend: Backend,
-    values: Array,
-    format: str = "e4m3",
-    *,
-    out: tuple[Array, Array] | None = None,
+    backend: Backend, values: Array, format: str = "e4m3", *, out: tuple[Array, Array] | None = None
 ) -> tuple[Array, Array]:
     """A matrix as MXFP8's (codes, exponents [rows, blocks of 32])."""
     if out is None:
@@ -194,7 +190,7 @@ def dequantize_blocks(
     return values
 
 
-def product(
+def gemm(
     backend: Backend,
     x: Array,
     x_inverse_scales: Array,

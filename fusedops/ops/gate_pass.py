@@ -1,4 +1,4 @@
-"""An expert's gate as a pass of its own, between products that cannot compute it in their epilogues."""
+"""An expert's gate as a pass of its own, between GEMMs that cannot compute it in their epilogues."""
 
 import math
 
@@ -7,7 +7,7 @@ from fusedops.ops.gemm import Gate
 
 
 def _is_plain(gate: Gate) -> bool:
-    """Then the MLP's kernels, which have no layouts or clamps to branch on, can do it."""
+    """Whether the packed activation's kernels suffice. They are quicker, with no layouts or clamps to branch on."""
     return gate.layout == "halves" and gate.limit == math.inf and gate.up_offset == 0
 
 

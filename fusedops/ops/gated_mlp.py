@@ -9,47 +9,27 @@ from collections.abc import Sequence
 
 from fusedops.arrays import Array, Backend, for_any_array
 from fusedops.ops import dense, gemm
+from fusedops.ops.checks import check
 from fusedops.ops.dense import as_matrix
-from fusedops.ops.gated_activation import ACTIVATIONS
-from fusedops.ops.operands import FLOATS, require_dtype, require_like, require_rank
+from fusedops.ops.gated_activation import forward_packed as packed_activation
 
 # From this many tokens, the Hopper kernel with the activation in its epilogue beats cuBLASLt and a separate pass.
 EPILOGUE_TOKENS: float = 512
 
 
 def uses_epilogue(backend: Backend, x: Array, gate_weight: Array, up_weight: Array | None, down_weight: Array) -> bool:
-    """The one rule. Otherwise the products are cuBLASLt's, and the activation is a pass of its own."""
+    """Whether the Hopper GEMM applies the activation. Otherwise cuBLASLt multiplies, and a separate pass does."""
     if not backend.on_gpu(x) or x.dtype == backend.float32 or math.prod(x.shape[:-1]) < EPILOGUE_TOKENS:
         return False
     first = (gate_weight,) if up_weight is None else (gate_weight, up_weight)
     return backend.suit_hopper(first) and backend.suit_hopper((down_weight,))
 
 
-def check(x: Array, gate_weight: Array, up_weight: Array | None, down_weight: Array, activation: str) -> None:
-    op = "packed_gated_mlp" if up_weight is None else "gated_mlp"
-    first = "packed_gated_mlp: gate_up_weight" if up_weight is None else "gated_mlp: gate_weight"
-    if not x.ndim:
-        raise ValueError(f"{op}: x has shape [] but must be [..., inputs]")
-    require_dtype(f"{op}: x", x, FLOATS)
-    if not isinstance(activation, str) or activation not in ACTIVATIONS:
-        raise ValueError(f"{op}: activation is {activation!r} but must be one of: {' '.join(ACTIVATIONS)}")
-    require_rank(first, gate_weight, 2, "outputs, inputs")
-    require_rank(f"{op}: down_weight", down_weight, 2, "outputs, intermediate")
-    dtype, inner = x.dtype, gate_weight.shape[0]
-    shape = inner, x.shape[-1]
-    require_like(first, gate_weight, shape, dtype, x, "x")
-    if up_weight is not None:
-        require_like("gated_mlp: up_weight", up_weight, shape, dtype, x, "x")
-    elif inner % 2:
-        raise ValueError(f"{first} has {inner} rows, which is not even")
-    else:
-        inner //= 2
-    require_like(f"{op}: down_weight", down_weight, (down_weight.shape[0], inner), dtype, x, "x")
-
-
-def require_up_weight(up_weight: Array) -> None:
-    if up_weight is None:
-        raise TypeError("gated_mlp: up_weight must be an array, not None")
+def checked(backend: Backend, x: Array, weights: Sequence[Array], activation: str, *dy: Array) -> Sequence[Array]:
+    """Takes (gate, up, down) or (gate_up, down), and returns the three weights that the stages take."""
+    op = "gated_mlp" if len(weights) == 3 else "packed_gated_mlp"
+    check(backend, op + "_backward" if dy else op, x, *weights, activation, *dy)
+    return weights if len(weights) == 3 else (weights[0], None, weights[1])
 
 
 def _parts(pre: Array, gate_weight: Array, up_weight: Array | None) -> list[tuple[Array, Array]]:
@@ -58,13 +38,6 @@ def _parts(pre: Array, gate_weight: Array, up_weight: Array | None) -> list[tupl
         return [(gate_weight, pre)]
     half = gate_weight.shape[0]
     return [(gate_weight, pre[:, :half]), (up_weight, pre[:, half:])]
-
-
-def _activate(backend: Backend, pre: Array, activation: str) -> Array:
-    rows, columns = pre.shape
-    hidden = backend.empty(pre, (rows, columns // 2))
-    backend.kernels.packed_activation_forward(pre, hidden, activation)
-    return hidden
 
 
 def forward_up(
@@ -78,12 +51,7 @@ def forward_up(
     room, tf32 = dense.scratch(backend, x, math.prod(pre.shape))
     for weight, part in _parts(pre, gate_weight, up_weight):
         backend.kernels.dense_gemm(x, weight, None, part, room, False, tf32)
-    return pre, _activate(backend, pre, activation)
-
-
-def forward_down(backend: Backend, hidden: Array, down_weight: Array, y: Array) -> Array:
-    dense.gemm(backend, hidden, down_weight, as_matrix(y))
-    return y
+    return pre, packed_activation.on(backend, pre, activation)
 
 
 def backward_down(
@@ -94,9 +62,9 @@ def backward_down(
     dpre = hidden = None
     if epilogue and needed[0]:
         gate = gemm.Gate(activation)
-        dpre, hidden, _ = gemm.gate_backward(backend, dy, down_weight, None, pre, gate, needs_hidden=needed[1])
+        dpre, hidden, _ = gemm.gate_backward(backend, dy, down_weight, None, pre, gate, (needed[1], False))
     elif needed[1]:
-        hidden = _activate(backend, pre, activation)
+        hidden = packed_activation.on(backend, pre, activation)
     shape = pre.shape[0], down_weight.shape[1]
     room, tf32 = dense.scratch(backend, dy, max(math.prod(shape), math.prod(down_weight.shape)))
     if (ddown := backend.empty_like(down_weight) if needed[1] else None) is not None:
@@ -129,28 +97,19 @@ def backward_up(
     return dx, *dweights
 
 
-def _forward(
-    backend: Backend, x: Array, gate_weight: Array, up_weight: Array | None, down_weight: Array, activation: str
-) -> Array:
-    check(x, gate_weight, up_weight, down_weight, activation)
+def _forward(backend: Backend, x: Array, weights: Sequence[Array], activation: str) -> Array:
+    gate_weight, up_weight, down_weight = checked(backend, x, weights, activation)
     epilogue = uses_epilogue(backend, x, gate_weight, up_weight, down_weight)
     hidden = forward_up(backend, x, gate_weight, up_weight, activation, epilogue)[1]
-    return forward_down(backend, hidden, down_weight, backend.empty(x, (*x.shape[:-1], down_weight.shape[0])))
+    y = backend.empty(x, (*x.shape[:-1], down_weight.shape[0]))
+    dense.gemm(backend, hidden, down_weight, as_matrix(y))
+    return y
 
 
 def _backward(
-    backend: Backend,
-    dy: Array,
-    x: Array,
-    gate_weight: Array,
-    up_weight: Array | None,
-    down_weight: Array,
-    activation: str,
-    needed: Sequence[bool],
+    backend: Backend, dy: Array, x: Array, weights: Sequence[Array], activation: str, needed: Sequence[bool]
 ) -> tuple[Array | None, ...]:
-    check(x, gate_weight, up_weight, down_weight, activation)
-    name = "packed_gated_mlp: dy" if up_weight is None else "gated_mlp: dy"
-    require_like(name, dy, (*x.shape[:-1], down_weight.shape[0]), x.dtype, x, "x")
+    gate_weight, up_weight, down_weight = checked(backend, x, weights, activation, dy)
     if not any(needed):
         return None, None, None, None
     epilogue = uses_epilogue(backend, x, gate_weight, up_weight, down_weight)
@@ -166,8 +125,7 @@ def _backward(
 def forward(
     backend: Backend, x: Array, gate_weight: Array, up_weight: Array, down_weight: Array, *, activation: str = "silu"
 ) -> Array:
-    require_up_weight(up_weight)
-    return _forward(backend, x, gate_weight, up_weight, down_weight, activation)
+    return _forward(backend, x, (gate_weight, up_weight, down_weight), activation)
 
 
 @for_any_array("gated_mlp", "x")
@@ -183,15 +141,14 @@ def backward(
     needed: Sequence[bool] = (True, True, True, True),
 ) -> tuple[Array | None, ...]:
     """(dx, dgate_weight, dup_weight, ddown_weight). It computes gate and up again, which autograd would have saved."""
-    require_up_weight(up_weight)
-    return _backward(backend, dy, x, gate_weight, up_weight, down_weight, activation, needed)
+    return _backward(backend, dy, x, (gate_weight, up_weight, down_weight), activation, needed)
 
 
 @for_any_array("packed_gated_mlp", "x")
 def forward_packed(
     backend: Backend, x: Array, gate_up_weight: Array, down_weight: Array, *, activation: str = "silu"
 ) -> Array:
-    return _forward(backend, x, gate_up_weight, None, down_weight, activation)
+    return _forward(backend, x, (gate_up_weight, down_weight), activation)
 
 
 @for_any_array("packed_gated_mlp", "x")
@@ -207,5 +164,5 @@ def backward_packed(
 ) -> tuple[Array | None, Array | None, Array | None]:
     """(dx, dgate_up_weight, ddown_weight)."""
     needed = needed[0], needed[1], False, needed[2]
-    dx, dgate_up, _, ddown = _backward(backend, dy, x, gate_up_weight, None, down_weight, activation, needed)
+    dx, dgate_up, _, ddown = _backward(backend, dy, x, (gate_up_weight, down_weight), activation, needed)
     return dx, dgate_up, ddown

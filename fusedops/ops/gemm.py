@@ -69,6 +69,15 @@ def weight_gradient(
     return out
 
 
+def bias_gradient(
+    backend: Backend, dy: Array, offsets: Array, gather: Array | None = None, scales: Array | None = None
+) -> Array:
+    """dbias[g] = the sum of scales[r] * dy[gather[r]] over the rows of g."""
+    dbias = backend.empty(dy, (offsets.shape[0], dy.shape[1]))
+    backend.kernels.grouped_bias_gradient(dy, offsets, gather, scales, dbias)
+    return dbias
+
+
 def gate_forward(
     backend: Backend,
     x: Array,
@@ -98,19 +107,21 @@ def gate_backward(
     offsets: Array | None,
     pre: Array,
     gate: Gate,
+    needed: tuple[bool, bool],
     *,
     gather: Array | None = None,
     scales: Array | None = None,
-    needs_hidden: bool = True,
-    needs_dscales: bool = False,
     config: KernelConfig = DEFAULT,
 ) -> tuple[Array, Array | None, Array | None]:
-    """For y = scales * (down[g] @ hidden): (dpre, scales * hidden, parts whose row sums are dscales)."""
+    """For y = scales * (down[g] @ hidden): (dpre, scales * hidden, parts whose row sums are dscales).
+
+    `needed` is for the last two.
+    """
     rows, columns = pre.shape[0], down.shape[-1]
     parts = (columns + _DSCALE_COLUMNS - 1) // _DSCALE_COLUMNS
     dpre = backend.empty(pre, pre.shape)
-    hidden = backend.empty(pre, (rows, columns)) if needs_hidden else None
-    dscales = backend.empty(pre, (rows, parts), backend.float32) if needs_dscales else None
+    hidden = backend.empty(pre, (rows, columns)) if needed[0] else None
+    dscales = backend.empty(pre, (rows, parts), backend.float32) if needed[1] else None
     backend.kernels.grouped_gate_backward(
         dy, down.mT, offsets, gather, pre, scales, dpre, hidden, dscales, *gate, *_settings(backend, dy, config)
     )

@@ -11,7 +11,7 @@ from fusedops.arrays import Array, Backend
 from fusedops.ops import dense
 from fusedops.ops.loss_options import Options, by_token, token_results
 
-# Each chunk reads and writes all of an fp32 dweight, which hides behind the products only in a long chunk.
+# Each chunk reads and writes all of an fp32 dweight, and only a long chunk's GEMMs hide that cost.
 TRAINED_CHUNK, FROZEN_CHUNK = 4096, 2048
 
 _FACTOR_COLUMNS, _SUM_COLUMNS, _SPARE_SUMS = _C.FACTOR_COLUMNS, _C.SUM_COLUMNS, _C.SPARE_SUMS
@@ -19,7 +19,8 @@ _TILE_ROWS, _TILE_COLUMNS, _BUSY_TILES = _C.GEMM_TILE_ROWS, _C.GEMM_TILE_COLUMNS
 _WIDE = 4096  # From here on, half of dweight's columns are multiplied as fast as all of them.
 _MOST_SPLITS, _LEAST_SPLIT_CLASSES = 32, 2048
 
-Gradients = tuple[Array | None, Array | None, Array | None]  # (dhidden, dweight, dbias)
+Gradients = tuple[Array | None, ...]  # (dhidden, dweight, dbias)
+Flags = Sequence[bool]  # which of those are needed
 Incoming = tuple[Array, Array | None]  # (dloss, divisor)
 
 
@@ -37,7 +38,7 @@ class TokenResults(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """The last chunk's state. Where there is only one chunk, the gradients can be made from it."""
+    """The last chunk's state: see csrc/ops/linear_cross_entropy.h. With one chunk, backward can start from it."""
 
     order: Array
     counts: Array
@@ -56,7 +57,7 @@ def chunk_size(hidden: Array, needs_dweight: bool, chunk_tokens: int | None) -> 
             chunk_tokens = FROZEN_CHUNK
         elif tokens > TRAINED_CHUNK + 2 * width:
             chunk_tokens = TRAINED_CHUNK
-        else:  # One chunk needs no fp32 dweight, which is as large as its further rows, and takes time.
+        else:  # A lone chunk needs no fp32 copy of dweight, which saves as much memory as the extra logits take.
             chunk_tokens = tokens
     elif not isinstance(chunk_tokens, int):  # NumPy's narrow integers would overflow in the buffers' sizes.
         chunk_tokens = int(chunk_tokens)
@@ -64,7 +65,7 @@ def chunk_size(hidden: Array, needs_dweight: bool, chunk_tokens: int | None) -> 
 
 
 def _parts(backend: Backend, weight: Array, chunk: int, dhidden: Array, on_hopper: bool) -> Array | None:
-    """dhidden may have few tiles and long sums, which are split until the tiles fill the GPU."""
+    """fp32 room for a split-K GEMM of dhidden, which may have too few tiles to fill the GPU. None if not needed."""
     classes, width = weight.shape
     on_gpu, splits = backend.on_gpu(weight), 1
     tiles = _ceil_div(chunk, _TILE_ROWS) * _ceil_div(width, _TILE_COLUMNS)
@@ -78,7 +79,7 @@ def _parts(backend: Backend, weight: Array, chunk: int, dhidden: Array, on_hoppe
 def _scratch(backend: Backend, weight: Array, chunk: int, packed: bool, dhidden: Array | None) -> tuple[Any, ...]:
     """The kernels' arguments from `packed` to `tf32`."""
     classes, width = weight.shape
-    # A traced call takes the way that serves any token count.
+    # A traced call allocates what every kernel may need, so that one graph serves any token count.
     may_ask = backend.on_gpu(weight) and weight.dtype != backend.float32 and not backend.traced
     on_hopper = may_ask and backend.suit_hopper((weight,))
     return (
@@ -90,7 +91,7 @@ def _scratch(backend: Backend, weight: Array, chunk: int, packed: bool, dhidden:
 
 
 def _empty_gradients(
-    backend: Backend, hidden: Array, weight: Array, needed: Sequence[bool], dhidden_dtype: Any, dweight_dtype: Any
+    backend: Backend, hidden: Array, weight: Array, needed: Flags, dhidden_dtype: Any, dweight_dtype: Any
 ) -> Gradients:
     return (
         backend.empty(hidden, hidden.shape, dhidden_dtype) if needed[0] else None,
@@ -151,18 +152,13 @@ def scaled(
 
 
 def forward_only(
-    backend: Backend,
-    head: Head,
-    options: Options,
-    chunk_tokens: int | None,
-    entropy: bool,
-    predicted: bool,
-    *,
-    negated: bool = False,
-) -> TokenResults:
-    results = empty_results(backend, head, entropy, predicted)
+    backend: Backend, head: Head, options: Options, chunk_tokens: int | None, results: TokenResults
+) -> None:
     run(backend, head, options, chunk_size(head.hidden, False, chunk_tokens), results)
-    return TokenResults(scaled(backend, results.losses, None, -1.0), *results[1:]) if negated else results
+
+
+def log_probs(backend: Backend, results: TokenResults) -> Array:
+    return scaled(backend, results.losses, None, -1.0)
 
 
 def _narrowed(backend: Backend, gradient: Array | None, dtype: Any) -> Array | None:
@@ -173,13 +169,18 @@ def is_fp16(array: Array) -> bool:
     return str(array.dtype).rpartition(".")[2] == "float16"
 
 
-def can_keep(hidden: Array, chunk: int) -> bool:
-    """Whether backward can make the gradients from what `run` kept, so that forward need not form them."""
-    return hidden.shape[0] <= chunk and not is_fp16(hidden)
+def forward_of_sum(
+    backend: Backend, head: Head, options: Options, chunk_tokens: int | None, results: TokenResults, needed: Flags
+) -> Kept | Gradients:
+    """Fills `results`, and returns what spares the backward pass of their sum from computing the logits again."""
+    chunk = chunk_size(head.hidden, needed[1], chunk_tokens)
+    if not any(needed) or (head.hidden.shape[0] <= chunk and not is_fp16(head.hidden)):
+        return run(backend, head, options, chunk, results, keep=any(needed))
+    return early_gradients(backend, head, options, chunk, results, needed)
 
 
 def kept_parameter_gradients(
-    backend: Backend, hidden: Array, weight: Array, kept: Kept, incoming: Incoming, needed: Sequence[bool]
+    backend: Backend, hidden: Array, weight: Array, kept: Kept, incoming: Incoming, needed: Flags
 ) -> tuple[Array | None, Array | None]:
     """(dweight, dbias). A step's memory peaks here, so the scaled copy of a wide `hidden` is made a half at a time."""
     _, dweight, dbias = _empty_gradients(backend, hidden, weight, (False, *needed[1:]), None, None)
@@ -198,7 +199,7 @@ def kept_parameter_gradients(
 
 
 def kept_hidden_gradient(backend: Backend, weight: Array, kept: Kept, incoming: Incoming) -> Array:
-    """It does without `hidden`, whose memory it may then take."""
+    """dhidden. It does not read `hidden`, so the caller may free that first."""
     dhidden = backend.empty(weight, (kept.order.shape[0], weight.shape[1]))
     shaped_as_hidden = weight[:1].expand_as(dhidden)
     scratch = _scratch(backend, weight, kept.factors.shape[0], False, dhidden)
@@ -206,7 +207,7 @@ def kept_hidden_gradient(backend: Backend, weight: Array, kept: Kept, incoming: 
     return dhidden
 
 
-def early_gain(hidden: Array, options: Options) -> float:
+def _early_gain(hidden: Array, options: Options) -> float:
     """What gradients are multiplied by while the loss's own is unknown. In fp16, small probabilities would underflow.
 
     A logit's gradient is at most |logit_scale| (1 + 2 z_loss |lse|), which this keeps finite for an lse up to 4000.
@@ -220,28 +221,20 @@ def early_gain(hidden: Array, options: Options) -> float:
 
 
 def early_gradients(
-    backend: Backend,
-    head: Head,
-    options: Options,
-    chunk: int,
-    results: TokenResults,
-    gain: float,
-    needed: Sequence[bool],
+    backend: Backend, head: Head, options: Options, chunk: int, results: TokenResults, needed: Flags
 ) -> Gradients:
-    """Fills `results`, and returns the fp32 gradients of `gain` times the sum of the losses."""
+    """Fills `results`, and returns the fp32 gradients of the sum of the losses, for `finished_gradients` to scale."""
     gradients = _empty_gradients(backend, head.hidden, head.weight, needed, backend.float32, backend.float32)
-    run(backend, head, options, chunk, results, gradients, gain=gain)
+    run(backend, head, options, chunk, results, gradients, gain=_early_gain(head.hidden, options))
     return gradients
 
 
 def finished_gradients(
-    backend: Backend, early: Sequence[Array | None], dtype: Any, gain: float, dloss: Array, divisor: Array | None
+    backend: Backend, early: Sequence[Array | None], like: Array, options: Options, incoming: Incoming
 ) -> Gradients:
-    """From what `early_gradients` returned for this `gain`."""
-    dhidden, dweight, dbias = (
-        None if each is None else scaled(backend, each, dtype, 1 / gain, dloss, divisor) for each in early
-    )
-    return dhidden, dweight, dbias
+    """From what `early_gradients` returned. `like` has hidden's dtype."""
+    gain = 1 / _early_gain(like, options)
+    return tuple([None if each is None else scaled(backend, each, like.dtype, gain, *incoming) for each in early])
 
 
 def recomputed_gradients(
@@ -252,7 +245,7 @@ def recomputed_gradients(
     dlosses: Array | None,
     gain: float,
     dentropy: Array | None,
-    needed: Sequence[bool],
+    needed: Flags,
 ) -> Gradients:
     """Of the sum of gain * dlosses * losses + dentropy * entropy. A term whose array is None is left out."""
     hidden = head.hidden

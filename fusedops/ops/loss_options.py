@@ -4,7 +4,7 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from fusedops.arrays import Array, Backend
-from fusedops.ops.operands import INTEGERS, require_dtype
+from fusedops.ops.checks import check_shape
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -39,7 +39,6 @@ def _number(op: str, name: str, value: Any, least: float, most: float, wanted: s
 
 def make_options(
     op: str,
-    *,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
@@ -70,14 +69,10 @@ def check_reduction(op: str, reduction: str) -> None:
 
 
 def check_labels(op: str, labels: Array, rows: Array, rows_name: str) -> None:
-    """There is one integer label for each of the `rows`. Their device is left for the kernel to check."""
+    """There is one label for each of the `rows`. Their dtype and device are left for the binding to check."""
     if rows.ndim == 0:
         raise ValueError(f"{op}: {rows_name} has shape [] but must have at least one dimension")
-    require_dtype(f"{op}: labels", labels, INTEGERS)
-    if tuple(labels.shape) != tuple(rows.shape[:-1]):
-        raise ValueError(
-            f"{op}: labels has shape {list(labels.shape)} but {rows_name} has leading shape {list(rows.shape[:-1])}"
-        )
+    check_shape(f"{op}: labels", labels, tuple(rows.shape[:-1]), rows_name)
 
 
 def by_token(array: Array | None) -> Array | None:

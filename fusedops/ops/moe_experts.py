@@ -10,12 +10,12 @@ from typing import NamedTuple
 from fusedops.arrays import Array, Backend, for_any_array
 from fusedops.kernel_config import DEFAULT, KernelConfig
 from fusedops.ops import gemm
+from fusedops.ops.checks import check
 from fusedops.ops.gemm import Gate
-from fusedops.ops.moe_experts_checks import check_like_x, check_routing, check_weights
 from fusedops.ops.routing import Routing, combine, gather_rows, route, weight_gradient
 
-# (outputs, rows). A product at least this large gets its rows from a pass of their own, which then costs next to
-# nothing, so that it can load them by TMA. A smaller one gathers them itself.
+# (outputs, rows). From this size, a separate pass gathers a GEMM's rows: it costs little beside the GEMM, which can
+# then load them by TMA. A smaller GEMM gathers them itself.
 SEPARATE_GATHER_FROM = (4096, 4096)
 
 Gradients = tuple[Array | None, ...]
@@ -29,7 +29,7 @@ class Plan(NamedTuple):
     dx: KernelConfig
     dw: KernelConfig
     scales_input: bool = False  # As in Llama 4, where the routing weights scale an expert's input, not its output.
-    scales_first: bool = False  # The tokens are scaled where they lie and the product gathers them: top 1 only.
+    scales_first: bool = False  # The tokens are scaled before routing, and the GEMM gathers them. Top 1 only.
     separate_dout: bool = False  # Backward gathers its incoming gradient in a pass of its own at any size.
     autotune: bool = False
 
@@ -46,7 +46,7 @@ def _gathers_separately(outputs: int, routing: Routing) -> bool:
 def _expert_inputs(
     backend: Backend, x: Array, gate_up: Array, weights: Array | None, routing: Routing, plan: Plan
 ) -> tuple[Array, Array | None]:
-    """A matrix, and the index by which a product still has to gather its rows."""
+    """A matrix, and the index by which a GEMM still has to gather its rows."""
     if plan.scales_first and weights is not None:
         return gather_rows(backend, x, None, weights[:, 0], gate_up.dtype), routing.token_of_row
     if plan.scales_input:
@@ -54,14 +54,6 @@ def _expert_inputs(
     if _gathers_separately(gate_up.shape[1], routing):
         return gather_rows(backend, x, routing.token_of_row), None
     return x, routing.token_of_row
-
-
-def _bias_gradient(
-    backend: Backend, dy: Array, bias: Array, offsets: Array, gather: Array | None = None, scales: Array | None = None
-) -> Array:
-    dbias = backend.empty_like(bias)
-    backend.kernels.grouped_bias_gradient(dy, offsets, gather, scales, dbias)
-    return dbias
 
 
 def up_forward(
@@ -84,7 +76,7 @@ def down_forward(
     plan: Plan,
     out: Array,
 ) -> Array:
-    """Fills `out`. If the routing has each row's slot, the product puts its rows back in the slots' order itself."""
+    """Fills `out`. If the routing has each row's slot, the GEMM puts its rows back in the slots' order itself."""
     scatter = routing.slot_of_row
     y = gemm.grouped(backend, hidden, down, routing.offsets, bias, scatter=scatter, config=plan.forward)
     scales = None if plan.scales_input else routing.scales
@@ -107,22 +99,13 @@ def down_backward(
     offsets, scales = routing.offsets, None if plan.scales_input else routing.scales
     dy, gather = dout, routing.token_of_row
     dpre = ddown = dweights = None
-    dbias = _bias_gradient(backend, dout, bias, offsets, gather, scales) if needs_dbias else None
+    dbias = gemm.bias_gradient(backend, dout, offsets, gather, scales) if needs_dbias else None
     if needs_dpre or needs_dweights:
         if plan.separate_dout or _gathers_separately(down.shape[2], routing):
             dy, gather = gather_rows(backend, dout, gather), None
+        wanted = needs_ddown, needs_dweights
         dpre, hidden, dscales = gemm.gate_backward(
-            backend,
-            dy,
-            down,
-            offsets,
-            activations,
-            plan.gate,
-            gather=gather,
-            scales=scales,
-            needs_hidden=needs_ddown,
-            needs_dscales=needs_dweights,
-            config=plan.dx,
+            backend, dy, down, offsets, activations, plan.gate, wanted, gather=gather, scales=scales, config=plan.dx
         )
         if needs_dweights:
             through_bias = () if bias is None else (dout, bias, offsets)
@@ -143,7 +126,6 @@ def up_backward(
     dpre: Array,
     x: Array,
     gate_up: Array,
-    bias: Array | None,
     weights: Array | None,
     routing: Routing,
     plan: Plan,
@@ -164,23 +146,8 @@ def up_backward(
         inputs, gather = _expert_inputs(backend, x, gate_up, weights, routing, plan)
         dgate_up = backend.empty_like(gate_up)
         gemm.weight_gradient(backend, dpre, inputs, routing.offsets, dgate_up, x_gather=gather, config=plan.dw)
-    dbias = _bias_gradient(backend, dpre, bias, routing.offsets) if needs_dbias else None
+    dbias = gemm.bias_gradient(backend, dpre, routing.offsets) if needs_dbias else None
     return dx, dgate_up, dbias, dweights
-
-
-def _routed(
-    backend: Backend,
-    x: Array,
-    gate_up: Array,
-    down: Array,
-    index: Array,
-    weights: Array,
-    biases: Sequence[Array | None],
-    gate: Gate,
-) -> tuple[Routing, Plan]:
-    check_weights("moe_experts", x, gate_up, down, biases, gate)
-    check_routing("moe_experts", x, index, weights)
-    return route(backend, index, weights, gate_up.shape[0]), default_plan(gate)
 
 
 @for_any_array("moe_experts", "x")
@@ -200,7 +167,8 @@ def forward(
     up_offset: float = 0.0,
 ) -> Array:
     gate = Gate(activation, layout, limit, up_offset)
-    routing, plan = _routed(backend, x, gate_up, down, top_k_index, top_k_weights, (gate_up_bias, down_bias), gate)
+    check(backend, "moe_experts", x, gate_up, down, top_k_index, top_k_weights, gate_up_bias, down_bias, *gate)
+    routing, plan = route(backend, top_k_index, top_k_weights, gate_up.shape[0]), default_plan(gate)
     hidden = up_forward(backend, x, gate_up, gate_up_bias, None, routing, plan)[1]
     return down_forward(backend, hidden, down, down_bias, None, routing, plan, backend.empty(x, x.shape))
 
@@ -224,9 +192,9 @@ def backward(
     needed: Sequence[bool] = (True,) * 6,
 ) -> Gradients:
     """(dx, dgate_up, ddown, dtop_k_weights, dgate_up_bias, ddown_bias). It computes the pre-activations again."""
-    check_like_x("moe_experts", "dout", dout, x)
     biases, gate = (gate_up_bias, down_bias), Gate(activation, layout, limit, up_offset)
-    routing, plan = _routed(backend, x, gate_up, down, top_k_index, top_k_weights, biases, gate)
+    check(backend, "moe_experts_backward", x, gate_up, down, top_k_index, top_k_weights, *biases, *gate, dout)
+    routing, plan = route(backend, top_k_index, top_k_weights, gate_up.shape[0]), default_plan(gate)
     up_needed = (needed[0], needed[1], needed[4] and gate_up_bias is not None, False)
     down_needed = (any(up_needed), needed[2], needed[5] and down_bias is not None, needed[3])
     activations = up_forward(backend, x, gate_up, gate_up_bias, None, routing, plan)[not (any(up_needed) or needed[3])]
@@ -234,5 +202,5 @@ def backward(
         backend, dout, activations, down, down_bias, top_k_weights, routing, plan, down_needed
     )
     del activations
-    dx, dgate_up, dbias, _ = up_backward(backend, dpre, x, gate_up, gate_up_bias, None, routing, plan, up_needed)
+    dx, dgate_up, dbias, _ = up_backward(backend, dpre, x, gate_up, None, routing, plan, up_needed)
     return dx, dgate_up, ddown, dweights, dbias, ddown_bias

@@ -9,7 +9,7 @@ from fusedops.arrays import Array, Backend, backend_of
 # Enough rows of partial sums for every block that a GPU can hold at once, in at most 16 MiB.
 _MOST_BLOCKS = 4096
 _MOST_PARTIALS = 1 << 22
-# Up to these, one block with memory of its own is done sooner than a second launch would be.
+# Up to so many rows and parameters, one block sums the gradients by itself, which spares a second launch.
 _FEW_ROWS, _OWN_SLOTS = _C.NORM_FEW_ROWS, _C.NORM_OWN_SLOTS
 
 

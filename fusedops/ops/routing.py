@@ -6,7 +6,7 @@ from fusedops import _C
 from fusedops.arrays import Array, Backend
 
 MOST_EXPERTS = _C.MOST_EXPERTS
-_ONE_BLOCK_ROWS = 4096  # Up to here a second launch would cost more than it saves.
+_ONE_BLOCK_ROWS = 4096  # Up to here one block sorts them all: a second launch would cost more than it saves.
 _MOST_BLOCKS = 128
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from fusedops.arrays import Array, Backend, for_any_array
 from fusedops.ops import head as chunked
-from fusedops.ops.head import Gradients
+from fusedops.ops.checks import check_shape
+from fusedops.ops.head import Gradients, Head
 from fusedops.ops.linear_cross_entropy import checked, shaped_for
 from fusedops.ops.loss_options import DEFAULT, Options
-from fusedops.ops.operands import require_like
 
 _NAME = "token_log_probs"
 
@@ -24,8 +24,10 @@ def forward(
     chunk_tokens: int | None = None,
 ) -> tuple[Array, Array | None]:
     """(log-probabilities, entropy)."""
-    head = checked(backend, _NAME, hidden, weight, labels, bias, chunk_tokens)
-    return chunked.forward_only(backend, head, options, chunk_tokens, return_entropy, False, negated=True)[:2]
+    head = checked(backend, _NAME, Head(hidden, weight, bias, labels), chunk_tokens)
+    results = chunked.empty_results(backend, head, return_entropy)
+    chunked.forward_only(backend, head, options, chunk_tokens, results)
+    return chunked.log_probs(backend, results), results.entropy
 
 
 @for_any_array(_NAME, "hidden")
@@ -43,10 +45,10 @@ def backward(
     needed: Sequence[bool] = (True, True, True),
 ) -> Gradients:
     """(dhidden, dweight, dbias). The incoming gradients are fp32, in the labels' shape, or None for zeros."""
-    head = checked(backend, _NAME, hidden, weight, labels, bias, chunk_tokens)
     for name, incoming in (("dlog_probs", dlog_probs), ("dentropy", dentropy)):
         if incoming is not None:
-            require_like(f"{_NAME}: {name}", incoming, labels.shape, backend.float32, hidden, "hidden")
+            check_shape(f"{_NAME}: {name}", incoming, tuple(hidden.shape[:-1]), "hidden")
+    head = checked(backend, _NAME, Head(hidden, weight, bias, labels), chunk_tokens, dlog_probs, dentropy)
     needed = needed[0], needed[1], needed[2] and bias is not None
     gradients = chunked.recomputed_gradients(backend, head, options, chunk_tokens, dlog_probs, -1.0, dentropy, needed)
     return shaped_for(hidden, gradients)

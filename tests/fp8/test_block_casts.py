@@ -9,8 +9,8 @@ from fusedops.arrays.torch import DIRECT
 from fusedops.ops import fp8
 from tests.support.accuracy import assert_same_bits
 from tests.support.fp8_kernel_checks import FORMATS, check_block_codes, check_rounding, check_weight_rounding
+from tests.support.gemm_draws import GemmDraw
 from tests.support.memory import guarded_allocations
-from tests.support.product_draws import ProductDraw
 
 
 def uneven(*shape):
@@ -20,7 +20,7 @@ def uneven(*shape):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_rows(kernel_device, seed):
-    draw = ProductDraw(seed, kernel_device)
+    draw = GemmDraw(seed, kernel_device)
     x, gather = draw.operand(draw.inputs, draw.chance(0.4))
     x.mul_(uneven(*x.shape).to(x))
     check_rounding(x, draw.offsets(), draw.other_dtype(), draw.choice(list(FORMATS)), gather=gather)
@@ -28,7 +28,7 @@ def test_rows(kernel_device, seed):
 
 @pytest.mark.parametrize("seed", range(18))
 def test_weights(kernel_device, seed):
-    draw = ProductDraw(seed, kernel_device)
+    draw = GemmDraw(seed, kernel_device)
     weight = draw.place(uneven(draw.choice((1, 3)), draw.outputs, draw.inputs), either_order=True)
     format = draw.choice(list(FORMATS))
     check_weight_rounding(weight, draw.other_dtype(), format, listed=draw.chance(0.5))

@@ -22,9 +22,9 @@ from tests.support.fp8_kernel_checks import (
     encode,
     offsets_of,
 )
+from tests.support.gemm_draws import GROUP_SIZES, GemmDraw
 from tests.support.memory import guarded_allocations
 from tests.support.ops import DTYPES, each_dtype, each_half_dtype
-from tests.support.product_draws import GROUP_SIZES, ProductDraw
 from tests.support.refusals import assert_refused
 
 
@@ -64,7 +64,7 @@ def drawn_scaling(draw, groups):
 
 @pytest.mark.parametrize("seed", range(45))
 def test_rows(kernel_device, seed):
-    draw = ProductDraw(seed, kernel_device)
+    draw = GemmDraw(seed, kernel_device)
     x, gather = draw.operand(draw.inputs, draw.chance(0.4))
     scales, options = drawn_scaling(draw, len(draw.sizes))
     check_cast(x, draw.offsets(), scales, draw.choice(list(FORMATS)), gather=gather, **options)
@@ -72,7 +72,7 @@ def test_rows(kernel_device, seed):
 
 @pytest.mark.parametrize("seed", range(27))
 def test_weights(kernel_device, seed):
-    draw = ProductDraw(seed, kernel_device)
+    draw = GemmDraw(seed, kernel_device)
     groups, format = draw.choice((1, 3, 5)), draw.choice(list(FORMATS))
     weight = draw.place(torch.randn(groups, draw.outputs, draw.inputs), either_order=True)
     scales, options = drawn_scaling(draw, groups)

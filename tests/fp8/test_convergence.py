@@ -61,7 +61,7 @@ def _excess(device, *settings):
 
 
 @each_recipe
-def test_fp8_products(device, recipe):
+def test_fp8_gemms(device, recipe):
     assert 0 < abs(_excess(device, recipe)) < ALLOWED
 
 

@@ -132,7 +132,7 @@ def test_unaligned_sizes(dtype, form, kernel_device):
 
 
 @each("form", ["mixtral", "llama4"])
-def test_each_tensor_is_cast_once_for_six_products(form, device):
+def test_each_tensor_is_cast_once_for_six_gemms(form, device):
     sample, options = FORMS[form]
     inputs = sample(40, 32, torch.bfloat16, device)
     with recorded_launches() as launches:

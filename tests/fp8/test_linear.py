@@ -179,7 +179,7 @@ def test_frozen_inputs_cost_nothing(recipe, grad_enabled, dx, dweight, dbias):
         if "cast" in kernel or "round" in kernel:
             names = ("along_rows", "along_columns") if recipe.mxfp8() else ("codes", "transposed")
             layouts.append(tuple(given[name] is not None for name in names))
-        products += kernel.endswith(("product", "gradient"))
+        products += kernel.endswith(("gemm", "gradient"))
     assert layouts == [(True, dweight), (True, dx)] + [(dx, dweight)] * (dx or dweight)
     assert products == 1 + dx + dweight + dbias
 

@@ -91,7 +91,7 @@ def test_constants_and_sizes_match_the_header():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("biased", [False, True])
-def test_dense_products_run_on_it(biased):
+def test_dense_gemms_run_on_it(biased):
     """Our own kernels take over from a cuBLASLt that refuses, so no result would show a wrong declaration."""
     x = torch.randn(512, 512, dtype=torch.bfloat16, device="cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

@@ -200,7 +200,7 @@ def test_each_option_changes_the_path_but_not_the_bits(device):
         assert tiles_of(launches) == [forward, forward, dx, dw, dx, dw]
 
 
-def test_autotuning_times_each_product_once_for_a_bucket(device, monkeypatch):
+def test_autotuning_times_each_gemm_once_for_a_bucket(device, monkeypatch):
     """The clock is a mock, and favours one candidate."""
     timed, fastest = [], CANDIDATES[3]
 

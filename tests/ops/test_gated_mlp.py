@@ -13,7 +13,7 @@ from fusedops.arrays import torch as backend
 from tests.support.accuracy import assert_same_results, run
 from tests.support.draws import Draw
 from tests.support.linear_ops import GATED_MLP, MLPS, PACKED_MLP, drawn_size, drawn_weight, force_epilogue
-from tests.support.memory import recorded_allocations, recorded_launches
+from tests.support.memory import arguments_of, recorded_allocations, recorded_launches
 from tests.support.ops import check, each_of, randn, random_grads, with_trainable
 from tests.support.refusals import assert_refused
 
@@ -26,10 +26,12 @@ def epilogue(request, monkeypatch):
     return request.param
 
 
-def count_products(launches):
+def count_gemms(launches):
     """In units of one projection."""
     weights = {"dense_gemm": 1, "grouped_gate_forward": 2, "grouped_gate_backward": 1}
-    return sum(weights.get(name, 0) for name, _ in launches)
+    backward = [arguments_of(launch) for launch in launches if launch[0] == "dense_gradients"]
+    gradients = sum(each[name] is not None for each in backward for name in ("dx", "dweight"))
+    return gradients + sum(weights.get(name, 0) for name, _ in launches)
 
 
 def took_epilogue(inputs):
@@ -94,19 +96,19 @@ def test_the_pre_activations_are_freed_before_gate_s_and_up_s_gradients_exist(de
     ("trained", "count"),
     [("x", 3), ("gate_weight", 2), ("up_weight", 2), ("down_weight", 1), ("x gate_weight up_weight down_weight", 6)],
 )
-def test_frozen_inputs_cost_no_product(device, epilogue, trained, count):
+def test_frozen_inputs_cost_no_gemm(device, epilogue, trained, count):
     y = fusedops.gated_mlp(*with_trainable(GATED_MLP.sample(50, 32, device=device), trained.split()).values())
     with recorded_launches() as launches:
         y.sum().backward()
-    assert count_products(launches) == count
+    assert count_gemms(launches) == count
 
 
-def test_checkpointing_runs_as_many_products_as_stock(device, epilogue):
+def test_checkpointing_runs_as_many_gemms_as_stock(device, epilogue):
     inputs = GATED_MLP.sample(50, 32, torch.bfloat16, device)
     grads = random_grads(GATED_MLP, inputs)
     with recorded_launches() as launches:
         ours = run(lambda *tensors: checkpoint(fusedops.gated_mlp, *tensors, use_reentrant=False), inputs, grads)
-    assert count_products(launches) == 11
+    assert count_gemms(launches) == 11
     assert_same_results(ours, run(fusedops.gated_mlp, inputs, grads))
 
 
@@ -125,10 +127,10 @@ def test_other_modes_give_the_same_result(device, epilogue, mode):
 
 @pytest.fixture
 def as_on_hopper(monkeypatch):
-    """The rule and the workspace as on that card, whatever the device."""
+    """The rule and the workspace as on that GPU, whatever the device."""
     for each in (backend.DIRECT, backend.DISPATCHED):
         monkeypatch.setattr(each, "on_gpu", lambda tensor: True)
-    monkeypatch.setattr(backend, "_capability", lambda device: (9, 0))
+    monkeypatch.setattr(backend, "capability", lambda device: (9, 0))
     monkeypatch.setattr(fusedops.ops.gated_mlp, "EPILOGUE_TOKENS", 64)
 
 

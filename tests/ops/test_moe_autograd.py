@@ -30,7 +30,7 @@ PRODUCTS = ("grouped_gemm", "grouped_gate_forward", "grouped_gate_backward", "gr
 each_form = each_of([MOE, ROUTED])
 
 
-def count_products(launches):
+def count_gemms(launches):
     return sum(name in PRODUCTS for name, _ in launches)
 
 
@@ -46,7 +46,7 @@ def test_frozen_inputs_cost_no_work(device, op):
             check(op, with_trainable(sample, mix))
         through_down = bool(mix - {"down", "down_bias", "addend"})
         through_gate_up = bool(mix & {"x", "top_k_scores"})
-        assert count_products(launches) == 2 + through_down + through_gate_up + len(mix & {"gate_up", "down"}), mix
+        assert count_gemms(launches) == 2 + through_down + through_gate_up + len(mix & {"gate_up", "down"}), mix
 
 
 @each_form
@@ -110,7 +110,7 @@ def test_checkpointing_stops_before_the_down_product(device, op):
     expected = run(op.fused, inputs, grads)
     with recorded_launches() as launches:
         assert_same_results(run(partial(checkpoint, op.fused, use_reentrant=False), inputs, grads), expected)
-    assert count_products(launches) == 2 + 1 + 4
+    assert count_gemms(launches) == 2 + 1 + 4
 
     checkpoint(op.fused, *inputs.values(), use_reentrant=True).backward(*grads)
     assert_same_bits(inputs["gate_up"].grad, expected["dgate_up"])

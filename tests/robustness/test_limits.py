@@ -7,8 +7,7 @@ import torch
 import fusedops
 from fusedops import _C, nn
 from fusedops.hf.moe import speed
-from fusedops.ops.linear_cross_entropy import checked
-from fusedops.ops.moe_experts_checks import check_routing
+from fusedops.ops.gemm import Gate
 from tests.support import head, layers
 from tests.support.accuracy import assert_same_results, run
 from tests.support.memory import recorded_allocations
@@ -56,9 +55,10 @@ def test_slots(device):
     def routed(tokens, k):
         return vast(device, tokens, 8), vast(device, tokens, k, dtype=torch.int64), vast(device, tokens, k)
 
-    check_routing("moe_experts", *routed(2**31 - 1, 1))
-    x, *routing = routed(2**27, 16)
     weights = vast(device, 16, 16, 8), vast(device, 16, 8, 8)
+    x, *routing = routed(2**31 - 1, 1)
+    _C.moe_experts(x, *weights, *routing, None, None, *Gate())
+    x, *routing = routed(2**27, 16)
     assert_refused_at_once(r"134217728 tokens of 16 slots.*2\^31", fusedops.moe_experts, x, *weights, *routing)
 
 
@@ -125,7 +125,8 @@ def test_the_head_s_sizes(device, function, name):
         tokens, classes, columns = ({"tokens": 2, "classes": 2, "columns": 2} | {name: size}).values()
         return vast(device, tokens, columns), vast(device, classes, columns), vast(device, tokens, dtype=torch.int64)
 
-    checked("linear_cross_entropy", *inputs(2**31 - 1), None, None)
+    hidden, weight, labels = inputs(2**31 - 1)
+    _C.linear_cross_entropy(hidden, weight, None, labels, None, None)
     assert_refused_at_once(rf"2147483648 {name}.*2\^31", function, *inputs(2**31))
 
 

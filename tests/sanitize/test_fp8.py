@@ -44,7 +44,7 @@ def test_scales(kernel_device):
 
 # More stages than a pipeline holds, in both the product and the weight gradient.
 @pytest.mark.parametrize(("inputs", "outputs"), [(784, 136), (75, 131)])
-def test_products(kernel_device, inputs, outputs):
+def test_gemms(kernel_device, inputs, outputs):
     operands = checks.Operands([3, 0, 780], inputs, outputs, kernel_device, "e5m2", rest=5, references_on="cpu")
     operands.check_product(torch.bfloat16, biased=True, zero_rest=True)
     operands.check_weight_gradient(torch.bfloat16, listed=True)

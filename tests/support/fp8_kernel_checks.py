@@ -205,7 +205,7 @@ class Operands:
 
         def again(**options):
             with guarded_allocations():
-                return fp8.product(DIRECT, *operands, x_format=self.format, zero_rest=zero_rest, **options)
+                return fp8.gemm(DIRECT, *operands, x_format=self.format, zero_rest=zero_rest, **options)
 
         y = again()
         parts = [self._expected(group, x[slice(*rows)], weight[group]) for group, rows in enumerate(self.ranges)]

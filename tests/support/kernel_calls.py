@@ -12,10 +12,10 @@ from fusedops.arrays.torch import DIRECT
 from fusedops.ops import fp8, gate_pass, routing
 from fusedops.ops.gemm import Gate
 from tests.support.accuracy import run
+from tests.support.gemm_checks import GEMM_KERNELS
+from tests.support.gemm_draws import GemmDraw
 from tests.support.memory import recorded_launches
 from tests.support.ops import OPS, random_grads
-from tests.support.product_checks import PRODUCT_KERNELS
-from tests.support.product_draws import ProductDraw
 
 INPUTS, OUTPUTS = ("in", "optional_in", "list_in", "optional_list_in"), ("out", "optional_out", "list_out")
 
@@ -52,7 +52,7 @@ def _cast_and_multiply_fp8():
     fp8.update_scales(DIRECT, amax[None], torch.zeros(1, 2, 4), scales[None], inverse_scales=inverse_scales[None])
     fp8.arrange_codes(DIRECT, codes, inverse_scales, transposed=True)
     fp8.dequantize(DIRECT, codes, inverse_scales, torch.float32)
-    fp8.product(DIRECT, rows.codes, rows.inverse_scales, codes, inverse_scales, offsets, x.dtype, torch.randn(2, 32))
+    fp8.gemm(DIRECT, rows.codes, rows.inverse_scales, codes, inverse_scales, offsets, x.dtype, torch.randn(2, 32))
     fp8.weight_gradient(DIRECT, *rows[1:], *rows[1:], offsets, 9, torch.empty(2, 16, 16))
     # Without offsets, for which no length is wrong.
     fp8.round_blocks(DIRECT, x, None, x.dtype, gather=torch.arange(9), along_columns=True)
@@ -69,12 +69,12 @@ def _take_losses():
         fusedops.linear_cross_entropy(hidden, weight, labels, bias, chunk_tokens=chunk_tokens, **logged)[0].backward()
 
 
-def _product_call(kernel):
+def _gemm_call(kernel):
     """Every row of every output is written."""
     fixed = dict.fromkeys(("gathered", "biased", "scaled", "separate", "all_outputs"), True)
     fixed |= dict.fromkeys(("scattered", "accumulate", "bad_indices", "workspace"), False)
     sizes = {"sizes": (4, 5), "rest": 0, "inputs": 8, "outputs": 16}
-    call = getattr(ProductDraw(0, "cpu", **fixed, **sizes, dtype=torch.float32, layout="halves"), kernel)()
+    call = getattr(GemmDraw(0, "cpu", **fixed, **sizes, dtype=torch.float32, layout="halves"), kernel)()
     arguments = [call[name] for name, *_ in _C.KERNELS[kernel]]
     arguments = [arg.contiguous() if torch.is_tensor(arg) else arg for arg in arguments]
     getattr(_C, kernel)(*arguments)
@@ -97,4 +97,4 @@ def valid_calls():
         dy, x, weight = torch.randn(9, 4), torch.randn(9, 8), torch.randn(4, 8)
         DIRECT.kernels.dense_gradients(dy, x, weight, torch.empty_like(x), torch.empty_like(weight), None, False, False)
         DIRECT.kernels.lora_slots(torch.randn(9, 8), torch.empty(9, 2), 2, 0.5, False)
-    return dict(launches) | {kernel: _product_call(kernel) for kernel in PRODUCT_KERNELS}
+    return dict(launches) | {kernel: _gemm_call(kernel) for kernel in GEMM_KERNELS}

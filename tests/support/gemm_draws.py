@@ -17,7 +17,7 @@ _SETTINGS = {"tile_columns": 0, "cluster": 0, "band": 0, "tf32": False}
 _GUARD = 256  # Elements. It keeps the alignment.
 
 
-class ProductDraw(Draw):
+class GemmDraw(Draw):
     """Two seeds in three keep to what the Hopper kernel takes. Keywords fix what would otherwise be drawn.
 
     Whatever a kernel must not use is NaN: the memory around each array, the rows outside the groups, and idle groups'

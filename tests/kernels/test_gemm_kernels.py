@@ -11,10 +11,9 @@ import torch
 from fusedops.kernel_config import CANDIDATES
 from tests.support import references
 from tests.support.accuracy import assert_accurate
-from tests.support.ops import both_cuda_kernels, each_dtype
-from tests.support.product_checks import (
+from tests.support.gemm_checks import (
     ALL,
-    PRODUCT_KERNELS,
+    GEMM_KERNELS,
     assert_only_written,
     assert_same_outputs,
     check_call,
@@ -22,10 +21,11 @@ from tests.support.product_checks import (
     memories_of,
     outputs_of,
 )
-from tests.support.product_draws import GROUP_SIZES, LAYOUTS, ProductDraw
+from tests.support.gemm_draws import GROUP_SIZES, LAYOUTS, GemmDraw
+from tests.support.ops import both_cuda_kernels, each_dtype
 
 BOTH = (False, True)
-GROUPED = PRODUCT_KERNELS[:-1]
+GROUPED = GEMM_KERNELS[:-1]
 TILED = tuple(kernel for kernel in GROUPED if kernel != "grouped_bias_gradient")
 GATES = ("grouped_gate_forward", "grouped_gate_backward")
 # Several tiles each way, the last of them ragged, and more stages than a pipeline holds.
@@ -39,7 +39,7 @@ def each(name, values):
 
 
 def drawn(kernel, device, seed=0, **fixed):
-    return getattr(ProductDraw(seed + 1000 * PRODUCT_KERNELS.index(kernel), device, **fixed), kernel)()
+    return getattr(GemmDraw(seed + 1000 * GEMM_KERNELS.index(kernel), device, **fixed), kernel)()
 
 
 def check(kernel, device, seed=0, **fixed):
@@ -51,7 +51,7 @@ def combinations(**choices):
     return enumerate(dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values()))
 
 
-@each("kernel", PRODUCT_KERNELS)
+@each("kernel", GEMM_KERNELS)
 @each("seed", range(27))
 def test_drawn_calls(kernel_device, kernel, seed):
     check(kernel, kernel_device, seed)
@@ -103,7 +103,7 @@ def test_many_groups(kernel_device, kernel, groups):
     check(kernel, kernel_device, groups, **HOPPER | {"sizes": sizes, "inputs": 72, "outputs": 136})
 
 
-@each("kernel", PRODUCT_KERNELS)
+@each("kernel", GEMM_KERNELS)
 @each("fast", BOTH)
 def test_nothing_to_multiply(kernel_device, kernel, fast):
     """No groups, no rows, no inputs or no outputs. Sums of nothing are zero."""
@@ -113,7 +113,7 @@ def test_nothing_to_multiply(kernel_device, kernel, fast):
         check(kernel, kernel_device, seed, **SMALL | {"fast": fast, "dtype": torch.bfloat16} | empty)
 
 
-@each("kernel", PRODUCT_KERNELS)
+@each("kernel", GEMM_KERNELS)
 @each_dtype
 def test_a_single_row_column_or_input(kernel_device, kernel, dtype):
     """The stride of a dimension of size 1 says nothing of the layout."""
@@ -178,7 +178,7 @@ def test_bad_offsets_make_everything_nan(kernel_device, kernel, fast):
         assert_only_written(call, memories, dict.fromkeys(outputs, ALL))
 
 
-@each("kernel", PRODUCT_KERNELS)
+@each("kernel", GEMM_KERNELS)
 def test_broadcast_operands(kernel_device, kernel):
     for seed, dim in enumerate((0, -1)):
         call = drawn(kernel, kernel_device, seed, **HOPPER | SMALL, gathered=False)
@@ -222,7 +222,7 @@ def test_tf32_rounds_no_more_than_to_ten_bits(kernel_device):
 
 @pytest.mark.cuda
 @both_cuda_kernels
-@each("kernel", PRODUCT_KERNELS)
+@each("kernel", GEMM_KERNELS)
 def test_a_captured_graph_replays_on_new_groups(kernel_device, kernel):
     fixed = HOPPER | {"sizes": (200, 200), "rest": 0, "outputs": 328}
     captured, direct = (drawn(kernel, kernel_device, **fixed) for _ in range(2))

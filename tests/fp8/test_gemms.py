@@ -8,9 +8,9 @@ from fusedops.kernel_config import CANDIDATES
 from fusedops.ops import fp8
 from tests.support.accuracy import assert_same_bits
 from tests.support.fp8_kernel_checks import FORMATS, Operands, decode, each_format, offsets_of
+from tests.support.gemm_draws import GROUP_SIZES
 from tests.support.memory import guarded_allocations
 from tests.support.ops import DTYPES, each_dtype
-from tests.support.product_draws import GROUP_SIZES
 from tests.support.refusals import assert_refused
 
 # Group sizes, rows past them, inputs and outputs. The last two are not for the Hopper kernel.
@@ -33,7 +33,7 @@ def operands_of(shape, device, format):
 
 @each_shape
 @each_dtype
-def test_product(kernel_device, shape, dtype):
+def test_gemm(kernel_device, shape, dtype):
     turn = DTYPES.index(dtype) + list(SHAPES).index(shape)
     operands = operands_of(shape, kernel_device, list(FORMATS)[turn % 2])
     operands.check_product(dtype, biased=turn % 3 > 0, listed=turn % 3 == 2, zero_rest=turn % 4 < 2)
@@ -72,7 +72,7 @@ def test_every_pair_of_codes(kernel_device, format):
     codes = torch.zeros(256, 16, dtype=torch.uint8)
     codes[:, 5] = torch.arange(256)
     ours, one = codes.to(kernel_device), torch.ones(1, device=kernel_device)
-    y = fp8.product(DIRECT, ours, one, ours[None], one, None, torch.float32, x_format=format)
+    y = fp8.gemm(DIRECT, ours, one, ours[None], one, None, torch.float32, x_format=format)
     expected = decode(codes[:, 5, None], format) * decode(codes[:, 5], "e4m3")
     torch.testing.assert_close(y.cpu(), expected, atol=0, rtol=0, equal_nan=True)
 
@@ -80,7 +80,7 @@ def test_every_pair_of_codes(kernel_device, format):
 def test_scales_whose_product_underflows(kernel_device):
     codes = torch.full((16, 16), 0x78, dtype=torch.uint8, device=kernel_device)  # 2^15 in E5M2, and 2^8 in E4M3
     scale = torch.full((1,), 2.0**-76, device=kernel_device)
-    y = fp8.product(DIRECT, codes, scale, codes[None], scale, None, torch.float32, x_format="e5m2")
+    y = fp8.gemm(DIRECT, codes, scale, codes[None], scale, None, torch.float32, x_format="e5m2")
     assert (y == 2.0**-125).all()
 
 
@@ -92,8 +92,8 @@ def multiply_casts(x, weight, dy, offsets):
     )
     dy_cast = fp8.cast(DIRECT, dy, offsets, None, None, "e5m2", transposed=True)
     return (
-        fp8.product(DIRECT, *x_cast[::2], *weights[::2], offsets, x.dtype),
-        fp8.product(DIRECT, *dy_cast[::2], *weights[1:], offsets, x.dtype, x_format="e5m2"),
+        fp8.gemm(DIRECT, *x_cast[::2], *weights[::2], offsets, x.dtype),
+        fp8.gemm(DIRECT, *dy_cast[::2], *weights[1:], offsets, x.dtype, x_format="e5m2"),
         fp8.weight_gradient(DIRECT, *dy_cast[1:], *x_cast[1:], offsets, len(x), DIRECT.empty_like(weight)),
     )
 
@@ -151,6 +151,4 @@ def test_refusals():
     narrow = torch.empty(16, 16, dtype=torch.bfloat16)
     assert_refused(fp8.weight_gradient, (*operands, 128, narrow), "dweight", TypeError, accumulate=True)
     two = one.expand(2)
-    assert_refused(
-        fp8.product, (DIRECT, codes, two, codes.expand(2, -1, -1), two, None, one.dtype), "offsets", ValueError
-    )
+    assert_refused(fp8.gemm, (DIRECT, codes, two, codes.expand(2, -1, -1), two, None, one.dtype), "offsets", ValueError)

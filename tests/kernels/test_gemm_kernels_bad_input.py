@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.product_checks import assert_only_written, check_call, launch, memories_of
-from tests.support.product_draws import ProductDraw
+from tests.support.gemm_checks import assert_only_written, check_call, launch, memories_of
+from tests.support.gemm_draws import GemmDraw
 
 PLAIN = {"sizes": (20, 30), "rest": 0, "inputs": 8, "outputs": 16, "dtype": torch.bfloat16, "layout": "halves"}
 PLAIN |= dict.fromkeys(("gathered", "scattered", "biased", "scaled", "separate", "wide", "accumulate"), False)
@@ -71,7 +71,7 @@ FAULTS = {
 
 
 def plain_call(kernel):
-    return getattr(ProductDraw(0, "cpu", **PLAIN), kernel)()
+    return getattr(GemmDraw(0, "cpu", **PLAIN), kernel)()
 
 
 @pytest.mark.parametrize("kernel", FAULTS)

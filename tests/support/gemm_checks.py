@@ -13,7 +13,7 @@ from fusedops import _C
 from tests.support import references
 from tests.support.accuracy import assert_accurate, assert_same_bits
 
-PRODUCT_KERNELS = (
+GEMM_KERNELS = (
     "grouped_gemm",
     "grouped_weight_gradient",
     "grouped_bias_gradient",

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.sanitize.checks import MARKS
+from tests.support.gemm_checks import GEMM_KERNELS, check_call, launch
+from tests.support.gemm_draws import LAYOUTS, GemmDraw
 from tests.support.ops import each_dtype
-from tests.support.product_checks import PRODUCT_KERNELS, check_call, launch
-from tests.support.product_draws import LAYOUTS, ProductDraw
 
 pytestmark = MARKS
 
@@ -16,11 +16,11 @@ SIZES = {"sizes": (3, 0, 330), "rest": 5, "inputs": 328, "outputs": 136, "index_
 
 def tightly_allocated(kernel, device, seed, **fixed):
     """Without the padding and guards of a drawn call, which would hide a stray access from the sanitizer."""
-    call = getattr(ProductDraw(seed, "cpu", **SIZES | fixed), kernel)()
+    call = getattr(GemmDraw(seed, "cpu", **SIZES | fixed), kernel)()
     return {name: value.clone().to(device) if torch.is_tensor(value) else value for name, value in call.items()}
 
 
-@pytest.mark.parametrize("kernel", PRODUCT_KERNELS)
+@pytest.mark.parametrize("kernel", GEMM_KERNELS)
 def test_aligned(kernel_device, kernel):
     for seed in range(4):
         fixed = {"gathered": seed % 2 == 1, "transposed": seed >= 2, "layout": LAYOUTS[seed % 3], "bad_indices": True}
@@ -28,7 +28,7 @@ def test_aligned(kernel_device, kernel):
         check_call(kernel, call, references_on="cpu")
 
 
-@pytest.mark.parametrize("kernel", PRODUCT_KERNELS)
+@pytest.mark.parametrize("kernel", GEMM_KERNELS)
 @each_dtype
 def test_unaligned(kernel_device, kernel, dtype):
     call = tightly_allocated(
@@ -43,7 +43,7 @@ def test_a_sum_in_several_segments(kernel_device):
     check_call("grouped_weight_gradient", call, references_on="cpu")
 
 
-@pytest.mark.parametrize("kernel", PRODUCT_KERNELS[:-1])
+@pytest.mark.parametrize("kernel", GEMM_KERNELS[:-1])
 def test_bad_offsets(kernel_device, kernel):
     call = tightly_allocated(kernel, kernel_device, 0, fast=True, dtype=torch.bfloat16)
     call["offsets"].copy_(torch.tensor([-5000, 2**30, 7]))
