@@ -58,6 +58,7 @@ _SUBSTITUTES: dict[str, Any] = {
     "dispatch_modes": lambda: 2,
     "has_function_mode": lambda: True,
     "is_any_autocast_enabled": lambda: True,
+    "is_jit_tracing": lambda: sys.modules["torch"].jit.is_tracing(),
     "in_func_transform": lambda: False,
     "is_zero_tensor": lambda tensor: False,
     "top_dispatch_mode": lambda: None,
@@ -77,9 +78,7 @@ def __getattr__(name: str) -> Any:
     except (ImportError, AttributeError):
         reason = f"this release of torch has no `{path.replace(':', '.')}`"
         disabled.update(dict.fromkeys(features, reason))
-        if name == "is_jit_tracing":
-            value = pkgutil.resolve_name("torch.jit:is_tracing")
-        elif (value := _SUBSTITUTES.get(name, ...)) is ...:
+        if (value := _SUBSTITUTES.get(name, ...)) is ...:
             raise RuntimeError(f"fusedops: {reason}, which is needed for {' and '.join(features)}") from None
     globals()[name] = value
     return value

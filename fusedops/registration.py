@@ -28,27 +28,24 @@ class _Finder:
     """Leaves the finding to the others. It stays in place: removal could make another thread's import skip a finder."""
 
     def __init__(self, enter: Callable[[ModuleType], None]) -> None:
-        self.enter = enter
+        self.enter, self.searching = enter, False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != REGISTRY or self in _searching:
+        if name != REGISTRY or self.searching:
             return None
-        _searching.add(self)  # Another library's finder may pass the search back.
+        self.searching = True  # Another library's finder may pass the search back.
         try:
             specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if hasattr(finder, "find_spec"))
             spec = next(filter(None, specs), None)
         finally:
-            _searching.remove(self)
+            self.searching = False
         if spec is not None and spec.loader is not None:
             spec.loader = _Loader(spec, spec.loader, self.enter)  # type: ignore[assignment]
         return spec
 
 
-_searching: set[_Finder] = set()
-
-
 class _Loader:
-    """Stands in for the real loader until the module runs."""
+    """Wraps the real loader, to call `enter` once the module has run."""
 
     def __init__(self, spec: ModuleSpec, loader: Any, enter: Callable[[ModuleType], None]) -> None:
         self.spec, self.loader, self.enter = spec, loader, enter

@@ -1,4 +1,7 @@
-"""The `fusedops` command."""
+"""The `fusedops` command.
+
+For `compare`, workload.py makes the model and batches, training.py and gradients.py measure, and results.py judges.
+"""
 
 import argparse
 import os

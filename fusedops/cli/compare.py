@@ -9,7 +9,7 @@ import importlib.util
 import math
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +80,7 @@ def _compare(args: argparse.Namespace) -> Comparison:
 
 
 def _train_twice(setup: Setup, model: Any, batches: Any) -> Comparison:
-    import fusedops.fp8
-    import fusedops.hf
+    import fusedops
     from fusedops.cli import gradients, training, workload
 
     print(setup, flush=True)
@@ -131,9 +130,7 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 
 def _rate(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 <= float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"must be a number, 0 or more, not {text}")

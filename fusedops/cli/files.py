@@ -1,7 +1,6 @@
 """The text that `fusedops compare` reads, and the JSON that it writes."""
 
 import json
-import math
 import os
 from pathlib import Path
 from pydoc_data import topics
@@ -41,8 +40,10 @@ def check_output(path: Path, text: Path | None, model_folder: Path | None) -> No
 
 
 def write_json(path: Path, record: dict[str, Any]) -> None:
+    # JSON has no NaN or infinity, which a run that diverged has, so those become null.
+    record = json.loads(json.dumps(record), parse_constant=lambda name: None)
     try:
-        path.write_text(json.dumps(_finite(record), indent=2) + "\n", encoding="utf-8")
+        path.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -54,12 +55,3 @@ def _is_a_result(path: Path) -> bool:
     with path.open("rb") as file:
         head = file.read(4096)
     return head.startswith(b'{\n  "model": ') and b'\n  "random_weights": ' in head
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, which a run that diverged has."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

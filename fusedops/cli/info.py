@@ -18,16 +18,16 @@ def _installed(package: str) -> str:
 def _cublas_lt() -> str:
     if found := runtime.cublas_lt():
         return ", ".join(found)
-    return "not found, so dense products are slower: pip install nvidia-cublas (nvidia-cublas-cu12 for CUDA 12)"
+    return "not found, so dense GEMMs are slower: pip install nvidia-cublas (nvidia-cublas-cu12 for CUDA 12)"
 
 
-def _kernels_for(index: int, card: runtime.Gpu) -> str:
+def _kernels_for(index: int, gpu: runtime.Gpu) -> str:
     if reason := _C.cuda_refusal(index):
         return f"none: {reason}"
     code = "compute_80 PTX, which the driver compiles on first use"
     for target in runtime.build_info()["architectures"]:  # oldest first
         kind, _, number = target.rstrip("a").partition("_")
-        if kind == "sm" and card.capability // 10 * 10 <= int(number) <= card.capability:
+        if kind == "sm" and gpu.capability // 10 * 10 <= int(number) <= gpu.capability:
             code = f"{target} machine code"
     return f"{code}; vectorised for aligned rows, portable for the rest"
 
@@ -46,9 +46,9 @@ def run(args: argparse.Namespace) -> int:
     if reason := runtime.unusable_reason("cuda"):
         rows += [("GPU", f"none usable: {reason}"), ("kernels", "the CPU back end")]
     else:
-        for index, card in enumerate(runtime.gpus()):
-            facts = f"sm_{card.capability}, {card.multiprocessors} SMs, {card.memory / 2**30:.0f} GiB"
-            rows += [(f"GPU {index}", f"{card.name}, {facts}"), ("kernels", _kernels_for(index, card))]
+        for index, gpu in enumerate(runtime.gpus()):
+            facts = f"sm_{gpu.capability}, {gpu.multiprocessors} SMs, {gpu.memory / 2**30:.0f} GiB"
+            rows += [(f"GPU {index}", f"{gpu.name}, {facts}"), ("kernels", _kernels_for(index, gpu))]
     if build["cuda"]:
         rows.append(("cuBLASLt", _cublas_lt()))
     rows.append(("entries", ", ".join(build["kernels"])))

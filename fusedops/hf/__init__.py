@@ -1,4 +1,7 @@
-"""Swap fused kernels into a model, block by block, wherever a block is seen to compute what a kernel computes."""
+"""Swap fused kernels into a model, block by block, wherever a block is seen to compute what a kernel computes.
+
+patcher.py offers each module to every kind of patch. Each kind has a folder, and builds on core/.
+"""
 
 import warnings
 from typing import TYPE_CHECKING
@@ -9,8 +12,8 @@ from torch import nn
 import fusedops.nn  # noqa: F401
 from fusedops import runtime
 from fusedops.hf import old_pickles
-from fusedops.hf.core import hub_kernels
-from fusedops.hf.core.patch import patch_of
+from fusedops.hf.core import hub_kernels, patch_of
+from fusedops.hf.patcher import Patcher
 from fusedops.hf.pickles import Options
 from fusedops.hf.report import PatchError, Report
 
@@ -45,13 +48,13 @@ def patch(
     an equal recipe keeps their scales.
     """
     _require_module("patch", model)
-    if (recipe := fp8) is not None:
+    if fp8 is not None:
         from fusedops import fp8 as package
 
-        package.recipe.recipe_or_default("patch: fp8", recipe)
+        package.recipe.recipe_or_default("patch: fp8", fp8)
     _warn_of_unusable_gpu(model)
     wanted = {"mlp": mlp, "rope": rope, "norm": norm, "moe": moe, "loss": loss}
-    patcher = Options(frozenset(kind for kind in wanted if wanted[kind]), recipe, bool(strict)).patcher()
+    patcher = Patcher(Options(frozenset(kind for kind in wanted if wanted[kind]), fp8, bool(strict)))
     blocks, report = patcher.find_patches(model), patcher.report
     if strict and report.left:
         raise PatchError("patch: strict=True, but these blocks cannot be fused:\n" + "\n".join(report.left_lines()))
@@ -76,7 +79,7 @@ def unpatch(model: nn.Module) -> None:
 
 
 def _warn_of_unusable_gpu(model: nn.Module) -> None:
-    # A model that is still on the CPU may be moved later. Asking about the cards would start CUDA before a fork.
+    # A model that is still on the CPU may be moved later. Asking about the GPUs would start CUDA before a fork.
     places: dict[str, int | None] = {"the GPU": None}
     if not runtime.driver_is_too_old():
         places = {str(each.device): each.device.index for each in model.parameters() if each.is_cuda}

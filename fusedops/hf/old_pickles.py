@@ -1,7 +1,7 @@
 """Opens patched models that were pickled in format 1, which held the patches themselves.
 
-Each name that such a pickle asks for gives a stand-in. A stand-in for a patch strips itself from its module, and hands
-the module to the loader of today's format with the same kind, strictness, recipe and scales.
+Each class or function that such a pickle names loads as a placeholder. That of a patch strips itself from its module,
+and hands the module to the loader of today's format with the same kind, strictness, recipe and scales.
 """
 
 import functools
@@ -37,20 +37,20 @@ _NAMES: dict[str, dict[str, str | None]] = {
 }
 
 
-class _StandIn:
+class _Placeholder:
     kind: str | None
     arguments: tuple[Any, ...]  # of a function or a named tuple
 
-    def __new__(cls, *arguments: Any) -> "_StandIn":
+    def __new__(cls, *arguments: Any) -> "_Placeholder":
         self = super().__new__(cls)
         self.arguments, self.state = arguments, {}
         return self
 
     def __getattr__(self, name: str) -> Any:
-        """A patch's bound method. One that a wrapper still holds runs the module's own."""
+        """In place of a patch's bound method, which a wrapper may still hold: the module's own method."""
         if name.startswith("__"):
             raise AttributeError(name)
-        return functools.partial(_StandIn._call_stock, self, name)
+        return functools.partial(_Placeholder._call_stock, self, name)
 
     def _call_stock(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         module = self.state["owner"]
@@ -70,7 +70,7 @@ def _migrate(module: Any, attributes: dict[str, Any]) -> None:
     patch = attributes.get("_fusedops_patch")
     old = {} if patch is None else patch.state
     for name, value in list(attributes.items()):
-        if isinstance(value, _StandIn) or getattr(value, "func", None) is _StandIn._call_stock:
+        if isinstance(value, _Placeholder) or getattr(value, "func", None) is _Placeholder._call_stock:
             del attributes[name]
             if name.endswith("forward") and (old.get("inner") is not None or name != "forward"):
                 attributes[name] = old.get("inner") or MethodType(type(module).forward, module)
@@ -96,7 +96,7 @@ def register() -> None:
     for name, members in _NAMES.items():
         path = f"fusedops.hf.{name}"
         module = importlib.import_module(path) if name in ("loss", "mlp", "norm") else ModuleType(path)
-        vars(module).update({member: type(member, (_StandIn,), {"kind": kind}) for member, kind in members.items()})
+        vars(module).update({member: type(member, (_Placeholder,), {"kind": kind}) for member, kind in members.items()})
         sys.modules[path] = module
     vars(report).update(Tally=report.CallCounter, LossTally=report.LossCounter)
     vars(sys.modules["fusedops.hf.join_tally"])["JoinTally"] = report.JoinCounter

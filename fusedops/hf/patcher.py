@@ -6,7 +6,7 @@ from torch import nn
 
 from fusedops.hf.attention.rope import RoPEPatch
 from fusedops.hf.core.model import ModelPatch, Stage
-from fusedops.hf.core.patch import Patch, ProbeCache, Recogniser
+from fusedops.hf.core.patch import FORWARD_REPLACED, Patch, ProbeCache, Recogniser
 from fusedops.hf.core.probe import UnrecognisedError, neutral_state
 from fusedops.hf.layer.patch import Joiner
 from fusedops.hf.linear.projection import ProjectionPatch, linear_layers
@@ -22,14 +22,14 @@ KINDS: list[type[Recogniser]] = [MLPPatch, RoPEPatch, NormPatch, ExpertsPatch, L
 
 
 class Patcher:
-    """`wanted` holds the names of the kinds to patch. It is not kept after use, since its findings could go stale."""
+    """Works by `options`, an `Options` of pickles.py. It is not kept after use, as its probes could go stale."""
 
-    def __init__(self, wanted: frozenset[str], recipe: Any, strict: bool, options: Any) -> None:
-        self.recipe, self.options = recipe, options
-        kinds: list[type[Recogniser]] = KINDS if recipe is None else [*KINDS, ProjectionPatch]
-        self.report = Report({kind.kind: kind.counter_type(kind.kind, strict) for kind in kinds})
-        self.caches = {kind: ProbeCache(self.report.calls[kind.kind]) for kind in KINDS if kind.kind in wanted}
-        self.joiner = Joiner(self.report.joins, attention="rope" in wanted)
+    def __init__(self, options: Any) -> None:
+        self.recipe, self.options = options.recipe, options
+        kinds: list[type[Recogniser]] = KINDS if self.recipe is None else [*KINDS, ProjectionPatch]
+        self.report = Report({kind.kind: kind.counter_type(kind.kind, options.strict) for kind in kinds})
+        self.caches = {kind: ProbeCache(self.report.calls[kind.kind]) for kind in KINDS if kind.kind in options.wanted}
+        self.joiner = Joiner(self.report.joins, attention="rope" in options.wanted)
 
     def recognise(self, name: str, module: nn.Module) -> Patch | None:
         if type(module).__module__.startswith("fusedops."):  # fused already
@@ -41,7 +41,8 @@ class Patcher:
                 if isinstance(block, Stage):
                     stages.append(block)
                 elif isinstance(block, Patch):
-                    block.require_stock_forward()
+                    if not block.has_stock_forward():
+                        raise UnrecognisedError(FORWARD_REPLACED)
                     return block
             except UnrecognisedError as reason:
                 # Some MoE blocks are named as MLPs are.
@@ -62,7 +63,7 @@ class Patcher:
             found = [self.recognise(name, module) for name, module in model.named_modules()]
         if self.recipe is None:
             return [block for block in found if block is not None]
-        for name, module, kept in linear_layers(model):
+        for name, module, kept in linear_layers(model, set()):
             if kept is None:
                 found.append(self.projection(name, module))
             else:
@@ -78,7 +79,7 @@ class Patcher:
 
     def install(self, block: Patch, earlier: Any = None) -> None:
         """`earlier` is the FP8 state of the patch that it replaces."""
-        counted = set(block.counted_kinds())
+        counted = {s.kind for s in block.stages if s.counted} if isinstance(block, ModelPatch) else {block.kind}
         if self.recipe is not None and block.fp8_weights:
             from fusedops.hf.linear.fp8 import Fp8State
 
@@ -90,7 +91,7 @@ class Patcher:
         block.install()
 
     def join(self, module: nn.Module) -> None:
-        """After its children are patched."""
+        """Fuses neighbouring blocks in the forward of `module`, whose children must be patched already."""
         if (layer := self.joiner.join(module)) is not None:
             layer.options = self.options
             layer.install()

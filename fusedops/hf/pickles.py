@@ -11,8 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from fusedops.hf.core import hub_kernels
-from fusedops.hf.core.patch import Patch
+from fusedops.hf.core import Patch, hub_kernels
 from fusedops.hf.core.probe import neutral_state
 from fusedops.hf.patcher import Patcher
 from fusedops.hf.report import PatchError
@@ -22,19 +21,16 @@ VERSION = 2  # Version 1 held the patches themselves.
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Those of one call of `patch`. In a pickle or a deep copy it turns into one `Loader` for all its modules."""
+    """The options of one call of `patch`. Unpickled or deep-copied, it becomes one `Loader` for all its modules."""
 
-    wanted: frozenset[str]
+    wanted: frozenset[str]  # the kinds of block to patch
     recipe: Any
     strict: bool
 
-    def patcher(self) -> Patcher:
-        return Patcher(self.wanted, self.recipe, self.strict, self)
-
     def reduce_module(self, patch: Patch, create: Any, arguments: Any, state: Any = None, *items: Any) -> Any:
-        """From the stock module's `__reduce_ex__`."""
+        """What to pickle for a patched module, given the result of the stock module's `__reduce_ex__`."""
         scales = {} if patch.fp8 is None else {key: each.__getstate__() for key, each in patch.fp8.scalings.items()}
-        # `copy` leaves the callable as it is and copies only its arguments.
+        # This calls `self(create, *arguments)`. `self` is passed as an argument, since `copy` copies only those.
         return operator.methodcaller("__call__", create, *arguments), (self,), (state, patch.kind, scales), *items
 
     def __call__(self, create: Callable[..., nn.Module], *arguments: Any) -> nn.Module:
@@ -60,10 +56,7 @@ def load_options(version: int, options: dict[str, Any]) -> "Loader":
     return Loader(Options(frozenset(options["wanted"]), recipe, options["strict"]))
 
 
-class Loader:
-    def __init__(self, options: Options) -> None:
-        self.patcher = options.patcher()
-
+class Loader(Patcher):
     def __call__(self, create: Callable[..., nn.Module], *arguments: Any) -> nn.Module:
         """A blank module, which is patched once it gets its state. Its children have theirs by then."""
         module = create(*arguments)
@@ -74,15 +67,14 @@ class Loader:
         state, kind, scales = saved
         del vars(module)["__setstate__"]
         module.__setstate__(state)
-        patcher = self.patcher
         with neutral_state():
-            block = patcher.projection("", module) if kind == "fp8" else patcher.recognise("", module)
+            block = self.projection("", module) if kind == "fp8" else self.recognise("", module)
         if block is not None:
-            patcher.install(block)
+            self.install(block)
         for key, scaling in scales.items():
             if block is None or block.fp8 is None:
-                reason = patcher.report.left[-1].reason if patcher.report.left else "it is no block"
+                reason = self.report.left[-1].reason if self.report.left else "it is no block"
                 raise PatchError(f"this {type(module).__name__} ran in FP8, but its copy cannot, as {reason}")
             block.fp8.scalings[key].__setstate__(scaling)
-        patcher.join(module)
+        self.join(module)
         hub_kernels.keep_patches(module)

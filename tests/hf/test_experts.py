@@ -193,13 +193,13 @@ def test_a_change_after_patching_is_noticed(name, device):
     assert (reason or "") in str(report)
 
 
-def test_parametrizing_for_each_call_starts_no_new_trial():
+def test_parametrizing_for_each_call_starts_no_new_probe():
     module = experts(implementation="fusedops")
     experts_step(module)
-    trials = len(gate._findings)
+    probes = len(gate._findings)
     parametrize.register_parametrization(module, "down_proj", Doubled(False))
     experts_step(module)
-    assert len(gate._findings) == trials
+    assert len(gate._findings) == probes
 
 
 @pytest.fixture
@@ -263,7 +263,7 @@ def test_selected_by_name(model_type, device, tmp_path):
     model = load.from_pretrained(tmp_path, experts_implementation="fusedops").to(device).train()
     assert fused_nodes(load.from_config(model.config, experts_implementation="fusedops").to(device), device)
     stock.set_experts_implementation("eager")
-    gate._findings.clear()  # so that the gate is first examined inside a checkpointed forward
+    gate._findings.clear()  # so that the gate is first probed inside a checkpointed forward
     model.gradient_checkpointing_enable({"use_reentrant": False})
     assert_same(step(model, device), step(stock, device))
     assert fused_nodes(model, device)
@@ -296,7 +296,7 @@ def test_the_name_is_known_in_either_import_order(fusedops_first):
         assert type(moe.__loader__).__name__ == type(moe.__spec__.loader).__name__ == "SourceFileLoader"
         assert "fusedops" in moe.ALL_EXPERTS_FUNCTIONS and "fusedops.hf" not in sys.modules
     """
-    if fusedops_first:  # The adapter loads, and the gate is examined, while Dynamo traces.
+    if fusedops_first:  # The adapter loads, and the gate is probed, while Dynamo traces.
         source += """
         import torch
         from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts

@@ -1,5 +1,7 @@
 """Which MLPs are recognised, and what a patched one does with children that it did not expect."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -8,7 +10,7 @@ from transformers.activations import ACT2FN
 from transformers.models.mixtral import modeling_mixtral
 
 import fusedops
-from tests.support.memory import recorded_launches
+from fusedops.autograd import gated_mlp
 
 from .models import TRANSFORMERS_4, assert_all_fused, assert_same, block_step, calls, tiny_config, twins
 
@@ -88,11 +90,11 @@ pytestmark = pytest.mark.usefixtures("any_size_is_enough")
 
 
 def check(stock, mlp, device):
-    """Returns whether the products were ours too."""
+    """Returns whether the whole MLP ran as one op."""
     x = torch.randn(2, 5, 8, device=device)
-    with recorded_launches() as launches:
+    with mock.patch.object(gated_mlp, "apply_checked", wraps=gated_mlp.apply_checked) as whole:
         assert_same(block_step(mlp, x), block_step(stock, x))
-    return any(name == "dense_gemm" for name, _ in launches)
+    return whole.called
 
 
 @pytest.mark.parametrize("body", [plain, packed, packed_up_first, up_first, functional, limited])
@@ -213,7 +215,8 @@ def test_plain_projections_compile(device):
     torch.compiler.reset()
     stock, mlp, _ = twins(MLP().to(device), strict=True)
     mlp.compile(fullgraph=True, backend="aot_eager")
-    check(stock, mlp, device)
+    x = torch.randn(2, 5, 8, device=device)
+    assert_same(block_step(mlp, x), block_step(stock, x))
 
 
 class Subclass(torch.Tensor):

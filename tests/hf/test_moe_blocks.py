@@ -87,6 +87,11 @@ def doubled(module):
     module.register_forward_hook(lambda module, args, output: 2 * output)
 
 
+class DoubledCall(Expert):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
 CHANGES = {
     "the experts have hooks": (llama4, lambda block: doubled(block.experts)),
     "the activation has hooks": (llama4, lambda block: doubled(block.experts.act_fn)),
@@ -95,6 +100,7 @@ CHANGES = {
     "`top_k` changed": (llama4, lambda block: setattr(block.router, "top_k", 2)),
     "`top_k` changed after": (ListBlock, lambda block: setattr(block, "top_k", 3)),
     "an expert has hooks": (ListBlock, lambda block: doubled(block.experts[2])),
+    "a forward of its own": (ListBlock, lambda block: setattr(block.experts[2], "__class__", DoubledCall)),
     "an expert's activation": (ListBlock, lambda block: setattr(block.experts[3], "act_fn", nn.SiLU())),
     "a projection has": (ListBlock, lambda block: doubled(block.experts[1].w3)),
     "an expert is not like": (ListBlock, lambda block: block.experts.__setitem__(1, nn.Identity())),

@@ -1,1 +1,1 @@
-"""Attention blocks, whose rotary embedding is fused."""
+"""Attention's rotary embedding. rope_probe.py finds which of rope_forms.py a model uses, and rope.py patches it in."""

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedops.hf.attention.rope_forms import FORMS, Form, apply
-from fusedops.hf.core import probe
-from fusedops.hf.core.inputs import DTYPES
-from fusedops.hf.core.probe import UnrecognisedError
+from fusedops.hf.core import DTYPES, UnrecognisedError, probe
 
 _SHAPING = {"shape", "size", "dim", "ndim", "unsqueeze", "getitem", "chunk", "split", "cat", "concat", "stack"}
 _RESHAPING = {"flatten", "unflatten", "view", "reshape", "transpose", "repeat_interleave"}
@@ -29,48 +27,42 @@ class Signature(NamedTuple):
     tables: tuple[str, ...]  # cos and sin, or one of complex numbers
 
 
-class Finding(NamedTuple):
-    form: Form
-    signature: Signature
-    names: tuple[str, ...]  # of the function's arguments
-    understood: frozenset[str]  # those that a fused call may pass
-    default_dim: int
-    # (q's dtype, the tables', partial) -> compute_in_fp32. A case that is missing falls back.
-    cases: dict[tuple[torch.dtype, torch.dtype, bool], bool]
-    may_lack_k: bool
-    may_lack_batch: bool  # q and k as [tokens, heads, channels], as in vision towers
+class Rotation:
+    """What a function like `apply_rotary_pos_emb` computes, and for which calls. Raises if no kernel does that."""
 
+    def __init__(self, function: Callable[..., Any]) -> None:
+        parameters = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
+        self.names = tuple(parameters)
+        required = [name for name in self.names if parameters[name].default is inspect.Parameter.empty]
+        self.signature = q, k, tables = _signature(self.names, required)
+        for form, dim in itertools.product(FORMS, (1, 2)):
+            if (prober := _Prober(function, self.signature, form, dim, k is not None)).agrees():
+                break
+        else:
+            raise UnrecognisedError("it is not a rotation of halves or of neighbouring channels")
 
-def examine(function: Callable[..., Any]) -> Finding:
-    parameters = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
-    names = tuple(parameters)
-    signature = _signature(names, [name for name in names if parameters[name].default is inspect.Parameter.empty])
-    for form, dim in itertools.product(FORMS, (1, 2)):
-        if (prober := _Prober(function, signature, form, dim, signature.k is not None)).agrees():
-            break
-    else:
-        raise UnrecognisedError("it is not a rotation of halves or of neighbouring channels")
+        widths = [False]  # whether only part of a head is rotated
+        for form in (prober.form, prober.form._replace(trailing=True)):
+            if prober._replace(form=form).agrees(partial=True):
+                prober, widths = prober._replace(form=form), [False, True]
+                break
+        self.form, self.default_dim = prober.form, dim
 
-    widths = [False]
-    for form in (prober.form, prober.form._replace(trailing=True)):
-        if prober._replace(form=form).agrees(partial=True):
-            prober, widths = prober._replace(form=form), [False, True]
-            break
+        understood = {q, *tables} | ({k} if k else set())
+        if all(prober._replace(dim=other).agrees(unsqueeze_dim=other) for other in (1, 2)):
+            understood.add("unsqueeze_dim")
+        if prober.agrees(position_ids=object()):  # transformers 4 ignores it
+            understood.add("position_ids")
+        self.understood = frozenset(understood)  # the arguments that a fused call may pass
 
-    understood = {signature.q, *signature.tables} | ({signature.k} if signature.k else set())
-    if all(prober._replace(dim=other).agrees(unsqueeze_dim=other) for other in (1, 2)):
-        understood.add("unsqueeze_dim")
-    if prober.agrees(position_ids=object()):  # transformers 4 ignores it
-        understood.add("position_ids")
-
-    cases = {}
-    table_dtypes = DTYPES if len(signature.tables) == 2 else [torch.float32]
-    for partial, dtype, table_dtype in itertools.product(widths, DTYPES, table_dtypes):
-        if (in_fp32 := prober.rounding(partial, dtype, table_dtype)) is not None:
-            cases[dtype, table_dtype, partial] = in_fp32
-    may_lack_k = all(prober._replace(has_k=False).agrees(partial) for partial in widths)
-    may_lack_batch = dim == 2 and all(prober._replace(has_batch=False).agrees(partial) for partial in widths)
-    return Finding(prober.form, signature, names, frozenset(understood), dim, cases, may_lack_k, may_lack_batch)
+        self.cases = {}  # (q's dtype, the tables', partial) -> compute_in_fp32. A case that is missing falls back.
+        table_dtypes = DTYPES if len(tables) == 2 else [torch.float32]
+        for partial, dtype, table_dtype in itertools.product(widths, DTYPES, table_dtypes):
+            if (in_fp32 := prober.rounding(partial, dtype, table_dtype)) is not None:
+                self.cases[dtype, table_dtype, partial] = in_fp32
+        self.may_lack_k = all(prober._replace(has_k=False).agrees(partial) for partial in widths)
+        # Vision towers pass q and k as [tokens, heads, channels].
+        self.may_lack_batch = dim == 2 and all(prober._replace(has_batch=False).agrees(partial) for partial in widths)
 
 
 def _signature(names: tuple[str, ...], required: list[str]) -> Signature:
@@ -98,9 +90,8 @@ class _Prober(NamedTuple):
             expected = probe.with_gradients(lambda *leaves: self._stock(*leaves, cos, sin, **options), *tensors)
         except _WRONG_INPUTS:
             return False
-        return probe.close(
-            probe.with_gradients(lambda *leaves: self._ours(False, *leaves, cos, sin), *tensors), expected
-        )
+        ours = probe.with_gradients(lambda *leaves: self._ours(False, *leaves, cos, sin), *tensors)
+        return probe.close(ours, expected)
 
     def rounding(self, partial: bool, dtype: torch.dtype, table_dtype: torch.dtype) -> bool | None:
         """The `compute_in_fp32` that rounds as the function does, if either."""
@@ -132,12 +123,12 @@ class _Prober(NamedTuple):
         _, k, tables = self.signature
         if len(tables) == 1:
             inputs = (*inputs[:-2], torch.complex(*inputs[-2:]))
-        copies = [tensor.clone() for tensor in inputs]
-        first = copies[: -len(tables)] + ([None] if k is not None and not self.has_k else [])
-        with probe.OnlyOperations(_OPERATIONS):
-            result = self.function(*first, **dict(zip(tables, copies[-len(tables) :], strict=True)), **options)
-        if not all(map(torch.equal, copies, inputs)):
-            raise UnrecognisedError("it overwrites its inputs")
+
+        def call(*copies: Tensor) -> Any:
+            first = copies[: -len(tables)] + ((None,) if k is not None and not self.has_k else ())
+            return self.function(*first, **dict(zip(tables, copies[-len(tables) :], strict=True)), **options)
+
+        result = probe.call_on_copies(call, inputs, probe.OnlyOperations(_OPERATIONS))
         if isinstance(result, tuple) != self.has_k:
             raise TypeError("it returns other tensors than it is given")
         return result

@@ -15,18 +15,19 @@ from fusedops.ops.gated_activation import ACTIVATIONS
 OPERATIONS = probe.ARITHMETIC | probe.POWERS | {"silu", "gelu", "relu", "sigmoid", "tanh", "erf"}
 
 
+def restricted(function: Callable[[Tensor], Tensor], mode: probe.OnlyOperations, x: Tensor) -> Tensor:
+    x = x.clone()  # it may work in place
+    with mode:
+        return function(x)
+
+
 def name_function(function: Callable[[Tensor], Tensor]) -> str:
     """Which of `ACTIVATIONS` gives `function`'s values, gradient and 16-bit roundings."""
-
-    def stock(x: Tensor) -> Tensor:
-        x = x.clone()  # it may work in place
-        with probe.OnlyOperations(OPERATIONS | probe.CASTS):
-            return function(x)
-
+    stock = functools.partial(restricted, function, probe.OnlyOperations(OPERATIONS | probe.CASTS))
     x = probe.noise((6, 512), 0) * torch.tensor([0.1, 1, 2, 4, 10, 40], dtype=torch.float32)[:, None]
     expected = probe.with_gradients(stock, x)
     for name in ACTIVATIONS:
-        ours = functools.partial(_activate, name)
+        ours = functools.partial(gated_activation, up=None, activation=name)
         if probe.close(probe.with_gradients(ours, x), expected):
             if all(probe.rounds_alike(ours(x.to(dtype)), stock(x.to(dtype))) for dtype in DTYPES):
                 return name
@@ -37,14 +38,4 @@ def name_function(function: Callable[[Tensor], Tensor]) -> str:
 def name_module(module: nn.Module) -> tuple[str, set[str]]:
     """The activation that `module` computes, and the settings on which that depends."""
     read: set[str] = set()
-    names = {
-        name_function(functools.partial(probe.call_stand_in, module, members={}, read=read, training=training))
-        for training in (True, False)
-    }
-    if len(names) > 1:
-        raise UnrecognisedError("it differs between training and evaluation")
-    return names.pop(), read
-
-
-def _activate(name: str, x: Tensor) -> Tensor:
-    return gated_activation(x, None, name)
+    return probe.in_both_modes(lambda training: name_function(probe.stock_forward(module, {}, read, training))), read

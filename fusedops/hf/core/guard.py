@@ -38,7 +38,7 @@ class Guard:
     """What `module`'s forward depends on. It holds no reference to the module, so copies and replicas can share it.
 
     `settings` names the attributes of the module that a probe saw it read. `replaced` is the code that no longer runs,
-    if that is not the whole forward. Of a `rebuilt` function, whose copy runs, only the code and the globals count.
+    if that is not the whole forward. A copy of `rebuilt` does run, so what that function calls needs no guard.
     """
 
     def __init__(
@@ -90,9 +90,6 @@ class Guard:
                 return "a list, set or dict that it reads changed after patching"
         return None
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Guard":
-        return self
-
 
 def _differs(current: Any, value: Any) -> bool:
     # Dynamo does not know one partial reached by two routes for the same object.
@@ -102,8 +99,9 @@ def _differs(current: Any, value: Any) -> bool:
 
 
 class _Dependencies:
-    """Any name in any function reached may be an attribute of any object reached, since objects get passed around.
+    """Collects what some functions can reach: globals, closures, attributes and the functions among those.
 
+    Objects get passed around, so every name in the bytecode is tried as an attribute of every object found.
     `...` stands for the value of a name that is missing.
     """
 
@@ -159,7 +157,7 @@ class _Dependencies:
             self.visit(part)
 
     def follow(self, function: FunctionType) -> list[Any]:
-        names, strings = _names_in(function.__code__)
+        names, strings = names_in(function.__code__)
         self.names |= names
         if not names.isdisjoint(("getattr", "hasattr")):
             self.names |= strings
@@ -181,7 +179,7 @@ class _Dependencies:
         ]
 
     def visit_method(self, name: str) -> None:
-        """Its settings are known from the probe, and its parameters and children are read at every call."""
+        """Of the module only methods are noted: the probe found its settings, and each call reads its parameters."""
         module = self.module
         assert module is not None
         if name == "__class__":
@@ -251,12 +249,12 @@ def _is_library(name: str) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+def names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The names in `code` and in the functions that it defines, and the strings that could be names."""
-    names, strings = set(code.co_names), set()
+    names, strings = set(code.co_names), set[str]()
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            inner = _names_in(constant)
+            inner = names_in(constant)
             names, strings = names | inner[0], strings | inner[1]
         elif isinstance(constant, str) and constant.isidentifier():
             strings.add(constant)

@@ -18,7 +18,7 @@ _METHODS = ("set_use_kernels", "reset_kernels")
 
 
 class _KeepingPatches:
-    """Stands for one such method of one model, without the reference to it that would make a cycle."""
+    """Calls one such method of a model, then puts the patches back. A strong reference would make a cycle."""
 
     def __init__(self, model: nn.Module, method: str) -> None:
         self.owner: Callable[[], Any] = weakref.ref(model)
@@ -28,7 +28,9 @@ class _KeepingPatches:
         model = self.owner()
         result = getattr(type(model), self.method)(model, *args, **kwargs)
         for module in model.modules():
-            if (block := patch_of(module)) is not None and _is_reset(module):
+            # A reset deletes the patch's forward or, within accelerate's hooks, puts the class's in its place.
+            was_reset = vars(module).get(forward_slot(module)) in (None, class_forward(module))
+            if was_reset and (block := patch_of(module)) is not None:
                 block.take_forward(module)
         return result
 
@@ -37,22 +39,13 @@ class _KeepingPatches:
         return getattr, (self.owner(), self.method)
 
 
-def _is_reset(module: nn.Module) -> bool:
-    """Within accelerate's hooks the class's forward takes the patch's place."""
-    return vars(module).get(forward_slot(module)) in (None, class_forward(module))
-
-
 def keep_patches(model: nn.Module) -> None:
     installed = "kernels" in sys.modules  # transformers imports it with any model that could use it.
     for module in model.modules():
         for method in _METHODS:
             if hasattr(type(module), method) and (installed or vars(module).get("_use_kernels")):
-                own = vars(module).get(method)
-                if (
-                    own is None
-                    or isinstance(own, _KeepingPatches)
-                    or own == MethodType(getattr(type(module), method), module)
-                ):
+                own, stock = vars(module).get(method), MethodType(getattr(type(module), method), module)
+                if own in (None, stock) or isinstance(own, _KeepingPatches):
                     vars(module)[method] = _KeepingPatches(module, method)
 
 

@@ -23,8 +23,9 @@ def unsupported(*tensors: Any) -> str | None:
     """Why the kernels cannot take these tensors together."""
     device = None
     for tensor in tensors:
-        if type(tensor) is not Tensor and type(tensor) is not nn.Parameter and not is_awaited_type(type(tensor)):
-            return f"an input is a {type(tensor).__name__}, not a plain tensor"
+        kind = type(tensor)
+        if kind is not Tensor and kind is not nn.Parameter and not is_awaited_type(kind):
+            return f"an input is a {kind.__name__}, not a plain tensor"
         if tensor.dtype not in DTYPES:
             return f"an input is {tensor.dtype}"
         if tensor.layout != torch.strided or tensor.is_nested:
@@ -48,9 +49,9 @@ def unsupported(*tensors: Any) -> str | None:
 def unless_sharded(
     reason: str, activations: Sequence[Any], others: Sequence[Any] = (), *, elementwise: bool = False
 ) -> str | None:
-    """`unsupported`'s reason, taken back for DTensors whose shards the kernels can work on where they lie.
+    """`reason`, which `unsupported` gave, unless all are DTensors and the kernels can work on their local shards.
 
-    What must be communicated is left to the block's own code, since its caller may count on the result's placement.
+    A call that needs communication runs the block's own code, since its caller may count on the result's placement.
     """
     tensors = (*activations, *others)
     if not all([is_dtensor_type(type(each)) for each in tensors]):

@@ -1,4 +1,4 @@
-"""transformers' parallel plans wrap a module's forward in their collectives. A patch belongs inside."""
+"""transformers' tensor and expert parallelism wrap a module's forward in collectives. A patch goes inside those."""
 
 from collections.abc import Callable
 from types import FunctionType, MethodType
@@ -10,13 +10,13 @@ from fusedops.hf.core.patch import Patch, class_forward, patch_of
 
 
 class InnerPatch(Patch):
-    """For the kinds of block that a plan may wrap. There the inputs and weights are DTensors, or this rank's shards."""
+    """For the kinds of block that may be wrapped so. Inputs and weights are then DTensors, or this rank's shards."""
 
-    def require_stock_forward(self) -> None:
+    def has_stock_forward(self) -> bool:
         module = self.owner()
         earlier = patch_of(module)
-        if not _holders(module, class_forward(module) if earlier is None else earlier.forward):
-            super().require_stock_forward()
+        wrapped = _holders(module, class_forward(module) if earlier is None else earlier.forward)
+        return bool(wrapped) or super().has_stock_forward()
 
     def take_forward(self, module: nn.Module) -> None:
         holders = _holders(module, class_forward(module))

@@ -1,39 +1,38 @@
-"""What every kind of patch shares: taking over one instance's forward, and giving it back."""
+"""The base class of patches: taking over one instance's forward, and giving it back."""
 
 import copy
 import operator
 import weakref
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from torch import nn
 
 from fusedops import _torch
 from fusedops.hf.core.guard import Guard
-from fusedops.hf.core.probe import UnrecognisedError, failures_as_unrecognised
+from fusedops.hf.core.probe import T, UnrecognisedError, failures_as_unrecognised
 from fusedops.hf.report import CallCounter
-
-T = TypeVar("T")
 
 ATTRIBUTE = "_fusedops_patch"
 _OUTLIVED = "this patched forward has outlived its module: keep a reference to the module"
+FORWARD_REPLACED = "something else has replaced its forward"
 _REPLICATE = "_replicate_for_data_parallel"
 
 
 class ProbeCache:
-    """One kind's share of a call of `patch`: its counter, and the findings that equal blocks can share."""
+    """For one kind of block in one call of `patch`: its counter, and the probes' results."""
 
     def __init__(self, counter: CallCounter) -> None:
         self.counter = counter
         self._findings: dict[object, Any] = {}
 
-    def once(self, key: object, examine: Callable[[], T]) -> T:
-        """`examine()`, or its refusal, remembered under a key that holds everything it depends on."""
+    def once(self, key: object, probe: Callable[[], T]) -> T:
+        """`probe()`, or its refusal, which equal blocks share. `key` holds everything that it depends on."""
         if key not in self._findings:
             try:
                 with failures_as_unrecognised():
-                    self._findings[key] = examine()
+                    self._findings[key] = probe()
             except UnrecognisedError as refusal:
                 self._findings[key] = UnrecognisedError(str(refusal))
         finding = self._findings[key]
@@ -49,7 +48,6 @@ class Recogniser:
     kind: ClassVar[str]
     counter_type: ClassVar[type[CallCounter]] = CallCounter
     counter: CallCounter
-    counted = True  # False for one that serves a block which another is counted for.
 
     @classmethod
     def recognise(cls, module: nn.Module, cache: ProbeCache) -> "Recogniser | None":
@@ -66,6 +64,8 @@ class Patch(Recogniser):
     """The fused forward of one module."""
 
     fp8_weights: ClassVar[tuple[str, ...]] = ()  # Names for the scales of each weight that it can multiply in FP8.
+    falls_back_in_fp8: ClassVar[bool] = False  # True if its own forward calls projections that are patched for FP8.
+    input_name: str | None = None  # Set if the forward takes one input, which `run` then always gets as `args[0]`.
     fp8: Any = None  # the `Fp8State`, if it does
     options: Any = None  # what patches a copy of the module again; see pickles.py
 
@@ -75,16 +75,13 @@ class Patch(Recogniser):
         self.counter = counter
         self.guard = guard or Guard(module, replaced=())
 
-    def counted_kinds(self) -> list[str]:
-        return [self.kind]
-
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Serve one call, and count it."""
         raise NotImplementedError
 
     @staticmethod
     def gemm_counts(module: Any) -> list[int]:
-        """How many GEMMs each of `fp8_weights` may turn out to be. Sharding can leave that open until a call."""
+        """The possible numbers of GEMMs for each of `fp8_weights`. With sharded experts only a call shows which."""
         return [1]
 
     def module(self) -> Any:
@@ -93,10 +90,6 @@ class Patch(Recogniser):
             raise ReferenceError(_OUTLIVED)
         return module
 
-    @property
-    def installed(self) -> bool:
-        return self.module().__dict__.get(ATTRIBUTE) is self
-
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if (module := self.owner()) is None:
             raise ReferenceError(_OUTLIVED)
@@ -104,6 +97,10 @@ class Patch(Recogniser):
             return type(module).forward(module, *args, **kwargs)
         if reason := self.guard.changed(module):
             return self.fall_back(reason, module, args, kwargs)
+        if self.input_name is not None and (kwargs or len(args) != 1):
+            if args or len(kwargs) != 1 or self.input_name not in kwargs:
+                return self.fall_back("the call has further arguments", module, args, kwargs)
+            args, kwargs = (kwargs[self.input_name],), {}
         return self.run(module, args, kwargs)
 
     def is_whole_call(self, module: nn.Module) -> bool:
@@ -117,23 +114,16 @@ class Patch(Recogniser):
         )
 
     def fall_back(self, reason: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.count_fallback(reason)
+        self.counter.count_fallback(reason)
+        if self.fp8 is not None and self.fp8.counter is not self.counter and not self.falls_back_in_fp8:
+            self.fp8.counter.count_fallback(reason)
         return type(module).forward(module, *args, **kwargs)
 
-    def count_fallback(self, reason: str) -> None:
-        self.counter.count_fallback(reason)
-        if self.fp8 is not None and self.fp8.counter is not self.counter:
-            self.fp8.counter.count_fallback(reason)
-
-    def require_stock_forward(self) -> None:
-        """The class's forward is what was examined, so it must be what the instance runs."""
+    def has_stock_forward(self) -> bool:
+        """The class's forward is what was probed, so it must be what the instance runs, or an earlier patch of it."""
         module = self.owner()
-        current = vars(module).get(forward_slot(module))
-        if current is None or current == class_forward(module):
-            return
-        earlier = patch_of(module)
-        if earlier is None or current != earlier.forward:
-            raise UnrecognisedError("something else has replaced its forward")
+        current, earlier = vars(module).get(forward_slot(module)), patch_of(module)
+        return current in (None, class_forward(module)) or (earlier is not None and current == earlier.forward)
 
     def install(self) -> None:
         module = self.owner()

@@ -1,8 +1,8 @@
 """Tools for finding out what a forward computes, without touching the module that it belongs to.
 
-A forward runs on a stand-in for its module, with small CPU tensors, and may use only the operations that the formula
-in question needs. The list of operations rules out what numbers could miss (a clamp at 10^4, dropout, a branch on the
-data); the numbers, compared with our own CPU kernels, then settle the formula, its rounding and its result's dtype.
+A probe runs the forward on small CPU tensors, with a `StandIn` as `self`, and allows only the operations that the
+expected formula needs. That rules out what numbers could miss (a clamp at 10^4, dropout, a branch on the data). The
+results, compared with those of our own CPU kernels, then settle the formula, its rounding and its result's dtype.
 """
 
 import enum
@@ -13,11 +13,13 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import BuiltinFunctionType, FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+T = TypeVar("T")
 
 ARITHMETIC = frozenset({"add", "radd", "iadd", "sub", "rsub", "mul", "rmul", "imul", "neg"})
 CASTS = frozenset({"dtype", "to", "float", "type", "type_as", "contiguous"})
@@ -31,28 +33,32 @@ class UnrecognisedError(Exception):
 
 
 @contextmanager
-def failures_as_unrecognised() -> Iterator[None]:
-    """A model's code can fail in any way on inputs that it was not written for."""
+def failures_as_unrecognised(prefix: str = "") -> Iterator[None]:
+    """A model's code can fail in any way on inputs that it was not written for. `prefix` goes before the reason."""
     try:
         yield
-    except UnrecognisedError:
-        raise
+    except UnrecognisedError as reason:
+        raise UnrecognisedError(f"{prefix}{reason}") from reason.__cause__
     except Exception as error:
         detail = str(error).partition("\n")[0]
-        raise UnrecognisedError(f"it failed on a probe input ({type(error).__name__}: {detail})") from error
+        raise UnrecognisedError(f"{prefix}it failed when probed ({type(error).__name__}: {detail})") from error
 
 
 @contextmanager
 def neutral_state() -> Iterator[None]:
-    """Findings must not depend on the modes under which `patch` happens to be called."""
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.device("cpu"),
-        _own_warnings_ignored(),
-    ):
-        yield
+    """What a probe finds must not depend on the modes under which `patch` happens to be called.
+
+    Its warnings are hidden too. Filters are global, so this one's category matches in the calling thread alone.
+    """
+    category = _InOneThread("ProbeWarning", (Warning,), {"thread": threading.get_ident()})
+    filters: Any = warnings.filters
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+        filters.insert(0, entry := ("ignore", None, category, None, 0))
+        try:
+            yield
+        finally:
+            with suppress(ValueError):  # Somebody has reset the filters.
+                filters.remove(entry)
 
 
 class _InOneThread(type):
@@ -60,19 +66,6 @@ class _InOneThread(type):
 
     def __subclasscheck__(cls, category: type) -> bool:
         return threading.get_ident() == cls.thread
-
-
-@contextmanager
-def _own_warnings_ignored() -> Iterator[None]:
-    """They would be about a probe's inputs. Filters are global, so this one's category matches in this thread alone."""
-    category = _InOneThread("ProbeWarning", (Warning,), {"thread": threading.get_ident()})
-    filters: Any = warnings.filters
-    filters.insert(0, entry := ("ignore", None, category, None, 0))
-    try:
-        yield
-    finally:
-        with suppress(ValueError):  # Somebody has reset the filters.
-            filters.remove(entry)
 
 
 class OnlyOperations(TorchFunctionMode):
@@ -92,21 +85,19 @@ class OnlyOperations(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def call_stand_in(
-    module: nn.Module, argument: Any, members: Mapping[str, Any], read: set[str], training: bool = True
-) -> Any:
-    """Run the class's forward with `members` for parameters and children, adding the settings it reads to `read`."""
-    return type(module).forward(stand_in(module, members, read, training), argument)
+def stock_forward(module: nn.Module, members: Mapping[str, Any], read: set[str], training: bool) -> Callable[..., Any]:
+    """The class's forward, bound to a `StandIn`."""
+    return functools.partial(type(module).forward, StandIn(module, members, read, training))
 
 
-def stand_in(module: nn.Module, members: Mapping[str, Any], read: set[str], training: bool) -> Any:
-    """The `self` for any other method, as in `call_stand_in`."""
-    return _StandIn(module, members, read, training)
+class StandIn:
+    """Takes a module's place as `self`, with `members` for its parameters and children.
 
+    Of the module's other attributes it gives only methods and immutable settings, and adds the latter to `read`.
+    """
 
-class _StandIn:
-    def __init__(self, *state: Any) -> None:
-        object.__setattr__(self, "state", state)
+    def __init__(self, module: nn.Module, members: Mapping[str, Any], read: set[str], training: bool) -> None:
+        object.__setattr__(self, "state", (module, members, read, training))
 
     def __getattribute__(self, name: str) -> Any:
         module, members, read, training = object.__getattribute__(self, "state")
@@ -142,7 +133,7 @@ def _plain_key(value: Any) -> tuple[Any, ...] | None:
 
 
 def fingerprint(module: nn.Module) -> tuple[Any, ...]:
-    """Equal for two childless modules only if a stand-in could not tell them apart."""
+    """Equal for two childless modules only if a probe could not tell them apart."""
     members = {**module._parameters, **module._buffers}
     return (
         type(module),
@@ -178,6 +169,23 @@ def noise(shape: Sequence[int], seed: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
 
 
+def in_both_modes(find: Callable[[bool], T]) -> T:
+    """`find(training)`, which must not depend on that flag."""
+    if (found := find(True)) != find(False):
+        raise UnrecognisedError("it differs between training and evaluation")
+    return found
+
+
+def call_on_copies(function: Callable[..., Any], inputs: Sequence[Tensor], mode: OnlyOperations) -> Any:
+    """For code that must leave its inputs as they are, since our kernels do."""
+    copies = [tensor.clone() for tensor in inputs]
+    with mode:
+        result = function(*copies)
+    if not all(map(torch.equal, copies, inputs)):
+        raise UnrecognisedError("it overwrites its inputs")
+    return result
+
+
 def with_gradients(function: Callable[..., Any], *inputs: Tensor) -> list[Tensor]:
     """The results, then the inputs' gradients: a detach or a custom backward shows only in those."""
     leaves = [tensor.clone().requires_grad_() for tensor in inputs]
@@ -201,6 +209,6 @@ def close(ours: Sequence[Tensor], stock: Sequence[Tensor], tolerance: float = 3e
 
 
 def rounds_alike(ours: Tensor, stock: Tensor) -> bool:
-    """The same 16-bit roundings: another order of sums flips an element in a thousand, another rounding one in four."""
+    """Whether both round to 16 bits at the same steps. That changes 1 element in 4; the order of a sum, 1 in 1000."""
     errors = _errors(ours, stock)
     return bool(errors.max() <= 2 * torch.finfo(torch.bfloat16).eps and (errors > 1e-5).double().mean() <= 0.02)

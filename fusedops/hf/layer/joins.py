@@ -1,6 +1,7 @@
 """What a rewritten forward calls. Each helper runs its blocks as one op if it can, or else as they were written."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,34 +14,20 @@ from fusedops.autograd.residual_norm import ResidualNormFunction
 from fusedops.autograd.rope import detach_without_grad
 from fusedops.hf.attention import rope_forms
 from fusedops.hf.attention.rope import FusedRotation
-from fusedops.hf.core.inputs import unsupported
-from fusedops.hf.core.patch import patch_of
+from fusedops.hf.core import patch_of, unsupported
 from fusedops.hf.linear import dense, weights
 from fusedops.hf.norm import probe as norm_probe
-from fusedops.hf.norm.patch import NormPatch
-from fusedops.hf.report import CallCounter, JoinCounter
+from fusedops.hf.norm.patch import NormCall, NormPatch
+from fusedops.hf.report import JoinCounter
 
-_MOST_CHANNELS = _C.NORM_ROPE_MOST_CHANNELS
-
-
-class _Norm(NamedTuple):
-    """A call of a patched RMSNorm that is yet to be made."""
-
-    formula: norm_probe.Formula
-    dtype: torch.dtype  # of the result
-    weight: Tensor | None
-    needs_copy: bool  # of its input, unless nothing can write to that
-    counter: CallCounter
-
-
-class Deferred(NamedTuple):
-    tensor: Any
-    norm: _Norm | None  # None: `tensor` has been through the module
+# A tensor, and the norm that it has yet to go through, if any.
+Deferred = tuple[Any, NormCall | None]
 
 
 class Joins:
     def __init__(self, counter: JoinCounter) -> None:
         self.counter = counter
+        self.linear = functools.partial(dense.project, counter)
 
     def add_norm(self, a: Any, b: Any, module: Any) -> tuple[Any, Any]:
         """(module(a + b), a + b), for a sum that is never written to or handed on."""
@@ -52,36 +39,37 @@ class Joins:
         return self.residual_norm(a + b, module, "add_norm")
 
     def residual_norm(self, x: Any, module: Any, kind: str = "residual_norm") -> tuple[Any, Any]:
-        """(module(x), x). The gain is all in x's gradient."""
+        """(module(x), x). As one op, its backward adds the two gradients of x without a further kernel."""
         is_trained = isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
         if (norm := _norm_call(module, x) if is_trained else None) is None:
             self.counter.count(kind, False)
             return module(x), x
         self.counter.count(kind, True, norm.counter)
-        copy = norm.needs_copy and kind != "add_norm"  # whose sum nothing else can reach
+        copy = norm.needs_copy and kind != "add_norm"  # Nothing else can write to that one's sum.
         return call(ResidualNormFunction, x, norm.weight, *norm.formula[1:], copy)[:2]
 
     def defer_norm(self, module: Any, x: Any, projection: Any) -> Deferred:
-        """module(x), or x and a norm that is still owed. In four dimensions it commutes with `transpose(1, 2)`.
+        """Puts module(x) off for `norm_rope`, if it can. In four dimensions a norm commutes with `transpose(1, 2)`.
 
-        `projection` is the child that x has come straight from, if any. If it can be read, nothing else has seen x.
+        `projection` is the child that x has come straight from, if any. If that is a plain one, no hook has seen x.
         """
         norm = _norm_call(module, x)
         if norm is None or x.ndim != 4:
-            return Deferred(module(x), None)
-        return Deferred(x.clone() if norm.needs_copy and weights.read(projection) is None else x, norm)
+            return module(x), None
+        return x.clone() if norm.needs_copy and weights.read(projection) is None else x, norm
 
     def norm_rope(
-        self, rotation: FusedRotation, q_owed: Deferred, k_owed: Deferred, q: Any, k: Any, /, *args: Any, **kwargs: Any
+        self, rotation: FusedRotation, for_q: Deferred, for_k: Deferred, q: Any, k: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """rotation(q, k, ...), after the norms that they are owed."""
-        q_norm, k_norm = q_owed.norm, k_owed.norm
-        joined = None
+        """rotation(q, k, ...), after the norms that `defer_norm` put off."""
+        q_norm, k_norm = for_q[1], for_k[1]
         if q_norm is not None and k_norm is not None:
             joined = _norm_rope(rotation, q_norm, k_norm, *rotation.bind((q, k, *args), kwargs))
-        fused = () if joined is None else (q_norm.counter, k_norm.counter, rotation.counter)  # type: ignore[union-attr]
-        self.counter.count("norm_rope", joined is not None, *fused)
-        return rotation(_settle(q_norm, q), _settle(k_norm, k), *args, **kwargs) if joined is None else joined
+            if joined is not None:
+                self.counter.count("norm_rope", True, q_norm.counter, k_norm.counter, rotation.counter)
+                return joined
+        self.counter.count("norm_rope", False)
+        return rotation(_apply_deferred(q_norm, q), _apply_deferred(k_norm, k), *args, **kwargs)
 
     def project(self, x: Any, *projections: Any) -> tuple[Tensor, ...] | None:
         """Each projection of x, or None to have the forward call them itself."""
@@ -89,24 +77,19 @@ class Joins:
         self.counter.count("qkv", outputs is not None)
         return outputs
 
-    def linear(self, projection: Any, x: Any, copies: dict[int, Tensor]) -> Any:
-        """projection(x)."""
-        return dense.project(self.counter, projection, x, copies)
 
-
-def _norm_call(module: Any, x: Any, *others: Any) -> _Norm | None:
+def _norm_call(module: Any, x: Any, *others: Any) -> NormCall | None:
     """What module(x) would do, if that is nothing but to launch our RMSNorm."""
     patch = patch_of(module) if isinstance(module, nn.Module) else None
     if not isinstance(patch, NormPatch) or not patch.is_whole_call(module):
         return None
-    served = patch.serve(module, x, *others)
-    if isinstance(served, str) or served[0].op != "rms_norm" or (patch.contiguous and not x.is_contiguous()):
+    norm = patch.serve(module, x, *others)
+    if isinstance(norm, str) or norm.formula.op != "rms_norm" or (patch.contiguous and not x.is_contiguous()):
         return None
-    formula, dtype, parameters, needs_copy = served
-    return _Norm(formula, dtype, parameters[0] if parameters else None, needs_copy, patch.counter)
+    return norm
 
 
-def _settle(norm: _Norm | None, x: Any) -> Any:
+def _apply_deferred(norm: NormCall | None, x: Any) -> Any:
     if norm is None:
         return x
     norm.counter.count_fused()
@@ -114,18 +97,18 @@ def _settle(norm: _Norm | None, x: Any) -> Any:
 
 
 def _norm_rope(
-    rotation: FusedRotation, q_norm: _Norm, k_norm: _Norm, inputs: tuple[Any, ...] | None, dim: int
+    rotation: FusedRotation, q_norm: NormCall, k_norm: NormCall, inputs: tuple[Any, ...] | None, dim: int
 ) -> tuple[Tensor, Tensor] | None:
     if inputs is None or q_norm.formula != k_norm.formula or rotation.form.moves_channels or unsupported(*inputs):
         return None
     q, k, cos, sin = inputs
     q_weight, k_weight = q_norm.weight, k_norm.weight
-    if q.dtype != k.dtype or q.shape[3] > _MOST_CHANNELS:
+    if q.dtype != k.dtype or q.shape[3] > _C.NORM_ROPE_MOST_CHANNELS:
         return None
     if getattr(q_weight, "dtype", None) != getattr(k_weight, "dtype", None):
         return None
-    in_fp32, _ = rotation.case(dim, q_norm.dtype, k_norm.dtype, q, k, cos, sin)
-    if in_fp32 is None:
+    in_fp32 = rotation.case(dim, q_norm.dtype, k_norm.dtype, q, k, cos, sin)
+    if isinstance(in_fp32, str):
         return None
     tables = detach_without_grad(*rope_forms.whole_tables(rotation.form, in_fp32, cos, sin))
     options = *q_norm.formula[1:], dim, rotation.form.interleaved, in_fp32

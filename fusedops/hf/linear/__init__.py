@@ -1,1 +1,3 @@
-"""Projections: reading their weights, running them in FP8, and their adapters."""
+"""Projections. weights.py says when a weight may be read, dense.py and lora.py then run it on our kernels, and
+projection.py patches those that run in FP8, whose state is in fp8.py.
+"""

@@ -9,14 +9,17 @@ from torch.compiler import is_dynamo_compiling
 from fusedops.arrays.torch import DIRECT, backend_of
 from fusedops.autograd.dense import LinearFunction
 from fusedops.autograd.function import call, cast_for_gemm
-from fusedops.hf.core.inputs import unsupported_gemm
+from fusedops.hf.core import unsupported_gemm
 from fusedops.hf.linear import lora, weights
 from fusedops.hf.report import JoinCounter
 from fusedops.nn import plain
 
 
 def project(counter: JoinCounter, layer: Any, x: Any, copies: dict[int, Tensor] | None) -> Any:
-    """layer(x). Adapters of one x share `copies` of it, by its version. None: nothing else can write to x."""
+    """layer(x). A fused adapter may have to save a copy of x, in case x is written to before backward.
+
+    The projections of one x share those `copies`, keyed by x's version. Pass None if nothing can write to x.
+    """
     if type(layer) is nn.Linear:
         # Alone, a GEMM of ours only saves host time, which a tracer or a dispatch mode would not.
         outputs = project_together(x, (layer,)) if type(x) is Tensor and backend_of(x) is DIRECT else None

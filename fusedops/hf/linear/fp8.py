@@ -10,7 +10,7 @@ from fusedops.fp8 import fp8_linear, model_state
 from fusedops.fp8.experts import fp8_experts
 from fusedops.fp8.recipe import Recipe
 from fusedops.fp8.scaling import Scaling
-from fusedops.hf.core.patch import Patch
+from fusedops.hf.core import Patch
 from fusedops.hf.report import CallCounter
 
 

@@ -11,8 +11,7 @@ from fusedops import _torch
 from fusedops.arrays.torch import DIRECT, backend_of
 from fusedops.autograd.function import cast_for_gemm
 from fusedops.autograd.lora import lora_linear
-from fusedops.hf.core.guard import Guard
-from fusedops.hf.core.inputs import unsupported, unsupported_gemm
+from fusedops.hf.core import Guard, unsupported, unsupported_gemm
 from fusedops.hf.core.probe import UnrecognisedError, failures_as_unrecognised, neutral_state, noise
 from fusedops.hf.linear import weights
 from fusedops.nn.plain import is_observed
@@ -56,7 +55,7 @@ def _suit_kernels(x: Any, frozen: list[Tensor], a: Tensor, b: Tensor) -> bool:
     weight = frozen[0]
     if x.shape[-1:] != weight.shape[1:] or (b.shape[0], a.shape[-1]) != weight.shape or a.shape[0] != b.shape[-1]:
         return False
-    # fp16 has too little range to hold the parts of an fp32 value.
+    # An fp32 adapter is split into 16-bit high and low parts, for which fp16 has too little range.
     exact = b.dtype is x.dtype or (x.dtype is torch.bfloat16 and b.dtype is torch.float32)
     return a.dtype is b.dtype and (exact or torch.is_autocast_enabled(x.device.type))
 
@@ -81,12 +80,12 @@ def _follows_formula(layer: Any, name: str) -> bool:
 
 def _passes_probe(layer: Any, name: str) -> bool:
     x, weight, a, b = (noise(shape, seed) for seed, shape in enumerate(((3, 5), (4, 5), (2, 5), (4, 2))))
-    stand_in = copy.copy(layer)
+    probed = copy.copy(layer)
     children = {"lora_A": _holding(a), "lora_B": _holding(b), "lora_dropout": nn.Tanh()}
     tables = {key: nn.ModuleDict({name: child}) for key, child in children.items()}
-    vars(stand_in).update(_modules={**layer._modules, **tables, "base_layer": _holding(weight)}, scaling={name: 1.5})
-    ours = lora_linear(x, weight, None, None, stand_in.lora_A[name](x.tanh()), b, 1.5)
-    return torch.allclose(type(layer).forward(stand_in, x), ours, rtol=1e-4, atol=1e-5)
+    vars(probed).update(_modules={**layer._modules, **tables, "base_layer": _holding(weight)}, scaling={name: 1.5})
+    ours = lora_linear(x, weight, None, None, probed.lora_A[name](x.tanh()), b, 1.5)
+    return torch.allclose(type(layer).forward(probed, x), ours, rtol=1e-4, atol=1e-5)
 
 
 def _holding(weight: Tensor) -> nn.Linear:

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 
 from fusedops import _torch
 from fusedops.arrays.dlpack import is_dtensor_type
-from fusedops.hf.core.guard import Guard
-from fusedops.hf.core.inputs import unsupported_gemm
+from fusedops.hf.core import Guard, UnrecognisedError, unsupported_gemm
 from fusedops.hf.core.parallel import InnerPatch
-from fusedops.hf.core.probe import UnrecognisedError
+from fusedops.hf.core.patch import FORWARD_REPLACED
 from fusedops.hf.mlp.patch import MLPPatch
 from fusedops.hf.report import CallCounter
 from fusedops.nn.plain import has_linear_forward
@@ -29,6 +28,7 @@ _ELSEWHERE = "it is not a projection of an attention or MLP block"
 class ProjectionPatch(InnerPatch):
     kind = "fp8"
     fp8_weights = ("weight",)
+    input_name = "input"
 
     def __init__(self, module: nn.Module, counter: CallCounter) -> None:
         if reason := _torch.missing(_torch.FP8):
@@ -36,12 +36,11 @@ class ProjectionPatch(InnerPatch):
         if not has_linear_forward(module):
             raise UnrecognisedError("its forward is not that of torch.nn.Linear")
         super().__init__(module, counter, Guard(module))
-        self.require_stock_forward()
+        if not self.has_stock_forward():
+            raise UnrecognisedError(FORWARD_REPLACED)
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if len(args) + len(kwargs) != 1 or (kwargs and "input" not in kwargs):
-            return self.fall_back("the call has further arguments", module, args, kwargs)
-        x, weight, bias = args[0] if args else kwargs["input"], module.weight, module.bias
+        x, weight, bias = args[0], module.weight, module.bias
         biases = [] if bias is None else [bias]
         if reason := unsupported_gemm(x, weight, *biases):
             y = self._on_shards(x, weight, biases) if is_dtensor_type(type(weight)) else None
@@ -49,26 +48,21 @@ class ProjectionPatch(InnerPatch):
         return self.fp8.linear(x, weight, biases)
 
     def _on_shards(self, x: Any, weight: Any, biases: list[Any]) -> Tensor | None:
-        """The result, if tensor parallelism has placed the operands so that each rank has a product of its own."""
+        """The result, if tensor parallelism has placed the operands so that each rank has a GEMM of its own."""
         from fusedops.autograd.dtensor_linear import is_local_gemm, local_gemm
 
-        if not is_local_gemm(x, weight, biases):
-            return None
-        shards = [_torch.local_tensor(each) for each in (x, weight, *biases)]
-        if unsupported_gemm(*shards):
+        if not is_local_gemm(x, weight, biases) or unsupported_gemm(*map(_torch.local_tensor, (x, weight, *biases))):
             return None
         return local_gemm(self.fp8.linear, x, weight, biases)
 
 
-def linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str | None]]:
-    """Each one's name, itself, and None if it is a projection, or else why it keeps its precision."""
-    return _walk("", model, _ELSEWHERE, None, set())
-
-
-def _walk(
-    name: str, module: nn.Module, reason: str | None, within: str | None, seen: set[nn.Module]
+def linear_layers(
+    module: nn.Module, seen: set[nn.Module], name: str = "", reason: str | None = _ELSEWHERE, within: str | None = None
 ) -> Iterator[tuple[str, nn.Module, str | None]]:
-    """`reason` holds for `module` itself, and `within` for everything in it too."""
+    """Each linear layer's name, itself, and None if it is a projection, or else why it keeps its precision.
+
+    In the recursion `reason` is that for `module` itself, and `within` that for everything in it too.
+    """
     if module in seen:
         return
     seen.add(module)
@@ -79,7 +73,7 @@ def _walk(
         return
     own = reason if wraps else None if _has_projections(module) else _ELSEWHERE
     for key, child in children.items():
-        yield from _walk(f"{name}.{key}" if name else key, child, own, within or _role(module, key, child), seen)
+        yield from linear_layers(child, seen, f"{name}.{key}".lstrip("."), own, within or _role(module, key, child))
 
 
 def _has_projections(block: nn.Module) -> bool:

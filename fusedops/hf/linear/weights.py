@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fusedops.hf.core.patch import patch_of
+from fusedops.hf.core import patch_of
 from fusedops.nn import plain
 
 

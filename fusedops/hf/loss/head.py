@@ -1,6 +1,7 @@
 """The head of a language model, which returns lazy logits while the model is being called with labels."""
 
 import threading
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,25 +9,22 @@ from torch import nn
 
 from fusedops import _torch
 from fusedops.arrays.torch import is_capturing
-from fusedops.hf.core.guard import Guard
-from fusedops.hf.core.inputs import unsupported_gemm
+from fusedops.hf.core import Guard, unsupported_gemm
 from fusedops.hf.core.patch import Patch, forward_slot, patch_of
-from fusedops.hf.core.probe import UnrecognisedError
 from fusedops.hf.loss.lazy_logits import defer, is_fsdp_hook
-from fusedops.hf.loss.logit_sources import Call, HeadSource
+from fusedops.hf.loss.logit_sources import Call
 from fusedops.hf.report import CallCounter
 from fusedops.nn.plain import has_linear_forward
 
 
+@dataclass
 class Scope:
-    """A running call, with what its logits must not keep alive."""
+    """A running call of a model. Lazy logits keep only the `Call`, so that they do not keep the model alive."""
 
-    def __init__(self, model: nn.Module, head: nn.Module | None, call: Call, undisturbed: bool = False) -> None:
-        self.model, self.head, self.call = model, head, call
-        self.undisturbed = undisturbed  # Nothing can write to the head's inputs, or free them, before the loss has run.
-
-    def has_head(self, module: nn.Module) -> bool:
-        return self.head is module
+    model: nn.Module
+    head: Any  # None for TRL's forward, which does not call it
+    call: Call
+    undisturbed: bool = False  # Nothing can write to the head's inputs, or free them, before the loss has run.
 
 
 class _ThreadState(threading.local):
@@ -49,7 +47,7 @@ class HeadPatch(Patch):
     @torch.compiler.disable
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         scope = state.scope
-        if scope is None or not scope.has_head(module):
+        if scope is None or scope.head is not module:
             return type(module).forward(module, *args, **kwargs)
         reason = "the head's call has further arguments" if len(args) != 1 or kwargs else self._must_be_called(module)
         if (reason := reason or scope.call.refusal()) is None:
@@ -59,7 +57,7 @@ class HeadPatch(Patch):
             if reason is None and is_capturing(weight):
                 reason = "each replay of the CUDA graph must write the logits"
             if reason is None:
-                logits = defer(*HeadSource.of(scope.call, *inputs))
+                logits = defer(scope.call, *inputs)
                 if not scope.undisturbed:
                     scope.call.own_operands()
                 return logits
@@ -111,9 +109,7 @@ def take_head(head: nn.Module | None, counter: CallCounter) -> str | None:
     if head is None or not has_linear_forward(head) or patch_of(head) is not None:
         return f"the head is a {type(head).__module__}.{type(head).__name__}, not a plain torch.nn.Linear"
     patch = HeadPatch(head, counter, Guard(head))
-    try:
-        patch.require_stock_forward()
-    except UnrecognisedError:
+    if not patch.has_stock_forward():
         return "something else has replaced the head's forward"
     patch.install()
     return None

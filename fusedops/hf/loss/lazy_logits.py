@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from fusedops import _torch
-from fusedops.autograd.function import first_order
+from fusedops.autograd.function import cast_for_gemm, first_order
 from fusedops.functional.losses import cross_entropy
 from fusedops.hf.loss.logit_plan import Plan, aten, replay
-from fusedops.hf.loss.logit_sources import Operands, Source, inside_function
+from fusedops.hf.loss.logit_sources import Call, HeadSource, Operands, RealSource, Source, inside_function
 
 # Methods that reach the memory without an ATen operation, or that must give a tensor that stays valid.
 _NEED_MEMORY = {
@@ -142,7 +142,11 @@ class _Route(torch.autograd.Function):
         return first_order(ctx, (None, dlogits), (dloss, ctx.fused))
 
 
-def defer(source: Source, operands: Operands) -> Tensor:
+def defer(call: Call, *inputs: Tensor) -> Tensor:
+    """Lazy logits, from real ones or from the head's input, weight and perhaps bias."""
+    is_head = len(inputs) > 1
+    operands = Operands(cast_for_gemm(*inputs) if is_head else inputs, inputs)
+    source = HeadSource(call, operands, len(inputs[1])) if is_head else RealSource(call, operands, inputs[0].shape[-1])
     return _Defer.apply(source, *operands.tensors)
 
 
@@ -187,7 +191,7 @@ def _is_observed(source: Source) -> bool:
 
 
 def _gradient_follows_plan(lazy: LazyLogits) -> bool:
-    """A plan sees neither `no_grad` nor the backward of an autograd Function."""
+    """False if `no_grad` or a custom autograd Function lies between the head and `lazy`: a plan records neither."""
     source, node = lazy.plan.source, _node(lazy)
     if node is None:
         return not (torch.is_grad_enabled() and any(each.requires_grad for each in source.inputs))

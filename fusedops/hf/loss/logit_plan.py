@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedops import _torch
-from fusedops.hf.core.inputs import DTYPES
+from fusedops.hf.core import DTYPES
 from fusedops.hf.loss.logit_sources import Rows, Source, inside_function
 
 aten = torch.ops.aten

@@ -1,5 +1,6 @@
 """Where lazy logits come from: a call of the head that was put off, or logits that exist already."""
 
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from fusedops import _torch
-from fusedops.autograd.function import cast_for_gemm
 from fusedops.functional.losses import cross_entropy, linear_cross_entropy
 from fusedops.hf.report import LossCounter
 
@@ -66,10 +66,11 @@ class Call:
 
 
 class Operands:
-    """What lazy logits are computed from. They hold it and their graph does not, so it goes with the outputs."""
+    """What lazy logits are computed from. Only they hold it, not their graph, so it is freed with the outputs."""
 
-    def __init__(self, tensors: Sequence[Tensor], shared: Sequence[bool]) -> None:
-        self.tensors, self.shared = tensors, shared
+    def __init__(self, tensors: Sequence[Tensor], given: Sequence[Tensor]) -> None:
+        self.tensors = tensors
+        self.shared: Sequence[bool] = list(map(operator.is_, tensors, given))  # What autocast cast is a copy already.
         self.differentiable = torch.is_grad_enabled()
 
     def own(self) -> None:
@@ -81,7 +82,7 @@ class Operands:
 
 
 class Source:
-    """What the lazy logits of one origin share with each other and with their graph. It holds no memory unasked."""
+    """Shared by lazy logits, those derived from them and their graph. It holds the operands weakly, until `pin`."""
 
     def __init__(self, call: Call, operands: Operands, classes: int) -> None:
         first = operands.tensors[0]
@@ -123,11 +124,6 @@ class Source:
 class RealSource(Source):
     """Spares a loss function's fp32 copy and its log-softmax."""
 
-    @classmethod
-    def of(cls, call: Call, logits: Tensor) -> tuple[Source, Operands]:
-        operands = Operands((logits,), (True,))
-        return cls(call, operands, logits.shape[-1]), operands
-
     def compute(self, reason: str) -> Tensor:
         return self.inputs[0].clone(memory_format=torch.contiguous_format)
 
@@ -141,12 +137,6 @@ class RealSource(Source):
 
 class HeadSource(Source):
     """`linear(hidden, weight, bias)`."""
-
-    @classmethod
-    def of(cls, call: Call, *inputs: Tensor) -> tuple[Source, Operands]:
-        cast = cast_for_gemm(*inputs)  # What autocast casts is a copy already.
-        operands = Operands(cast, [after is before for after, before in zip(cast, inputs, strict=True)])
-        return cls(call, operands, len(inputs[1])), operands
 
     def compute(self, reason: str) -> Tensor:
         logits = _torch.linear(*self.inputs)

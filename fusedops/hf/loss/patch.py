@@ -14,14 +14,11 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from fusedops import _torch
 from fusedops.arrays.torch import needs_one_graph
 from fusedops.functional.losses import cross_entropy
-from fusedops.hf.core import probe
-from fusedops.hf.core.inputs import unsupported
+from fusedops.hf.core import ProbeCache, UnrecognisedError, patch_of, probe, unsupported
 from fusedops.hf.core.model import Stage
-from fusedops.hf.core.patch import ProbeCache, patch_of
-from fusedops.hf.core.probe import UnrecognisedError
 from fusedops.hf.loss.head import Scope, head_of, is_called_directly, state, take_head
 from fusedops.hf.loss.lazy_logits import LazyLogits, defer
-from fusedops.hf.loss.logit_sources import Call, RealSource
+from fusedops.hf.loss.logit_sources import Call
 from fusedops.hf.loss.trl_head import FLAG, adopt_trl_forward
 from fusedops.hf.report import LossCounter
 
@@ -37,7 +34,7 @@ class LossStage(Stage):
         self.counter = cast(LossCounter, cache.counter)
         self.position = position  # of `labels` among the forward's arguments
         self.function: Callable[..., Any] = module.loss_function  # that of the latest call
-        self.examined_function = self.function
+        self.probed_function = self.function
         cache.once(self.function, lambda: _require_causal_loss(self.function))
         # A vision-language model may share its head with a whole language model inside it.
         self.counted = cache.once(head, lambda: self) is self
@@ -102,14 +99,13 @@ class LossStage(Stage):
         call = Call(self.counter)
         if reason := take_head(head, self.counter):
             call.count_built(reason)
-        known = _is_transformers(getattr(patch_of(module), "inner", None) or type(module).forward) and _is_transformers(
-            self.function
-        )
+        forward = getattr(patch_of(module), "inner", None) or type(module).forward
+        known = _is_transformers(forward) and _is_transformers(self.function)
         return Scope(module, head, call, known and is_called_directly(head, module))
 
     @torch.compiler.disable
     def _take_slot(self, module: nn.Module) -> Any:
-        """Only for a call: between calls, whoever reads or replaces the loss function meets the model's own."""
+        """Installs our `loss_function` for one call only, so that other code reads or replaces the model's own."""
         displaced = vars(module).get(_SLOT)
         vars(module)[_SLOT] = self.loss_function
         return displaced
@@ -146,9 +142,9 @@ class LossStage(Stage):
         if isinstance(logits, Tensor) and logits.ndim > 0 and unsupported(logits) is None:
             if call.obstacle is None:
                 call.count_built("the model did not call its head")
-            if not (_is_transformers(self.function) or self.function is self.examined_function):
+            if not (_is_transformers(self.function) or self.function is self.probed_function):
                 return self.function(*args, **kwargs)  # It may write to the logits, which the model's caller must see.
-            lazy = defer(*RealSource.of(call, logits))
+            lazy = defer(call, logits)
             args, kwargs = ((lazy, *args[1:]), kwargs) if args else (args, {**kwargs, "logits": lazy})
         return self.function(*args, **kwargs)
 
@@ -164,7 +160,7 @@ def _require_causal_loss(function: Callable[..., Any]) -> None:
     shifted = torch.tensor([[4, -100, 2, -100], [6, 3, 5, -100]])
     call = Call(LossCounter("loss", strict=False))
     with torch.random.fork_rng(devices=()):
-        found = probe.with_gradients(lambda x: function(defer(*RealSource.of(call, x)), labels, vocab_size=7), logits)
+        found = probe.with_gradients(lambda x: function(defer(call, x), labels, vocab_size=7), logits)
     expected = probe.with_gradients(lambda x: cross_entropy(x, shifted), logits)
     if not (call.fused and probe.close(expected, found)):
         raise UnrecognisedError("its loss_function is not the cross-entropy of a causal language model")

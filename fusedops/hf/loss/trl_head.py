@@ -16,11 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from fusedops.arrays.torch import needs_one_graph
 from fusedops.autograd import summed_log_probs
 from fusedops.autograd.summed_log_probs import SumGuess
-from fusedops.hf.core import probe
-from fusedops.hf.core.guard import Guard
-from fusedops.hf.core.inputs import unsupported
-from fusedops.hf.core.patch import patch_of
-from fusedops.hf.core.probe import UnrecognisedError
+from fusedops.hf.core import Guard, UnrecognisedError, patch_of, probe, unsupported
 from fusedops.hf.loss.head import Scope, state
 from fusedops.hf.loss.logit_sources import Call
 from fusedops.hf.report import LossCounter
@@ -92,7 +88,7 @@ def _enter(model: nn.Module, counter: LossCounter) -> Scope:
 
 
 class _Kernel:
-    """Stands in for TRL's autograd Function."""
+    """Takes the place of TRL's autograd Function."""
 
     def __init__(self, stock: Any) -> None:
         self.stock = stock
@@ -101,12 +97,12 @@ class _Kernel:
         self.refusal: str | None = None
         try:
             with probe.neutral_state(), probe.failures_as_unrecognised():
-                self._try()
+                self._probe()
                 self.guard = Guard(None, replaced=[stock])
         except UnrecognisedError as reason:
             self.refusal = f"TRL's kernel is not recognised: {reason}"
 
-    def _try(self) -> None:
+    def _probe(self) -> None:
         operands = probe.noise((6, 8), 0), probe.noise((5, 8), 1), probe.noise((5,), 2)
         rest: Any = torch.tensor([0, 1, 2, 3, 4, 0]), 0.7, 4, 3.0, 0.5, _FIELDS
         expected = self.stock.apply(*operands, *rest)

@@ -1,35 +1,48 @@
 """Reading an MLP's structure from a trace of its forward, with its children as leaves."""
 
+import functools
 import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx, nn
 
-from fusedops.hf.core import activation, probe
-from fusedops.hf.core.probe import UnrecognisedError
+from fusedops.hf.core import Guard, ProbeCache, UnrecognisedError, activation, probe
+from fusedops.nn.plain import is_observed
 
 _OTHER_FORM = "its forward is not down(activation(gate(x)) * up(x))"
 
 
-class Structure(NamedTuple):
-    """down(activation(gate) * up), where `inputs` names the children that make gate and up, in the order called."""
+class Structure:
+    """An MLP that computes down(activation(gate) * up), by the names of its children. Raises for any other module."""
 
-    inputs: tuple[str, ...]  # one name: gate and up are the halves of its result
-    gate_first: bool
-    down: str
-    activation: str | tuple[Callable[..., Any], tuple[tuple[str, Any], ...]]  # a child, or a function and its keywords
+    def __init__(self, module: nn.Module, cache: ProbeCache) -> None:
+        read: set[str] = set()
+        with probe.failures_as_unrecognised():
+            found = probe.in_both_modes(lambda training: _match(_trace(module, read, training)))
+        self.guard = Guard(module, read)
+        # `inputs` make gate and up, in the order called. If there is only one, they are the halves of its result.
+        self.inputs, self.gate_first, self.down, source = found
+        self.child = source if isinstance(source, str) else None  # the activation, unless that is `function`
+        with probe.failures_as_unrecognised("its activation has no kernel: "):
+            if self.child is None:
+                self.function = functools.partial(source[0], **dict(source[1]))
+                self.activation = cache.once(source, lambda: activation.name_function(self.function))
+            else:
+                child = getattr(module, self.child)
+                self.activation, read = cache.once(probe.fingerprint(child), lambda: activation.name_module(child))
+                self.child_guard = Guard(child, read)
 
-
-def read_structure(module: nn.Module) -> tuple[Structure, set[str]]:
-    """The structure, and the settings on which it depends."""
-    read: set[str] = set()
-    with probe.failures_as_unrecognised():
-        training, evaluating = (_match(_trace(module, read, mode)) for mode in (True, False))
-    if training != evaluating:
-        raise UnrecognisedError("it differs between training and evaluation")
-    return training, read
+    def activation_changed(self, module: nn.Module) -> str | None:
+        """Why the activation of `module` has to be called, if it does."""
+        if self.child is None:
+            return None
+        child = module._modules.get(self.child)
+        if child is None or type(child).forward is not self.child_guard.forward:
+            return "the activation was replaced after patching"
+        if is_observed(child):
+            return "the activation has hooks, or a forward of its own"
+        return self.child_guard.changed(child)
 
 
 class _Leaf:
@@ -55,7 +68,7 @@ def _trace(module: nn.Module, read: set[str], training: bool) -> fx.Graph:
     leaves = {name: _Leaf(name, tracer) for name, child in module._modules.items() if child is not None}
     try:
         with probe.OnlyOperations(activation.OPERATIONS | {"chunk"}):
-            result = probe.call_stand_in(module, x, leaves, read, training)
+            result = probe.stock_forward(module, leaves, read, training)(x)
     except fx.proxy.TraceError as error:
         raise UnrecognisedError("its forward branches or loops on its input") from error
     if not isinstance(result, fx.Proxy):
@@ -64,7 +77,7 @@ def _trace(module: nn.Module, read: set[str], training: bool) -> fx.Graph:
     return graph
 
 
-def _match(graph: fx.Graph) -> Structure:
+def _match(graph: fx.Graph) -> tuple[tuple[str, ...], bool, str, Any]:
     nodes = list(graph.nodes)
     x, down = nodes[0], nodes[-1].args[0]
     products = [node for node in nodes if _calls(node, operator.mul, torch.mul, "mul")]
@@ -82,7 +95,7 @@ def _match(graph: fx.Graph) -> Structure:
                 continue
             inputs = tuple(str(node.target) for node in nodes if node in sources and node.op == "call_module")
             gate_first = nodes.index(gate) < nodes.index(up) if len(inputs) == 2 else bool(up.args[1] == 1)
-            return Structure(inputs, gate_first, down.target, _activation(activated))
+            return inputs, gate_first, down.target, _activation(activated)
     steps = ", ".join(getattr(node.target, "__name__", str(node.target)) for node in nodes[1:-1])
     raise UnrecognisedError(f"{_OTHER_FORM}: it runs {steps}")
 
@@ -102,6 +115,7 @@ def _sources(x: fx.Node, gate: Any, up: Any) -> list[Any] | None:
 
 
 def _activation(node: fx.Node) -> Any:
+    """A child's name, or a function and its keywords."""
     if _is_child_of(node, node.args[0]):
         return node.target
     if node.op == "call_function" and len(node.all_input_nodes) == 1:

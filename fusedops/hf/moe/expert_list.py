@@ -18,19 +18,14 @@ from torch.nn import functional
 from fusedops import _torch
 from fusedops.arrays.torch import is_capturing, needs_one_graph
 from fusedops.autograd.stacked_experts import stack_down, stack_gate_up, stacked_experts
-from fusedops.hf.core import activation, probe
-from fusedops.hf.core.guard import Guard
-from fusedops.hf.core.inputs import unsupported, unsupported_gemm
-from fusedops.hf.core.patch import Patch, ProbeCache
-from fusedops.hf.core.probe import UnrecognisedError
+from fusedops.hf.core import Guard, Patch, ProbeCache, UnrecognisedError, probe, unsupported, unsupported_gemm
 from fusedops.hf.linear.weights import bare_weights
-from fusedops.hf.mlp.graph import read_structure
+from fusedops.hf.mlp.graph import Structure
 from fusedops.hf.moe import probe as moe_probe
 from fusedops.hf.moe import speed
 from fusedops.hf.moe.experts import in_interface
-from fusedops.hf.moe.llama4 import has_llama4_children
+from fusedops.hf.moe.llama4 import LLAMA4_CHILDREN
 from fusedops.hf.moe.probe import HIDDEN, TOKENS, WIDTH
-from fusedops.nn.plain import is_observed
 from fusedops.ops.gemm import Gate
 
 _OTHER_FORM = "it is not a softmax router and the weighted sum of a list of experts"
@@ -42,19 +37,10 @@ class _Routing(NamedTuple):
     jitter: float
 
 
-class _Expert(NamedTuple):
-    """What each expert of a block must be."""
-
-    guard: Guard
-    projections: tuple[str, str, str]  # gate, up, down
-    child: str  # the activation
-    child_guard: Guard
-    activation: str
-
-
 class ExpertListPatch(Patch):
     kind = "moe"
     fp8_weights = ("experts.gate_up", "experts.down")
+    falls_back_in_fp8 = True
 
     def __init__(self, module: Any, cache: ProbeCache) -> None:
         if not isinstance(module.experts, nn.ModuleList) or not module.experts:
@@ -62,25 +48,25 @@ class ExpertListPatch(Patch):
         if module._modules.keys() != {"gate", "experts"}:
             raise UnrecognisedError(_OTHER_FORM)
         self.input_name = probe.input_name(module)
-        self.routing, self.skips_idle, read = cache.once(probe.fingerprint(module), lambda: _examine_block(module))
+        self.routing, self.skips_idle, read = cache.once(probe.fingerprint(module), lambda: _probe_block(module))
         super().__init__(module, cache.counter, Guard(module, read))
-        try:
-            self.expert = _examine_expert(module.experts[0], cache)
-        except UnrecognisedError as reason:
-            raise UnrecognisedError(f"its first expert has no kernel: {reason}") from None
+        with probe.failures_as_unrecognised("its first expert has no kernel: "):
+            self.expert = expert = Structure(module.experts[0], cache)  # The others are held to this at every call.
+            if len(expert.inputs) != 2 or expert.child is None:
+                raise UnrecognisedError("it is not three projections and an activation module")
+        self.projections = *(expert.inputs if expert.gate_first else expert.inputs[::-1]), expert.down
 
     @classmethod
     def recognise(cls, module: nn.Module, cache: ProbeCache) -> Patch | None:
-        """Also answers for any other block whose experts no other kind has claimed."""
+        """Any MoE block that no other kind of patch covers comes here, so that the report says why it was left."""
         experts = module._modules.get("experts")
-        if experts is None or has_llama4_children(module) or type(experts).__module__.startswith("fusedops."):
+        if experts is None or module._modules.keys() == LLAMA4_CHILDREN:
             return None
-        return None if any(map(in_interface, experts.modules())) else cls(module, cache)
+        is_covered = type(experts).__module__.startswith("fusedops.") or any(map(in_interface, experts.modules()))
+        return None if is_covered else cls(module, cache)
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if len(args) + len(kwargs) != 1 or (kwargs and self.input_name not in kwargs):
-            return self.fall_back("the call has further arguments", module, args, kwargs)
-        x = args[0] if args else kwargs[self.input_name]
+        x = args[0]
         weights = unsupported(x) or self._weights(module.experts, x)
         if isinstance(weights, str):
             return self.fall_back(weights, module, args, kwargs)
@@ -97,17 +83,13 @@ class ExpertListPatch(Patch):
     def gemm_counts(module: Any) -> list[int]:
         return [len(module.experts)]
 
-    def count_fallback(self, reason: str) -> None:
-        """Not as one of FP8's: the loop's projections are in FP8 themselves."""
-        self.counter.count_fallback(reason)
-
     def _weights(self, experts: nn.ModuleList, x: Tensor) -> list[Tensor] | str:
         """Gate, up and down of each expert in turn, or the reason to call the experts instead."""
         weights: list[Tensor] = []
         for expert in experts:
             if reason := self._must_be_called(expert):
                 return reason
-            projections = [expert._modules.get(name) for name in self.expert.projections]
+            projections = [expert._modules.get(name) for name in self.projections]
             own = bare_weights(*projections, in_fp8=self.fp8 is not None)
             if own is None or own[-1].ndim != 2:
                 return "a projection has an adapter, hooks or a bias, or is quantised or sharded"
@@ -115,28 +97,20 @@ class ExpertListPatch(Patch):
                 rows = x.numel() // x.shape[-1] * self.routing.top_k
                 if self.fp8 is None and (reason := speed.slower_reason(rows, len(experts), tuple(own), "list")):
                     return reason
-            elif any(
-                [
-                    (ours.shape, ours.dtype) != (first.shape, first.dtype)
-                    for ours, first in zip(own, weights[:3], strict=True)
-                ]
-            ):
+            elif [(each.shape, each.dtype) for each in own] != [(each.shape, each.dtype) for each in weights[:3]]:
                 return "the experts differ in size or dtype"
             weights += own
         return unsupported_gemm(x, *weights) or weights
 
     def _must_be_called(self, expert: Any) -> str | None:
-        wanted = self.expert
-        if wanted.guard.changed(expert):
-            return "an expert is not like the one examined"
+        if self.expert.guard.changed(expert):
+            return "an expert is not like the one probed"
         own = expert.__dict__.get("forward")
-        if _torch.has_hooks(expert) or not (
-            own is None or (isinstance(own, MethodType) and isinstance(own.__self__, Patch))
-        ):
+        is_ours = own is None or (isinstance(own, MethodType) and isinstance(own.__self__, Patch))
+        if not is_ours or _torch.has_hooks(expert) or type(expert).__call__ is not nn.Module.__call__:
             return "an expert has hooks, or a forward of its own"
-        child = expert._modules[wanted.child]
-        if is_observed(child) or wanted.child_guard.changed(child):
-            return "an expert's activation has hooks, or is not the one examined"
+        if self.expert.activation_changed(expert):
+            return "an expert's activation has hooks, or is not the one probed"
         return None
 
 
@@ -153,7 +127,7 @@ def _route(router: Callable[..., Any], routing: _Routing, training: bool, x: Ten
 
 
 def _idle_detached(weights: list[Tensor], index: Tensor) -> list[Tensor]:
-    """Leaves idle experts out of the graph, as a loop that skips them does, for optimizers, hooks and DDP to see.
+    """Detaches the experts that got no token. As in the stock loop, their gradients are then None rather than zero.
 
     This waits for the GPU once, where that loop waits at every expert. So the loop cannot run at all in a CUDA graph
     or under `fullgraph=True`, and there an idle expert's gradient is zero.
@@ -171,19 +145,7 @@ def _only_chosen(weights: list[Tensor], index: Tensor) -> list[Tensor]:
     return [weight if chosen[place // 3] else weight.data for place, weight in enumerate(weights)]
 
 
-def _examine_expert(expert: nn.Module, cache: ProbeCache) -> _Expert:
-    structure, read = read_structure(expert)
-    if len(structure.inputs) != 2 or not isinstance(structure.activation, str):
-        raise UnrecognisedError("it is not three projections and an activation module")
-    gate, up = structure.inputs if structure.gate_first else structure.inputs[::-1]
-    child = getattr(expert, structure.activation)
-    name, child_read = cache.once(probe.fingerprint(child), lambda: activation.name_module(child))
-    return _Expert(
-        Guard(expert, read), (gate, up, structure.down), structure.activation, Guard(child, child_read), name
-    )
-
-
-def _examine_block(module: Any) -> tuple[_Routing, bool, set[str]]:
+def _probe_block(module: Any) -> tuple[_Routing, bool, set[str]]:
     """The routing, whether the block skips the experts that have no tokens, and the settings that it reads."""
     top_k = getattr(module, "top_k", None)
     if not isinstance(top_k, int):
@@ -197,7 +159,7 @@ def _examine_block(module: Any) -> tuple[_Routing, bool, set[str]]:
         experts = [functools.partial(expert, *weights[3 * index : 3 * index + 3]) for index in range(count)]
         members = {**moe_probe.sizes(count), "gate": lambda x: x @ router, "experts": experts}
         with moe_probe.RoutingOperations():
-            return probe.call_stand_in(module, x, members, read, training)
+            return probe.stock_forward(module, members, read, training)(x)
 
     def ours(routing: _Routing, training: bool, x: Tensor, router: Tensor, *weights: Tensor) -> Any:
         with moe_probe.RoutingOperations():

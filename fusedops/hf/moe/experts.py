@@ -9,12 +9,8 @@ from torch import Tensor, nn
 
 from fusedops import _torch, registration
 from fusedops.functional.linear import moe_experts
-from fusedops.hf.core import probe
-from fusedops.hf.core.guard import Guard
-from fusedops.hf.core.inputs import unsupported, unsupported_gemm
+from fusedops.hf.core import Guard, Patch, ProbeCache, UnrecognisedError, probe, unsupported, unsupported_gemm
 from fusedops.hf.core.parallel import InnerPatch
-from fusedops.hf.core.patch import Patch, ProbeCache
-from fusedops.hf.core.probe import UnrecognisedError
 from fusedops.hf.moe import gate, speed
 from fusedops.hf.moe import probe as moe_probe
 from fusedops.hf.moe.probe import HIDDEN, TOKENS, WIDTH
@@ -34,21 +30,17 @@ def expert_counts(weight: Tensor) -> list[int]:
     return [probe.full_shape(weight)[0], *([weight.to_local().shape[0]] if hasattr(weight, "to_local") else [])]
 
 
-def _has_norm(module: nn.Module) -> bool:
-    return bool(getattr(module, "has_post_expert_norm", False))  # Older releases have no such flag.
-
-
 class ExpertsPatch(InnerPatch):
     kind = "moe"
     fp8_weights = ("gate_up", "down")
 
     def __init__(self, module: nn.Module, cache: ProbeCache) -> None:
-        if _has_norm(module):
+        if getattr(module, "has_post_expert_norm", False):  # Older releases have no such flag.
             raise UnrecognisedError(_NORMED)
         found = gate.gate_of(module, bool(module.has_gate))
         if isinstance(found, str):
             raise UnrecognisedError(found)
-        read = cache.once((probe.fingerprint(module), found), lambda: _examine(module, found))
+        read = cache.once((probe.fingerprint(module), found), lambda: _probe_experts(module, found))
         super().__init__(module, cache.counter, Guard(module, read, [inspect.unwrap(type(module).forward)]))
 
     @classmethod
@@ -60,12 +52,12 @@ class ExpertsPatch(InnerPatch):
         call = _other_implementation(implementation) or _prepare(module, args, kwargs)
         if isinstance(call, str):
             return self.fall_back(call, module, args, kwargs)
-        _, index, _, weights, _ = call
+        x, index, scores, weights, found = call
         reason = speed.slower_reason(index.numel(), weights[0].shape[0], weights[:2], implementation)
         if reason and self.fp8 is None and implementation != registration.NAME:
             return self.fall_back(reason, module, args, kwargs)
         self.counter.count_fused()
-        return _compute(*call, self.fp8)
+        return _compute(x, index, scores, weights, found, self.fp8)
 
     @staticmethod
     def gemm_counts(module: Any) -> list[int]:
@@ -76,13 +68,14 @@ class ExpertsPatch(InnerPatch):
 def _other_implementation(name: str | None) -> str | None:
     """Those that transformers ships compute what the class's own loop does. One that the user registered need not."""
     registry = getattr(sys.modules.get(registration.REGISTRY), "ALL_EXPERTS_FUNCTIONS", {})
-    if name not in registry or getattr(registry[name], "__module__", "").startswith(("transformers.", "fusedops.")):
+    package = getattr(registry[name], "__module__", "").partition(".")[0] if name in registry else "transformers"
+    if package in ("transformers", "fusedops"):
         return None
     return f"the experts' implementation `{name}` is not one of transformers'"
 
 
 def selected_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """Asked for by name, so it never hands the call to other code."""
+    """The forward for `experts_implementation="fusedops"`. The user chose it, so it raises rather than fall back."""
     call = _prepare(module, args, kwargs)
     if isinstance(call, str):
         raise ValueError(f'experts_implementation="{registration.NAME}" cannot run {type(module).__name__}: {call}')
@@ -105,7 +98,7 @@ def _prepare(
     named = [kwargs[name] for names in _KEYWORDS[len(args) :] for name in names if name in kwargs]
     if len(args) + len(named) != 3 or len(named) != len(kwargs):
         return "the call has other arguments"
-    if _has_norm(module):
+    if getattr(module, "has_post_expert_norm", False):
         return _NORMED
     x, index, scores = *args, *named
     # Read at every call, and once: sharding puts other tensors under these names, and a parametrization computes them.
@@ -124,28 +117,21 @@ def _compute(
     x: Tensor, index: Tensor, scores: Tensor, weights: tuple[Tensor, ...], found: Gate, fp8: Any = None
 ) -> Tensor:
     gate_up, down = weights[:2]
-    gate_up_bias, down_bias = weights[2:] if len(weights) == 4 else (None, None)
-    # As transformers' default: the products have the weights' dtype, and the result has the input's.
+    biases: dict[str, Any] = {"gate_up_bias": weights[2], "down_bias": weights[3]} if len(weights) == 4 else {}
+    # As transformers' default: the GEMMs have the weights' dtype, and the result has the input's.
     as_it_is = x.dtype == gate_up.dtype or torch.is_autocast_enabled(x.device.type)
-    arguments = x if as_it_is else x.to(gate_up.dtype), gate_up, down, index, scores
+    tokens = x if as_it_is else x.to(gate_up.dtype)
     if fp8 is not None:
-        y = fp8.experts(*arguments, gate_up_bias=gate_up_bias, down_bias=down_bias, gate=found)
+        y = fp8.experts(tokens, gate_up, down, index, scores, **biases, gate=found)
     else:
-        y = moe_experts(
-            *arguments,
-            gate_up_bias=gate_up_bias,
-            down_bias=down_bias,
-            activation=found.activation,
-            layout=found.layout,
-            limit=found.limit,
-            up_offset=found.up_offset,
-        )
+        y = moe_experts(tokens, gate_up, down, index, scores, **biases, **found._asdict())
     return y if y.dtype == x.dtype else y.to(x.dtype)
 
 
-def _examine(module: nn.Module, found: Gate) -> set[str]:
-    """The flags are only a promise, so the class's own loop is held to them. Returns the settings that it reads."""
-    moe_probe.argument_names(module, 3)
+def _probe_experts(module: nn.Module, found: Gate) -> set[str]:
+    """Checks that the class's own loop computes what its `_FLAGS` declare. Returns the settings that it reads."""
+    if (count := len(probe.forward_parameters(module))) != 3:
+        raise UnrecognisedError(f"its forward takes {count} arguments, not 3")
     experts, columns = 4, WIDTH if found.layout == "ungated" else 2 * WIDTH
     matrices = [(columns, HIDDEN), (HIDDEN, WIDTH)]
     names = _weight_names(module)
@@ -161,7 +147,7 @@ def _examine(module: nn.Module, found: Gate) -> set[str]:
 
     def stock(training: bool, x: Tensor, scores: Tensor, *stored: Tensor) -> Tensor:
         members = {**moe_probe.sizes(experts), **gate.activation_member(module), "_apply_gate": apply_gate}
-        stand_in = probe.stand_in(module, members | dict(zip(names, stored, strict=True)), read, training)
+        stand_in = probe.StandIn(module, members | dict(zip(names, stored, strict=True)), read, training)
         with operations:
             return inspect.unwrap(type(module).forward)(stand_in, x, index, scores)
 
@@ -170,8 +156,8 @@ def _examine(module: nn.Module, found: Gate) -> set[str]:
 
     if not moe_probe.agree(ours, stock, tensors):
         raise UnrecognisedError("its forward is not the weighted sum of its experts")
-    operations.product_dtypes.clear()
+    operations.gemm_dtypes.clear()
     stock(True, *(tensor.bfloat16() for tensor in tensors))
-    if torch.float32 in operations.product_dtypes and any(p.dtype != torch.float32 for p in module.parameters()):
+    if torch.float32 in operations.gemm_dtypes and any(p.dtype != torch.float32 for p in module.parameters()):
         raise UnrecognisedError("it multiplies 16-bit weights in fp32")
     return read

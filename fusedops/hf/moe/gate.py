@@ -1,17 +1,17 @@
-"""Naming what lies between the two products of an experts module, from what it computes.
+"""Finding which activation and clamps an experts module applies between its two GEMMs.
 
-`experts_implementation="fusedops"` has no moment of patching at which to look. So each call describes, in constants,
-whatever the gate could read, and the finding is remembered for that description. A changed `limit` is then simply
-another description, and under torch.compile, where the description turns into guards, equal layers share a graph.
+With `experts_implementation="fusedops"` there is no call of `patch` in which to probe. So each call lists the settings
+that this code could read, as a tuple of constants, and the probe's result is cached under that description. A changed
+`limit` is just another key. Under torch.compile the description turns into guards, and equal layers share a graph.
 """
 
 import functools
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from types import BuiltinFunctionType, CodeType, FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -20,9 +20,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from fusedops.functional.elementwise import gated_activation
-from fusedops.hf.core import activation, probe
-from fusedops.hf.core.guard import Guard
-from fusedops.hf.core.probe import UnrecognisedError
+from fusedops.hf.core import UnrecognisedError, activation, probe
+from fusedops.hf.core.guard import Guard, names_in
 from fusedops.nn.plain import is_observed
 from fusedops.ops.gated_activation import ACTIVATIONS
 from fusedops.ops.gemm import Gate
@@ -52,14 +51,14 @@ def apply(gate: Gate, pre: Tensor) -> Tensor:
     return gated_activation(first.clamp(max=gate.limit), up, gate.activation)
 
 
-def activation_member(module: nn.Module) -> dict[str, Any]:
-    """For a stand-in of `module`. An `act_fn` that is a function needs no entry: it is a setting."""
+def activation_member(module: nn.Module, training: bool = True) -> dict[str, Any]:
+    """For a `StandIn` of `module`. An `act_fn` that is a function needs no entry: it is a setting."""
     child: Any = module._modules.get("act_fn")
 
-    def activate(x: Tensor, *others: Any, training: bool = True) -> Any:
+    def activate(x: Tensor, *others: Any) -> Any:
         if others:
             raise UnrecognisedError("its activation takes several inputs")
-        return probe.call_stand_in(child, x, {}, set(), training)
+        return probe.stock_forward(child, {}, set(), training)(x)
 
     return {} if child is None else {"act_fn": activate}
 
@@ -93,21 +92,12 @@ def _names_once(owner: type, entry: str, method: Any) -> str:
             member = vars(base).get(name)
             function = inspect.unwrap(getattr(member, "fget", member))  # type: ignore[arg-type]
             if isinstance(function, FunctionType):
-                names += [each for each in dict.fromkeys(_words(function.__code__)) if each not in names]
+                names += sorted(frozenset.union(*names_in(function.__code__)).difference(names))
     return " ".join(name for name in names if not hasattr(nn.Module, name) or name == entry)
 
 
-def _words(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _words(constant)
-        elif isinstance(constant, str) and constant.isidentifier():  # as in getattr
-            yield constant
-
-
 def _constant(value: Any) -> Any:
-    """`object` stands for whatever could change without being replaced; a stand-in refuses to read it."""
+    """`object` stands for whatever could change without being replaced; a `StandIn` refuses to read it."""
     if isinstance(value, (int, float)):
         return guard_scalar(value) if is_dynamo_compiling() else value
     if value is None or isinstance(value, (str, FunctionType, BuiltinFunctionType)):
@@ -118,6 +108,7 @@ def _constant(value: Any) -> Any:
 
 
 def _blank(description: Description) -> nn.Module:
+    """A module with just the described settings."""
     owner, _, settings, _ = description
     module = owner.__new__(owner)
     nn.Module.__init__(module)
@@ -135,10 +126,10 @@ def _find(experts: Description, child: Description | None) -> tuple[Any, ...] | 
     if finding is not None and not any([guard.changed() for guard in guards]):
         return finding
     guards = []
-    # This can be in the middle of a forward. A new thread is under none of its modes: checkpointing's hooks above all.
+    # We may be inside a forward. A new thread escapes its thread-local modes, such as checkpointing's hooks.
     with ThreadPoolExecutor(1) as pool:
         try:
-            finding = tuple(pool.submit(_examine, experts, child, guards).result())
+            finding = tuple(pool.submit(_probe_gate, experts, child, guards).result())
         except UnrecognisedError as reason:
             finding = f"its gate has no kernel: {reason}"
     if len(_findings) >= 1024:  # A limit that follows a schedule makes a new description at every step.
@@ -147,26 +138,24 @@ def _find(experts: Description, child: Description | None) -> tuple[Any, ...] | 
     return finding
 
 
-def _examine(experts: Description, child: Description | None, guards: list[Guard]) -> Gate:
+def _probe_gate(experts: Description, child: Description | None, guards: list[Guard]) -> Gate:
     """Adds to `guards` those of the code that the finding depends on."""
     module, gated = _blank(experts), experts[1] == "_apply_gate"
     guards.append(Guard(module, dict(experts[2]), [getattr(type(module), experts[1], None)]))
     if child is not None:
         module._modules["act_fn"] = _blank(child)
         guards.append(Guard(module._modules["act_fn"], dict(child[2])))
-    gates = set()
+
+    def name(training: bool) -> Gate:
+        stand_in = probe.StandIn(module, activation_member(module, training), set(), training)
+        return _name(getattr(stand_in, experts[1]), gated)
+
     with probe.neutral_state(), probe.failures_as_unrecognised():
-        for training in (True, False):
-            members = {name: functools.partial(f, training=training) for name, f in activation_member(module).items()}
-            stand_in = probe.stand_in(module, members, set(), training)
-            gates.add(_name(stand_in._apply_gate if gated else stand_in.act_fn, gated))
-    if len(gates) > 1:
-        raise UnrecognisedError("it differs between training and evaluation")
-    return gates.pop()
+        return probe.in_both_modes(name)
 
 
 class _NotingClamps(probe.OnlyOperations):
-    """Probe values alone would miss a distant bound, and could not give a near one exactly."""
+    """Records the bounds of clamps. Results alone would miss a distant bound, and give no near one exactly."""
 
     def __init__(self) -> None:
         super().__init__(OPERATIONS | _CLAMPS.keys())
@@ -184,12 +173,7 @@ class _NotingClamps(probe.OnlyOperations):
 
 def _name(function: Callable[[Tensor], Tensor], gated: bool) -> Gate:
     mode = _NotingClamps()
-
-    def stock(pre: Tensor) -> Tensor:
-        pre = pre.clone()  # it may work in place
-        with mode:
-            return function(pre)
-
+    stock = functools.partial(activation.restricted, function, mode)
     pre = probe.noise((8, 512), 0)
     stock(pre)
     if len(mode.bounds) > 1:
@@ -204,7 +188,5 @@ def _name(function: Callable[[Tensor], Tensor], gated: bool) -> Gate:
         gate = Gate(name, *form)  # type: ignore[arg-type]
         if probe.close(probe.with_gradients(functools.partial(apply, gate), pre), expected):
             return gate
-    names = ", ".join(ACTIVATIONS)
-    raise UnrecognisedError(
-        f"it is not a plain or clamped gate with one of {names}" if gated else f"it is none of {names}"
-    )
+    what = "not a plain or clamped gate with one of" if gated else "none of"
+    raise UnrecognisedError(f"it is {what} {', '.join(ACTIVATIONS)}")

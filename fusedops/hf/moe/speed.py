@@ -8,16 +8,16 @@ from fusedops import _torch
 from fusedops.arrays.torch import DIRECT, capability, is_hopper
 from fusedops.ops.routing import MOST_EXPERTS
 
-# Where the portable kernel still wins, because launches and passes over memory set the stock time, not the products.
+# Where the portable kernel still wins, because launches and passes over memory set the stock time, not the GEMMs.
 SMALL_WORK = 2**28  # rows x the elements of one expert
 MANY_EXPERTS = 32
 SMALL_EXPERT = 2**21  # elements
-PORTABLE_SLOWDOWN = 6  # of its products, against cuBLAS
+PORTABLE_SLOWDOWN = 6  # of its GEMMs, against cuBLAS
 
-# The portable kernel does this much, in rows x the bytes of one expert, while a loop launches one expert's GEMMs.
+# The work (rows x one expert's bytes) that the portable kernel does in the time a Python loop spends on one expert.
 LOOP_WORK = 2**32
 
-# A loop over experts spends on each visit as long as copying this many bytes of weights for both passes takes.
+# Stacking this many bytes of weights, forward and backward, takes as long as a Python loop spends on one expert.
 VISIT_BYTES = 2**26
 
 

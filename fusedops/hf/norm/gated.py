@@ -9,11 +9,7 @@ from torch import Tensor, nn
 
 from fusedops.autograd.function import snapshot
 from fusedops.functional.elementwise import gated_activation, rms_norm
-from fusedops.hf.core import activation, probe
-from fusedops.hf.core.guard import Guard
-from fusedops.hf.core.inputs import DTYPES, unsupported
-from fusedops.hf.core.patch import Patch, ProbeCache
-from fusedops.hf.core.probe import UnrecognisedError
+from fusedops.hf.core import DTYPES, Guard, Patch, ProbeCache, UnrecognisedError, activation, probe, unsupported
 from fusedops.hf.norm import probe as norm_probe
 from fusedops.ops.gated_activation import ACTIVATIONS
 
@@ -34,7 +30,7 @@ def apply(formula: Formula, dtype: torch.dtype, x: Tensor, gate: Tensor, weight:
     # A product that is yet to be normed may overflow fp16, so it is kept in fp32, as the models keep it.
     if formula.gate_first or not x.dtype == gate.dtype == dtype:
         x, gate = x.float(), gate.float()
-    # The models save casts and products, so the caller may write to what it gave.
+    # Stock code saves casts and products rather than its inputs, so the caller may write to those before backward.
     x, gate, weight = [
         snapshot(new, *given) if new is old else new for new, old in zip((x, gate, weight), given, strict=True)
     ]
@@ -51,12 +47,8 @@ def apply(formula: Formula, dtype: torch.dtype, x: Tensor, gate: Tensor, weight:
     return y.to(dtype).contiguous()
 
 
-class Finding(NamedTuple):
-    formula: Formula
-    ranks: frozenset[int]
-    # The dtypes of x, the gate and the weight, and whose autocast applies -> the result's dtype.
-    cases: dict[tuple[torch.dtype, torch.dtype, torch.dtype, str | None], torch.dtype]
-    read: set[str]
+# The dtypes of x, the gate and the weight, and the type of device whose autocast applies -> the result's dtype.
+Cases = dict[tuple[torch.dtype, torch.dtype, torch.dtype, str | None], torch.dtype]
 
 
 class GatedNormPatch(Patch):
@@ -68,9 +60,10 @@ class GatedNormPatch(Patch):
         if [len(shape) for shape in shapes.values()] != [1]:
             raise UnrecognisedError("it takes two inputs, and its parameters are not one weight")
         ((self.weight_name, self.shape),) = shapes.items()
-        finding = cache.once(probe.fingerprint(module), _Prober(module, self.weight_name, self.shape[0]).examine)
-        super().__init__(module, cache.counter, Guard(module, finding.read))
-        self.formula, self.ranks, self.cases = finding[:3]
+        self.formula, self.ranks, self.cases, read = cache.once(
+            probe.fingerprint(module), lambda: _probe_gated_norm(module, self.weight_name, self.shape[0])
+        )
+        super().__init__(module, cache.counter, Guard(module, read))
 
     @classmethod
     def recognise(cls, module: nn.Module, cache: ProbeCache) -> Patch | None:
@@ -107,78 +100,55 @@ class _AnySize(int):
 
 
 class _Operations(norm_probe.NormOperations):
-    def __init__(self, weight: Tensor, widen: bool, rank: int) -> None:
-        super().__init__([weight], widen)
-        self.allowed = {*self.allowed, *activation.OPERATIONS, *_SHAPING}
-        self.batch_rank = rank - 1
+    operations = norm_probe.NormOperations.operations | activation.OPERATIONS | _SHAPING
 
     def apply(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name == "shape" and args[0] is not self.parameters[0]:
             shape = func(*args, **kwargs)
-            return (*map(_AnySize, shape[: self.batch_rank]), *shape[self.batch_rank :])
+            return (*map(_AnySize, shape[: self.rank - 1]), *shape[self.rank - 1 :])
         return super().apply(name, func, args, kwargs)
 
 
-class _Prober:
-    def __init__(self, module: nn.Module, weight_name: str, width: int) -> None:
-        self.module, self.weight_name, self.width = module, weight_name, width
-        self.read: set[str] = set()
+def _probe_gated_norm(module: nn.Module, name: str, width: int) -> tuple[Formula, frozenset[int], Cases, set[str]]:
+    """The formula, the ranks and dtypes of input for which it holds, and the settings that the module reads."""
+    stock = norm_probe.StockNorm(module, [name], _Operations)
+    x = norm_probe.rows_of_every_magnitude(width)
+    gate, weight = 2 * probe.noise(x.shape, 1), 0.5 + probe.noise((width,), 2)
+    by_rank = {len(batch) + 1: (x.view(*batch, -1), gate.view(*batch, -1), weight) for batch in _BATCHES}
+    formula = _formula(stock, width, *by_rank[3])
+    ranks = frozenset(rank for rank, inputs in by_rank.items() if _agrees(stock, formula, *inputs))
+    if 3 not in ranks:
+        raise UnrecognisedError("its gradients are not those of a gated RMSNorm, or it depends on the training mode")
 
-    def examine(self) -> Finding:
-        x = norm_probe.rows_of_every_magnitude(self.width)
-        gate, weight = 2 * probe.noise(x.shape, 1), 0.5 + probe.noise((self.width,), 2)
-        formula = self.formula(x.view(3, 4, -1), gate.view(3, 4, -1), weight)
-        batches = [
-            batch for batch in _BATCHES if self.agrees(formula, x.view(*batch, -1), gate.view(*batch, -1), weight)
-        ]
-        if (3, 4) not in batches:
-            raise UnrecognisedError(
-                "its gradients are not those of a gated RMSNorm, or it depends on the training mode"
-            )
-
-        cases = {}
-        x, gate = probe.noise((1, 2, self.width), 0), gate[None, :2]
-        for case in itertools.product(DTYPES, DTYPES, DTYPES, (None, "cpu", "cuda")):
-            inputs = x.to(case[0]), gate.to(case[1]), weight.to(case[2])
-            try:
-                expected = self.stock(*inputs, autocast=case[3])
-            except RuntimeError:  # it refuses this mix
-                continue
-            if expected.dtype in DTYPES and probe.close([apply(formula, expected.dtype, *inputs)], [expected], 0.05):
-                cases[case] = expected.dtype
-        return Finding(formula, frozenset(len(batch) + 1 for batch in batches), cases, self.read)
-
-    def formula(self, *inputs: Tensor) -> Formula:
-        expected = self.stock(*inputs)
-        settings = probe.numbers_among(self.module, self.read)
-        divisors = [value for value in settings if type(value) is int and value > 0 and self.width % value == 0]
-        groups = sorted({1, *divisors, *(self.width // each for each in divisors)})
-        for name, eps, gate_first, count in itertools.product(
-            ACTIVATIONS, norm_probe.likely_eps(self.module, self.read), (False, True), groups
-        ):
-            if probe.close(
-                [apply(formula := Formula(gate_first, name, eps, count), torch.float32, *inputs)], [expected]
-            ):
-                return formula
-        raise UnrecognisedError(f"it is not an RMSNorm with a gate through one of {', '.join(ACTIVATIONS)}")
-
-    def agrees(self, formula: Formula, *inputs: Tensor) -> bool:
-        ours = probe.with_gradients(lambda *leaves: apply(formula, torch.float32, *leaves), *inputs)
+    cases = {}
+    x, gate = probe.noise((1, 2, width), 0), gate[None, :2]
+    for case in itertools.product(DTYPES, DTYPES, DTYPES, (None, "cpu", "cuda")):
+        inputs = x.to(case[0]), gate.to(case[1]), weight.to(case[2])
         try:
-            evaluated, trained = self.stock(*inputs, training=False), probe.with_gradients(self.stock, *inputs)
-        except (RuntimeError, ValueError):  # it was written for another rank
-            return False
-        return probe.close(ours[:1], [evaluated]) and probe.close(ours, trained, 1e-3)
+            expected = stock(*inputs, autocast=case[3])
+        except RuntimeError:  # it refuses this mix
+            continue
+        if expected.dtype in DTYPES and probe.close([apply(formula, expected.dtype, *inputs)], [expected], 0.05):
+            cases[case] = expected.dtype
+    return formula, ranks, cases, stock.read
 
-    def stock(
-        self, x: Tensor, gate: Tensor, weight: Tensor, *, training: bool = True, autocast: str | None = None
-    ) -> Tensor:
-        given = x.clone(), gate.clone()
-        stand_in = probe.stand_in(self.module, {self.weight_name: weight}, self.read, training)
-        with norm_probe.autocast_flag(autocast), _Operations(weight, autocast == "cuda", x.ndim):
-            result = type(self.module).forward(stand_in, *given)
-        if not all(map(torch.equal, given, (x, gate))):
-            raise UnrecognisedError("it overwrites its inputs")
-        if not isinstance(result, Tensor):
-            raise UnrecognisedError("it does not return one tensor")
-        return result
+
+def _formula(stock: norm_probe.StockNorm, width: int, *inputs: Tensor) -> Formula:
+    expected = stock(*inputs)
+    settings = probe.numbers_among(stock.module, stock.read)
+    divisors = [value for value in settings if type(value) is int and value > 0 and width % value == 0]
+    groups = sorted({1, *divisors, *(width // each for each in divisors)})
+    for name, eps, gate_first, count in itertools.product(ACTIVATIONS, stock.likely_eps(), (False, True), groups):
+        formula = Formula(gate_first, name, eps, count)
+        if probe.close([apply(formula, torch.float32, *inputs)], [expected]):
+            return formula
+    raise UnrecognisedError(f"it is not an RMSNorm with a gate through one of {', '.join(ACTIVATIONS)}")
+
+
+def _agrees(stock: norm_probe.StockNorm, formula: Formula, *inputs: Tensor) -> bool:
+    ours = probe.with_gradients(lambda *leaves: apply(formula, torch.float32, *leaves), *inputs)
+    try:
+        evaluated, trained = stock(*inputs, training=False), probe.with_gradients(stock, *inputs)
+    except (RuntimeError, ValueError):  # it was written for another rank
+        return False
+    return probe.close(ours[:1], [evaluated]) and probe.close(ours, trained, 1e-3)

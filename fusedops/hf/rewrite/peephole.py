@@ -1,7 +1,8 @@
-"""Rewrites of a few neighbouring statements of a forward, into calls of the helpers in joins.py.
+"""Rewrites of a few neighbouring statements of a forward, into calls of the helpers in layer/joins.py.
 
 Each rule moves work only past statements that cannot see the difference. Whether a call is then joined is the
-helper's decision: otherwise it does what the statements did.
+helper's decision: otherwise it does what the statements did. A statement is inert if it only assigns variables from
+projections, norms, reshapes and arithmetic, so that work can move past it.
 """
 
 import ast
@@ -14,13 +15,13 @@ from fusedops.hf.rewrite.syntax import blocks, exposures, expression, has_walrus
 
 HELPERS = "_fusedops_joins"  # the global through which rewritten code reaches them
 
-_OWED = "_fusedops_owed_"  # with a variable's name: the norm that it has yet to go through
+_DEFERRED = "_fusedops_deferred_"  # before a variable's name: what `defer_norm` returned for it
 _COPIES = "_fusedops_copies"  # of the input that several adapters share
 _SEE_LOCALS = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe"}
 _RESHAPES = {"view", "reshape", "transpose", "unflatten", "contiguous", "size"}
 _SIMPLE = (ast.Name, ast.Constant, ast.Attribute, ast.Tuple, ast.Starred, ast.Subscript, ast.Slice, ast.keyword)
 _ARITHMETIC = (ast.UnaryOp, ast.BinOp, ast.unaryop, ast.operator)
-LEAST_PROJECTIONS = 3  # Two are an MLP's, which is another patch's business.
+LEAST_PROJECTIONS = 3  # Two would be an MLP's gate and up, which its own patch fuses.
 
 
 class Children(NamedTuple):
@@ -69,7 +70,8 @@ class _Rules:
     def add_norm(self, block: list[ast.stmt], index: int) -> None:
         """x = a + b; r = x; y = self.norm(x), with or without r.
 
-        Backward reads the sum, and a hook on it would miss the norm's gradient, so it must not be exposed.
+        Backward reads the sum, and a hook on it would miss the norm's gradient, so later code may only use it
+        in arithmetic.
         """
         match block[index]:
             case ast.Assign([ast.Name(x)], ast.BinOp(a, ast.Add(), b)) if x in self.private:
@@ -86,7 +88,7 @@ class _Rules:
                     self.sites["add_norm"] += 1
 
     def residual_norm(self, block: list[ast.stmt], index: int) -> None:
-        """r = x; y = self.norm(x). Then r is a view of x, so neither may be written to or get away."""
+        """r = x; y = self.norm(x). Then r is a view of x, so later code may only use either in arithmetic."""
         match block[index]:
             case ast.Assign([ast.Name(r)], ast.Name(x)) if self.private.issuperset((x, r)):
                 if (found := self._norm_of(block, index + 1, x)) is None or r in (x, found[0]):
@@ -115,10 +117,10 @@ class _Rules:
             return
         for name, (statement, norm) in ((q, q_norm), (k, k_norm)):
             # The walrus keeps this one statement, whose parts run in their old order.
-            text = f"({_OWED}{name} := {HELPERS}.defer_norm(..., ..., {self._source(block, statement, norm)})).tensor"
+            text = f"({_DEFERRED}{name} := {HELPERS}.defer_norm(..., ..., {self._source(block, statement, norm)}))[0]"
             replace(statement, norm, expression(text, norm, norm.func, norm.args[0]))
-        owed = f"{_OWED}{q}, {_OWED}{k}"
-        text = f"{q}, {k} = {HELPERS}.norm_rope({rotation}, {owed}); del {owed}"
+        deferred = f"{_DEFERRED}{q}, {_DEFERRED}{k}"
+        text = f"{q}, {k} = {HELPERS}.norm_rope({rotation}, {deferred}); del {deferred}"
         joined: list[Any] = statements(text, block[index])
         joined[0].value.args += arguments
         joined[0].value.keywords = call.keywords
@@ -223,13 +225,12 @@ class _Rules:
         if not isinstance(statement, ast.Assign):
             return False
         targets = (node for target in statement.targets for node in ast.walk(target))
-        return all(isinstance(node, ast.Name | ast.Tuple | ast.Store) for node in targets) and self._is_inert(
-            statement.value
-        )
+        to_variables = all(isinstance(node, ast.Name | ast.Tuple | ast.Store) for node in targets)
+        return to_variables and self._is_inert(statement.value)
 
     def _is_inert(self, node: ast.AST) -> bool:
         match node:
-            case ast.NamedExpr(ast.Name(name), ast.Call(_, arguments)) if name.startswith(_OWED):
+            case ast.NamedExpr(ast.Name(name), ast.Call(_, arguments)) if name.startswith(_DEFERRED):
                 return all(map(self._is_inert, arguments))
             case ast.Call(ast.Attribute(owner, method)) if not is_name(owner, self.self_name):
                 allowed = method in _RESHAPES

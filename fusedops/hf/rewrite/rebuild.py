@@ -2,64 +2,52 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from types import CellType, CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
-from fusedops.hf.core.guard import Guard
-from fusedops.hf.core.patch import Patch
+from fusedops.hf.core import Guard, Patch
 from fusedops.hf.core.probe import UnrecognisedError, failures_as_unrecognised
 from fusedops.hf.report import CallCounter
 from fusedops.hf.rewrite import peephole
-from fusedops.hf.rewrite.source import Source
-
-
-class Plan(NamedTuple):
-    """What to rewrite a forward for."""
-
-    children: peephole.Children
-    helpers: object  # a Joins
+from fusedops.hf.rewrite.syntax import Source
 
 
 class RebuiltForward:
-    """With its decorators, over a private copy of its globals in which `rotations` take the place of the stock ones."""
+    """A copy of a class's forward and its decorators, whose own globals have `rotations` in place of the stock ones.
 
-    def __init__(self, owner: type[nn.Module], rotations: Mapping[str, Any], plan: Plan | None) -> None:
-        body = inspect.unwrap(owner.forward)
-        private = private_globals(body) | dict(rotations)
-        code = body.__code__
+    Given `children`, statements that use them are rewritten too, into calls of `helpers`, which is a `Joins`.
+    """
+
+    def __init__(self, owner: Any, rotations: Mapping[str, Any], children: Any = None, helpers: Any = None) -> None:
+        self.rotations = rotations
         self.sites: Counter[str] = Counter()
-        if plan is not None:
-            code, self.sites = _rewritten(body, plan.children, rotations)
-            private[peephole.HELPERS] = plan.helpers
-        self.forward = _rebuild(owner.forward, private, code)
+        body = inspect.unwrap(owner.forward)
+        code = body.__code__
+        if children is not None:
+            # Rewriting only adds speed, so a forward whose source cannot be trusted just keeps its code.
+            with suppress(UnrecognisedError), failures_as_unrecognised():
+                source = Source(body)
+                if sites := peephole.rewrite(source.definition, code, children, rotations):
+                    code, self.sites = source.compile(), sites
+        self.forward = _rebuild(owner.forward, {**private_globals(body), **rotations, peephole.HELPERS: helpers}, code)
 
 
 class RebuiltPatch(Patch):
-    def __init__(
-        self, module: nn.Module, counter: CallCounter, rebuilt: RebuiltForward, replaced: Iterable[Any] = ()
-    ) -> None:
+    """By itself, for a module that only holds blocks, such as a decoder layer. `strict` and the counts ignore that."""
+
+    kind = "layer"
+
+    def __init__(self, module: nn.Module, counter: CallCounter, rebuilt: RebuiltForward) -> None:
+        replaced = [rotation.stock for rotation in rebuilt.rotations.values()]
         super().__init__(module, counter, Guard(module, (), replaced, inspect.unwrap(type(module).forward)))
         self.rebuilt = rebuilt
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.rebuilt.forward(module, *args, **kwargs)
-
-
-def _rewritten(
-    body: FunctionType, children: peephole.Children, rotations: Mapping[str, Any]
-) -> tuple[CodeType, Counter[str]]:
-    """The code and its sites. Without a source to trust, the code as it is: joining is never owed."""
-    try:
-        with failures_as_unrecognised():
-            source = Source(body)
-            sites = peephole.rewrite(source.definition, body.__code__, children, rotations)
-            code = source.compile() if sites else None
-    except UnrecognisedError:
-        code = None
-    return (body.__code__, Counter()) if code is None else (code, sites)
 
 
 def _rebuild(function: Any, private: dict[str, Any], body: CodeType) -> FunctionType:
@@ -77,7 +65,7 @@ def _rebuild(function: Any, private: dict[str, Any], body: CodeType) -> Function
 
 
 def private_globals(function: Callable[..., Any]) -> dict[str, Any]:
-    """A copy of its globals without `__name__`, given which Dynamo would look the names up in the real module."""
+    """A copy of its globals without `__name__`. With it, Dynamo would look the names up in the real module."""
     return {name: value for name, value in function.__globals__.items() if name != "__name__"}
 
 

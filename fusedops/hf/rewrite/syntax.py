@@ -1,12 +1,54 @@
-"""Questions about a syntax tree, and edits to one."""
+"""A live function's syntax tree: reading it, questions about it, and edits to it."""
 
 import ast
+import linecache
 from collections.abc import Iterator
+from types import CodeType, FunctionType
 from typing import TypeGuard
+
+from fusedops.hf.core import UnrecognisedError
+
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_STALE = "its source is missing, or is not what runs"
+
+
+class Source:
+    """Edit `definition`, then `compile`. The file may have changed since import, so it must give the live code."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.live = function.__code__
+        # The whole file, since imports, `__future__` and the enclosing scopes all bear on a function's bytecode.
+        self.file = ast.parse("".join(linecache.getlines(self.live.co_filename, function.__globals__)))
+        line = self.live.co_firstlineno
+        self.file.body = [
+            node
+            for node in self.file.body
+            if not isinstance(node, _DEFINITIONS) or _first_line(node) <= line <= (node.end_lineno or line)
+        ]
+        found = [
+            node for node in ast.walk(self.file) if isinstance(node, ast.FunctionDef) and _first_line(node) == line
+        ]
+        if not found or self.compile() != self.live:
+            raise UnrecognisedError(_STALE)
+        self.definition = found[0]
+
+    def compile(self) -> CodeType:
+        """Nothing is executed. The code keeps the file's name and line numbers."""
+        pending = [compile(self.file, self.live.co_filename, "exec", dont_inherit=True)]
+        while pending:
+            code = pending.pop()
+            if (code.co_name, code.co_firstlineno) == (self.live.co_name, self.live.co_firstlineno):
+                return code
+            pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+        raise UnrecognisedError(_STALE)
+
+
+def _first_line(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> int:
+    return min(each.lineno for each in (node, *node.decorator_list))
 
 
 def blocks(block: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
-    """Not those of `try` and `with`, after which a variable could be read although an exception cut a site short."""
+    """The statement lists to rewrite. Not in `try` or `with`, where code could go on after half of a rewrite ran."""
     yield block
     for statement in block:
         if isinstance(statement, ast.If):
