@@ -101,8 +101,8 @@ def test_a_checkpoint_inside_the_graph(case, selective, monkeypatch):
         return lambda *inputs: checkpoint(lambda *inputs: built(*inputs), *inputs, use_reentrant=False, **contexts)
 
     assert_steps_match(case, "cpu", monkeypatch, (19, 50), wrap, backend=graphs)
-    kernel, count = ("fp8_cast_weight", 1) if case.recipe else ("dense_gemm", 2 + 6)
-    assert graphs.backward[0].count(f"ops.fusedops.{kernel}.") == count
+    counts = {"fp8_cast_weight": 1} if case.recipe else {"dense_gemm": 2, "dense_gradients": 4}
+    assert {kernel: graphs.backward[0].count(f"ops.fusedops.{kernel}.") for kernel in counts} == counts
 
 
 def test_optional_and_frozen_inputs(device):

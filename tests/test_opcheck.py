@@ -48,19 +48,28 @@ def launches_on(device):
         layer = nn.GroupedLinear(len(SPLITS), 8, 8, device=device)
         layer(torch.randn(sum(SPLITS), 8, device=device), SPLITS)
         for blockwise in (False, True):
-            fp8.Fp8Tensor.quantize(layer.weight0.detach(), blockwise=blockwise).dequantize()
+            fp8.Fp8Tensor.quantize(layer.weight0.detach(), blockwise=blockwise).rounded()
     return launches.fullest
 
 
 def test_every_registered_op_is_checked():
     names = [name.partition("::") for name in torch._C._dispatch_get_all_op_names()]
-    assert {name for namespace, _, name in names if namespace == "fusedops"} == {*_C.KERNELS, *STATEFUL}
+    assert {name for namespace, _, name in names if namespace == "fusedops"} == {
+        *_C.KERNELS,
+        *STATEFUL,
+        "recorded_result",
+    }
 
 
 @pytest.mark.parametrize("kernel", _C.KERNELS)
 def test_kernel(device, kernel):
     assert kernel in launches_on(device), "no case of tests/support/cases.py launches this kernel"
     torch.library.opcheck(getattr(torch.ops.fusedops, kernel).default, launches_on(device)[kernel])
+
+
+def test_the_op_that_marks_a_recorded_result(device):
+    x = torch.rand(3, device=device)
+    torch.library.opcheck(torch.ops.fusedops.recorded_result.default, (2 * x, [x]))
 
 
 @pytest.mark.parametrize("name", STATEFUL)

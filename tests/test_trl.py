@@ -13,6 +13,7 @@ import fusedops
 from fusedops.hf import PatchError
 from fusedops.ops import head
 from tests.hf.models import (
+    LOSS_ONLY,
     assert_as_accurate,
     assert_same,
     gradients,
@@ -214,7 +215,8 @@ def test_the_patch_is_local_and_reversible(device):
 
 @pytest.mark.parametrize("replaced", ["the kernel", "its forward"])
 def test_trls_code_replaced_after_patching(replaced, device, monkeypatch):
-    stock, model, report = with_trls_head(small(device=device), outputs=SFT_FIELDS)
+    stock, model, _ = with_trls_head(small(device=device), outputs=SFT_FIELDS)
+    report = fusedops.patch(model, **LOSS_ONLY)  # so that a call that falls back has the stock model's bits
     ids, kernel = tokens(device), trl_utils._ChunkedLogProbFunction
     before, forward = model(ids, labels=ids, fused_lm_head=True).loss, kernel.forward
     if replaced == "the kernel":

@@ -171,7 +171,7 @@ def _modes_must_see_kernels() -> bool:
 def backend_of(tensor: Tensor, name: str = "fusedops: an input") -> Backend:
     if type(tensor) not in _PLAIN_TYPES:
         if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
+            raise TypeError(f"{name} must be an array, not {type(tensor).__name__}")
         if is_dtensor_type(type(tensor)):
             raise TypeError(f"{name} is a DTensor; {NO_DTENSORS}")
         return DISPATCHED

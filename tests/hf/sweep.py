@@ -50,7 +50,9 @@ def examine(name, device="cpu"):
         except Exception as error:
             return Outcome({}, [], [], [], f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
         report = fusedops.patch(model)
-        differences = _differences(_step(model, batch), expected)
+        ours = _step(model, batch)
+        if differences := _differences(ours, expected):  # The stock model's own fp32 error may be that large.
+            differences = _differences(ours, expected, _step(copy.deepcopy(stock).double(), batch))
         differences += _differences_in_bf16(model, stock, batch, expected, routing)
     marks = {kind: _mark(report, kind) for kind in KINDS}
     joins = sorted(join for join, count in report.joins.joined.items() if count)
@@ -73,14 +75,17 @@ def _step(model, batch, routing=None):
     return results
 
 
-def _differences(ours, stock):
+def _differences(ours, stock, exact=None):
     """Beyond the order of fp32 sums. A gradient that is 0 in theory, such as a key bias's, holds only noise."""
     noise = 1e-6 * max(each.norm() for name, each in stock.items() if name != "loss")
     found = [f"{name} has no gradient" for name in stock.keys() - ours.keys()]
     for name, value in ours.items():
         expected = stock.get(name, torch.zeros_like(value))  # An expert that no token chose may have none.
         error = (value - expected).norm()
-        if value.dtype != expected.dtype or value.shape != expected.shape or error > 1e-4 * expected.norm() + noise:
+        is_off = error > 1e-4 * expected.norm() + noise
+        if is_off and name in (exact or {}):
+            is_off = (value - exact[name]).norm() > 2 * (expected - exact[name]).norm()
+        if value.dtype != expected.dtype or value.shape != expected.shape or is_off:
             found.append(f"{name} is off by {error:.1e} in {expected.norm():.1e}")
     return found
 

@@ -6,6 +6,7 @@ import traceback
 import peft
 import pytest
 import torch
+import transformers
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers.models.qwen3 import modeling_qwen3
 
@@ -207,3 +208,27 @@ def test_small_projections_stay_apart_on_a_gpu(monkeypatch):
         monkeypatch.setattr(fusedops.nn.plain, "LEAST_GPU_WORK", least)
         model(tokens("cuda"))
     assert report.joins.joined["qkv"] == report.joins.apart["qkv"] == LAYERS
+
+
+def one_node(outputs):
+    return {type(each.grad_fn).__name__ for each in outputs} == {"QKVRoPEFunctionBackward"}
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("used", ["qkv", "q", "k", "v"])
+def test_attention_starts_with_one_node(model_type, used, device, monkeypatch):
+    """Its results may be written to, and one that is not used gives its weights no gradient."""
+    stock, model, report = twins(tiny(model_type, device, num_hidden_layers=1), strict=True)
+    seen = []
+
+    def attend(module, q, k, v, mask, **options):
+        seen.append(one_node((q, k, v)))
+        v *= 2
+        chosen = [{"q": q, "k": k, "v": v}[name] for name in used]
+        return sum(each.repeat(1, 4 // each.shape[1], 1, 1).sin() for each in chosen).transpose(1, 2), None
+
+    monkeypatch.setitem(transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", attend)
+    assert_same(step(model, device), step(stock, device))
+    assert seen == [True, False]
+    assert_all_fused(report)
+    assert report.joins.joined == each(MODELS[model_type], 1)

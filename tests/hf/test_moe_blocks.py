@@ -77,7 +77,7 @@ def moe_step(block, device, tokens=9):
 def test_llama4_calls_its_router_and_shared_expert(changes, device):
     stock, block, report = twins(llama4(**changes).to(device), strict=True)
     for each in (stock, block):
-        each.router.register_forward_hook(lambda module, args, output: (2 * output[0], output[1]))
+        each.router.register_forward_hook(lambda module, args, output: (2 * output[0] + 0.5, output[1]))
         each.shared_expert.register_forward_hook(lambda module, args, output: 3 * output)
     assert_same(moe_step(block, device), moe_step(stock, device))
     assert calls(report) == {"mlp": (1, 0), "moe": (1, 0)}

@@ -2,14 +2,16 @@
 
 import math
 import re
-from unittest import mock
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
 
-from tests.support.gemm_checks import assert_only_written, check_call, launch, memories_of
+from tests.support.gemm_checks import assert_only_written, launch, memories_of
 from tests.support.gemm_draws import GemmDraw
+from tests.support.manual import ROOT
 
 PLAIN = {"sizes": (20, 30), "rest": 0, "inputs": 8, "outputs": 16, "dtype": torch.bfloat16, "layout": "halves"}
 PLAIN |= dict.fromkeys(("gathered", "scattered", "biased", "scaled", "separate", "wide", "accumulate"), False)
@@ -84,12 +86,32 @@ def test_refusals(kernel):
         assert_only_written(call, memories, {})
 
 
-@pytest.mark.parametrize("kernel", sorted(FAULTS.keys() - {"grouped_bias_gradient"}))
-def test_a_failure_inside_numpy_is_raised(kernel):
-    with mock.patch.object(np.errstate, "__enter__", side_effect=MemoryError) as enter, pytest.raises(MemoryError):
+_WITH_A_FAILING_MATMUL = """
+import sys
+from unittest import mock
+import numpy as np, pytest
+
+with mock.patch("numpy.matmul", wraps=np.matmul) as matmul:  # The extension looks it up once, when it loads.
+    import fusedops
+from tests.kernels.test_gemm_kernels_bad_input import check_call, launch, plain_call
+
+for kernel in sys.argv[1:]:
+    matmul.reset_mock()
+    matmul.side_effect = MemoryError
+    with pytest.raises(MemoryError):
         launch(kernel, plain_call(kernel))
-    assert enter.call_count == 1
+    assert matmul.call_count == 1
+    matmul.side_effect = None
     check_call(kernel, plain_call(kernel))
+"""
+
+
+def test_a_failure_inside_numpy_is_raised():
+    kernels = FAULTS.keys() - {"grouped_bias_gradient"}
+    done = subprocess.run(
+        [sys.executable, "-c", _WITH_A_FAILING_MATMUL, *kernels], capture_output=True, text=True, cwd=ROOT
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def test_numpy_neither_reports_overflow_nor_changes_its_settings():

@@ -271,7 +271,9 @@ def test_a_projection_that_is_not_plain_is_called(device):
         each.shared_expert.up_proj.register_forward_hook(lambda module, inputs, output: 3 * output)
     results, launches = launched(block, *inputs)
     assert_allclose(results, results_of(theirs, *inputs), 1e-4, 1e-4)
-    assert sum(each["kernel"] == "dense_gemm" for each in launches) == 6
+    assert [each["kernel"] for each in launches if "dense" in each["kernel"]] == ["dense_gemm"] * 2 + [
+        "dense_gradients"
+    ] * 2
 
 
 def test_no_tokens(device):

@@ -15,8 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fusedops
-from fusedops import fp8
-from fusedops.arrays import torch as backend
+from fusedops import _torch, fp8
 from tests.hf import models
 from tests.support.accuracy import assert_same_results
 from tests.support.cases import cases, state_of
@@ -40,7 +39,7 @@ class _Failing(TorchDispatchMode):
 
 def _runs_out(call, allowed):
     # The ops are not told of the mode, so that they take their eager path.
-    with mock.patch.object(backend, "_len_torch_dispatch_stack", int), _Failing(allowed) as mode:
+    with mock.patch.object(_torch, "dispatch_modes", int), _Failing(allowed) as mode:
         try:
             call()
         except torch.OutOfMemoryError:

@@ -60,14 +60,14 @@ class FusedRotation(rope_probe.Rotation):
             result = self._rotate(dim, q[None], None if alone else k[None], cos[None], sin[None])
             return result if isinstance(result, str) else rope_probe.without_batch(result)
         other = q if alone else k
-        in_fp32 = self.case(dim, q.dtype, other.dtype, q, other, cos, sin)
+        in_fp32 = self.case(dim, q.dtype, other.dtype, q.shape, other.shape, cos, sin)
         return in_fp32 if isinstance(in_fp32, str) else rope_forms.apply(self.form, in_fp32, dim, q, k, cos, sin)
 
     def case(
-        self, dim: int, q_dtype: torch.dtype, k_dtype: torch.dtype, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
+        self, dim: int, q_dtype: torch.dtype, k_dtype: torch.dtype, q_shape: Any, k_shape: Any, cos: Tensor, sin: Tensor
     ) -> bool | str:
-        """The kernel's `compute_in_fp32`, or why it cannot serve. Only the shapes of q and k are read."""
-        q_shape, k_shape, table = q.shape, k.shape, cos.shape
+        """The kernel's `compute_in_fp32`, or why it cannot serve."""
+        table = cos.shape
         if len(q_shape) != 4 or len(k_shape) != 4 or len(table) != 3 or sin.shape != table:
             return _OTHER_SHAPES
         batch, tokens, width = q_shape[0], q_shape[3 - dim], q_shape[3]

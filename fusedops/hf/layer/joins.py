@@ -15,6 +15,7 @@ from fusedops.autograd.rope import detach_without_grad
 from fusedops.hf.attention import rope_forms
 from fusedops.hf.attention.rope import FusedRotation
 from fusedops.hf.core import patch_of, unsupported
+from fusedops.hf.layer import qkv_rope
 from fusedops.hf.linear import dense, weights
 from fusedops.hf.norm import probe as norm_probe
 from fusedops.hf.norm.patch import NormCall, NormPatch
@@ -28,6 +29,7 @@ class Joins:
     def __init__(self, counter: JoinCounter) -> None:
         self.counter = counter
         self.linear = functools.partial(dense.project, counter)
+        self.qkv_rope = functools.partial(qkv_rope.run, counter)
 
     def add_norm(self, a: Any, b: Any, module: Any) -> tuple[Any, Any]:
         """(module(a + b), a + b), for a sum that is never written to or handed on."""
@@ -107,7 +109,7 @@ def _norm_rope(
         return None
     if getattr(q_weight, "dtype", None) != getattr(k_weight, "dtype", None):
         return None
-    in_fp32 = rotation.case(dim, q_norm.dtype, k_norm.dtype, q, k, cos, sin)
+    in_fp32 = rotation.case(dim, q_norm.dtype, k_norm.dtype, q.shape, k.shape, cos, sin)
     if isinstance(in_fp32, str):
         return None
     tables = detach_without_grad(*rope_forms.whole_tables(rotation.form, in_fp32, cos, sin))

@@ -33,15 +33,20 @@ def project(counter: JoinCounter, layer: Any, x: Any, copies: dict[int, Tensor] 
 
 def project_together(x: Any, layers: Sequence[Any]) -> tuple[Tensor, ...] | None:
     """Each layer's result from one autograd node, or None if they have to be called."""
-    if (parameters := plain.dense_parameters(*layers)) is None or not plain.is_plain(x) or x.is_nested:
+    parameters = shared_parameters(x, layers)
+    return None if parameters is None else call(LinearFunction, *cast_for_gemm(x, *parameters))
+
+
+def shared_parameters(x: Any, layers: Sequence[Any], *others: Any) -> list[Any] | None:
+    """Each layer's weight and bias in turn, if our GEMMs should project x. `others` must be of their kind too."""
+    if (parameters := plain.dense_parameters(*layers)) is None or not plain.is_plain(x) or x.is_nested or not x.ndim:
         return None
-    given, outputs = parameters[::2], 0
+    given, inputs, outputs = parameters[::2], x.shape[-1], 0
     for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
-        if weight.shape[1:] != x.shape[-1:] or (bias is not None and bias.shape != weight.shape[:1]) or not x.ndim:
+        shape = weight.shape
+        if len(shape) != 2 or shape[1] != inputs or (bias is not None and bias.shape != shape[:1]):
             return None
         given += [] if bias is None else [bias]
-        outputs += weight.shape[0]
+        outputs += shape[0]
     # Together, q, k and v are about half as wide as their layer's MLP.
-    if not plain.has_enough_work(x, 2 * outputs) or unsupported_gemm(x, *given):
-        return None
-    return call(LinearFunction, *cast_for_gemm(x, *parameters))
+    return None if not plain.has_enough_work(x, 2 * outputs) or unsupported_gemm(x, *given, *others) else parameters

@@ -78,7 +78,9 @@ def _compute(block: Any, x: Tensor, gate_up: Tensor, down: Tensor, activation: s
     x = x.reshape(-1, gate_up.shape[-1])
     scores, logits = block.router(x)
     # Every score that the router did not choose is 0, so this finds its choice, however it broke ties.
-    scores, index = scores.topk(block.router.top_k, dim=1)
+    # A hook may give any expert a score, so then all of them run, as in the stock block.
+    is_hooked = isinstance(block.router, nn.Module) and is_observed(block.router)
+    scores, index = scores.topk(scores.shape[1] if is_hooked else block.router.top_k, dim=1)
     arguments, shared = (x, gate_up, down, index, scores), block.shared_expert(x)
     if fp8 is not None:
         return fp8.experts(*arguments, gate=Gate(activation), scales_input=True, addend=shared), logits

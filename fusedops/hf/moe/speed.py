@@ -15,7 +15,8 @@ SMALL_EXPERT = 2**21  # elements
 PORTABLE_SLOWDOWN = 6  # of its GEMMs, against cuBLAS
 
 # The work (rows x one expert's bytes) that the portable kernel does in the time a Python loop spends on one expert.
-LOOP_WORK = 2**32
+LOOP_WORK = 2**33
+TILE_ROWS = 128  # The kernel pays for at least so many rows of each expert that has any.
 
 # Stacking this many bytes of weights, forward and backward, takes as long as a Python loop spends on one expert.
 VISIT_BYTES = 2**26
@@ -52,7 +53,7 @@ def slower_reason(
     if grouped and down.dtype == torch.float32 != dtype and not DIRECT.allows_tf32():
         return None  # `grouped_mm` ignores autocast, so it would do without tensor cores.
     loops = down.dtype not in _native_dtypes(down.device) if grouped else stock in (None, "eager", "list")
-    if loops and rows * elements * dtype.itemsize <= experts * LOOP_WORK:
+    if loops and max(rows, TILE_ROWS * min(rows, experts)) * elements * dtype.itemsize <= experts * LOOP_WORK:
         return None
     return "the portable kernel would be slower: the fast one needs Hopper, 16 bits and sizes that are multiples of 8"
 

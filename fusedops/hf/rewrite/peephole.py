@@ -11,7 +11,17 @@ from collections.abc import Collection
 from types import CodeType
 from typing import Any, NamedTuple, TypeGuard
 
-from fusedops.hf.rewrite.syntax import blocks, exposures, expression, has_walrus, is_name, mentions, replace, statements
+from fusedops.hf.rewrite.syntax import (
+    blocks,
+    exposures,
+    expression,
+    has_walrus,
+    is_name,
+    match_names,
+    mentions,
+    replace,
+    statements,
+)
 
 HELPERS = "_fusedops_joins"  # the global through which rewritten code reaches them
 
@@ -21,6 +31,23 @@ _SEE_LOCALS = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentfra
 _RESHAPES = {"view", "reshape", "transpose", "unflatten", "contiguous", "size"}
 _SIMPLE = (ast.Name, ast.Constant, ast.Attribute, ast.Tuple, ast.Starred, ast.Subscript, ast.Slice, ast.keyword)
 _ARITHMETIC = (ast.UnaryOp, ast.BinOp, ast.unaryop, ast.operator)
+# How Llama's attention starts, and with norms Qwen3's. Each name in capitals stands for any one name.
+_QKV_ROPE = """
+Q = {}.transpose(1, 2)
+K = {}.transpose(1, 2)
+V = SELF.V_PROJ(X).view(SHAPE).transpose(1, 2)
+COS, SIN = TABLES
+Q, K = ROTATION(Q, K, COS, SIN)
+"""
+_HEADS = "SELF.Q_PROJ(X).view(SHAPE)", "SELF.K_PROJ(X).view(SHAPE)"
+_NORMED_HEADS = f"SELF.Q_NORM({_HEADS[0]})", f"SELF.K_NORM({_HEADS[1]})"
+_QKV_ROPE_JOINED = """
+_fusedops_qkv = {helpers}.qkv_rope({ROTATION}, {X}, {SHAPE}, {TABLES}, [{projections}], [{norms}])
+if _fusedops_qkv is not None:
+    {Q}, {K}, {V} = _fusedops_qkv
+    {COS}, {SIN} = {TABLES}
+del _fusedops_qkv
+"""
 LEAST_PROJECTIONS = 3  # Two would be an MLP's gate and up, which its own patch fuses.
 
 
@@ -42,6 +69,8 @@ def rewrite(
     rules = _Rules(definition, code, children, rotations)
     if any(not isinstance(name.ctx, ast.Load) for name in mentions(definition, rules.self_name)):
         return Counter()
+    for index in reversed(range(len(definition.body))):
+        rules.qkv_rope(definition.body, index)
     for block in list(blocks(definition.body)):
         # Projections last: the statements that they leave are no longer inert.
         for rule in (rules.add_norm, rules.residual_norm, rules.norm_rope, rules.projections):
@@ -97,6 +126,23 @@ class _Rules:
                     text = f"{found[0]}, {r} = {HELPERS}.residual_norm({x}, ...)"
                     block[index : index + 2] = statements(text, block[index + 1], found[1])
                     self.sites["residual_norm"] += 1
+
+    def qkv_rope(self, block: list[ast.stmt], index: int) -> None:
+        """The statements of `_QKV_ROPE`. They stay for the calls that cannot be joined, and get the other rules."""
+        steps = block[index : index + 5]
+        names = match_names(_QKV_ROPE.format(*_HEADS), steps) or match_names(_QKV_ROPE.format(*_NORMED_HEADS), steps)
+        if names is None or names["SELF"] != self.self_name or names["ROTATION"] not in self.rotations:
+            return
+        variables = [names[key] for key in ("Q", "K", "V", "COS", "SIN", "X", "SHAPE", "TABLES")]
+        projections, norms = ([name for key, name in names.items() if key.endswith(end)] for end in ("_PROJ", "_NORM"))
+        if not self.children.share_input or len(self.private.intersection(variables)) < len(variables):
+            return
+        if self.children.projections.issuperset(projections) and self.children.norms.issuperset(norms):
+            calls = [", ".join(f"{self.self_name}.{name}" for name in each) for each in (projections, norms)]
+            text = _QKV_ROPE_JOINED.format(helpers=HELPERS, projections=calls[0], norms=calls[1], **names)
+            joined: list[Any] = statements(text, steps[0])
+            joined[1].orelse = steps
+            block[index : index + 5] = joined
 
     def norm_rope(self, block: list[ast.stmt], index: int) -> None:
         """q, k = rotation(q, k, ...), where q and k were last seen leaving a norm. The norms are put off until here."""

@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+import re
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import TypeGuard
@@ -79,6 +80,18 @@ def mentions(tree: ast.AST, name: str) -> list[ast.Name]:
 
 def is_name(node: ast.AST, name: str) -> TypeGuard[ast.Name]:
     return isinstance(node, ast.Name) and node.id == name
+
+
+def match_names(pattern: str, block: list[ast.stmt]) -> dict[str, str] | None:
+    """If `block` is the code `pattern` with a name for each word in capitals: those names, in the order of the text."""
+    wanted, found = (re.split(r"(\w+)", ast.unparse(each)) for each in (ast.parse(pattern), ast.Module(block, [])))
+    names: dict[str, str] = {}
+    if len(wanted) != len(found):
+        return None
+    for word, actual in zip(wanted, found, strict=True):
+        if actual != (names.setdefault(word, actual) if word.isupper() else word):
+            return None
+    return names
 
 
 def has_walrus(tree: ast.AST) -> bool:
