@@ -93,7 +93,8 @@ import numpy as np, pytest
 
 with mock.patch("numpy.matmul", wraps=np.matmul) as matmul:  # The extension looks it up once, when it loads.
     import fusedops
-from tests.kernels.test_gemm_kernels_bad_input import check_call, launch, plain_call
+from tests.kernels.test_gemm_kernels_bad_input import plain_call
+from tests.support.gemm_checks import check_call, launch
 
 for kernel in sys.argv[1:]:
     matmul.reset_mock()
