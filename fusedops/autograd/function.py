@@ -70,7 +70,7 @@ def call(function: type[Function], *arguments: Any) -> Any:
         return function.apply(*arguments)
     try:
         return function.apply_in_c(*arguments)
-    except IndexError as error:
+    except (IndexError, RuntimeError) as error:
         if torch.jit.is_tracing():  # It takes each size for a tensor, and loses those within an argument.
             raise RuntimeError(f"torch.jit.trace cannot record fusedops' {function.describe()[0]}") from error
         raise

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from fusedops import runtime
+from fusedops.arrays.torch import DIRECT
 from fusedops.ops import dense
 from tests.install import machines
 
@@ -95,7 +96,7 @@ def test_dense_gemms_run_on_it(biased):
     """Our own kernels take over from a cuBLASLt that refuses, so no result would show a wrong declaration."""
     x = torch.randn(512, 512, dtype=torch.bfloat16, device="cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        dense.forward(x, x, x[0] if biased else None)
+        dense.forward(DIRECT, x, (x, x[0] if biased else None))
         torch.cuda.synchronize()
     names = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     assert any(re.search("nvjet|cutlass|xmma|ampere_", name) for name in names), names
