@@ -1,7 +1,5 @@
 """The unrounded values behind an FP8 weight, in which updates far smaller than the gap between two codes add up."""
 
-import weakref
-
 import torch
 from torch import Tensor
 
@@ -18,13 +16,13 @@ class Master:
     def __init__(self, codes: Tensor, scales: Tensor, dtype: torch.dtype, values: Tensor | None = None) -> None:
         self.codes, self._scales, self._dtype = codes, scales, dtype
         self.owned = values
-        self._lent: weakref.ref[Tensor] | None = None
+        self.lent: Tensor | None = None  # in place of `owned`, once an optimizer's state saves them
         self.was_read = False  # Until then, what is assigned cannot build on the old values, and so is no update.
         self.stepping = self.was_written = False  # in an optimizer's step
 
     def find(self, codes: Tensor) -> Tensor | None:
         """The values of `codes`, which are whole rows of its own."""
-        values = self.owned if self.owned is not None or self._lent is None else self._lent()
+        values = self.lent if self.owned is None else self.owned
         if values is None or codes.shape == values.shape:
             return values
         return values.narrow(0, (codes.storage_offset() - self.codes.storage_offset()) // codes.shape[1], len(codes))
@@ -42,9 +40,9 @@ class Master:
         return decode(self.codes, self._scales, self._dtype)
 
     def lend(self) -> None:
-        """Keeps the values only for as long as somebody else does."""
+        """They are kept all the same, or each optimizer's last updates would be lost with it."""
         if self.owned is not None:
-            self._lent, self.owned = weakref.ref(self.owned), None
+            self.lent, self.owned = self.owned, None
 
     def drop(self) -> None:
-        self.owned = self._lent = None
+        self.owned = self.lent = None

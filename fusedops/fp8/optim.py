@@ -1,7 +1,7 @@
 """Master weights, which let any torch optimizer train FP8 parameters.
 
 While an optimizer steps, any write to an FP8 parameter is allowed, and goes to its `Master`. Between steps the master's
-values belong to the optimizer's `state`, and are saved, loaded and freed with it.
+values are in the optimizer's `state` too, and are saved and loaded with it.
 """
 
 import functools
@@ -43,9 +43,10 @@ def _trained(optimizer: Optimizer) -> Iterator[tuple[Any, Master]]:
 @torch.compiler.disable
 def _begin_step(optimizer: Optimizer, *arguments: Any) -> None:
     # All are looked up before any is filled, since parameters may be rows of one weight.
-    trained = [(each, master, master.find(each.codes) is None) for each, master in _trained(optimizer)]
-    for parameter, master, is_missing in trained:
-        if is_missing and (stored := optimizer.state.get(parameter, {}).get(STATE_KEY)) is not None:
+    trained = [(each, master, master.owned is None) for each, master in _trained(optimizer)]
+    for parameter, master, follows_state in trained:
+        stored = optimizer.state.get(parameter, {}).get(STATE_KEY)
+        if follows_state and stored is not None and stored is not master.lent:
             master.get(parameter.codes).copy_(_reconciled(stored, parameter))
         master.stepping, master.was_written = True, False
 

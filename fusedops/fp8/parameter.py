@@ -225,7 +225,9 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if name in (aten.clone, aten._to_copy) and (dtype := kwargs.get("dtype") or first.dtype) in DTYPES:
             move = {"device": kwargs.get("device"), "non_blocking": kwargs.get("non_blocking", False), "copy": True}
             master = None if (master := first._read()) is None else master.to(dtype=dtype, **move)
-            return Fp8Tensor(first.codes.to(**move), first.inverse_scales.to(**move), dtype, master)
+            copy = Fp8Tensor(first.codes.to(**move), first.inverse_scales.to(**move), dtype, master)
+            copy._master.was_read = True  # Its values can be read from `first`.
+            return copy
         if name is aten.empty_like and first.is_meta and (device := kwargs.get("device")) not in (None, first.device):
             codes, scales = (torch.zeros_like(part, device=device) for part in (first.codes, first.inverse_scales))
             return Fp8Tensor(codes, scales, first.dtype)  # Module.to_empty

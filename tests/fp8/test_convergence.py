@@ -47,8 +47,9 @@ def _final_loss(device, recipe=None, fp8_parameters=False, masters=True):
         optimizer.step()
         losses.append(loss.detach())
         if not masters:
-            for state in optimizer.state.values():
+            for parameter, state in optimizer.state.items():
                 del state["master_weight"]
+                parameter._master.drop()
     assert all(isinstance(each, fp8.Fp8Tensor) == fp8_parameters for each in model.parameters())
     return torch.stack(losses[-50:]).mean().item()
 

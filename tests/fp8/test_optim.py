@@ -107,7 +107,7 @@ def test_an_assignment_overrules_the_master(device, blockwise, part):
     assert_same_bits(optimizer.state[weight]["master_weight"], expected - 2**-12)
 
 
-def test_only_trained_weights_have_masters_and_the_optimizer_owns_them(device):
+def test_only_trained_weights_have_masters_and_a_new_value_frees_them(device):
     trained, idle = draw_weight(device, False), draw_weight(device, False)
     optimizer = AdamW([trained, idle])
     trained.grad = torch.ones_like(trained)
@@ -115,6 +115,7 @@ def test_only_trained_weights_have_masters_and_the_optimizer_owns_them(device):
     assert idle not in optimizer.state
     master = weakref.ref(optimizer.state[trained]["master_weight"])
     optimizer.state.clear()
+    trained.data = type(trained).quantize(trained)
     assert master() is None
     with pytest.raises(RuntimeError, match="would round away"):
         trained.data.add_(1e-4)

@@ -42,6 +42,7 @@ ROUTES = {
     "vector": lambda w, step: torch.nn.utils.vector_to_parameters(w.flatten() - step.flatten(), [w]),
     "halves": _by_halves,
     "state_dict": _through_state_dict,
+    "staged": lambda w, step: w.copy_(w.clone().copy_(w - step)),
     "swap": _with_a_swap,
 }
 
@@ -61,6 +62,17 @@ def test_small_updates_add_up(device, blockwise, dtype, update):
     for _ in range(8):
         update(weight, step)
         update(plain, step)
+    assert_follows(weight, plain)
+
+
+@each_layout
+def test_updates_outlive_their_optimizer(device, blockwise):
+    weight = draw_weight(device, blockwise)
+    plain = Parameter(weight.rounded().detach())
+    for each in (weight, plain):
+        each.grad = torch.ones_like(each)
+        for _ in range(8):
+            torch.optim.SGD([each], 3e-4).step()
     assert_follows(weight, plain)
 
 
