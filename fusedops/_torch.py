@@ -25,11 +25,13 @@ _NAMES: dict[str, tuple[str, ...]] = {
     "dispatch_modes": ("torch._C:_len_torch_dispatch_stack", DIRECT_CALLS, FP8),
     "top_dispatch_mode": ("torch.utils._python_dispatch:_get_current_dispatch_mode", DIRECT_CALLS, FP8),
     "has_function_mode": ("torch._C:_is_torch_function_mode_enabled", DIRECT_CALLS),
+    "function_modes": ("torch.overrides:_get_current_function_mode_stack", "falling back under a TorchFunctionMode"),
     "is_any_autocast_enabled": ("torch._C:_is_any_autocast_enabled", DIRECT_CALLS),
     "is_jit_tracing": ("torch._C:_get_tracing_state", DIRECT_CALLS),
     "in_func_transform": ("torch._C:_are_functorch_transforms_active", TRANSFORMS),
     "is_zero_tensor": ("torch:Tensor._is_zerotensor", "gradients with no memory"),
     "linear": ("torch._C:_nn.linear", LINEAR, LOSS),
+    "module_call": ("torch.nn:Module._wrapped_call_impl", LINEAR, LOSS),
     **{name[1:]: (f"torch.nn.modules.module:{name}", LINEAR, LOSS) for name in _GLOBAL_HOOKS},
     "tracer_type": ("torch._dynamo.symbolic_convert:InstructionTranslator", COMPILE),
     "errors_on_graph_break": ("torch._dynamo.utils:_get_error_on_graph_break", COMPILE),
@@ -63,6 +65,8 @@ _SUBSTITUTES: dict[str, Any] = {
     "is_zero_tensor": lambda tensor: False,
     "top_dispatch_mode": lambda: None,
     "linear": None,
+    "module_call": None,
+    "function_modes": lambda: [],
     **{name[1:]: {"unknown": None} for name in _GLOBAL_HOOKS},
 }
 
@@ -101,8 +105,10 @@ def require(feature: str) -> None:
 
 
 def has_hooks(*modules: Any) -> bool:
-    """Whether any has hooks of its own, or there are global ones."""
+    """Whether any has hooks of its own or a `__call__` that is not torch's, or there are global hooks."""
     for each in modules:
+        if type(each).__call__ is not _this.module_call:
+            return True
         if each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or each._backward_pre_hooks:
             return True
     if _this.global_forward_hooks or _this.global_forward_pre_hooks:

@@ -58,7 +58,7 @@ def load_options(version: int, options: dict[str, Any]) -> "Loader":
 
 class Loader(Patcher):
     def __call__(self, create: Callable[..., nn.Module], *arguments: Any) -> nn.Module:
-        """A blank module, which is patched once it gets its state. Its children have theirs by then."""
+        """A blank module, which is patched once it and its children have their state."""
         module = create(*arguments)
         vars(module)["__setstate__"] = functools.partial(self.finish, module)
         return module
@@ -67,6 +67,20 @@ class Loader(Patcher):
         state, kind, scales = saved
         del vars(module)["__setstate__"]
         module.__setstate__(state)
+        self.patch(module, kind, scales)
+
+    def patch(self, module: nn.Module, kind: str, scales: dict[str, Any]) -> None:
+        # A child is still blank if the copying began there, and reached this module by a reference back to it.
+        if (blank := next((each for each in module.modules() if "_modules" not in vars(each)), None)) is not None:
+            set_state = blank.__setstate__
+
+            def resume(state: Any) -> None:
+                set_state(state)
+                vars(blank).pop("__setstate__", None)
+                self.patch(module, kind, scales)
+
+            vars(blank)["__setstate__"] = resume
+            return
         with neutral_state():
             block = self.projection("", module) if kind == "fp8" else self.recognise("", module)
         if block is not None:

@@ -19,7 +19,7 @@ _PLAIN = (nn.Parameter, Tensor)
 
 def is_observed(module: nn.Module) -> bool:
     """Whether calling `module` does more than run its class's forward, so that it must not be bypassed."""
-    return _torch.has_hooks(module) or "forward" in module.__dict__ or type(module).__call__ is not nn.Module.__call__
+    return _torch.has_hooks(module) or "forward" in module.__dict__
 
 
 def is_plain(tensor: object) -> TypeGuard[Tensor]:
@@ -42,8 +42,7 @@ def dense_parameters(*modules: Any) -> list[Any] | None:
         if type(weight) not in _PLAIN or weight.layout != torch.strided or not (bias is None or is_plain(bias)):
             return None
         parameters += [weight, bias]
-    is_torchs = has_linear_forward(modules[0]) and nn.Linear.__call__ is nn.Module.__call__
-    return parameters if is_torchs and not _torch.has_hooks(*modules) else None
+    return parameters if has_linear_forward(modules[0]) and not _torch.has_hooks(*modules) else None
 
 
 def has_enough_work(x: Any, outputs: int) -> bool:

@@ -29,6 +29,7 @@ from .models import (
     block_step,
     calls,
     fp8_model,
+    fused_nodes,
     pickled,
     scales_of,
     step,
@@ -66,12 +67,23 @@ def _halve(owner, name):
     return lambda monkeypatch: monkeypatch.setattr(owner, name, _halved(getattr(owner, name)))
 
 
+def _halve_linear_calls(monkeypatch):
+    call = nn.Module.__call__
+
+    def halving(module, *args, **kwargs):
+        return (_halved(call) if isinstance(module, nn.Linear) else call)(module, *args, **kwargs)
+
+    monkeypatch.setattr(nn.Module, "__call__", halving)
+
+
 _SILU = type(transformers.activations.ACT2FN["silu"])
 LLAMA_CHANGES = {
     "rotate_half": ("rope", _halve(modeling_llama, "rotate_half")),
     "its code": ("rope", lambda patch: patch.setattr(modeling_llama.rotate_half, "__code__", (lambda x: x).__code__)),
     "the activation's class": ("mlp", _halve(_SILU, "forward")),
     "its __call__": ("mlp", _halve(_SILU, "__call__")),
+    "the norm's __call__": ("norm", _halve(modeling_llama.LlamaRMSNorm, "__call__")),
+    "every module's __call__": ("mlp", _halve_linear_calls),
     "F.silu": ("mlp", _halve(functional, "silu")),
     "F.linear": ("mlp", _halve(functional, "linear")),
     "torch.rsqrt": ("norm", _halve(torch, "rsqrt")),
@@ -294,6 +306,48 @@ def test_a_parametrized_module_is_copied_by_its_class():
     clone = copy.deepcopy(model)
     model.model.norm.parametrizations.weight.original.detach().zero_()
     assert_same(step(clone), step(stock))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+@pytest.mark.parametrize("name", ["model.layers.0.mlp", "model.layers.0.mlp.up_proj", "model.layers"])
+def test_a_copy_may_begin_at_a_child_that_refers_to_its_model(name, duplicate):
+    stock, model, _ = twins(tiny())
+    vars(child := model.get_submodule(name))["whole"] = model
+    clone = duplicate(child).whole
+    assert_same(step(clone), step(stock))
+    assert fused_nodes(clone, "cpu") == fused_nodes(model, "cpu") > 0
+
+
+class Halving(torch.overrides.TorchFunctionMode):
+    def __init__(self, function):
+        self.function = function
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return 0.5 * result if func is self.function and result.is_floating_point() else result
+
+
+@pytest.mark.parametrize("function", [functional.linear, functional.silu, torch.rsqrt, torch.cat])
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_a_function_mode_is_obeyed(model_type, function, device):
+    stock, model, report = twins(fp8_model(model_type, device))
+    ids = torch.arange(3, 27, device=device).view(2, 12)
+    with torch.device(device):  # a mode of torch's own
+        model(ids, labels=ids)
+    assert report.calls["norm"].fused and not any(each.fell_back for each in report.calls.values())
+    with Halving(function):
+        assert_same(step(model, device), step(stock, device))
+
+
+@pytest.mark.parametrize("function", [functional.linear, functional.silu])
+def test_a_function_mode_is_obeyed_when_compiled(function):
+    stock, model, _ = twins(tiny().model.layers[0].mlp)
+    for each in (stock, model):
+        each.compile(backend="eager", fullgraph=True)
+    x = torch.randn(3, 64)
+    assert_same(block_step(model, x), block_step(stock, x))
+    with Halving(function):
+        assert_same(block_step(model, x), block_step(stock, x))
 
 
 def test_patch_hides_only_the_warnings_of_its_own_probes():

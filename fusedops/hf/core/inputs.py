@@ -35,6 +35,10 @@ def unsupported(*tensors: Any) -> str | None:
         elif tensor.device != device:
             return "the inputs are on different devices"
     assert device is not None
+    if _torch.has_function_mode():
+        for mode in _torch.function_modes():
+            if not type(mode).__module__.startswith(("torch.", "fusedops.")):  # Those change no op's result.
+                return f"{type(mode).__name__}, a TorchFunctionMode, has to see the block's own ops"
     if is_dynamo_compiling():
         return "an exported graph would have no backward pass" if is_exporting() else _unusable_reason(device)
     if _torch.in_func_transform() or _torch.is_jit_tracing():

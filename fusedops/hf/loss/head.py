@@ -70,7 +70,7 @@ class HeadPatch(Patch):
             return "`F.linear` has been replaced"
         if self.guard.changed(module) or attributes.get(forward_slot(module)) != self.forward:
             return "something else has replaced the head's forward"
-        if not all(map(is_fsdp_hook, _torch.hooks_of(module))):
+        if type(module).__call__ is not _torch.module_call or not all(map(is_fsdp_hook, _torch.hooks_of(module))):
             return "the head has hooks"
         if "parametrizations" in module._modules:
             return "the head's weight is parametrized"

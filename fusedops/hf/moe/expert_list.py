@@ -107,7 +107,7 @@ class ExpertListPatch(Patch):
             return "an expert is not like the one probed"
         own = expert.__dict__.get("forward")
         is_ours = own is None or (isinstance(own, MethodType) and isinstance(own.__self__, Patch))
-        if not is_ours or _torch.has_hooks(expert) or type(expert).__call__ is not nn.Module.__call__:
+        if not is_ours or _torch.has_hooks(expert):
             return "an expert has hooks, or a forward of its own"
         if self.expert.activation_changed(expert):
             return "an expert's activation has hooks, or is not the one probed"
