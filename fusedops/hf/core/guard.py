@@ -228,7 +228,7 @@ class _Dependencies:
     def note_entry(self, namespace: Any, name: str) -> Any:
         # A file's globals go by way of its module: Dynamo guards on a dict's length, and adds names to this one.
         file = sys.modules.get(namespace.get("__name__"))
-        if getattr(file, "__dict__", None) is namespace and (name in namespace or "__getattr__" not in namespace):
+        if file is not None and vars(file) is namespace and (name in namespace or "__getattr__" not in namespace):
             return self.note(file, name, name)
         value = namespace.get(name, ...)
         self.entries[id(namespace), name] = namespace, name, value

@@ -48,7 +48,7 @@ def run(
     in_fp32 = rotation.case(1, x.dtype, x.dtype, heads, heads, *tables)
     if isinstance(in_fp32, str) or rotation.form.moves_channels:
         return None
-    options = {"interleaved": rotation.form.interleaved, "compute_in_fp32": in_fp32}
+    options: dict[str, Any] = {"interleaved": rotation.form.interleaved, "compute_in_fp32": in_fp32}
     if norms:
         formula = formulas.pop()
         if formulas or formula.op != "rms_norm":
