@@ -44,5 +44,10 @@ class Master:
         if self.owned is not None:
             self.lent, self.owned = self.owned, None
 
+    def reclaim(self) -> None:
+        """Before a write between steps, which state that an optimizer has loaded knows nothing of."""
+        if self.lent is not None:
+            self.owned, self.lent = self.lent, None
+
     def drop(self) -> None:
         self.owned = self.lent = None

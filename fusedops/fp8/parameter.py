@@ -298,6 +298,8 @@ def _write(op: Any, args: Any, kwargs: dict[str, Any], written: list[Any]) -> An
     for target in written:
         master, kept = target._master, target._master_values
         master.was_written = True
+        if not master.stepping:
+            master.reclaim()
         if kept is None and (master.stepping or (master.was_read and op.overloadpacket in _COPIES)):
             kept = master.get(target.codes)
             may_need_no_master += [] if master.stepping or target.is_meta else [target]
@@ -307,9 +309,7 @@ def _write(op: Any, args: Any, kwargs: dict[str, Any], written: list[Any]) -> An
     result = op(*args, **kwargs)
     for target in written:
         encode(values[id(target)], target.codes, target.inverse_scales)
-    for (
-        target
-    ) in may_need_no_master:  # A weight that only got FP8 values back, as from DDP's broadcast, needs no master.
+    for target in may_need_no_master:  # It only got FP8 values back, perhaps, as from DDP's broadcast.
         if torch.allclose(target._master.decode(), target._master.owned, rtol=2**-22, atol=0):
             target._master.drop()
     targets = {id(values[id(target)]): target for target in written}

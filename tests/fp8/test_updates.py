@@ -92,6 +92,20 @@ def test_updates_between_an_optimizers_steps(device, blockwise, route):
     assert_follows(ours, plain)
 
 
+@each_layout
+def test_an_update_after_an_optimizer_has_loaded_its_state(device, blockwise):
+    weight = draw_weight(device, blockwise)
+    plain = Parameter(weight.rounded().detach())
+    for each in (weight, plain):
+        each.grad, optimizer = torch.ones_like(each), torch.optim.SGD([each], 1e-4)
+        optimizer.step()
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        with torch.no_grad():
+            each.copy_(each - 3e-4)
+        optimizer.step()
+    assert_follows(weight, plain)
+
+
 @torch.no_grad()
 def test_a_checkpoint_keeps_what_has_added_up(device):
     weight, resumed = draw_weight(device, False), draw_weight(device, False)
