@@ -87,6 +87,8 @@ LLAMA_CHANGES = {
     "F.silu": ("mlp", _halve(functional, "silu")),
     "F.linear": ("mlp", _halve(functional, "linear")),
     "torch.rsqrt": ("norm", _halve(torch, "rsqrt")),
+    "Tensor.pow": ("norm", _halve(torch.Tensor, "pow")),
+    "Tensor.__neg__": ("rope", _halve(torch.Tensor, "__neg__")),
 }
 
 

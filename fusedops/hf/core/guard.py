@@ -8,6 +8,7 @@ comparison into guards of its own.
 import dis
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Collection, Iterable
 from contextvars import ContextVar
@@ -15,6 +16,7 @@ from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from fusedops.hf.core.probe import UnrecognisedError
@@ -25,6 +27,7 @@ _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "fusedops"}
 _STATEFUL = {"os", "random", "time", "numpy.random", "numpy.random.mtrand"}
 # Attributes that a call reaches although no bytecode names them.
 _IMPLICIT = {"__call__", "__wrapped__", "forward", "backward", "_forward_hooks", "_forward_pre_hooks"}
+_OPERATORS = {f"__{side}{name}__" for side in ("", "r") for name in ("add", "sub", "mul", "matmul", "truediv", "pow")}
 _WRAPPED_BY = {
     MethodType: ("__func__", "__self__"),
     staticmethod: ("__func__",),
@@ -55,6 +58,9 @@ class Guard:
             found.note_function(rebuilt)
         found.search([*([self.forward] if replaced is None else replaced), *(value for _, value in self.settings)])
         self.methods = tuple(found.methods.items())
+        names = sorted(name for name in found.names | _OPERATORS | {"__neg__", "__getitem__"} if hasattr(Tensor, name))
+        self.read_tensor_methods = operator.attrgetter(*(name for name in names if name != "__call__"))
+        self.tensor_methods = self.read_tensor_methods(Tensor)
         self.attributes = tuple(found.attributes.values())
         self.entries = tuple(found.entries.values())
         self.cells = tuple(found.cells)
@@ -88,7 +94,12 @@ class Guard:
         for container, contents in self.containers:
             if container != contents:
                 return "a list, set or dict that it reads changed after patching"
-        return None
+        return self.changed_tensor_method()
+
+    @torch.compiler.assume_constant_result  # as Dynamo takes them to be in the stock model
+    def changed_tensor_method(self) -> str | None:
+        same = self.read_tensor_methods(Tensor) == self.tensor_methods
+        return None if same else "a method of torch.Tensor changed after patching"
 
 
 def _differs(current: Any, value: Any) -> bool:
