@@ -15,6 +15,7 @@ from fusedops.hf.pickles import Loader, Options
 
 # By module under fusedops.hf: the names in it, each with its kind if it is a patch.
 _NAMES: dict[str, dict[str, str | None]] = {
+    "base": {"Patch": None},
     "bound_forward": {"BoundForward": None},
     "expert_list": {"ExpertListPatch": "moe", "_Routing": None, "_Expert": None},
     "experts": {"ExpertsPatch": "moe"},
@@ -37,7 +38,20 @@ _NAMES: dict[str, dict[str, str | None]] = {
 }
 
 
-class _Placeholder:
+class _PlaceholderType(type):
+    def __getattr__(cls, name: str) -> Any:
+        """In place of a patch's method, which a wrapper may still hold: its module's own. dill asks the class."""
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def call_stock(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            module = self.state["owner"]
+            return getattr(type(module), name)(module, *args, **kwargs)
+
+        return call_stock
+
+
+class _Placeholder(metaclass=_PlaceholderType):
     kind: str | None
     arguments: tuple[Any, ...]  # of a function or a named tuple
 
@@ -47,14 +61,7 @@ class _Placeholder:
         return self
 
     def __getattr__(self, name: str) -> Any:
-        """In place of a patch's bound method, which a wrapper may still hold: the module's own method."""
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return functools.partial(_Placeholder._call_stock, self, name)
-
-    def _call_stock(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        module = self.state["owner"]
-        return getattr(type(module), name)(module, *args, **kwargs)
+        return MethodType(getattr(type(self), name), self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """A whole model's forward."""
@@ -70,7 +77,7 @@ def _migrate(module: Any, attributes: dict[str, Any]) -> None:
     patch = attributes.get("_fusedops_patch")
     old = {} if patch is None else patch.state
     for name, value in list(attributes.items()):
-        if isinstance(value, _Placeholder) or getattr(value, "func", None) is _Placeholder._call_stock:
+        if isinstance(value.__self__ if isinstance(value, MethodType) else value, _Placeholder):
             del attributes[name]
             if name.endswith("forward") and (old.get("inner") is not None or name != "forward"):
                 attributes[name] = old.get("inner") or MethodType(type(module).forward, module)

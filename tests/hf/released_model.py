@@ -1,6 +1,6 @@
 """A model with every kind of patch and no class of transformers', whose pickles change between its releases.
 
-tests/data/patched_model_v1.pt is `saved()`, written by fusedops 0.1.0.
+tests/data/patched_model_v1.pt is `saved()`, written by fusedops 0.1.0, and the file beside it the same through dill.
 """
 
 import types

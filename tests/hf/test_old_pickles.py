@@ -1,7 +1,9 @@
 """What the first release pickled opens whole."""
 
+import pickle
 from pathlib import Path
 
+import dill
 import pytest
 import torch
 
@@ -14,9 +16,11 @@ from .models import assert_same, pickled
 from .released_model import Model, step
 
 
-@pytest.fixture
-def saved():
-    return torch.load(Path(__file__).parents[1] / "data" / "patched_model_v1.pt", weights_only=False)
+@pytest.fixture(params=[("pt", pickle), ("dill.pt", dill)], ids=["pickle", "dill"])
+def saved(request):
+    suffix, module = request.param
+    path = Path(__file__).parents[1] / "data" / f"patched_model_v1.{suffix}"
+    return torch.load(path, pickle_module=module, weights_only=False)
 
 
 def twin_of(model):
