@@ -10,8 +10,8 @@ from benchmarks.targets import OURS
 _STOCK, _PEER, _OURS, _INK = "#9aa0a6", "#d9922e", "#2f7ee0", "#757c85"
 _LEGEND = {"stock": _STOCK, "the fastest peer": _PEER, "fusedops.patch": _OURS}
 # Heading, key in the JSON, divisor, decimals, left edge.
-_PANELS = (("Time of a step, ms", "ms", 1, 0, 190), ("Peak memory, GiB", "peak_mib", 1024, 1, 560))
-_WIDTH, _LONGEST_BAR, _BAR_PITCH, _GAP, _TOP = 840, 230, 12, 9, 84
+_PANELS = (("Time of a step, ms", "ms", 1, 0, 220), ("Peak memory, GiB", "peak_mib", 1024, 1, 590))
+_WIDTH, _LONGEST_BAR, _BAR_PITCH, _GAP, _TOP = 870, 230, 12, 9, 84
 
 
 def _text(x, y, words, size=13, bold=False, colour=_INK):
