@@ -27,6 +27,7 @@ _ENVIRONMENT = {
     "UNSLOTH_DISABLE_STATISTICS": "1",
 }
 _SLOW_TO_START = ("unsloth", "flex", "flash", "torchao", "compile")
+_IMPORT_FIRST = ("unsloth", "baseline")  # They cannot be forks of a process that may have imported other packages.
 _PROCESSES_PER_CORE = 2.5  # Most of them only wait. Each takes about 2 GiB of the host's memory.
 _CONTEXT_GIB = 0.8  # What a waiting process holds on the GPU.
 _TIMING_GIB = 90  # Left free for the contender being timed.
@@ -78,7 +79,7 @@ class _Entrant:
 
     def start(self):
         device = self.settings.device
-        context = multiprocessing.get_context("spawn") if self.name == "unsloth" else _forking(device)
+        context = multiprocessing.get_context("spawn") if self.name in _IMPORT_FIRST else _forking(device)
         self.connection, theirs = context.Pipe()
         arguments = theirs, self.log, self.job, self.name, device, self.folder, self.settings.seconds
         self.process = context.Process(target=worker.serve, args=arguments)
