@@ -81,10 +81,9 @@ bool fo_cuda_device_info(int device, fo_device_info *info, fo_error *error) {
 // Whether the build has machine code for an architecture from `oldest` to `newest`.
 static bool built_for(int oldest, int newest) {
   static const int architectures[] = {__CUDA_ARCH_LIST__};  // 900 for sm_90a
-  for (int each : architectures) {
-    if (10 * oldest <= each && each <= 10 * newest) return true;
-  }
-  return false;
+  bool found = false;
+  for (int each : architectures) found |= 10 * oldest <= each && each <= 10 * newest;
+  return found;
 }
 
 bool fo_cuda_can_run(const fo_device_info *info, fo_error *error) {
