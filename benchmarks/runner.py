@@ -20,7 +20,9 @@ CPU_TOKENS = 32
 
 
 def is_available(contender, device):
-    return contender != "liger" or (device == "cuda" and importlib.util.find_spec("liger_kernel") is not None)
+    if device != "cuda":
+        return contender not in ("liger", "flash")
+    return contender != "liger" or importlib.util.find_spec("liger_kernel") is not None
 
 
 def call_of(case, contender):

@@ -4,8 +4,8 @@ import statistics
 from dataclasses import dataclass, field
 
 OURS = "fusedops"
-OP_PEERS = ("eager", "compile", "native", "bmm", "liger")
-PEERS = (*OP_PEERS, "unsloth", "torchao", "flex", "flash")
+OP_PEERS = ("eager", "compile", "native", "bmm", "liger", "flash")
+PEERS = (*OP_PEERS, "unsloth", "torchao", "flex")
 
 
 @dataclass
@@ -87,6 +87,19 @@ class Memory:
 
     def __str__(self):
         return f"{self.most:g}x {self.over} memory" if self.over else f"{self.most:g}x memory"
+
+
+@dataclass(frozen=True)
+class Time:
+    """Take no more than so many milliseconds, on an H200."""
+
+    most: float
+
+    def value(self, result):
+        return result.ms.get(OURS)
+
+    def __str__(self):
+        return f"{self.most:g} ms"
 
 
 @dataclass(frozen=True)

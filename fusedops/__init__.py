@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fusedops import ops, registration
+from fusedops.functional.attention import attention
 from fusedops.functional.elementwise import (
     add_rms_norm,
     gated_activation,
@@ -34,6 +35,7 @@ __all__ = [
     "ACTIVATIONS",
     "KernelConfig",
     "add_rms_norm",
+    "attention",
     "cross_entropy",
     "gated_activation",
     "gated_mlp",

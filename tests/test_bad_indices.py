@@ -191,6 +191,18 @@ ON_THE_GPU = {
         "values[1] = 3001",
         r"grouped_linear: offsets\[1\] is 3001 but must be from 1000, where its group starts, to x's 3000 rows",
     ),
+    "boundaries": (
+        "fusedops.attention(*[x.view(1, 3000, 4, 64)] * 3, cu_seqlens=values)",
+        "[0, 1000, 3000]",
+        "values[2] = 3001",
+        r"attention: cu_seqlens\[2\] is 3001, but they must start at 0, never fall, and stay within the 3000 tokens",
+    ),
+    "key_ranges": (
+        "fusedops.attention(*[x.view(1, 3000, 4, 64)] * 3, key_ranges=values)",
+        "[[[0, 3000]] * 3000]",
+        "values[0, 2999, 1] = 3001",
+        r"attention: key_ranges\[0, 2999\] is not a range within the 3000 positions, .*",
+    ),
     "total_of_splits": (
         "layer(x, values)",
         "[1000, 2000]",

@@ -59,12 +59,15 @@ def test_every_op_runs_on_the_cpu(tmp_path, capsys):
         "llama4 1024",
         "batched_linear 4096",
         "main_grad 65536",
+        "attention 4x2048",
+        "attention 24 documents",
     ],
 )
 def test_the_contenders_of_a_matrix_op_compute_the_same(name):
     case = _case(name)
     inputs = _inputs(case)
-    contenders = [each for each in runner.CONTENDERS if each not in ("compile", "liger") and runner.call_of(case, each)]
+    contenders = [each for each in runner.CONTENDERS if each != "compile" and runner.is_available(each, "cpu")]
+    contenders = [each for each in contenders if runner.call_of(case, each)]
     results = [runner.function_of(case, each, inputs)(*inputs).float() for each in contenders]
     assert len(results) >= 3
     for result in results:

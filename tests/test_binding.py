@@ -76,7 +76,7 @@ def test_wrong_shape(kernel, wrap, reshape):
     def spoil(array):
         return np.ones(reshape(array.shape), array.dtype)
 
-    of_any_length = ["logits"] if kernel == "cross_entropy_forward" else ["history"]
+    of_any_length = {"cross_entropy_forward": ["logits"], "attention_mask": []}.get(kernel, ["history", "bounds"])
     assert_each_refused(kernel, wrap, INPUTS + OUTPUTS, spoil, ValueError, but=of_any_length)
 
 

@@ -66,5 +66,5 @@ def test_no_example_hides_behind_another_label(page):
 
 
 def test_the_manual_stays_short():
-    """With the prose of the generated page of models, that is 9,500 words."""
-    assert sum(len(path.read_text().split()) for page, path in PAGES.items() if page != "models") <= 9350
+    """With the prose of the generated page of models, that is 10,000 words."""
+    assert sum(len(path.read_text().split()) for page, path in PAGES.items() if page != "models") <= 9850

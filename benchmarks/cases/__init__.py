@@ -1,5 +1,7 @@
 """The list of the ops' cases, a file for each family."""
 
-from benchmarks.cases import experts, fp8, layers, linear, llama4, loss, memory_bound
+from benchmarks.cases import attention, experts, fp8, layers, linear, llama4, loss, memory_bound
 
-CASES = [case for family in (memory_bound, linear, experts, llama4, layers, fp8, loss) for case in family.CASES]
+CASES = [
+    case for family in (memory_bound, linear, experts, llama4, layers, fp8, loss, attention) for case in family.CASES
+]

@@ -1,9 +1,24 @@
 // A warp, and what its lanes work out together.
 #pragma once
 
+#include <stdint.h>
+
 constexpr int WARP = 32;
 
 #define ALL_LANES 0xffffffffu
+
+#define DEVICE static __device__ __forceinline__
+
+DEVICE int lane_id() {
+  return threadIdx.x % WARP;
+}
+
+// threadIdx.x, for a loop that has too few registers to keep all that the compiler would work out from it beforehand.
+DEVICE uint32_t thread_read_again() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
 
 // The sum of `value` over this lane and those before it. A whole warp calls this.
 template <class Value, class Lane>
@@ -13,5 +28,13 @@ static __device__ __forceinline__ Value sum_through_lane(Value value, Lane lane)
     Value below = __shfl_up_sync(ALL_LANES, value, distance);
     if (lane >= distance) value += below;
   }
+  return value;
+}
+
+// The sum over each run of LANES lanes, with the same bits in all of them. A whole warp calls this.
+template <int LANES, class Value>
+DEVICE Value sum_of_lanes(Value value) {
+#pragma unroll
+  for (int distance = 1; distance < LANES; distance *= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
   return value;
 }

@@ -4,7 +4,7 @@
 // of the operand's memory, as lines of neighbouring elements: along the depth if "depth-major", and else across it.
 #pragma once
 
-#include "gemm/portable_ptx.cuh"
+#include "common/mma.cuh"
 #include "ops/grouped_linear.h"
 
 enum { TILE = 128, TILE_THREADS = 128, DEPTH_BYTES = 64, CHUNK_BYTES = 16 };

@@ -4,13 +4,6 @@
 #include "common/async_copy.cuh"
 #include "sm90/warp.cuh"
 
-// A cp.async of sixteen bytes, or of `zeros` without reading. It also brings the 256 bytes around them into L2.
-DEVICE void copy_async_prefetching(uint32_t to, const void *from, bool zeros) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p;}" ::"r"(to),
-               "l"(from), "r"((uint32_t)zeros)
-               : "memory");
-}
-
 // A predicated store of sixteen bytes. STREAMED ones are the first that L2 evicts.
 template <bool STREAMED = false>
 DEVICE void store_if(bool wanted, void *to, const uint32_t *word) {

@@ -8,12 +8,6 @@
 
 #include "common/warp.cuh"
 
-#define DEVICE static __device__ __forceinline__
-
-DEVICE int lane_id() {
-  return threadIdx.x % WARP;
-}
-
 // True in one lane of a converged warp.
 DEVICE bool elect_one() {
   uint32_t chosen;

@@ -4,6 +4,7 @@ Code that is loaded on first use imports this package before any module in it. A
 would wait for the package while another, loading the package, waited for the module.
 """
 
+from fusedops.autograd import attention as attention
 from fusedops.autograd import gated_mlp as gated_mlp
 from fusedops.autograd.add_rms_norm import AddRMSNormFunction
 from fusedops.autograd.cross_entropy import CrossEntropyFunction

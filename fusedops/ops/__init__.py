@@ -5,6 +5,7 @@ A backward function takes `needed`, a flag for each of its results. One that is 
 
 from fusedops.ops import (
     add_rms_norm,
+    attention,
     cross_entropy,
     gated_activation,
     gated_mlp,
@@ -22,6 +23,7 @@ from fusedops.ops import (
 
 __all__ = [
     "add_rms_norm",
+    "attention",
     "cross_entropy",
     "gated_activation",
     "gated_mlp",

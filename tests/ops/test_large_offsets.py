@@ -11,6 +11,7 @@ import torch
 import fusedops
 from tests.support import head, loss_references
 from tests.support.accuracy import assert_accurate, assert_results_accurate, run
+from tests.support.attention import ATTENTION
 from tests.support.losses import CROSS_ENTROPY
 from tests.support.ops import (
     ADD_RMS_NORM,
@@ -184,3 +185,17 @@ def test_a_stride_past_2_to_the_31_on_the_cpu(op, tmp_path):
     strides = (stride, *first.stride()[1:])
     spread = torch.from_numpy(mapped).view(torch.bfloat16).as_strided(first.shape, strides).copy_(first.detach())
     check(op, {**inputs, name: spread.requires_grad_()})
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("whole_gpu")
+@both_cuda_kernels
+def test_attention(kernel_device):
+    """The last two tokens are a document, and the others attend in windows."""
+    x = gpu_randn(1, ROWS, WIDTH // 128, 128).requires_grad_()
+    inputs, options = dict.fromkeys("qkv", x), {"causal": True, "window": 2}
+    boundaries = torch.tensor([0, ROWS - 2, ROWS], device=kernel_device)
+    results = run(ATTENTION.fused, inputs, [x.detach()], cu_seqlens=boundaries, **options)
+    last = x.detach()[:, -2:].requires_grad_()
+    results = {name: each[:, -2:] for name, each in results.items()}
+    assert_results_accurate(ATTENTION, results, dict.fromkeys("qkv", last), [last.detach()], **options)

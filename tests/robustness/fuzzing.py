@@ -164,7 +164,8 @@ def refusal_of(call, watched):
 
 def is_about_values(refusal):
     """A GPU would fail an assertion in place of this refusal, and run no more tests."""
-    return re.match(r"\w+: ((labels|top_k_index|offsets|m_splits)\[|m_splits adds up)", refusal or "") is not None
+    indices = "labels|top_k_index|offsets|m_splits|cu_seqlens|key_ranges"
+    return re.match(rf"\w+: (({indices})\[|m_splits adds up)", refusal or "") is not None
 
 
 @contextlib.contextmanager

@@ -33,6 +33,11 @@ def _add_rms_norm(dy, dsum, x, residual, weight):
     return dx, dx, dweight
 
 
+def _attention(dy, q, k, v, sinks, cu_seqlens, **mask):
+    kept = ops.attention.forward(q, k, v, sinks=sinks, cu_seqlens=cu_seqlens, **mask)
+    return ops.attention.backward(dy, q, k, v, *kept, sinks=sinks)
+
+
 def _with_biases(function):
     return lambda *arrays, **options: function(*arrays[:-2], gate_up_bias=arrays[-2], down_bias=arrays[-1], **options)
 
@@ -58,6 +63,7 @@ BACKWARD = {
     "add_rms_norm": _add_rms_norm,
     "layer_norm": ops.layer_norm.backward,
     "poly_norm": ops.poly_norm.backward,
+    "attention": _attention,
     "gated_mlp": ops.gated_mlp.backward,
     "packed_gated_mlp": ops.gated_mlp.backward_packed,
     "grouped_linear": lambda *arrays: ops.grouped_linear.backward(*arrays[:-1]),
@@ -66,7 +72,10 @@ BACKWARD = {
     "linear_cross_entropy": _linear_cross_entropy,
     "token_log_probs": lambda *arrays, return_entropy: ops.token_log_probs.backward(*arrays),
 }
-FORWARD = {name: getattr(fusedops, name) for name in BACKWARD} | {"moe_experts": _with_biases(fusedops.moe_experts)}
+FORWARD = {name: getattr(fusedops, name) for name in BACKWARD} | {
+    "moe_experts": _with_biases(fusedops.moe_experts),
+    "attention": lambda *arrays, **mask: fusedops.attention(*arrays[:3], sinks=arrays[3], cu_seqlens=arrays[4], **mask),
+}
 
 
 def step(name, inputs, grads, options):

@@ -14,7 +14,7 @@ from fusedops.autograd.lora import lora_linear
 from fusedops.fp8.experts import fp8_experts
 from fusedops.kernel_config import CANDIDATES
 from fusedops.ops.gemm import Gate
-from tests.support import head, layers
+from tests.support import attention, head, layers
 from tests.support.accuracy import as_tuple
 from tests.support.fp8_reference import RECIPES
 from tests.support.linear_ops import GROUPED_LINEAR, LINEAR, MLPS, force_epilogue
@@ -176,6 +176,8 @@ CASES = [
     _function("moe_experts", MOE),
     _function("moe_experts-gpt_oss", MOE, _gpt_oss, **GPT_OSS),
     _function("routed_experts", ROUTED),
+    _function("attention", attention.ATTENTION, causal=True, window=30),
+    _function("attention-packed", attention.ATTENTION, attention.sample_packed, window=5, softcap=20.0),
     _function("cross_entropy", CROSS_ENTROPY),
     _function("cross_entropy-all", CROSS_ENTROPY, _batch_of_logits, reduction="none", **ALL_OPTIONS, **_LOGGED),
     _function("linear_cross_entropy", head.LOSS, _head),

@@ -11,6 +11,7 @@ from fusedops import _C
 from fusedops.arrays.torch import DIRECT
 from fusedops.ops import fp8, gate_pass, routing
 from fusedops.ops.gemm import Gate
+from tests.support import attention
 from tests.support.accuracy import run
 from tests.support.gemm_checks import GEMM_KERNELS
 from tests.support.gemm_draws import GemmDraw
@@ -69,6 +70,11 @@ def _take_losses():
         fusedops.linear_cross_entropy(hidden, weight, labels, bias, chunk_tokens=chunk_tokens, **logged)[0].backward()
 
 
+def _attend():
+    ranges = torch.tensor([0, 9]).repeat(1, 9, 1)
+    attention.fused(**attention.sample_packed(9, 8, sequences=1), key_ranges=ranges).sum().backward()
+
+
 def _gemm_call(kernel):
     """Every row of every output is written."""
     fixed = dict.fromkeys(("gathered", "biased", "scaled", "separate", "all_outputs"), True)
@@ -94,6 +100,7 @@ def valid_calls():
         _add_up_splits()
         _pass_through_a_gate()
         _take_losses()
+        _attend()
         dy, x, weight = torch.randn(9, 4), torch.randn(9, 8), torch.randn(4, 8)
         DIRECT.kernels.dense_gradients(dy, x, weight, torch.empty_like(x), torch.empty_like(weight), None, False, False)
         DIRECT.kernels.lora_slots(torch.randn(9, 8), torch.empty(9, 2), 2, 0.5, False)

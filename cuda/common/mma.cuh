@@ -1,17 +1,8 @@
-// The instructions of the portable GEMM.
+// The tensor cores, through the instructions that every GPU from Ampere on has.
 #pragma once
 
 #include "common/async_copy.cuh"
 #include "dtype.h"
-
-static __device__ __forceinline__ void commit_copies() {
-  asm volatile("cp.async.commit_group;" ::: "memory");
-}
-
-template <int PENDING>
-static __device__ __forceinline__ void wait_for_older_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-}
 
 // Four 8 x 8 matrices of 16-bit elements. Lane 8 m + r gives the address of row r of matrix m.
 template <bool TRANSPOSED>
