@@ -63,7 +63,19 @@ def _experts_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     return hf.moe.experts.selected_forward(module, args, kwargs)
 
 
-registration.register_experts(_experts_forward)
+def _attention_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+    from fusedops.hf.attention import by_name
+
+    return by_name.attend(module, args, kwargs)
+
+
+def _attention_mask(*args: Any, **kwargs: Any) -> Any:
+    from fusedops.hf.attention import by_name
+
+    return by_name.make_mask(args, kwargs)
+
+
+registration.register(_experts_forward, _attention_forward, _attention_mask)
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,7 @@ DIRECT_CALLS = "the short call path"
 TRANSFORMS = "falling back under torch.func"
 LINEAR = "reading linear layers' weights"
 LOSS = "the fused loss of a patched model"
+ATTENTION = "the fused attention of a patched model"
 COMPILE = "fusing inside torch.compile"
 RECORDING = "torch.export and make_fx"
 FP8 = "FP8"
@@ -38,15 +39,15 @@ _NAMES: dict[str, tuple[str, ...]] = {
     "graph_break": ("torch._dynamo:graph_break", COMPILE),
     "below_autograd": ("torch._C:_AutoDispatchBelowAutograd", RECORDING),
     "no_function_modes": ("torch._C:DisableTorchFunction", "probing experts"),
-    "no_subclass_functions": ("torch._C:DisableTorchFunctionSubclass", LOSS),
+    "no_subclass_functions": ("torch._C:DisableTorchFunctionSubclass", LOSS, ATTENTION),
     "no_autocast": ("torch._C:_DisableAutocast", LOSS),
     "is_forward_ad_enabled": ("torch._C:_is_fwd_grad_enabled", LOSS),
     "backward_keeps_graph": ("torch._C:_autograd._get_current_graph_task_keep_graph", LOSS),
     "saved_tensors_hooks": ("torch._C:_autograd._top_saved_tensors_default_hooks", LOSS, FP8),
-    "make_wrapper": ("torch:Tensor._make_wrapper_subclass", LOSS, FP8_PARAMETERS),
-    "storage_address": ("torch._C:_storage_address", LOSS, FP8_PARAMETERS),
-    "refuse_data_pointer": ("torch._C:_set_storage_data_ptr_access_error_msg", LOSS, FP8_PARAMETERS),
-    "tree_map_only": ("torch.utils._pytree:tree_map_only", LOSS, FP8_PARAMETERS),
+    "make_wrapper": ("torch:Tensor._make_wrapper_subclass", LOSS, ATTENTION, FP8_PARAMETERS),
+    "storage_address": ("torch._C:_storage_address", LOSS, ATTENTION, FP8_PARAMETERS),
+    "refuse_data_pointer": ("torch._C:_set_storage_data_ptr_access_error_msg", LOSS, ATTENTION, FP8_PARAMETERS),
+    "tree_map_only": ("torch.utils._pytree:tree_map_only", LOSS, ATTENTION, FP8_PARAMETERS),
     "tree_leaves": ("torch.utils._pytree:tree_leaves", FP8_PARAMETERS),
     "foreach_types": ("torch.optim.optimizer:_foreach_supported_types", FP8_PARAMETERS),
     "backward_id": ("torch._C:_current_graph_task_id", FP8),
@@ -119,6 +120,14 @@ def has_hooks(*modules: Any) -> bool:
 def hooks_of(module: Any) -> list[Any]:
     own = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return [hook for table in (*own, *(getattr(_this, name[1:]) for name in _GLOBAL_HOOKS)) for hook in table.values()]
+
+
+def is_compiled(module: Any) -> bool:
+    """By `module.compile()`, or by `torch.compile` of it or of its forward."""
+    attributes = vars(module)
+    if attributes.get("_compiled_call_impl") is not None or "_orig_mod" in module._modules:
+        return True
+    return hasattr(attributes.get("forward"), "_torchdynamo_orig_callable")
 
 
 def in_forward_ad() -> bool:

@@ -1,6 +1,7 @@
-"""Makes `experts_implementation="fusedops"` known to transformers, without importing it.
+"""Makes "fusedops" known to transformers as an `experts_implementation` and an `attn_implementation`.
 
-transformers has a registry for this but no entry points, so the name is entered when the registry's module loads.
+transformers has registries for these but no entry points. To avoid importing it, the name is entered when a registry's
+module loads.
 """
 
 import sys
@@ -10,35 +11,44 @@ from types import ModuleType
 from typing import Any
 
 NAME = "fusedops"
-REGISTRY = "transformers.integrations.moe"
+EXPERTS = "transformers.integrations.moe"
 
 
-def register_experts(forward: Callable[..., Any]) -> None:
+def register(experts: Callable[..., Any], attention: Callable[..., Any], mask: Callable[..., Any]) -> None:
+    registries = {
+        EXPERTS: ("ExpertsInterface", experts),
+        "transformers.modeling_utils": ("AttentionInterface", attention),
+        "transformers.masking_utils": ("AttentionMaskInterface", mask),
+    }
+
     def enter(module: ModuleType) -> None:
-        if (interface := getattr(module, "ExpertsInterface", None)) is not None:
-            interface.register(NAME, forward)
+        name, function = registries[module.__name__]
+        is_recent = not sys.modules["transformers"].__version__.startswith("4.")
+        if is_recent and (interface := getattr(module, name, None)) is not None:
+            interface.register(NAME, function)
 
-    if (module := sys.modules.get(REGISTRY)) is not None:
-        enter(module)
-    else:
-        sys.meta_path.insert(0, _Finder(enter))
+    for name in registries.keys() & sys.modules.keys():
+        enter(sys.modules[name])
+    if awaited := registries.keys() - sys.modules.keys():
+        sys.meta_path.insert(0, _Finder(awaited, enter))
 
 
 class _Finder:
     """Leaves the finding to the others. It stays in place: removal could make another thread's import skip a finder."""
 
-    def __init__(self, enter: Callable[[ModuleType], None]) -> None:
-        self.enter, self.searching = enter, False
+    def __init__(self, names: set[str], enter: Callable[[ModuleType], None]) -> None:
+        self.names, self.enter = names, enter
+        self.searching: set[str] = set()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != REGISTRY or self.searching:
+        if name not in self.names or name in self.searching:
             return None
-        self.searching = True  # Another library's finder may pass the search back.
+        self.searching.add(name)  # Another library's finder may pass the search back.
         try:
             specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if hasattr(finder, "find_spec"))
             spec = next(filter(None, specs), None)
         finally:
-            self.searching = False
+            self.searching.remove(name)
         if spec is not None and spec.loader is not None:
             spec.loader = _Loader(spec, spec.loader, self.enter)  # type: ignore[assignment]
         return spec

@@ -87,6 +87,28 @@ def test_sft(job, patch_first, device, tmp_path):
     assert sum(name == "head_loss" for name, _ in launches) == CALLS + (4 if "dft" in job else 0)
 
 
+@pytest.mark.parametrize("patch_first", [False, True])
+@pytest.mark.parametrize("batches", ["packed", "padded"])
+def test_sft_with_attention(batches, patch_first, device, tmp_path):
+    model = small(device=device)
+    rows = [{name: row[name][: 12 - index % 4 * 2] for name in row} for index, row in enumerate(examples(model))]
+    options = {"packing": True, "max_length": 20, "pad_to_multiple_of": 16} if batches == "packed" else {}
+    options |= {"gradient_checkpointing": patch_first}
+
+    def run(each, bf16=device == "cuda"):  # A GPU's attention is fused only in 16 bits.
+        with isolated():
+            trainer = sft(each, rows, tmp_path, bf16=bf16, **options)
+            if each is model and not patch_first:
+                reports.append(fusedops.patch(trainer.model, attention=True, unpad=True))
+            return {key: value for key, value in recorded(trainer).items() if not (bf16 and "accuracy" in key[1])}
+
+    expected, exact = run(copy.deepcopy(model)), device == "cuda" and run(copy.deepcopy(model), bf16=False)
+    reports = [fusedops.patch(model, attention=True, unpad=True)] if patch_first else []
+    ours = run(model)
+    assert_as_accurate(ours, expected, exact, torch.bfloat16) if exact else assert_same(ours, expected)
+    assert_ran_fused(reports[0], ("attention", "loss", *(["unpad"] if batches == "padded" else [])))
+
+
 def test_bf16_and_patching_within_accelerates_wrappers(device, tmp_path):
     model = small(device=device)
     rows, stock = examples(model), copy.deepcopy(model)

@@ -13,9 +13,9 @@ import fusedops.nn  # noqa: F401
 from fusedops import runtime
 from fusedops.hf import old_pickles
 from fusedops.hf.core import hub_kernels, patch_of
-from fusedops.hf.patcher import Patcher
+from fusedops.hf.patcher import LENIENT, Patcher
 from fusedops.hf.pickles import Options
-from fusedops.hf.report import PatchError, Report
+from fusedops.hf.report import Left, PatchError, Report
 
 if TYPE_CHECKING:
     from fusedops.fp8 import Recipe
@@ -33,6 +33,8 @@ def patch(
     moe: bool = True,
     loss: bool = True,
     *,
+    attention: bool = False,
+    unpad: bool = False,
     fp8: "Recipe | None" = None,
     strict: bool = False,
 ) -> Report:
@@ -44,6 +46,10 @@ def patch(
 
     With `loss`, a call with labels computes `outputs.logits` only if and when they are read.
 
+    With `attention`, a transformers model's attention is fused too, and padded, packed or windowed batches build no
+    dense mask. With `unpad` as well, a training call with labels drops the padding that no loss sees, whose logits are
+    then zeros. `strict` allows whatever these two leave to the model.
+
     With a recipe as `fp8`, the attention and MLP projections and the experts multiply in FP8. Patching again with
     an equal recipe keeps their scales.
     """
@@ -53,18 +59,22 @@ def patch(
 
         package.recipe.recipe_or_default("patch: fp8", fp8)
     _warn_of_unusable_gpu(model)
-    wanted = {"mlp": mlp, "rope": rope, "norm": norm, "moe": moe, "loss": loss}
+    wanted = {"mlp": mlp, "rope": rope, "norm": norm, "moe": moe, "loss": loss, "attention": attention}
+    wanted["unpad"] = unpad and attention
     patcher = Patcher(Options(frozenset(kind for kind in wanted if wanted[kind]), fp8, bool(strict)))
     blocks, report = patcher.find_patches(model), patcher.report
-    if strict and report.left:
-        raise PatchError("patch: strict=True, but these blocks cannot be fused:\n" + "\n".join(report.left_lines()))
+    if unpad and not attention:
+        report.left.append(Left("unpad", "", type(model).__name__, "it needs attention=True"))
+    if strict and (lines := report.left_lines(LENIENT)):
+        raise PatchError("patch: strict=True, but these blocks cannot be fused:\n" + "\n".join(lines))
 
     earlier = {module: old.fp8 for module in model.modules() if (old := patch_of(module)) is not None}
     unpatch(model)
     for block in blocks:
         patcher.install(block, earlier.get(block.owner()))
-    for module in model.modules():
+    for name, module in model.named_modules():
         patcher.join(module)
+        patcher.probe_unpadding(name, module)
     hub_kernels.keep_patches(model)
     return report
 

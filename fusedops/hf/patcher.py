@@ -4,8 +4,10 @@ from typing import Any
 
 from torch import nn
 
+from fusedops.hf.attention.masks import MaskStage
+from fusedops.hf.attention.patch import AttentionPatch
 from fusedops.hf.attention.rope import RoPEPatch
-from fusedops.hf.core.model import ModelPatch, Stage
+from fusedops.hf.core.model import ModelPatch, Stage, stage_of
 from fusedops.hf.core.patch import FORWARD_REPLACED, Patch, ProbeCache, Recogniser
 from fusedops.hf.core.probe import UnrecognisedError, neutral_state
 from fusedops.hf.layer.patch import Joiner
@@ -17,8 +19,14 @@ from fusedops.hf.moe.experts import ExpertsPatch
 from fusedops.hf.moe.llama4 import Llama4Patch
 from fusedops.hf.norm.patch import NormPatch
 from fusedops.hf.report import Left, Report
+from fusedops.hf.unpad.backbone import BackboneStage
+from fusedops.hf.unpad.patch import UnpadStage
 
-KINDS: list[type[Recogniser]] = [MLPPatch, RoPEPatch, NormPatch, ExpertsPatch, Llama4Patch, ExpertListPatch, LossStage]
+# Stages come from the innermost outwards.
+KINDS: list[type[Recogniser]] = [MLPPatch, RoPEPatch, NormPatch, ExpertsPatch, Llama4Patch, ExpertListPatch]
+KINDS += [AttentionPatch, MaskStage, BackboneStage, LossStage, UnpadStage]
+# What these cannot take is reported, but `strict` allows it. A report has them only if they were asked for.
+LENIENT = frozenset({"attention", "unpad"})
 
 
 class Patcher:
@@ -26,16 +34,20 @@ class Patcher:
 
     def __init__(self, options: Any) -> None:
         self.recipe, self.options = options.recipe, options
-        kinds: list[type[Recogniser]] = KINDS if self.recipe is None else [*KINDS, ProjectionPatch]
-        self.report = Report({kind.kind: kind.counter_type(kind.kind, options.strict) for kind in kinds})
+        kinds = [kind for kind in KINDS if kind.kind not in LENIENT - options.wanted]
+        kinds += [] if self.recipe is None else [ProjectionPatch]
+        strict = {kind.kind: options.strict and kind.kind not in LENIENT for kind in kinds}
+        self.report = Report({kind.kind: kind.counter_type(kind.kind, strict[kind.kind]) for kind in kinds})
         self.caches = {kind: ProbeCache(self.report.calls[kind.kind]) for kind in KINDS if kind.kind in options.wanted}
         self.joiner = Joiner(self.report.joins, attention="rope" in options.wanted)
 
     def recognise(self, name: str, module: nn.Module) -> Patch | None:
         if type(module).__module__.startswith("fusedops."):  # fused already
             return None
-        stages = []
+        stages, rope = [], None
         for kind, cache in self.caches.items():
+            if rope is not None and kind is not AttentionPatch:
+                continue
             try:
                 block = kind.recognise(module, cache)
                 if isinstance(block, Stage):
@@ -43,12 +55,16 @@ class Patcher:
                 elif isinstance(block, Patch):
                     if not block.has_stock_forward():
                         raise UnrecognisedError(FORWARD_REPLACED)
-                    return block
+                    if isinstance(block, AttentionPatch) and rope is not None:
+                        return block.with_rotations(rope, cache)
+                    if not isinstance(block, RoPEPatch):
+                        return block
+                    rope = block
             except UnrecognisedError as reason:
                 # Some MoE blocks are named as MLPs are.
                 if kind.resembles(module) and (kind.kind == "moe" or "experts" not in module._modules):
                     self.report.left.append(Left(kind.kind, name, type(module).__name__, str(reason)))
-        return ModelPatch(module, stages) if stages else None
+        return ModelPatch(module, stages) if stages else rope
 
     def projection(self, name: str, module: nn.Module) -> Patch | None:
         try:
@@ -80,6 +96,8 @@ class Patcher:
     def install(self, block: Patch, earlier: Any = None) -> None:
         """`earlier` is the FP8 state of the patch that it replaces."""
         counted = {s.kind for s in block.stages if s.counted} if isinstance(block, ModelPatch) else {block.kind}
+        if isinstance(block, AttentionPatch) and block.rebuilt.rotations:
+            counted.add("rope")
         if self.recipe is not None and block.fp8_weights:
             from fusedops.hf.linear.fp8 import Fp8State
 
@@ -89,6 +107,11 @@ class Patcher:
             self.report.counts[kind] += 1
         block.options = self.options
         block.install()
+
+    def probe_unpadding(self, name: str, module: nn.Module) -> None:
+        """A call would do it, but FSDP1 may have flattened the weights by then. The children must be patched."""
+        if (stage := stage_of(module, UnpadStage)) is not None and (reason := stage.obstacle(module)):
+            self.report.left.append(Left("unpad", name, type(module).__name__, reason))
 
     def join(self, module: nn.Module) -> None:
         """Fuses neighbouring blocks in the forward of `module`, whose children must be patched already."""

@@ -1,6 +1,7 @@
 """What a call of `patch` did, and what has happened to the patched blocks since."""
 
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from typing import NamedTuple
 
 from torch.compiler import is_dynamo_compiling
@@ -62,6 +63,21 @@ class LossCounter(CallCounter):
         return [*super().lines(), f"  logits: {self.built.total()} built", *_causes(self.built)]
 
 
+class UnpadCounter(CallCounter):
+    """Of the `tokens` of training calls with a mask and labels, `dropped` were padding that no layer worked on."""
+
+    def __init__(self, kind: str, strict: bool) -> None:
+        super().__init__(kind, strict)
+        self.tokens = self.dropped = 0
+
+    @property
+    def share_saved(self) -> float:
+        return self.dropped / max(self.tokens, 1)
+
+    def lines(self) -> list[str]:
+        return [*super().lines(), f"  tokens: {self.share_saved:.0%} of {self.tokens} dropped as padding"]
+
+
 class JoinCounter:
     """By kind of join: the `sites` rewritten, and how many of their calls ran `joined` or `apart`."""
 
@@ -103,8 +119,8 @@ class Report:
         """How many times real logits were computed for a call with labels, during it or later."""
         return sum(counter.built.total() for counter in self.calls.values() if isinstance(counter, LossCounter))
 
-    def left_lines(self) -> list[str]:
-        return _lines(self.left)
+    def left_lines(self, without: Collection[str] = ()) -> list[str]:
+        return _lines([block for block in self.left if block.kind not in without])
 
     def __str__(self) -> str:
         lines = ["Patched: " + ", ".join(f"{count} {kind}" for kind, count in self.counts.items())]

@@ -33,6 +33,23 @@ def image_batch(model):
     return batch | VISION_LANGUAGE[model.config.model_type]((batch["input_ids"] == IMAGE_TOKEN).long())
 
 
+def laid_out(batch, layout):
+    """The same tokens "full", padded on the "right" or the "left", or "packed". Only a packed batch has no cache."""
+    batch = {name: value for name, value in batch.items() if name != "use_cache" or layout == "packed"}
+    sequences, length = batch.get("input_ids", batch.get("inputs_embeds")).shape[:2]
+    places = torch.arange(length).repeat(sequences, 1)
+    if layout == "packed":
+        batch["position_ids"] = torch.where(places < 7, places, places - 7)
+        batch["position_ids"][0, 10:] -= 3
+    elif layout != "full":
+        batch["attention_mask"] = torch.ones_like(places)
+        batch["attention_mask"][0, slice(7, None) if layout == "right" else slice(1)] = 0
+        if "labels" in batch:
+            batch["labels"] = batch["labels"].clone()
+            batch["labels"][0, slice(7, None) if layout == "right" else slice(2)] = -100
+    return batch
+
+
 def _noise(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(4))
 

@@ -14,7 +14,7 @@ from transformers.models.auto import modeling_auto
 import fusedops
 from fusedops.cli.gradients import SameRouting
 
-from .batches import VISION_LANGUAGE, image_batch, text_batch
+from .batches import VISION_LANGUAGE, image_batch, laid_out, text_batch
 from .models import gradients
 from .shrinking import tiny_model
 
@@ -37,26 +37,41 @@ class Outcome(NamedTuple):
     untested: str = ""  # why the stock model took no step
 
 
-def examine(name, device="cpu"):
-    """`name` is a key of CLASS_NAMES."""
+def examine(name, device="cpu", layout=None):
+    """`name` is a key of CLASS_NAMES. With a `layout` for `laid_out`, attention and unpadding are patched too."""
+    options = {} if layout is None else {"attention": True, "unpad": True}
     with warnings.catch_warnings(), torch.backends.cudnn.flags(enabled=False):  # cuDNN would convolve in TF32.
         warnings.simplefilter("ignore")
         try:
             stock = tiny_model(getattr(transformers, CLASS_NAMES[name]))
             batch = (image_batch if name.endswith(WITH_IMAGES) else text_batch)(stock)
+            if layout is not None:
+                batch = laid_out(batch, layout)
+                _remove_noise(stock)
             model = copy.deepcopy(stock.to(device))  # before the step, in which some models change their weights
             routing = SameRouting(stock)
             expected = _step(stock, batch, routing)
         except Exception as error:
             return Outcome({}, [], [], [], f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
-        report = fusedops.patch(model)
+        report = fusedops.patch(model, **options)
         ours = _step(model, batch)
         if differences := _differences(ours, expected):  # The stock model's own fp32 error may be that large.
             differences = _differences(ours, expected, _step(copy.deepcopy(stock).double(), batch))
         differences += _differences_in_bf16(model, stock, batch, expected, routing)
-    marks = {kind: _mark(report, kind) for kind in KINDS}
+    marks = {kind: _mark(report, kind) for kind in (*KINDS, *options)}
     joins = sorted(join for join, count in report.joins.joined.items() if count)
     return Outcome(marks, joins, _reasons(report), differences)
+
+
+def _remove_noise(model):
+    """Attention with dropout falls back, and an unpadded call draws other numbers."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        for holder in (module, getattr(module, "config", module)):
+            for name, value in vars(holder).items():
+                if type(value) is float and ("drop" in name or "jitter" in name):
+                    vars(holder)[name] = 0.0
 
 
 def _step(model, batch, routing=None):
@@ -127,6 +142,6 @@ def _mark(report, kind):
 
 def _reasons(report):
     found = [(block.kind, block.reason) for block in report.left]
-    found += [(kind, reason) for kind in KINDS for reason in report.calls[kind].reasons]
+    found += [(kind, reason) for kind, counter in report.calls.items() for reason in counter.reasons]
     found += [("loss", reason) for reason in report.calls["loss"].built]
     return [f"{kind}: {reason}" for kind, reason in sorted(set(found))]

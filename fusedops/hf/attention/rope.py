@@ -107,7 +107,7 @@ def _rebuild(owner: type[nn.Module], counter: CallCounter) -> RebuiltForward | N
         with failures_as_unrecognised(f"`{name}` has no kernel: "):
             fused[name] = FusedRotation(inspect.unwrap(owner.forward).__globals__[name], counter)
     if fused:
-        return RebuiltForward(owner, fused)
+        return RebuiltForward(owner, fused, {})
     for name, member in vars(owner).items():
         if rotations := _rotations(member):
             raise UnrecognisedError(f"it calls `{rotations[0]}` from `{name}`, not from its forward")

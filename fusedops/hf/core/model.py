@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from types import CodeType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 
@@ -23,6 +23,16 @@ class Stage(Recogniser):
     def run(self, forward: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Serves one call. `forward(model, args, kwargs)` runs the later stages and the model's own code."""
         raise NotImplementedError
+
+
+S = TypeVar("S", bound=Stage)
+
+
+def stage_of(module: nn.Module, kind: type[S]) -> S | None:
+    for stage in getattr(patch_of(module), "stages", ()):
+        if isinstance(stage, kind):
+            return stage
+    return None
 
 
 class BoundForward:

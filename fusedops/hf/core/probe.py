@@ -11,6 +11,7 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, TypeVar
@@ -59,6 +60,20 @@ def neutral_state() -> Iterator[None]:
         finally:
             with suppress(ValueError):  # Somebody has reset the filters.
                 filters.remove(entry)
+
+
+def in_own_thread(find: Callable[[], T], prefix: str = "") -> T | str:
+    """`find()`, or why it failed. For a probe during a model's call, whose modes and checkpoints must not see it."""
+
+    def run() -> T | str:
+        try:
+            with neutral_state(), failures_as_unrecognised(prefix):
+                return find()
+        except UnrecognisedError as reason:
+            return str(reason)
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()
 
 
 class _InOneThread(type):

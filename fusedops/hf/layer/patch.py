@@ -2,7 +2,6 @@
 
 from torch import nn
 
-from fusedops.hf.attention.rope import RoPEPatch
 from fusedops.hf.core import Patch, ProbeCache, UnrecognisedError, patch_of
 from fusedops.hf.layer.joins import Joins
 from fusedops.hf.linear import lora
@@ -25,16 +24,16 @@ class Joiner:
         owner, block, counter = type(module), patch_of(module), self.helpers.counter
         if isinstance(block, MLPPatch):
             block.joins = counter
-        if not (block is None or isinstance(block, RoPEPatch)):
+        if not (block is None or isinstance(block, RebuiltPatch)):
             return None
-        children = _children(module, self.attention)
+        rotations, registries = ({}, {}) if block is None else (block.rebuilt.rotations, block.rebuilt.registries)
+        children = _children(module, self.attention, bool(rotations))
         if not (children.norms or children.may_adapt) or _is_model(module):
             return None
-        rotations = {} if block is None else block.rebuilt.rotations
         try:
             # One forward for all the layers that are alike, so that torch.compile can share one graph between them.
             key = owner if block is None else block.rebuilt, children
-            rebuilt = self.cache.once(key, lambda: RebuiltForward(owner, rotations, children, self.helpers))
+            rebuilt = self.cache.once(key, lambda: RebuiltForward(owner, rotations, registries, children, self.helpers))
             layer = RebuiltPatch(module, self.cache.counter, rebuilt) if block is None and rebuilt.sites else None
         except UnrecognisedError:
             return None
@@ -47,7 +46,7 @@ class Joiner:
         return layer
 
 
-def _children(module: nn.Module, attention: bool) -> Children:
+def _children(module: nn.Module, attention: bool, rotates: bool) -> Children:
     norms, projections = set(), set()
     for name, child in module._modules.items():
         if child is None:
@@ -58,8 +57,7 @@ def _children(module: nn.Module, attention: bool) -> Children:
         elif isinstance(child._modules.get("base_layer", child), nn.Linear):
             projections.add(name)
     share_input = attention and len(projections) >= LEAST_PROJECTIONS
-    may_adapt = share_input or isinstance(patch_of(module), RoPEPatch)
-    return Children(frozenset(norms), frozenset(projections), share_input, may_adapt)
+    return Children(frozenset(norms), frozenset(projections), share_input, share_input or rotates)
 
 
 def _is_model(module: nn.Module) -> bool:

@@ -57,7 +57,7 @@ def _adopted(stock: Any) -> Callable[..., Any]:
     rebuilt = copy_function(stock, stock.__code__, private, stock.__closure__)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        patch = patch_of(self)  # Looked up now: wrappers keep this function through `unpatch`, `patch` and copies.
+        patch: Any = patch_of(self)  # Only now: wrappers keep this function through `unpatch`, `patch` and copies.
         idle = not kwargs.get(FLAG) or (is_dynamo_compiling() and needs_one_graph())
         counters = [stage.counter for stage in getattr(patch, "stages", ()) if stage.kind == "loss"]
         if idle or not counters:
@@ -65,13 +65,17 @@ def _adopted(stock: Any) -> Callable[..., Any]:
         if reason := guard.changed():
             counters[0].count_fallback(f"TRL's {reason}")
             return stock(self, *args, **kwargs)
-        return _scoped(rebuilt, self, counters[0], args, kwargs)
+        run: Callable[..., Any] = functools.partial(_scoped, rebuilt, counters[0])
+        if patch.inner is None:  # TRL's forward came later, and has taken the call before the patch could see it.
+            for stage in patch.stages:
+                run = functools.partial(stage.run, run) if stage.kind == "unpad" else run
+        return run(self, args, kwargs)
 
     return functools.update_wrapper(forward, getattr(stock, "__wrapped__", stock))
 
 
 @torch.compiler.disable(recursive=False)
-def _scoped(forward: Any, model: nn.Module, counter: LossCounter, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _scoped(forward: Any, counter: LossCounter, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     outer = state.scope
     state.scope = scope = _enter(model, counter)
     try:

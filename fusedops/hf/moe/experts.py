@@ -67,7 +67,7 @@ class ExpertsPatch(InnerPatch):
 @torch.compiler.assume_constant_result
 def _other_implementation(name: str | None) -> str | None:
     """Those that transformers ships compute what the class's own loop does. One that the user registered need not."""
-    registry = getattr(sys.modules.get(registration.REGISTRY), "ALL_EXPERTS_FUNCTIONS", {})
+    registry = getattr(sys.modules.get(registration.EXPERTS), "ALL_EXPERTS_FUNCTIONS", {})
     package = getattr(registry[name], "__module__", "").partition(".")[0] if name in registry else "transformers"
     if package in ("transformers", "fusedops"):
         return None

@@ -17,13 +17,21 @@ from fusedops.hf.rewrite.syntax import Source
 
 
 class RebuiltForward:
-    """A copy of a class's forward and its decorators, whose own globals have `rotations` in place of the stock ones.
+    """A copy of a class's forward and its decorators, whose own globals have `rotations` and `registries` in place of
+    the stock ones.
 
     Given `children`, statements that use them are rewritten too, into calls of `helpers`, which is a `Joins`.
     """
 
-    def __init__(self, owner: Any, rotations: Mapping[str, Any], children: Any = None, helpers: Any = None) -> None:
-        self.rotations = rotations
+    def __init__(
+        self,
+        owner: Any,
+        rotations: Mapping[str, Any],
+        registries: Mapping[str, Any],
+        children: Any = None,
+        helpers: Any = None,
+    ) -> None:
+        self.rotations, self.registries = rotations, registries
         self.sites: Counter[str] = Counter()
         body = inspect.unwrap(owner.forward)
         code = body.__code__
@@ -33,7 +41,7 @@ class RebuiltForward:
                 source = Source(body)
                 if sites := peephole.rewrite(source.definition, code, children, rotations):
                     code, self.sites = source.compile(), sites
-        self.forward = _rebuild(owner.forward, {**private_globals(body), **rotations, peephole.HELPERS: helpers}, code)
+        self.forward = with_globals(owner.forward, {**rotations, **registries, peephole.HELPERS: helpers}, code)
 
 
 class RebuiltPatch(Patch):
@@ -48,6 +56,12 @@ class RebuiltPatch(Patch):
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.rebuilt.forward(module, *args, **kwargs)
+
+
+def with_globals(function: Any, replacements: Mapping[str, Any], code: CodeType | None = None) -> FunctionType:
+    """A copy of `function` and its decorators, with these globals, and perhaps this code, in the innermost."""
+    body = inspect.unwrap(function)
+    return _rebuild(function, {**private_globals(body), **replacements}, code or body.__code__)
 
 
 def _rebuild(function: Any, private: dict[str, Any], body: CodeType) -> FunctionType:

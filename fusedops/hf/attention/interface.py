@@ -1,0 +1,152 @@
+"""One call of an attention function: on the kernel if that gives the same, and otherwise as the model wrote it."""
+
+import math
+from types import BuiltinFunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedops import _torch
+from fusedops.arrays.torch import backend_of
+from fusedops.autograd.attention import AttentionFunction
+from fusedops.autograd.function import call, cast_for_gemm
+from fusedops.hf.attention import formula as formulas
+from fusedops.hf.attention.formula import GROUPS, Formula
+from fusedops.hf.attention.lazy_mask import Layout, LazyMask
+from fusedops.hf.core import unsupported, unsupported_gemm
+from fusedops.hf.report import CallCounter
+from fusedops.ops.attention import make_mask, numbers
+
+_LEADING = ("module", "query", "key", "value", "attention_mask")
+_WIDEST = 512
+
+
+class FusedAttention:
+    def __init__(self, counter: CallCounter) -> None:
+        self.counter = counter
+        self.formulas: dict[tuple[Any, ...], Formula | str] = {}
+
+    def formula(self, stock: Any, module: nn.Module) -> Formula | str:
+        key = stock, type(module), getattr(module, GROUPS, 1), getattr(module, "sinks", None) is None
+        if key not in self.formulas:
+            self.formulas[key] = formulas.find(stock, module)
+        return self.formulas[key]
+
+    @torch.compiler.disable
+    def attend(self, stock: Any, by_name: bool, /, *args: Any, **kwargs: Any) -> Any:
+        """stock(*args, **kwargs). A model that selects us `by_name` does not expect attention weights unasked."""
+        options = dict(kwargs)
+        leading = [*args, *[options.pop(name) for name in _LEADING[len(args) :] if name in options]]
+        result = "the call has other arguments" if len(leading) != 5 else self._serve(stock, by_name, options, *leading)
+        if not isinstance(result, str):
+            self.counter.count_fused()
+            return result, None
+        self.counter.count_fallback(result)
+        if len(leading) == 5 and type(mask := leading[4]) is LazyMask and (kept := mask.kept) is not None:
+            padded = (kept.pad(each.transpose(1, 2)).transpose(1, 2) for each in leading[1:4])
+            return kept.unpad(stock(leading[0], *padded, mask.padded(), **options)[0]), None
+        args, kwargs = _torch.tree_map_only(LazyMask, LazyMask.dense, (args, kwargs))
+        return stock(*args, **kwargs)
+
+    def _serve(
+        self, stock: Any, by_name: bool, options: dict[str, Any], module: nn.Module, q: Any, k: Any, v: Any, mask: Any
+    ) -> Tensor | str:
+        """The result, or why the kernel cannot give it."""
+        if reason := unsupported_gemm(q, k, v) or _misfit(q, k, v, getattr(module, GROUPS, 1)):
+            return reason
+        if isinstance(formula := self.formula(stock, module), str):
+            return formula
+        if reason := formula.guard.changed(module) or _unserved(formula, options):
+            return reason
+        if reason := _sdpa_is_diverted() if formula.is_sdpa else None if by_name else _weights_seen(module, mask):
+            return reason
+        sinks = options.get("s_aux") if "s_aux" in formula.used else None
+        sinks = module.sinks if sinks is None and formula.has_own_sinks else sinks
+        if sinks is not None and (unsupported(q, sinks) or sinks.shape != q.shape[1:2]):
+            return "its sinks are not a plain tensor with one value for each head"
+        inputs = [each.transpose(1, 2) for each in cast_for_gemm(q, k, v)]
+        if q.is_cuda and not has_fast_gpu_kernel(inputs[0].dtype, q.shape[3], v.shape[3]):
+            return f"the GPU has no fast kernel for {inputs[0].dtype} heads of {q.shape[3]} and {v.shape[3]} channels"
+        if isinstance(layout := _layout(formula, options, module, inputs[0], mask), str):
+            return layout
+
+        softcap = options.get("softcap") if "softcap" in formula.used else None
+        y = call(AttentionFunction, *inputs, sinks, *numbers(q, options.get("scaling"), softcap), *layout.mask)
+        if layout.keyless is None or sinks is not None:  # A sink takes all the weight of a query that sees no key.
+            return y
+        # Eager attention spreads such a query over every key, masked or not. Only the model's own code does the same.
+        at: Any = layout.keyless_positions
+        nothing = q.new_full((), False if mask.dtype is torch.bool else torch.finfo(mask.dtype).min, dtype=mask.dtype)
+        own = stock(module, q[:, :, at], k, v, nothing.repeat(k.shape[2]).expand(len(q), 1, len(at), -1), **options)[0]
+        return y.index_copy(1, at, own.where(layout.keyless[:, at, None, None], y[:, at]))
+
+
+def has_fast_gpu_kernel(dtype: torch.dtype, width: int, value_width: int) -> bool:
+    fits = (
+        width % 8 == 0 and (width <= 256 or width == 512)
+        if width == value_width
+        else (width, value_width) == (192, 128)
+    )
+    return fits and dtype != torch.float32
+
+
+def _misfit(q: Tensor, k: Tensor, v: Tensor, groups: int) -> str | None:
+    if q.ndim == k.ndim == v.ndim == 4 and q.numel() and v.numel() and max(q.shape[3], v.shape[3]) <= _WIDEST:
+        if q.shape[2] != k.shape[2]:
+            return "its keys are not the queries' own tokens, as when a cache holds earlier ones"
+        if q.shape == (k.shape[0], groups * k.shape[1], *k.shape[2:]) and k.shape[:3] == v.shape[:3]:
+            return None
+    return "q, k and v have shapes that the kernel does not take"
+
+
+def _unserved(formula: Formula, options: dict[str, Any]) -> str | None:
+    if options.get("dropout"):
+        return "it has dropout"
+    if options.get("output_attentions"):
+        return "the attention weights are asked for"
+    for name, value in {"scaling": None, **options}.items():
+        if name in formula.ignored or name in ("dropout", "output_attentions"):
+            continue
+        if value is None:
+            known = name in formula.optional or name not in formula.named
+        elif name == "scaling" or (name == "softcap" and name in formula.used):
+            known = isinstance(value, (int, float)) and 0 < value < math.inf
+        else:
+            known = name in formula.used or (name == "is_causal" and formula.is_sdpa)
+        if not known:
+            return f"the kernel does not take this `{name}`"
+    return None
+
+
+def _sdpa_is_diverted() -> str | None:
+    """Context parallelism, for one, works by catching torch's function."""
+    modes = _torch.function_modes() if _torch.has_function_mode() else ()
+    is_caught = any(type(mode).__module__.startswith("torch.distributed") for mode in modes)
+    if is_caught or type(nn.functional.scaled_dot_product_attention) is not BuiltinFunctionType:
+        return "`F.scaled_dot_product_attention` has been replaced"
+    return None
+
+
+def _weights_seen(module: nn.Module, mask: Any) -> str | None:
+    """A lazy mask shows that the model's caller has not asked for them, so transformers' own hooks are idle."""
+    if mask is None:
+        return "eager attention without a mask may have to return its weights"
+    for hook in _torch.hooks_of(module):
+        if not str(getattr(hook, "__module__", "")).startswith(("transformers.", "torch.distributed.")):
+            return "a hook may read the attention weights"
+    return None
+
+
+def _layout(formula: Formula, options: dict[str, Any], module: nn.Module, q: Tensor, mask: Any) -> Layout | str:
+    if mask is None:
+        is_causal = options.get("is_causal")
+        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        return Layout(make_mask(backend_of(q), q, formula.is_sdpa and bool(is_causal), None, None, None), None, None)
+    if type(mask) is not LazyMask:
+        return "its mask is a dense tensor, which the caller or the model has built"
+    batch, length = q.shape[:2]
+    fits = mask.shape == (batch, 1, length, length) and mask.device == q.device
+    if not fits or (mask.dtype is torch.bool) != formula.is_sdpa:
+        return "its mask was made for another call"
+    return mask.for_kernel()

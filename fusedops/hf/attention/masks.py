@@ -1,0 +1,186 @@
+"""Has a model make lazy masks. Its forward, and the helpers through which that reaches transformers' registry of mask
+makers, are copied with that one global replaced. So whether a batch is packed, say, is still the model's decision.
+"""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from fusedops import _torch
+from fusedops.arrays.torch import backend_of, is_capturing
+from fusedops.hf.attention import kept_tokens, key_ranges
+from fusedops.hf.attention.lazy_mask import Layout, LazyMask, refuse_unpadded
+from fusedops.hf.attention.patch import registry_of
+from fusedops.hf.core import Guard, ProbeCache, UnrecognisedError, patch_of, probe, unsupported
+from fusedops.hf.core.guard import globals_used
+from fusedops.hf.core.model import Stage
+from fusedops.hf.core.patch import FORWARD_REPLACED
+from fusedops.hf.report import CallCounter
+from fusedops.hf.rewrite.rebuild import with_globals
+from fusedops.ops.attention import make_mask
+
+# The name only says which globals are worth following.
+_HELPERS = re.compile(r"_?create_\w*mask|\w*MASK_FUNCTION_MAPPING")
+_WEIGHTS = "output_attentions"
+
+
+class MaskStage(Stage):
+    """It runs the model's code itself, so it must be the innermost stage."""
+
+    kind = "attention"
+    counted = False
+
+    def __init__(self, module: nn.Module, counter: CallCounter, forward: Any, guards: list[Guard]) -> None:
+        self.counter, self.stock, self.forward, self.guards = counter, type(module).forward, forward, guards
+        names = [each.name for each in probe.forward_parameters(module)]
+        self.position = names.index(_WEIGHTS) if _WEIGHTS in names else len(names)
+
+    @classmethod
+    def recognise(cls, module: nn.Module, cache: ProbeCache) -> Stage | None:
+        if not hasattr(type(module), "config_class") or _torch.missing(_torch.ATTENTION):
+            return None
+        if not any(registry_of(type(each)) for each in module.modules()):
+            return None
+        guards: list[Guard] = []
+        with probe.failures_as_unrecognised():
+            forward = _lazy(type(module).forward, guards)
+        return cls(module, cache.counter, forward, guards) if guards else None
+
+    def changed(self, model: nn.Module) -> str | None:
+        """What keeps the copies from being the code that the model would run."""
+        if getattr(patch_of(model), "inner", None) is not None or type(model).forward is not self.stock:
+            return FORWARD_REPLACED
+        return next(filter(None, (guard.changed() for guard in self.guards)), None)
+
+    def attach(self, model: nn.Module) -> None:
+        """It changes nothing outside a call."""
+
+    def run(self, forward: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_dynamo_compiling():
+            return forward(model, args, kwargs)
+        wants_weights = args[self.position] if len(args) > self.position else kwargs.get(_WEIGHTS)
+        if (
+            wants_weights
+            or getattr(model.config, _WEIGHTS, False)
+            or self.changed(model)
+            or _has_compiled_layers(model)
+        ):
+            return forward(model, args, kwargs)
+        return self.forward(model, *args, **kwargs)
+
+
+def _has_compiled_layers(module: nn.Module, depth: int = 3) -> bool:
+    """Those run the model's attention, and a lazy mask would break their graphs."""
+    for child in module._modules.values():
+        if child is not None and (_torch.is_compiled(child) or (depth > 1 and _has_compiled_layers(child, depth - 1))):
+            return True
+    return False
+
+
+class _View:
+    """A table whose entries go through `convert` as they are read."""
+
+    def __init__(self, table: Any, convert: Callable[[Any], Any]) -> None:
+        self.table, self.convert = table, convert
+
+    def __getitem__(self, key: str) -> Any:
+        return self.convert(self.table[key])
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.table
+
+    def __iter__(self) -> Any:
+        return iter(self.table)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.table, name)
+
+
+def _lazy(value: Any, guards: list[Guard], callers: tuple[Any, ...] = ()) -> Any:
+    """What makes lazy masks in place of `value`, or `value` itself if that makes none. Each copy adds a guard."""
+    if _is_registry(value):
+        return _View(value, lambda maker: functools.partial(make, maker))
+    if type(value) is dict:
+        copies = {each: _lazy(each, guards, callers) for each in {*filter(inspect.isfunction, value.values())}}
+        return _View(value, lambda each: copies.get(each, each) if isinstance(each, FunctionType) else each)
+    if not isinstance(value, FunctionType) or value in callers:
+        return value
+    body = inspect.unwrap(value)
+    used = {name: body.__globals__.get(name) for name in globals_used(body.__code__)}
+    followed = {name: each for name, each in used.items() if _HELPERS.match(name) or _is_registry(each)}
+    found = {name: _lazy(each, guards, (*callers, value)) for name, each in followed.items()}
+    if all(found[name] is each for name, each in followed.items()):
+        return value
+    guards.append(Guard(None, replaced=(), rebuilt=body))
+    return with_globals(value, found)
+
+
+def _is_registry(value: Any) -> bool:
+    return (type(value).__module__, type(value).__name__) == (key_ranges.MASKING, "AttentionMaskInterface")
+
+
+def make(stock: Any, /, *args: Any, **options: Any) -> Any:
+    """What the mask maker `stock` returns, but lazy if that is a dense mask of a sequence with itself."""
+    if (kept := kept_tokens.state.kept) is not None:
+        sequences, positions = kept.is_kept.shape
+        options |= {"batch_size": sequences, "q_length": positions, "kv_length": positions}
+    build = functools.partial(stock, *args, **options)
+    if args or not _may_be_lazy(stock, options):
+        return build() if kept is None else refuse_unpadded()
+    if kept is None:
+        try:
+            return build(mask_function=_refuse, use_vmap=False)  # None, where the model does without a mask
+        except _MaskNeededError:
+            pass
+    device = torch.device(options["device"])
+    dtype = torch.bool if stock.__name__ == "sdpa_mask" else options["dtype"]
+    shape = options["batch_size"], options["q_length"]
+    described: Layout | str
+    try:
+        ranges, keyless = key_ranges.read(options["mask_function"], options.get("attention_mask"), shape, device)
+    except UnrecognisedError as reason:
+        described = str(reason)
+    else:
+        if kept is not None:  # It keeps a query without keys only if that gets zeros.
+            ranges, keyless = kept.unpad_ranges(ranges), None
+        elif keyless is not None and dtype is torch.bool and sdpa_gives_zeros(device):
+            keyless = None
+        at = None if keyless is None else keyless.any(0).nonzero()[:, 0]
+        described = Layout(make_mask(backend_of(ranges), ranges, False, None, None, ranges), keyless, at)
+    return LazyMask(build, described, kept, shape if kept is None else (1, len(kept.index)), dtype, device)
+
+
+def _may_be_lazy(stock: Any, options: dict[str, Any]) -> bool:
+    home = getattr(stock, "__globals__", {}).get("__name__")
+    if home != key_ranges.MASKING or stock.__name__ not in ("sdpa_mask", "eager_mask"):
+        return False
+    if not options.keys() >= {"batch_size", "q_length", "kv_length", "mask_function", "dtype", "device"}:
+        return False
+    offsets = options.get("q_offset", 0), options.get("kv_offset", 0)
+    if any(type(each) is not int or each for each in offsets) or not 0 < options["q_length"] == options["kv_length"]:
+        return False
+    blank = torch.empty(0, device=options["device"])
+    return not (getattr(options.get("config"), _WEIGHTS, False) or unsupported(blank) or is_capturing(blank))
+
+
+class _MaskNeededError(Exception):
+    pass
+
+
+def _refuse(*indices: Tensor) -> Tensor:
+    raise _MaskNeededError
+
+
+@functools.cache
+def sdpa_gives_zeros(device: torch.device) -> bool:
+    """To a query that sees no key. That depends on the kernel which torch chooses."""
+    x = torch.ones(1, 2, 64, 64, dtype=torch.bfloat16, device=device)
+    nothing = torch.zeros(1, 1, 64, 64, dtype=torch.bool, device=device)
+    return not nn.functional.scaled_dot_product_attention(x, x, x, nothing).any()

@@ -1,0 +1,180 @@
+"""Checks that a model mixes tokens only in attention, and knows their places only from `position_ids`.
+
+A copy of the model's structure, without its weights, takes a small batch on the CPU with and without the padding. Its
+own code runs, with something cheap in place of each GEMM. Limiting the operations rules out what a small batch could
+miss, such as a count of tokens or a branch on the last position.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedops import _torch
+from fusedops.hf.attention import interface, kept_tokens
+from fusedops.hf.attention.interface import FusedAttention
+from fusedops.hf.attention.key_ranges import MASKING
+from fusedops.hf.attention.masks import MaskStage
+from fusedops.hf.attention.patch import AttentionPatch, Registry
+from fusedops.hf.core import UnrecognisedError, patch_of, probe
+from fusedops.hf.core.model import stage_of
+from fusedops.hf.moe.experts import ExpertsPatch
+from fusedops.hf.report import CallCounter
+from fusedops.hf.rewrite.rebuild import with_globals
+from fusedops.hf.unpad import backbone
+from fusedops.hf.unpad.backbone import BackboneStage, Request
+
+_OPERATIONS = {
+    *(probe.ARITHMETIC | probe.CASTS | probe.POWERS),
+    *("shape", "size", "ndim", "dim", "device", "requires_grad", "set_grad_enabled", "is_floating_point", "len"),
+    *("getitem", "view", "view_as", "reshape", "flatten", "unflatten", "expand", "expand_as", "unsqueeze", "squeeze"),
+    *("transpose", "permute", "T", "t", "split", "chunk", "unbind", "cat", "stack", "repeat_interleave", "clone"),
+    *("linear", "addmm", "matmul", "embedding", "mean", "sum", "layer_norm", "rms_norm", "normalize", "softmax"),
+    *("sin", "cos", "polar", "view_as_complex", "view_as_real", "exp", "tanh", "sigmoid", "softplus", "clamp", "erf"),
+    *("silu", "gelu", "relu", "itruediv", "idiv", "dropout", "uniform", "empty_like", "zeros_like", "finfo"),
+    *("topk", "gather", "scatter", "masked_fill", "invert"),
+}
+_TRUSTED = (MASKING, "transformers.cache_utils", interface.__name__, kept_tokens.__name__)
+_NOT_COPIED = ("forward", "_output_capturing_hooks_installed")
+_MASK = [[1, 1, 1, 1, 0, 0, 0], [0, 0, 1, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1, 1]]
+# The first row has a label on its first pad, which only a loss that does not shift would take from that pad.
+_LABELLED = [[0, 1, 1, 1, 1, 0, 0], [0, 0, 0, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1, 1]]
+
+
+def refusal(model: nn.Module) -> str | None:
+    return probe.in_own_thread(lambda: _compare(model))
+
+
+def _compare(model: nn.Module) -> None:
+    mask = torch.tensor(_MASK)
+    ids = torch.arange(3, 3 + mask.numel()).view_as(mask)
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.where(torch.tensor(_LABELLED) == 1, -100)}
+    if hasattr(model.config.get_text_config(), "output_router_logits"):  # type: ignore[union-attr, operator]
+        batch["output_router_logits"] = True  # type: ignore[assignment]
+    results = []
+    for is_unpadded in (True, False):
+        copy = _outline(model, FusedAttention(CallCounter("attention", strict=is_unpadded)))
+        if is_unpadded:
+            backbone.state.request = Request(copy.base_model, ids, mask, kept_tokens.KeptTokens(mask == 1))
+        # A stock call may number the positions itself.
+        operations = _Operations(_OPERATIONS if is_unpadded else _OPERATIONS | {"arange"}, copy.base_model)
+        with torch.no_grad(), operations:
+            output = copy(**batch)
+        if backbone.state.request is not None:
+            raise UnrecognisedError("it does not pass its inputs straight to its backbone")
+        if is_unpadded and output.logits[mask == 0].any():
+            raise UnrecognisedError("its head would not give zeros for dropped tokens")
+        shapes = [(name, _shapes(value)) for name, value in output.items()]
+        results.append((shapes, [output.loss, output.logits[mask == 1], *copy.buffers()]))
+    if results[0][0] != results[1][0] or not probe.close(results[0][1], results[1][1], 3e-4):
+        raise UnrecognisedError("its padding or its other sequences affect a token outside attention")
+
+
+def _shapes(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_shapes(each) for each in value]
+    if hasattr(value, "layers"):  # a cache
+        return type(value), [{name: _shapes(each) for name, each in vars(layer).items()} for layer in value.layers]
+    return value.shape if isinstance(value, Tensor) else type(value)
+
+
+def _outline(module: Any, fused: FusedAttention) -> Any:
+    """A copy with no hooks or wrappers, no patches but attention's, and weights that take no memory."""
+    for name in _torch.WRAPPED:
+        if name in module._modules:
+            return _outline(module._modules[name], fused)
+    copy: Any = object.__new__(type(module))
+    nn.Module.__init__(copy)
+    own = vars(copy)
+    for name, value in vars(module).items():
+        if name not in own and name not in _NOT_COPIED:
+            own[name] = _stand_in(value).clone() if isinstance(value, Tensor) else value
+    if "gradient_checkpointing" in own:
+        own["gradient_checkpointing"] = False
+    copy._parameters.update({name: _stand_in(each) for name, each in module._parameters.items()})
+    copy._buffers.update({name: x if x is None else _stand_in(x).clone() for name, x in module._buffers.items()})
+    copy._modules.update({name: x if x is None else _outline(x, fused) for name, x in module._modules.items()})
+    if (forward := _forward(module, fused)) is not None:
+        own["forward"] = MethodType(forward, copy)
+    return copy
+
+
+def _stand_in(tensor: Any) -> Any:
+    if tensor is None or not tensor.is_floating_point():
+        return tensor if tensor is None else tensor.cpu()
+    shape = probe.full_shape(tensor)
+    return (0.5 * probe.noise((sum(shape) + 1,), len(shape))).as_strided(shape, (1,) * len(shape))
+
+
+def _forward(module: nn.Module, fused: FusedAttention) -> Callable[..., Any] | None:
+    patch = patch_of(module)
+    if isinstance(patch, ExpertsPatch):  # They have been shown to take each token by itself.
+        return lambda _, *args, **kwargs: _experts(*args, *kwargs.values())
+    if isinstance(patch, AttentionPatch):
+        registries = {name: _NoDropout(each.stock, fused) for name, each in patch.rebuilt.registries.items()}
+        return with_globals(type(module).forward, registries)
+    masks, stage = stage_of(module, MaskStage), stage_of(module, BackboneStage)
+    forward = type(module).forward if masks is None else masks.forward
+    if stage is None:
+        return None if masks is None else forward
+    return lambda copy, *args, **kwargs: stage.run(lambda m, a, k: forward(m, *a, **k), copy, args, kwargs)
+
+
+def _experts(x: Tensor, index: Tensor, scores: Tensor) -> Tensor:
+    return x * (scores * index.cos()).sum(-1, keepdim=True)
+
+
+class _NoDropout(Registry):
+    def get_interface(self, attn_implementation: str, default: Callable[..., Any]) -> Callable[..., Any]:
+        function = super().get_interface(attn_implementation, default)
+        return lambda *args, **kwargs: function(*args, **kwargs | {"dropout": 0.0})
+
+
+class _Operations(probe.OnlyOperations):
+    """The limit holds within `module`. Random operations give their mean."""
+
+    def __init__(self, allowed: set[str], module: nn.Module) -> None:
+        super().__init__(allowed)
+        self.is_within = False
+        module.register_forward_pre_hook(functools.partial(self.note, True))
+        module.register_forward_hook(functools.partial(self.note, False))
+
+    def note(self, is_within: bool, *_: Any) -> None:
+        self.is_within = is_within
+
+    def apply(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if name == "linear":
+            return _linear(*args, **kwargs)
+        if name == "addmm" and not kwargs:
+            return _linear(args[1], args[2].T, args[0])
+        if name == "embedding":
+            return args[1][args[0]]
+        if name == "dropout":
+            return args[0]
+        if name == "uniform" and len(args) == 3:
+            return args[0].fill_((args[1] + args[2]) / 2)
+        is_cast = func is Tensor.bool  # Its namesake `__bool__` branches on a value.
+        if not self.is_within or is_cast or (name not in self.allowed and _is_called_by_trusted_code()):
+            return func(*args, **kwargs)
+        return super().apply(name, func, args, kwargs)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Of the right shape, and with every output depending on every input, at the cost of one row."""
+    y = input[..., torch.arange(len(weight)) % input.shape[-1]] * weight[:, 0] + (input * weight[0]).mean(-1, True)
+    return y if bias is None else y + bias
+
+
+def _is_called_by_trusted_code() -> bool:
+    """Attention, masks and the cache, which know of the unpadding, and the backbone's stage itself."""
+    files = {sys.modules[name].__file__ for name in _TRUSTED}
+    frame: Any = sys._getframe(3)
+    if frame.f_code.co_filename == backbone.__file__:
+        return True
+    while frame is not None and frame.f_code.co_filename not in files:
+        frame = frame.f_back
+    return frame is not None

@@ -1,0 +1,174 @@
+"""A training call drops its padding with no change to the loss or a gradient, or else keeps it."""
+
+import peft
+import pytest
+import torch
+from torch import nn
+
+import fusedops
+
+from .attention_cases import assert_fell_back, assert_like_stock, batch_of, counts, model_on, patched, results
+from .models import LAYERS, TRANSFORMERS_4, tiny, tiny_moe, twins
+
+pytestmark = pytest.mark.skipif(TRANSFORMERS_4, reason="transformers 4 keeps its attention")
+
+
+def assert_unpadded(stock, model, report, batch, dropped):
+    before, counter = report.calls["unpad"].dropped, report.calls["unpad"]
+    assert_like_stock(model, stock, batch, logits=batch["attention_mask"] == 1)
+    assert (counter.dropped - before, counter.fell_back) == (dropped, 0), report
+
+
+@pytest.mark.parametrize("name", ["sdpa", "eager", "window", "soft cap", "sinks"])
+def test_either_side(name, device):
+    stock, model, report = patched(device, name, unpad=True)
+    assert_unpadded(stock, model, report, batch_of("right", device), 12)
+    assert_unpadded(stock, model, report, batch_of("left", device), 9)
+    assert counts(report) == (2 * LAYERS, 0) and counts(report, "unpad") == (2, 0)
+    assert report.calls["unpad"].share_saved == 21 / 72 and "29% of 72 dropped" in str(report)
+
+
+def test_the_layers_see_only_kept_tokens_and_dropped_logits_are_zeros(device):
+    _, model, _ = patched(device, unpad=True)
+    batch, saved = batch_of("right", device), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+        logits = model(**batch).logits
+    assert (1, 24, 4, 16) in saved and not any(shape[:2] == (3, 12) and len(shape) == 4 for shape in saved)
+    assert torch.equal(logits.any(-1), batch["attention_mask"] == 1)
+
+
+def test_pads_that_the_loss_counts_are_kept(device):
+    stock, model, report = patched(device, "window", unpad=True)
+    batch = batch_of("left", device)
+    batch["labels"][0, 7] = batch["labels"][2, 1] = 5  # The last pad predicts the first token.
+    assert_unpadded(stock, model, report, batch, 7)
+    batch = batch_of("right", device, count_pads=True)
+    assert_unpadded(stock, model, report, batch, 2)
+    assert_unpadded(stock, model, report, batch | {"shift_labels": batch_of("right", device)["labels"]}, 12)
+
+
+def test_eager_attention_keeps_all_if_a_pad_is_counted(device):
+    stock, model, report = patched(device, "eager", unpad=True)
+    assert_like_stock(model, stock, batch_of("right", device, count_pads=True))
+    assert_fell_back(report, "the loss counts padding", 1, "unpad")
+
+
+def test_attention_that_falls_back_gets_the_padded_batch(device):
+    stock, model, report = patched(device, "window", unpad=True)
+    batch = batch_of("gaps", device)
+    assert_unpadded(stock, model, report, batch, 4)
+    assert_unpadded(stock, model, report, batch | {"position_ids": batch["attention_mask"].cumsum(1)}, 4)
+    assert_fell_back(report, "its mask has gaps", 2 * LAYERS)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+def test_router_losses(model_type, device):
+    model = tiny_moe(model_type, device, model_on(device).dtype, output_router_logits=True, router_aux_loss_coef=1.0)
+    stock, model, report = twins(model, attention=True, unpad=True)
+    batch = batch_of("right", device)
+    assert_unpadded(stock, model, report, batch, 12)
+    assert [each.shape for each in model(**batch).router_logits] == [
+        each.shape for each in stock(**batch).router_logits
+    ]
+
+
+def test_the_default_cache_continues_as_the_stock_one(device):
+    stock, model, report = patched(device, "soft cap", unpad=True)
+    batch = batch_of("left", device) | {"use_cache": None}
+
+    def run(each):
+        output = each(**batch)
+        cache, mask = output.get("cache") or output.past_key_values, nn.functional.pad(batch["attention_mask"], (0, 1))
+        mask[:, -1] = 1
+        return {"next": each(batch["input_ids"][:, :1], mask, None, cache).logits}
+
+    assert_like_stock(model, stock, run)
+    assert counts(report, "unpad") == (1, 0)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_and_an_adapter_added_later(reentrant, device):
+    stock, model, report = patched(device, unpad=True)
+    batch = batch_of("right", device) | {"use_cache": None}
+    assert_unpadded(stock, model, report, batch, 12)
+    adapted = []
+    for each in (stock, model):
+        each.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        torch.manual_seed(3)
+        config = peft.LoraConfig("CAUSAL_LM", r=4, target_modules="all-linear", init_lora_weights=False)
+        adapted.append(peft.get_peft_model(each, config))
+    assert_unpadded(*adapted, report, batch, 12)
+    assert counts(report) == (3 * LAYERS, 0)
+
+
+@pytest.mark.parametrize("output", ["logits", "router_logits"])
+def test_a_gradient_at_a_dropped_token_stops_the_program(output, device):
+    _, model, _ = patched(device, "sinks", unpad=True)
+    batch = batch_of("right", device) | {"output_router_logits": True}
+    for weights in (batch["attention_mask"], None):
+        value = model(**batch)[output]
+        value = (value if output == "logits" else value[0].unflatten(0, (3, 12))).logsumexp(-1)
+        if weights is not None:
+            (value * weights).sum().backward()
+    with pytest.raises(RuntimeError, match="unpad=False"):
+        value.sum().backward()
+
+
+class Mixing(nn.Module):
+    def __init__(self, inner, mix):
+        super().__init__()
+        self.inner, self.mix = inner, mix
+
+    def forward(self, x):
+        return self.inner(self.mix(x))
+
+
+def mixed(mix):
+    def change(model):
+        model.model.layers[1].mlp = Mixing(model.model.layers[1].mlp, mix)
+
+    return change
+
+
+# reason: what is done to the model after patching
+OBSTACLES = {
+    "affect a token outside attention": mixed(lambda x: x + torch.cat([0 * x[:, :1], x[:, :-1]], 1)),
+    "it uses `arange`": mixed(lambda x: x * (1 + torch.arange(x.shape[1], device=x.device)[:, None] // 10)),
+    "a hook would see": lambda model: model.model.norm.register_forward_hook(lambda _, args, y: y - y.mean(1, True)),
+    "replaced its forward": lambda model: setattr(model.model.layers[0].mlp, "forward", lambda x: x.flip(1)),
+    "frozen": lambda model: model.model.requires_grad_(False),
+    "would not give zeros": lambda model: setattr(model.lm_head, "bias", nn.Parameter(model.lm_head.weight[:, 0] * 1)),
+    "its config asks for hidden states": lambda model: setattr(model.config, "output_hidden_states", True),
+}
+
+
+@pytest.mark.parametrize("reason", OBSTACLES)
+def test_it_stands_aside(reason, device):
+    stock, model, report = patched(device, unpad=True)
+    batch = batch_of("left", device)
+    results(model, batch)
+    for each in (stock, model):
+        OBSTACLES[reason](each)
+    report.calls["unpad"].fused -= 1
+    assert_like_stock(model, stock, batch)
+    assert_fell_back(report, reason, 1, "unpad")
+
+
+@pytest.mark.parametrize("model_type", ["lfm2", "llama4_text"])  # a convolution; a temperature that counts tokens
+def test_models_that_know_places_otherwise_keep_their_padding(model_type, device):
+    dtype, changes = model_on(device).dtype, {"layer_types": ["conv", "full_attention"]}
+    if model_type == "llama4_text":
+        changes = {"no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 80}
+    stock, model, report = twins(tiny(model_type, device, dtype, **changes), attention=True, unpad=True)
+    assert_like_stock(model, stock, batch_of("left", device))
+    assert counts(report, "unpad") == (0, 1) and report.calls["attention"].fused
+
+
+def test_other_calls_keep_every_position(device):
+    stock, model, report = patched(device, unpad=True)
+    batch = batch_of("left", device)
+    assert_like_stock(model, stock, batch | {"output_hidden_states": True})
+    assert_like_stock(model, stock, lambda each: {"logits": each(**batch | {"labels": None}).logits})
+    assert_like_stock(model.eval(), stock.eval(), batch)
+    assert_fell_back(report, "`output_hidden_states`", 1, "unpad")
+    assert "it needs attention=True" in str(fusedops.patch(model, unpad=True))
