@@ -96,8 +96,9 @@ def test_a_torch_that_lacks_a_name_still_trains_and_says_what_it_lost(name, monk
     assert f"Disabled: {features[0]}, as this release of torch has no `torch._gone`" in str(report)
 
 
-def test_a_layer_makes_few_python_calls():
-    _, model, report = twins(tiny(dtype=torch.bfloat16, num_hidden_layers=1), loss=False)
+@pytest.mark.parametrize(("attention", "most"), [(False, 330), (True, 370)])
+def test_a_layer_makes_few_python_calls(attention, most):
+    _, model, report = twins(tiny(dtype=torch.bfloat16, num_hidden_layers=1), loss=False, attention=attention)
     x = torch.randn(2, 12, 64, dtype=torch.bfloat16, requires_grad=True)
     tables, dy, events = model.model.rotary_emb(x, torch.arange(12)[None]), torch.ones_like(x), []
     for count in (None, lambda frame, event, argument: events.append(event)):
@@ -110,4 +111,4 @@ def test_a_layer_makes_few_python_calls():
         model.model.norm(x)
     assert_all_fused(report, passes=2)
     assert not report.joins.apart
-    assert events.count("call") <= 330
+    assert events.count("call") <= most

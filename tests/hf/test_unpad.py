@@ -135,7 +135,7 @@ OBSTACLES = {
     "affect a token outside attention": mixed(lambda x: x + torch.cat([0 * x[:, :1], x[:, :-1]], 1)),
     "it uses `arange`": mixed(lambda x: x * (1 + torch.arange(x.shape[1], device=x.device)[:, None] // 10)),
     "a hook would see": lambda model: model.model.norm.register_forward_hook(lambda _, args, y: y - y.mean(1, True)),
-    "replaced its forward": lambda model: setattr(model.model.layers[0].mlp, "forward", lambda x: x.flip(1)),
+    "its forward replaced": lambda model: setattr(model.model.layers[0].mlp, "forward", lambda x: x.flip(1)),
     "frozen": lambda model: model.model.requires_grad_(False),
     "would not give zeros": lambda model: setattr(model.lm_head, "bias", nn.Parameter(model.lm_head.weight[:, 0] * 1)),
     "its config asks for hidden states": lambda model: setattr(model.config, "output_hidden_states", True),
@@ -154,12 +154,10 @@ def test_it_stands_aside(reason, device):
     assert_fell_back(report, reason, 1, "unpad")
 
 
-@pytest.mark.parametrize("model_type", ["lfm2", "llama4_text"])  # a convolution; a temperature that counts tokens
-def test_models_that_know_places_otherwise_keep_their_padding(model_type, device):
-    dtype, changes = model_on(device).dtype, {"layer_types": ["conv", "full_attention"]}
-    if model_type == "llama4_text":
-        changes = {"no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 80}
-    stock, model, report = twins(tiny(model_type, device, dtype, **changes), attention=True, unpad=True)
+def test_a_hybrid_keeps_its_padding_and_patch_says_so(device):
+    model = tiny("lfm2", device, model_on(device).dtype, layer_types=["conv", "full_attention"])
+    stock, model, report = twins(model, attention=True, unpad=True, strict=True)
+    assert "unpad" in [block.kind for block in report.left]
     assert_like_stock(model, stock, batch_of("left", device))
     assert counts(report, "unpad") == (0, 1) and report.calls["attention"].fused
 

@@ -25,7 +25,7 @@ _OPERATIONS = {
     *(probe.ARITHMETIC | probe.CASTS),
     *("shape", "size", "ndim", "dim", "device", "getitem", "view", "reshape", "expand", "unsqueeze", "transpose"),
     *("repeat_interleave", "cat", "matmul", "div", "truediv", "max", "softmax", "dropout"),
-    "scaled_dot_product_attention",
+    *("logsumexp", "sigmoid", "scaled_dot_product_attention"),
 }
 _TOKENS, _WIDTH, _SCALE, _CAP = 5, 8, 0.6, 1.5
 
@@ -100,8 +100,8 @@ class _Comparison:
         def agrees_in(training: bool) -> bool:
             found = probe.with_gradients(lambda *x: self.stock(training, given, *x), *self.inputs)
             # Not by rows: the gradient of a query with one key is nothing but rounding.
-            rows = [[each.flatten() for each in run] for run in (expected, found)]
-            return found[0].shape == expected[0].shape and probe.close(*rows)
+            flat = [[each.flatten() for each in run] for run in (expected, found)]
+            return found[0].shape == expected[0].shape and probe.close(flat[0], flat[1])
 
         expected = probe.with_gradients(ours, *self.inputs)
         try:

@@ -126,6 +126,7 @@ def _is_registry(value: Any) -> bool:
     return (type(value).__module__, type(value).__name__) == (key_ranges.MASKING, "AttentionMaskInterface")
 
 
+@torch.compiler.disable
 def make(stock: Any, /, *args: Any, **options: Any) -> Any:
     """What the mask maker `stock` returns, but lazy if that is a dense mask of a sequence with itself."""
     if (kept := kept_tokens.state.kept) is not None:

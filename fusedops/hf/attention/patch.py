@@ -35,8 +35,8 @@ class AttentionPatch(RebuiltPatch):
             selected = module.config._attn_implementation  # type: ignore[union-attr]
             is_eager = selected in (None, "eager", registration.NAME)
             function = eager_function_of(owner) if is_eager else stock[selected]
-        if isinstance(reason := registry.fused.formula(function, module), str):
-            raise UnrecognisedError(reason)
+        if isinstance(formula := registry.fused.formula(function, module), str):
+            raise UnrecognisedError(formula)
         return cls(module, cache.counter, cache.once(owner, lambda: RebuiltForward(owner, {}, {name: registry})))
 
     @classmethod
@@ -90,7 +90,7 @@ def eager_function_of(owner: type[nn.Module]) -> Callable[..., Any]:
 
 
 @torch.compiler.assume_constant_result
-def _place_of_eager_function(owner: type[nn.Module]) -> tuple[str, str] | None:
+def _place_of_eager_function(owner: Any) -> tuple[str, str] | None:
     for base in owner.__mro__:  # A subclass's forward may leave attention to its parent's.
         names = [name for name in _globals_of(base) if name.endswith("eager_attention_forward")]
         if names:

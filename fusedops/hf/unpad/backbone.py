@@ -47,7 +47,9 @@ class BackboneStage(Stage):
         if not hasattr(type(module), "config_class"):
             return None
         names = [each.name for each in probe.forward_parameters(module)]
-        is_backbone = {"input_ids", "attention_mask", "position_ids"} <= set(names) and "labels" not in names
+        is_backbone = {"input_ids", "attention_mask", "position_ids"} <= set(names) and not hasattr(
+            type(module), "generate"
+        )
         return cls(cache.counter, names) if is_backbone else None
 
     def attach(self, model: nn.Module) -> None:
@@ -93,7 +95,8 @@ def _pad_rows(x: Tensor, kept: KeptTokens) -> Tensor:
 
 def _would_make_cache(model: Any, use_cache: bool | None) -> bool:
     wanted = getattr(model.config.get_text_config(), "use_cache", False) if use_cache is None else use_cache
-    return bool(wanted) and not (model.training and model.is_gradient_checkpointing)
+    is_checkpointed = any(getattr(each, "gradient_checkpointing", False) for each in (model, *model.children()))
+    return bool(wanted) and not (model.training and is_checkpointed)
 
 
 def _padding_cache(config: Any, kept: KeptTokens) -> Any:

@@ -14,7 +14,7 @@ from fusedops.hf.attention.kept_tokens import KeptTokens
 from fusedops.hf.attention.masks import MaskStage, sdpa_gives_zeros
 from fusedops.hf.attention.patch import AttentionPatch
 from fusedops.hf.core import ProbeCache, patch_of, probe, unsupported
-from fusedops.hf.core.model import Stage, stage_of
+from fusedops.hf.core.model import ModelPatch, Stage, stage_of
 from fusedops.hf.core.patch import class_forward
 from fusedops.hf.loss.trl_head import FLAG
 from fusedops.hf.report import UnpadCounter
@@ -98,10 +98,15 @@ class UnpadStage(Stage):
             return "its backbone is frozen, so a gradient at dropped tokens would go unnoticed"
         structure = [model.loss_function, model.config.get_text_config()._attn_implementation, type(model).forward]
         structure.append(getattr(model.get_output_embeddings(), "bias", None) is None)
-        for module in list(model.modules())[1:]:
-            if reason := _would_notice(module):
+        modules = list(model.children())
+        for module in modules:  # The GPU is idle meanwhile, and `model.modules()` takes several times as long.
+            if ("forward" in module.__dict__ or _torch.has_hooks(module)) and (reason := _would_notice(module)):
                 return reason
-            if module._modules.keys().isdisjoint(_torch.WRAPPED):
+            if _torch.is_compiled(module):
+                return "a module within it is compiled"
+            if children := module._modules:
+                modules += [child for child in children.values() if child is not None]
+            if not children or children.keys().isdisjoint(_torch.WRAPPED):
                 structure += type(module), type(module).forward
         if structure != self.probed[0]:
             self.probed = structure, refusal(model)
@@ -139,15 +144,15 @@ def _misfit(mask: Tensor, ids: Any, positions: Any) -> str | None:
 
 def _would_notice(module: nn.Module) -> str | None:
     """What would see this module's shapes change, or would run code that the probe has not."""
-    if _torch.has_hooks(module):
-        for hook in _torch.hooks_of(module):
-            is_blind = str(getattr(hook, "__module__", "")).startswith(_BLIND_HOOKS)
-            if not (is_blind or getattr(hook, "__name__", "").startswith("make_inputs_require_grad")):
-                return "a hook would see other shapes"
+    for hook in _torch.hooks_of(module) if _torch.has_hooks(module) else ():
+        is_blind = str(getattr(hook, "__module__", "")).startswith(_BLIND_HOOKS)
+        if not (is_blind or getattr(hook, "__name__", "").startswith("make_inputs_require_grad")):
+            return "a hook would see other shapes"
     patch, forward = patch_of(module), vars(module).get("forward")
     is_own = forward is None or forward == (class_forward(module) if patch is None else patch.forward)
-    if not is_own or getattr(patch, "inner", None) is not None or _torch.is_compiled(module):
-        return "a module within it is compiled, or something else has replaced its forward"
+    if not is_own or getattr(patch, "inner", None) is not None:
+        return "a module within it has had its forward replaced"
     if isinstance(patch, AttentionPatch):
         return patch.guard.changed(module)
-    return None if (masks := stage_of(module, MaskStage)) is None else masks.changed(module)
+    masks = stage_of(module, MaskStage) if isinstance(patch, ModelPatch) else None
+    return None if masks is None else masks.changed(module)

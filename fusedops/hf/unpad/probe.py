@@ -30,13 +30,14 @@ from fusedops.hf.unpad.backbone import BackboneStage, Request
 
 _OPERATIONS = {
     *(probe.ARITHMETIC | probe.CASTS | probe.POWERS),
-    *("shape", "size", "ndim", "dim", "device", "requires_grad", "set_grad_enabled", "is_floating_point", "len"),
+    *("shape", "size", "ndim", "dim", "len", "device", "is_cuda", "requires_grad", "is_floating_point", "double"),
     *("getitem", "view", "view_as", "reshape", "flatten", "unflatten", "expand", "expand_as", "unsqueeze", "squeeze"),
-    *("transpose", "permute", "T", "t", "split", "chunk", "unbind", "cat", "stack", "repeat_interleave", "clone"),
-    *("linear", "addmm", "matmul", "embedding", "mean", "sum", "layer_norm", "rms_norm", "normalize", "softmax"),
-    *("sin", "cos", "polar", "view_as_complex", "view_as_real", "exp", "tanh", "sigmoid", "softplus", "clamp", "erf"),
-    *("silu", "gelu", "relu", "itruediv", "idiv", "dropout", "uniform", "empty_like", "zeros_like", "finfo"),
-    *("topk", "gather", "scatter", "masked_fill", "invert"),
+    *("transpose", "permute", "T", "t", "split", "chunk", "unbind", "cat", "stack", "repeat", "repeat_interleave"),
+    *("clone", "copy", "setitem", "empty_like", "zeros_like", "ones_like", "new_empty", "set_grad_enabled"),
+    *("matmul", "mean", "sum", "norm", "layer_norm", "rms_norm", "normalize", "softmax", "itruediv", "idiv"),
+    *("sin", "cos", "polar", "view_as_complex", "view_as_real", "exp", "log", "log1p", "expm1", "floor", "erf"),
+    *("tanh", "sigmoid", "softplus", "silu", "gelu", "relu", "clamp", "topk", "gather", "scatter"),
+    *("eq", "ne", "gt", "ge", "lt", "le", "and", "or", "invert", "where", "masked_fill"),
 }
 _TRUSTED = (MASKING, "transformers.cache_utils", interface.__name__, kept_tokens.__name__)
 _NOT_COPIED = ("forward", "_output_capturing_hooks_installed")
@@ -57,7 +58,8 @@ def _compare(model: nn.Module) -> None:
         batch["output_router_logits"] = True  # type: ignore[assignment]
     results = []
     for is_unpadded in (True, False):
-        copy = _outline(model, FusedAttention(CallCounter("attention", strict=is_unpadded)))
+        counter = CallCounter("attention", strict=False)
+        copy = _outline(model, FusedAttention(counter))
         if is_unpadded:
             backbone.state.request = Request(copy.base_model, ids, mask, kept_tokens.KeptTokens(mask == 1))
         # A stock call may number the positions itself.
@@ -66,6 +68,8 @@ def _compare(model: nn.Module) -> None:
             output = copy(**batch)
         if backbone.state.request is not None:
             raise UnrecognisedError("it does not pass its inputs straight to its backbone")
+        if is_unpadded and counter.reasons:
+            raise UnrecognisedError(f"its attention is not fused, as {next(iter(counter.reasons))}")
         if is_unpadded and output.logits[mask == 0].any():
             raise UnrecognisedError("its head would not give zeros for dropped tokens")
         shapes = [(name, _shapes(value)) for name, value in output.items()]
