@@ -1,12 +1,15 @@
 """A patched model's attention gives the stock results on the kernel, or is left to the model."""
 
+import contextlib
 import copy
+import functools
 import sys
 
 import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils import checkpoint
 
 import fusedops
 from fusedops.hf.attention import interface, key_ranges
@@ -273,6 +276,19 @@ def test_checkpointing(model_type, reentrant, device, no_dense_mask):
 
     assert_like_stock(model, stock, run)
     assert counts(report) == (4 * LAYERS, 0)
+
+
+@needs_5
+@pytest.mark.parametrize(("model_type", "how"), [("llama", "selective"), ("llama", "offloaded"), ("gpt2", "offloaded")])
+def test_other_checkpoints(model_type, how, device):
+    stock, model, report = twins(tiny(model_type, device, model_on(device).dtype, attn_pdrop=0.0), attention=True)
+    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    options = {"context_fn": contexts} if how == "selective" else {}
+    for each in (stock, model):
+        each.gradient_checkpointing_enable({"use_reentrant": False, **options})
+    with torch.autograd.graph.save_on_cpu(pin_memory=True) if how == "offloaded" else contextlib.nullcontext():
+        assert_like_stock(model, stock, batch_of("left", device))
+    assert counts(report) == ((0, 2 * LAYERS) if model_type == "gpt2" else (2 * LAYERS, 0))
 
 
 @needs_5

@@ -149,4 +149,4 @@ def _layout(formula: Formula, options: dict[str, Any], module: nn.Module, q: Ten
     fits = mask.shape == (batch, 1, length, length) and mask.device == q.device
     if not fits or (mask.dtype is torch.bool) != formula.is_sdpa:
         return "its mask was made for another call"
-    return mask.for_kernel()
+    return mask.for_kernel(module)

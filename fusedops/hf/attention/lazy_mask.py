@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedops import _torch
 from fusedops.hf.attention.kept_tokens import REMEDY, KeptTokens
@@ -34,6 +34,8 @@ class LazyMask(Tensor):
     build: Callable[[], Tensor]
     built: Tensor | None
     described: Layout | str  # or why the kernel cannot serve it
+    is_copied: bool
+    served: set[int]  # the ids of the modules that have run the kernel with it
     kept: KeptTokens | None  # If set, it stands for those tokens alone, but `build` is still for the padded batch.
 
     @staticmethod
@@ -49,6 +51,7 @@ class LazyMask(Tensor):
         lazy = _torch.make_wrapper(cls, (tokens[0], 1, tokens[1], tokens[1]), dtype=dtype, device=device)
         _torch.refuse_data_pointer(_torch.storage_address(lazy), "fusedops: this mask has no memory. Pass its clone()")
         lazy.build, lazy.built, lazy.described, lazy.kept = build, None, described, kept
+        lazy.is_copied, lazy.served = False, set()
         return lazy
 
     def dense(self) -> Tensor:
@@ -60,9 +63,13 @@ class LazyMask(Tensor):
                 self.built = self.build().detach()
         return self.built
 
-    def for_kernel(self) -> Layout | str:
+    def for_kernel(self, module: nn.Module) -> Layout | str:
         if self.built is not None and _torch.version_of(self.built):
             return "its mask was written to"
+        # A checkpoint that offloads its arguments recomputes with the dense copy, and both passes must agree.
+        if self.is_copied and id(module) not in self.served:
+            return "its mask was copied, as when a checkpoint offloads it"
+        self.served.add(id(module))
         return self.described
 
     @classmethod
@@ -78,6 +85,8 @@ class LazyMask(Tensor):
             blank = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
             if blank.to(*args[1:], **kwargs) is blank:
                 return args[0]
+        if func in (Tensor.cpu, Tensor.copy_) and type(args[-1]) is cls:
+            args[-1].is_copied = True
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod

@@ -159,8 +159,10 @@ def make(stock: Any, /, *args: Any, **options: Any) -> Any:
 
 
 def _may_be_lazy(stock: Any, options: dict[str, Any]) -> bool:
-    home = getattr(stock, "__globals__", {}).get("__name__")
-    if home != key_ranges.MASKING or stock.__name__ not in ("sdpa_mask", "eager_mask"):
+    # transformers may have decorated its own, but another library's wrapper could change the mask.
+    outer, inner = (getattr(each, "__globals__", {}).get("__name__", "") for each in (stock, inspect.unwrap(stock)))
+    is_stock = outer.startswith("transformers.") and inner == key_ranges.MASKING
+    if not is_stock or stock.__name__ not in ("sdpa_mask", "eager_mask"):
         return False
     if not options.keys() >= {"batch_size", "q_length", "kv_length", "mask_function", "dtype", "device"}:
         return False
