@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from fusedops.cli import training
 from fusedops.cli.results import GradientGap, Setup
+from fusedops.hf.attention import kept_tokens
 
 # Relative. float32's also covers the order of long sums, and FP8's is that of two operands cast to E4M3.
 _ROUNDING = {"float32": 2**-14, "float16": 2**-11, "bfloat16": 2**-8, "fp8": 0.04}
@@ -99,6 +100,9 @@ class SameRouting(TorchFunctionMode):
             self.first.append((scores, result[1].flatten().cpu().clone()))
         elif self.next < len(self.first):
             expected, indices = self.first[self.next]
+            if (kept := kept_tokens.state.kept) is not None:  # This run has dropped its padding.
+                rows, index = kept.is_kept.numel(), kept.index.cpu()
+                expected, indices = (each.view(rows, -1)[index].flatten() for each in (expected, indices))
             # A patched block may make further calls, on other scores.
             alike = scores.shape == expected.shape and indices.numel() == result[1].numel()
             if alike and _norm(scores - expected) < 0.7 * _norm(expected):

@@ -13,7 +13,6 @@ from transformers.models.auto import modeling_auto
 
 import fusedops
 from fusedops.cli.gradients import SameRouting
-from fusedops.hf.attention import kept_tokens
 
 from .batches import VISION_LANGUAGE, image_batch, laid_out, text_batch
 from .models import gradients
@@ -38,20 +37,6 @@ class Outcome(NamedTuple):
     untested: str = ""  # why the stock model took no step
 
 
-class _SameRouting(SameRouting):
-    """Also in a call without its padding, whose routers see only some of the first run's rows."""
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        first, kept = self.first, kept_tokens.state.kept
-        if kept is not None and func in (torch.topk, torch.Tensor.topk):
-            rows, index = kept.is_kept.numel(), kept.index.cpu()
-            self.first = [tuple(each.view(rows, -1)[index].flatten() for each in call) for call in first]
-        try:
-            return super().__torch_function__(func, types, args, kwargs)
-        finally:
-            self.first = first
-
-
 def examine(name, device="cpu", layout=None):
     """`name` is a key of CLASS_NAMES. With a `layout` for `laid_out`, attention and unpadding are patched too."""
     options = {} if layout is None else {"attention": True, "unpad": True}
@@ -64,7 +49,7 @@ def examine(name, device="cpu", layout=None):
                 batch = laid_out(batch, layout)
                 _remove_noise(stock)
             model = copy.deepcopy(stock.to(device))  # before the step, in which some models change their weights
-            routing = _SameRouting(stock)
+            routing = SameRouting(stock)
             expected = _step(stock, batch, routing)
         except Exception as error:
             return Outcome({}, [], [], [], f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
@@ -80,12 +65,14 @@ def examine(name, device="cpu", layout=None):
 
 def _remove_noise(model):
     """Attention with dropout falls back, and an unpadded call draws other numbers."""
+    # PhiMoE's jitter is also its router's threshold, without which only exact ties give the router a gradient.
+    noises = ("drop",) if model.config.model_type == "phimoe" else ("drop", "jitter")
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
         for holder in (module, getattr(module, "config", module)):
             for name, value in vars(holder).items():
-                if type(value) is float and ("drop" in name or "jitter" in name):
+                if type(value) is float and any(each in name for each in noises):
                     vars(holder)[name] = 0.0
 
 
