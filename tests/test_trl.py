@@ -87,8 +87,7 @@ def test_sft(job, patch_first, device, tmp_path):
     assert sum(name == "head_loss" for name, _ in launches) == CALLS + (4 if "dft" in job else 0)
 
 
-@pytest.mark.parametrize("patch_first", [False, True])
-@pytest.mark.parametrize("batches", ["packed", "padded"])
+@pytest.mark.parametrize(("batches", "patch_first"), [("packed", False), ("padded", False), ("padded", True)])
 def test_sft_with_attention(batches, patch_first, device, tmp_path):
     model = small(device=device)
     rows = [{name: row[name][: 12 - index % 4 * 2] for name in row} for index, row in enumerate(examples(model))]

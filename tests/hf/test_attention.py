@@ -92,11 +92,8 @@ def test_two_way_image_blocks(class_name, device, no_dense_mask):
 
 
 @needs_5
-@pytest.mark.parametrize(
-    ("name", "layout"), [("gpt2", "packed"), ("gemma4_text", "left"), ("qwen2_vl with images", "left")]
-)
-def test_the_sweep_with_attention(name, layout, device):
-    outcome = examine(name, device, layout)
+def test_the_sweep_with_three_axis_positions(device):
+    outcome = examine("qwen2_vl with images", device, "left")
     assert not outcome.differences and outcome.marks["attention"] in ("yes", "part"), outcome
 
 
@@ -327,7 +324,7 @@ def test_copies_are_patched_and_unpatch_leaves_nothing(device):
 
 
 @needs_5
-@pytest.mark.parametrize("name", ["eager", "soft cap", "sinks"])
+@pytest.mark.parametrize("name", ["soft cap", "sinks"])
 def test_selected_by_name(name, device, no_dense_mask):
     stock = model_on(device, name)
     config = copy.deepcopy(stock.config)

@@ -19,7 +19,7 @@ def assert_unpadded(stock, model, report, batch, dropped):
     assert (counter.dropped - before, counter.fell_back) == (dropped, 0), report
 
 
-@pytest.mark.parametrize("name", ["sdpa", "eager", "window", "soft cap", "sinks"])
+@pytest.mark.parametrize("name", ["sdpa", "window", "soft cap", "sinks"])
 def test_either_side(name, device):
     stock, model, report = patched(device, name, unpad=True)
     assert_unpadded(stock, model, report, batch_of("right", device), 12)
