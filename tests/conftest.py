@@ -1,6 +1,7 @@
 """Fixtures and markers for the whole suite."""
 
 import contextlib
+import gc
 import os
 
 import pytest
@@ -18,8 +19,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "sanitize: reaches every CUDA kernel at small sizes, for compute-sanitizer")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes most of the card
     os.environ["JAX_NUM_CPU_DEVICES"] = "2"
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        torch.set_num_threads(1)  # The workers already fill the cores.
+    gc.set_threshold(50_000)  # The default of 700 suits programs with fewer objects.
+    if config.getoption("numprocesses", None):  # The workers inherit these, and already fill the cores.
+        os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 def pytest_runtest_setup(item):
@@ -31,6 +33,13 @@ def pytest_runtest_setup(item):
     reason = fusedops.runtime.unusable_reason("cuda")
     if reason is not None:
         pytest.fail(f"there is a GPU, but fusedops cannot use it: {reason}")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _earlier_objects_frozen():
+    """Or each full collection would walk the millions that torch, transformers and pytest keep."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
