@@ -5,7 +5,7 @@
 #include "common/launch.cuh"
 #include "common/packet.cuh"
 
-enum { DELTA_THREADS = 256, DELTA_LANES = 8, SINK_THREADS = WARP * WARP };
+constexpr int DELTA_THREADS = 256, DELTA_LANES = 8, SINK_THREADS = WARP * WARP;
 
 static bool suits_tensor_cores(const fo_tensor &x) {
   return x.dtype != FO_F32 && in_packets(x, 4);

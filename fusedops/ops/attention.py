@@ -115,9 +115,9 @@ def backward_masked(
         backend.empty(x, x.shape) if is_needed and x is not None else None
         for x, is_needed in zip(inputs[:4], needed, strict=False)
     ]
-    arrays = *inputs[:3], kept.y, backend.dense_rows(dy), *gradients[:3]
+    arrays: list[Any] = [*inputs[:3], kept.y, backend.dense_rows(dy), *gradients[:3]]
     if kept.bounds is not None and dy.shape[0] != 1:
-        arrays = tuple([_joined(each) for each in arrays])
+        arrays = [_joined(each) for each in arrays]
     q, k, v, y, dy, dq, dk, dv = arrays
     deltas = backend.empty(q, (q.shape[0], q.shape[2], q.shape[1]), backend.float32)
     backend.kernels.attention_gradients(
