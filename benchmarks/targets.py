@@ -102,11 +102,8 @@ class Time:
         return f"{self.most:g} ms"
 
 
-@dataclass(frozen=True)
-class GpuTime:
+class GpuTime(Time):
     """Keep the GPU busy for no more than so many milliseconds a step."""
-
-    most: float
 
     def value(self, result):
         return result.gpu_ms.get(OURS)

@@ -12,13 +12,13 @@ static bool suits_tensor_cores(const fo_tensor &x) {
 }
 
 static void run_pass(const attention_pass &pass, const fo_gpu *gpu) {
-  if (pass.own[0].shape[0] * pass.own[0].shape[1] == 0 || !(fo_given(&pass.out[0]) || fo_given(&pass.out[1]))) return;
+  if (!attention_pass_is_needed(&pass)) return;
   for (int i = 0; i < 2; i++) {
     if (!suits_tensor_cores(pass.own[i]) || !suits_tensor_cores(pass.other[i]) || !suits_tensor_cores(pass.out[i])) {
       return attend_by_pairs(pass, gpu);
     }
   }
-  tries_hopper(gpu) ? attend_on_hopper(pass, gpu) : attend_portably(pass, gpu);
+  if (!tries_hopper(gpu) || !attend_on_hopper(pass, gpu)) attend_portably(pass, gpu);
 }
 
 void attention_forward_cuda(const attention_forward_args *args, const fo_gpu *gpu) {
@@ -78,7 +78,7 @@ void attention_gradients_cuda(const attention_gradients_args *args, const fo_gpu
     launch_early(write_deltas, {(unsigned)fo_ceil_div(rows * DELTA_LANES, DELTA_THREADS), DELTA_THREADS}, gpu, *args,
                  divider_of(heads), divider_of(positions), suits_tensor_cores(args->y) && suits_tensor_cores(args->dy));
   }
-  if (fo_given(&args->dsinks)) launch_early(write_sink_gradients, {(unsigned)heads, SINK_THREADS}, gpu, *args);
   run_pass(attention_backward_pass(args, true), gpu);
   run_pass(attention_backward_pass(args, false), gpu);
+  if (fo_given(&args->dsinks)) launch_early(write_sink_gradients, {(unsigned)heads, SINK_THREADS}, gpu, *args);
 }

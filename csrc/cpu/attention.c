@@ -95,9 +95,7 @@ static void write_row(const attention_pass *pass, int64_t sequence, int head, co
       fo_store(out, offset + channel * out->strides[3], (float)(row->out[i][channel] / divisor));
     }
   }
-  if (pass->backward) return;
-  *attention_statistic(&pass->log_sums, sequence, head, row->position) =
-      (float)(row->softmax.max + log(row->softmax.sum));
+  attention_finish(pass, row->softmax, sequence, head, row->position);
 }
 
 static void run_rows(const attention_pass *pass, int64_t sequence, int head, int first, int count) {
@@ -120,7 +118,7 @@ static void run_rows(const attention_pass *pass, int64_t sequence, int head, int
 
 static void run_pass(const attention_pass *pass) {
   const int64_t *shape = pass->own[0].shape;
-  if (shape[1] == 0 || !(fo_given(&pass->out[0]) || fo_given(&pass->out[1]))) return;
+  if (!attention_pass_is_needed(pass)) return;
   for (int64_t sequence = 0; sequence < shape[0]; sequence++) {
     for (int head = 0; head < shape[2]; head++) {
       for (int first = 0; first < shape[1]; first += ROWS) {
@@ -139,19 +137,23 @@ static void attention_gradients_cpu(const attention_gradients_args *args) {
   int64_t positions = args->q.shape[1];
   float y[FO_ATTENTION_WIDEST] = {0}, dy[FO_ATTENTION_WIDEST] = {0};
   for (int64_t head = 0; head < args->q.shape[2]; head++) {
-    double dsink = 0;
     for (int64_t token = 0; token < args->q.shape[0] * positions; token++) {
       int64_t sequence = token / positions, position = token % positions;
       read_head(&args->y, sequence, position, head, y);
       int width = read_head(&args->dy, sequence, position, head, dy);
       *attention_statistic(&args->deltas, sequence, head, position) = (float)dot(width, y, dy);
-      if (fo_given(&args->dsinks)) dsink += attention_sink_term(args, sequence, head, position);
     }
-    if (fo_given(&args->dsinks)) fo_store(&args->dsinks, head * args->dsinks.strides[0], (float)dsink);
   }
-  for (int by_keys = 0; by_keys < 2; by_keys++) {
+  for (int by_keys = 1; by_keys >= 0; by_keys--) {
     attention_pass pass = attention_backward_pass(args, by_keys);
     run_pass(&pass);
+  }
+  for (int64_t head = 0; head < args->dsinks.shape[0]; head++) {
+    double dsink = 0;
+    for (int64_t token = 0; token < args->q.shape[0] * positions; token++) {
+      dsink += attention_sink_term(args, token / positions, head, token % positions);
+    }
+    fo_store(&args->dsinks, head * args->dsinks.strides[0], (float)dsink);
   }
 }
 

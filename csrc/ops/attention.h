@@ -51,12 +51,15 @@ FO_DECLARE(attention_gradients, ATTENTION_GRADIENTS)
 // The weights come from own[0].other[0], and their gradients from own[1].other[1]. out[0] sums other[0] by the scores'
 // gradients, and out[1] sums other[1] by the weights. Backward thus computes the weights twice, but each result has
 // one writer and one order of summation.
+//
+// The deltas carry y's rounding, which is too much for a sink's gradient: a sum over all queries that mostly cancels.
+// For that, the pass by queries comes last and `renews_deltas`, as the sums of the weights times their gradients.
 typedef struct {
   fo_tensor own[2], other[2], out[2];
   fo_tensor spans, bounds, sinks, log_sums, deltas;
   float scale, softcap;
   int group;  // query heads to a key head
-  bool backward, by_keys;
+  bool backward, by_keys, renews_deltas;
 } attention_pass;
 
 static inline attention_pass attention_forward_pass(const attention_forward_args *args) {
@@ -77,8 +80,13 @@ static inline attention_pass attention_backward_pass(const attention_gradients_a
   if (by_keys) pass.out[1] = args->dv;
   pass.spans = args->spans, pass.bounds = args->bounds, pass.log_sums = args->log_sums, pass.deltas = args->deltas;
   pass.scale = args->scale, pass.softcap = args->softcap, pass.group = (int)(args->q.shape[2] / args->k.shape[2]);
-  pass.backward = true, pass.by_keys = by_keys;
+  pass.backward = true, pass.by_keys = by_keys, pass.renews_deltas = !by_keys && fo_given(&args->dsinks);
   return pass;
+}
+
+static inline bool attention_pass_is_needed(const attention_pass *pass) {
+  bool has_results = fo_given(&pass->out[0]) || fo_given(&pass->out[1]) || pass->renews_deltas;
+  return has_results && pass->own[0].shape[0] * pass->own[0].shape[1] > 0;
 }
 
 // The offset of an element or a row, by the first three dimensions.
@@ -101,7 +109,7 @@ FO_INLINE int attention_other_head(const attention_pass *pass, int own_head, int
 
 // The rest is for the kernels that go pair by pair, in float64.
 
-// Forward's running softmax: the denominator is sum * exp(max).
+// Forward's running softmax: the denominator is sum * exp(max). In backward, `sum` becomes the new delta.
 typedef struct {
   double max, sum;
 } attention_softmax;
@@ -130,12 +138,20 @@ FO_INLINE attention_term attention_pair(const attention_pass *pass, const double
   if (pass->backward) {
     term.factor[1] = exp(score - *attention_statistic(&pass->log_sums, sequence, head, position));
     term.factor[0] = term.factor[1] * slope * (dots[1] - *attention_statistic(&pass->deltas, sequence, head, position));
+    softmax->sum += term.factor[1] * dots[1];
     return term;
   }
   if (score > softmax->max) term.kept = exp(softmax->max - score), softmax->max = score;
   term.factor[1] = score == -INFINITY ? 0 : exp(score - softmax->max);
   softmax->sum = term.kept * softmax->sum + term.factor[1];
   return term;
+}
+
+FO_INLINE void attention_finish(const attention_pass *pass, attention_softmax softmax, int64_t sequence, int64_t head,
+                                int64_t position) {
+  if (pass->renews_deltas) *attention_statistic(&pass->deltas, sequence, head, position) = (float)softmax.sum;
+  if (pass->backward) return;
+  *attention_statistic(&pass->log_sums, sequence, head, position) = (float)(softmax.max + log(softmax.sum));
 }
 
 // One query's part of a sink's gradient. A sink of -inf is none, also for a query that sees no key.

@@ -1,5 +1,5 @@
-// Brings an item's rows into shared memory. cp.async does so rather than TMA, because it can zero the rows past a
-// document's end, and takes any strides with no tensor map to encode on the host.
+// Brings an item's rows into shared memory by cp.async, which takes any strides and can zero the rows past a document's
+// end.
 #pragma once
 
 #include "attention/tiles.cuh"
@@ -17,7 +17,7 @@ DEVICE int swizzled_offset(int row, int packet) {
 // Each matrix starts at a multiple of 1024 bytes.
 template <class Tile>
 struct tile_memory {
-  char own[Tile::rows * 2 * (Tile::qk_width + (Tile::sums_gradients ? Tile::v_width : 0))];
+  char own[Tile::own_buffers][Tile::rows * 2 * (Tile::qk_width + (Tile::sums_gradients ? Tile::v_width : 0))];
   char other[Tile::stages][Tile::step * 2 * (Tile::qk_width + Tile::v_width)];
   float statistics[Tile::stages][2][Tile::by_keys ? Tile::step : 2];  // a step's log_sums and deltas
 
@@ -46,26 +46,31 @@ DEVICE void load_rows(char *to, const fo_tensor &x, int sequence, int head, int 
   }
 }
 
-// The block's first THREADS threads call these two.
+// The block's first THREADS threads call these.
 template <class Tile, int THREADS>
-DEVICE void load_own(const attention_pass &pass, const attention_item &item, tile_memory<Tile> &memory) {
-  load_rows<Tile::rows, Tile::qk_width, THREADS>(memory.own, pass.own[0], item.sequence, item.head, item.first,
-                                                 item.rows);
+DEVICE void load_own(const attention_pass &pass, const attention_item &item, char *to) {
+  load_rows<Tile::rows, Tile::qk_width, THREADS>(to, pass.own[0], item.sequence, item.head, item.first, item.rows);
   if constexpr (Tile::sums_gradients) {
-    load_rows<Tile::rows, Tile::v_width, THREADS>(memory.own + memory.second_own, pass.own[1], item.sequence, item.head,
-                                                  item.first, item.rows);
+    load_rows<Tile::rows, Tile::v_width, THREADS>(to + tile_memory<Tile>::second_own, pass.own[1], item.sequence,
+                                                  item.head, item.first, item.rows);
   }
 }
 
 template <class Tile, int THREADS>
-DEVICE void load_step(const attention_pass &pass, const attention_item &item, attention_step step,
-                      tile_memory<Tile> &memory, int stage) {
+DEVICE void load_step_rows(const attention_pass &pass, const attention_item &item, attention_step step,
+                           tile_memory<Tile> &memory, int stage) {
   int head = attention_other_head(&pass, item.head, step.turn), count = item.others.end - step.first;
   char *to = memory.other[stage];
   load_rows<Tile::step, Tile::qk_width, THREADS>(to, pass.other[0], item.sequence, head, step.first, count);
   load_rows<Tile::step, Tile::v_width, THREADS>(to + memory.second_other, pass.other[1], item.sequence, head,
                                                 step.first, count);
+}
+
+template <class Tile, int THREADS>
+DEVICE void load_step_statistics(const attention_pass &pass, const attention_item &item, attention_step step,
+                                 tile_memory<Tile> &memory, int stage) {
   if constexpr (Tile::by_keys) {
+    int head = attention_other_head(&pass, item.head, step.turn), count = item.others.end - step.first;
     static_assert(Tile::step <= THREADS);
     int row = (int)thread_read_again();
     if (row >= Tile::step) return;

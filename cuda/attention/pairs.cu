@@ -65,8 +65,8 @@ static __global__ void __launch_bounds__(PAIR_WARPS *WARP) walk_pairs(const __gr
       if (channel < to.shape[3]) fo_store(&to, offset + channel * to.strides[3], (float)(out[i][j] * inverse));
     }
   }
-  if (pass.backward || lane_id() > 0) return;
-  *attention_statistic(&pass.log_sums, sequence, head, position) = (float)(softmax.max + log(softmax.sum));
+  __syncwarp();  // Every lane has read the old delta.
+  if (lane_id() == 0) attention_finish(&pass, softmax, sequence, head, position);
 }
 
 void attend_by_pairs(const attention_pass &pass, const fo_gpu *gpu) {

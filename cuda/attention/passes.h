@@ -3,7 +3,9 @@
 
 #include "ops/attention.h"
 
-void attend_on_hopper(const attention_pass &pass, const fo_gpu *gpu);
+// False if TMA cannot take the strides.
+bool attend_on_hopper(const attention_pass &pass, const fo_gpu *gpu);
+
 void attend_portably(const attention_pass &pass, const fo_gpu *gpu);
 
 // For any dtype, width and strides, and far slower.

@@ -29,15 +29,21 @@ struct own_rows {
   float by_gradients[Tile::qk_slice / 2], by_weights[Tile::v_slice / 2];  // out[0] and out[1]
   attention_span spans[2];
   // A weight is 2^(exponent - base). In forward, `base` is the largest exponent so far and `sum` has this lane's
-  // weights.
+  // weights. In backward it has this lane's part of the new delta.
   float base[2], sum[2], delta[2];
 };
 
-// A step's products, and then the same as operands.
+// A step's first products. `weigh` turns them into the weights and the scores' gradients.
 template <class Tile>
 struct step_products {
   float scores[Tile::step / 2], gradients[Tile::step / 2];
-  uint32_t packed_weights[Tile::step / 4], packed_gradients[Tile::step / 4];
+  float kept[2];  // in forward, what moves the earlier sums to these weights' base
+};
+
+// The same as operands of the second products.
+template <class Tile>
+struct step_factors {
+  uint32_t weights[Tile::step / 4], gradients[Tile::step / 4];
 };
 
 // `offset` is where the warp's rows start in the tile. Those past the item's end are zeros with its last row's mask.
@@ -58,8 +64,24 @@ DEVICE void start_rows(const attention_pass &pass, const attention_item &item, i
     } else if constexpr (Tile::kind == QUERY_GRADIENT) {
       rows->base[row] = *attention_statistic(&pass.log_sums, item.sequence, item.head, position) * LOG2_E;
       rows->delta[row] = *attention_statistic(&pass.deltas, item.sequence, item.head, position);
+      rows->sum[row] = 0;
     }
   }
+}
+
+// A bit for each of this lane's elements in a row, set if it comes before the step's `column`.
+DEVICE uint32_t elements_before(int column) {
+  int distance = max(column - first_column(), 0);
+  return __funnelshift_lc(~0u, 0, distance / 8 * 2 + min(distance % 8, 2));
+}
+
+// The same for those that the row sees.
+DEVICE uint32_t elements_seen(attention_span span, attention_step step) {
+  return elements_before(span.end - step.first) & ~elements_before(span.first - step.first);
+}
+
+DEVICE bool is_seen(const uint32_t *seen, int i) {
+  return seen[row_of_element(i)] & 1u << (i / 4 * 2 + i % 2);
 }
 
 // Most steps hide nothing, and skip the comparisons.
@@ -67,12 +89,10 @@ template <class Tile>
 DEVICE void mask_step(const attention_span *spans, attention_step step, float hidden, float *values) {
   bool whole = step.first >= spans[1].first && step.first + Tile::step <= spans[0].end;
   if (__all_sync(ALL_LANES, whole)) return;
+  static_assert(Tile::step / ROW_LANES <= 32);
+  uint32_t seen[] = {elements_seen(spans[0], step), elements_seen(spans[1], step)};
 #pragma unroll
-  for (int i = 0; i < Tile::step / 2; i++) {
-    attention_span span = spans[row_of_element(i)];
-    int start = step.first + first_column();
-    if (column_of_element(i) < span.first - start || column_of_element(i) >= span.end - start) values[i] = hidden;
-  }
+  for (int i = 0; i < Tile::step / 2; i++) values[i] = is_seen(seen, i) ? values[i] : hidden;
 }
 
 // Applies the soft cap's tanh, if any. Returns the factor from the scores to their exponents.
@@ -85,10 +105,11 @@ DEVICE float cap_scores(const attention_pass &pass, float *scores) {
   return pass.softcap * LOG2_E;
 }
 
-// The online softmax: turns the scores into weights, and moves what was summed before to their base.
+// The online softmax: turns the scores into weights.
 template <class Tile>
-DEVICE void weigh_forward(const attention_pass &pass, attention_step step, own_rows<Tile> *rows, float *scores) {
-  float factor = cap_scores<Tile>(pass, scores), largest[] = {-INFINITY, -INFINITY}, base[2], kept[2];
+DEVICE void weigh_forward(const attention_pass &pass, attention_step step, own_rows<Tile> *rows, float *scores,
+                          float *kept) {
+  float factor = cap_scores<Tile>(pass, scores), largest[] = {-INFINITY, -INFINITY}, base[2];
   mask_step<Tile>(rows->spans, step, -INFINITY, scores);
 #pragma unroll
   for (int i = 0; i < Tile::step / 2; i++) largest[row_of_element(i)] = fmaxf(largest[row_of_element(i)], scores[i]);
@@ -109,21 +130,33 @@ DEVICE void weigh_forward(const attention_pass &pass, attention_step step, own_r
     scores[i] = approximate_exp2(fmaf(scores[i], factor, -base[row_of_element(i)]));
     rows->sum[row_of_element(i)] += scores[i];
   }
+}
+
+// Apart from the rest and with exponentials of its own, so that it costs nothing where there are no sinks.
+template <class Tile>
+DEVICE void add_to_deltas(attention_step step, float factor, const float *scores, const float *gradients,
+                          own_rows<Tile> *rows) {
+  uint32_t seen[] = {elements_seen(rows->spans[0], step), elements_seen(rows->spans[1], step)};
 #pragma unroll
-  for (int i = 0; i < Tile::v_slice / 2; i++) rows->by_weights[i] *= kept[row_of_element(i)];
+  for (int i = 0; i < Tile::step / 2; i++) {
+    int row = row_of_element(i);
+    float weight = approximate_exp2(fmaf(scores[i], factor, -rows->base[row]));
+    if (is_seen(seen, i)) rows->sum[row] = fmaf(weight, gradients[i], rows->sum[row]);
+  }
 }
 
 // Turns the scores into weights, and the weights' gradients into the scores', less the scale. The queries' statistics
 // belong to the rows, or by keys to the columns.
 template <class Tile>
-DEVICE void weigh_backward(const attention_pass &pass, attention_step step, const own_rows<Tile> &rows,
-                           const float *log_sums, const float *deltas, float *scores, float *gradients) {
+DEVICE void weigh_backward(const attention_pass &pass, attention_step step, own_rows<Tile> *rows, const float *log_sums,
+                           const float *deltas, float *scores, float *gradients) {
   constexpr int count = Tile::step / 2;
   float factor = cap_scores<Tile>(pass, scores);
+  if (Tile::kind == QUERY_GRADIENT && pass.renews_deltas) add_to_deltas(step, factor, scores, gradients, rows);
   if constexpr (Tile::sums_gradients) {
 #pragma unroll
     for (int i = 0; i < count; i++) {
-      gradients[i] -= Tile::by_keys ? deltas[first_column() + column_of_element(i)] : rows.delta[row_of_element(i)];
+      gradients[i] -= Tile::by_keys ? deltas[first_column() + column_of_element(i)] : rows->delta[row_of_element(i)];
     }
     if (pass.softcap != INFINITY) {
 #pragma unroll
@@ -133,30 +166,40 @@ DEVICE void weigh_backward(const attention_pass &pass, attention_step step, cons
 #pragma unroll
   for (int i = 0; i < count; i++) {
     float base =
-        Tile::by_keys ? log_sums[first_column() + column_of_element(i)] * LOG2_E : rows.base[row_of_element(i)];
+        Tile::by_keys ? log_sums[first_column() + column_of_element(i)] * LOG2_E : rows->base[row_of_element(i)];
     scores[i] = approximate_exp2(fmaf(scores[i], factor, -base));
   }
-  mask_step<Tile>(rows.spans, step, 0, scores);
+  mask_step<Tile>(rows->spans, step, 0, scores);
   if constexpr (Tile::sums_gradients) {
 #pragma unroll
     for (int i = 0; i < count; i++) gradients[i] *= scores[i];
   }
 }
 
-// From the first products of a step to the operands of the second.
-template <fo_dtype T, class Tile, class Statistics>
+template <class Tile, class Statistics>
 DEVICE void weigh(const attention_pass &pass, attention_step step, const Statistics &statistics, own_rows<Tile> *rows,
                   step_products<Tile> *made) {
   if constexpr (Tile::kind == FORWARD) {
-    weigh_forward(pass, step, rows, made->scores);
+    weigh_forward(pass, step, rows, made->scores, made->kept);
   } else {
-    weigh_backward(pass, step, *rows, statistics[0], statistics[1], made->scores, made->gradients);
+    weigh_backward(pass, step, rows, statistics[0], statistics[1], made->scores, made->gradients);
   }
+}
+
+template <class Tile>
+DEVICE void rescale_sums(const step_products<Tile> &made, own_rows<Tile> *rows) {
+  if constexpr (Tile::kind == FORWARD) {
+#pragma unroll
+    for (int i = 0; i < Tile::v_slice / 2; i++) rows->by_weights[i] *= made.kept[row_of_element(i)];
+  }
+}
+
+template <fo_dtype T, class Tile>
+DEVICE void pack_factors(const step_products<Tile> &made, step_factors<Tile> *factors) {
 #pragma unroll
   for (int i = 0; i < Tile::step / 4; i++) {
-    if (Tile::sums_weights) made->packed_weights[i] = pack_pair<T>(made->scores[2 * i], made->scores[2 * i + 1]);
-    if (Tile::sums_gradients)
-      made->packed_gradients[i] = pack_pair<T>(made->gradients[2 * i], made->gradients[2 * i + 1]);
+    if (Tile::sums_weights) factors->weights[i] = pack_pair<T>(made.scores[2 * i], made.scores[2 * i + 1]);
+    if (Tile::sums_gradients) factors->gradients[i] = pack_pair<T>(made.gradients[2 * i], made.gradients[2 * i + 1]);
   }
 }
 
@@ -186,15 +229,16 @@ template <fo_dtype T, class Tile>
 DEVICE void finish_rows(const attention_pass &pass, const attention_item &item, int offset, int slice,
                         const own_rows<Tile> &rows) {
   float scales[] = {pass.scale, pass.scale}, inverses[] = {1, 1};
-  if constexpr (Tile::kind == FORWARD) {
+  constexpr bool forward = Tile::kind == FORWARD;
+  if (forward || (Tile::kind == QUERY_GRADIENT && pass.renews_deltas)) {
 #pragma unroll
     for (int row = 0; row < 2; row++) {
       float sum = sum_of_lanes<ROW_LANES>(rows.sum[row]);
-      if (sum != 0) inverses[row] = __fdividef(1, sum);
+      if (forward && sum != 0) inverses[row] = __fdividef(1, sum);
       int in_tile = offset + 8 * row + lane_id() / ROW_LANES;
       if (in_tile >= item.rows || slice > 0 || first_column() > 0) continue;
-      *attention_statistic(&pass.log_sums, item.sequence, item.head, item.first + in_tile) =
-          (rows.base[row] + __log2f(sum)) * LN_2;
+      *attention_statistic(forward ? &pass.log_sums : &pass.deltas, item.sequence, item.head, item.first + in_tile) =
+          forward ? (rows.base[row] + __log2f(sum)) * LN_2 : sum;
     }
   }
   if (Tile::sums_gradients) store_rows<T, Tile::qk_slice>(pass.out[0], item, offset, slice, scales, rows.by_gradients);

@@ -17,7 +17,8 @@ constexpr int BOX_COLUMNS = 64, WARP_ROWS = 16, WIDEST_SLICE = 256;
 template <pass_kind KIND, int QK_WIDTH, int V_WIDTH, int ROWS, int STEP, int STAGES>
 struct attention_tile {
   static constexpr pass_kind kind = KIND;
-  static constexpr int qk_width = QK_WIDTH, v_width = V_WIDTH, rows = ROWS, step = STEP, stages = STAGES;
+  static constexpr int qk_width = QK_WIDTH, v_width = V_WIDTH, rows = ROWS, step = STEP, stages = STAGES,
+                       own_buffers = 1;
   static constexpr int slices = QK_WIDTH > WIDEST_SLICE ? 2 : 1, warps = ROWS / WARP_ROWS * slices;
   static constexpr int qk_slice = QK_WIDTH / slices, v_slice = V_WIDTH / slices;
   static constexpr bool by_keys = KIND >= KEY_VALUE_GRADIENT;
@@ -80,11 +81,13 @@ DEVICE attention_item item_at(const attention_pass &pass, uint32_t index) {
   return item;
 }
 
-// What `count` of the item's rows need, from `offset` on.
+// What `count` of the item's rows need, from `offset` on. Whatever the table holds, that is within what the item needs.
 template <class Tile>
 DEVICE attention_span others_of_part(const attention_pass &pass, const attention_item &item, int offset, int count) {
   if (offset >= item.rows) return {0, 0};
-  return others_of<Tile>(pass, item.sequence, item.first + offset, item.first + min(offset + count, item.rows) - 1);
+  attention_span part =
+      others_of<Tile>(pass, item.sequence, item.first + offset, item.first + min(offset + count, item.rows) - 1);
+  return {max(part.first, item.others.first), min(part.end, item.others.end)};
 }
 
 typedef struct {
@@ -100,15 +103,9 @@ DEVICE bool step_exists(const attention_item &item, attention_step step) {
 }
 
 template <class Tile>
-DEVICE attention_step next_step(const attention_pass &pass, const attention_item &item, attention_step step) {
-  step.first += Tile::step;
-  if (Tile::by_keys && step.first >= item.others.end && ++step.turn < pass.group) step.first = item.others.first;
-  return step;
-}
-
-template <class Tile>
-DEVICE bool step_meets(attention_step step, attention_span span) {
-  return step.first < span.end && step.first + Tile::step > span.first;
+DEVICE attention_step next_step(const attention_pass &pass, attention_step step) {
+  if (Tile::by_keys && step.turn + 1 < pass.group) return {step.turn + 1, step.first};
+  return {0, step.first + Tile::step};
 }
 
 // Calls `launch(tile)` for each kernel that the pass needs. `Tiles` has a tile for each kind of pass at one width.

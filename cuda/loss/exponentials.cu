@@ -68,7 +68,7 @@ static __device__ __forceinline__ bool finalize_row(const exponentials_job &job,
   int32_t label = job.rows.labels[row], token = chunk.order[row];
   if (label < 0) return false;
   float logit = job.rows.label_logits[row], slope;
-  float own = power_of_two(any_exponent_of(job.rows, logit, job.rows.shifts[row], &slope));
+  float own = approximate_exp2(any_exponent_of(job.rows, logit, job.rows.shifts[row], &slope));
   float loss = log1pf((total - own) / own), lse = any_exponent_of(job.rows, logit, 0.0f, &slope) / LOG2_E + loss;
   float growth = 1.0f + 2.0f * job.z_loss * lse;
   if (!(own > 0x1p-30f && total < 0x1p60f && fabsf(growth) > 0x1p-10f)) return false;

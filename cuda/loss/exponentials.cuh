@@ -5,6 +5,7 @@
 // that is computed again, from stored logits.
 #pragma once
 
+#include "common/approximate.cuh"
 #include "ops/linear_cross_entropy.h"
 
 #define LOG2_E 1.4426950408889634f
@@ -35,18 +36,13 @@ static inline row_exponentials exponentials_of(const head_loss_args &args) {
   };
 }
 
-static __device__ __forceinline__ float power_of_two(float exponent) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
-  return exponent;
-}
-
 // z log2(e) - shift, and the soft cap's slope.
 template <bool CAPPED>
 static __device__ __forceinline__ float exponent_of(const row_exponentials &rows, float logit, float shift,
                                                     float *slope) {
   *slope = 1.0f;
   if (!CAPPED) return fmaf(logit, rows.gain, -shift);
-  float rest = power_of_two(logit * rows.gain) + 1.0f;  // to become (1 - tanh) / 2
+  float rest = approximate_exp2(logit * rows.gain) + 1.0f;  // to become (1 - tanh) / 2
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(rest));
   *slope = 4.0f * rest * (1.0f - rest);
   return fmaf(fmaf(rest, -2.0f, 1.0f), rows.cap, -shift);

@@ -27,3 +27,12 @@ DEVICE void tma_load(uint32_t to, const CUtensorMap *map, int inner, int outer, 
   }
 #undef TMA_LOAD
 }
+
+// The same from a map of four dimensions, innermost first.
+DEVICE void tma_load_4d(uint32_t to, const CUtensorMap *map, int x, int y, int z, int w, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+      :
+      : "r"(to), "l"(map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier)
+      : "memory");
+}

@@ -28,9 +28,15 @@ DEVICE char *precomputed(const char *address) {
 }
 
 // A barrier among THREADS of the block. Number 0 belongs to __syncthreads.
-template <int NUMBER, int THREADS>
-DEVICE void sync_named_barrier() {
-  asm volatile("bar.sync %0, %1;" ::"n"(NUMBER), "n"(THREADS) : "memory");
+template <int THREADS>
+DEVICE void sync_named_barrier(int number) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
+}
+
+// Counts among them, but does not wait.
+template <int THREADS>
+DEVICE void arrive_at_named_barrier(int number) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
 }
 
 // These set the registers of each thread of a warpgroup, all of which must call. Growing waits for others to shrink.

@@ -35,9 +35,20 @@ DEVICE void wgmma_begin(float *acc) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
+DEVICE void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for all batches but the PENDING latest. Fence their registers afterwards.
+template <int PENDING>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
 template <int N>
 DEVICE void wgmma_commit_and_wait(float *acc) {
-  asm volatile("wgmma.commit_group.sync.aligned;\n wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  wgmma_commit();
+  wgmma_wait<0>();
   fence_accumulators<N>(acc);
 }
 
@@ -53,34 +64,38 @@ DEVICE void wgmma_commit_and_wait(float *acc) {
 #define ACC_16(i) ACC_8(i), ACC_8((i) + 8)
 #define ACC_32(i) ACC_16(i), ACC_16((i) + 16)
 #define ACC_64(i) ACC_32(i), ACC_32((i) + 32)
-#define WGMMA_OF_WIDTH(FORM, type)                                                                                  \
-  FORM(type, 16, "%0,%1,%2,%3,%4,%5,%6,%7", 8, 9, 10, 11, 12, ACC_8(0))                                             \
-  FORM(type, 32, NAMES_10() "%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, ACC_16(0))                               \
-  FORM(type, 48, NAMES_10() NAMES_10(1) "%20,%21,%22,%23", 24, 25, 26, 27, 28, ACC_16(0), ACC_8(16))                \
-  FORM(type, 64, NAMES_30 "%30,%31", 32, 33, 34, 35, 36, ACC_32(0))                                                 \
-  FORM(type, 96, NAMES_30 NAMES_10(3) "%40,%41,%42,%43,%44,%45,%46,%47", 48, 49, 50, 51, 52, ACC_32(0), ACC_16(32)) \
-  FORM(type, 128, NAMES_60 "%60,%61,%62,%63", 64, 65, 66, 67, 68, ACC_64(0))                                        \
-  FORM(type, 192, NAMES_90 "%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100, ACC_64(0), ACC_32(64))                   \
-  FORM(type, 256, NAMES_120 "%120,%121,%122,%123,%124,%125,%126,%127", 128, 129, 130, 131, 132, ACC_64(0), ACC_64(64))
-#define WGMMA_16BIT(FORM)                                                                                 \
-  static_assert(T == FO_BF16 || T == FO_F16);                                                             \
-  static_assert(N == 16 || N == 32 || N == 48 || N == 64 || N == 96 || N == 128 || N == 192 || N == 256); \
-  if constexpr (T == FO_BF16) {                                                                           \
-    WGMMA_OF_WIDTH(FORM, "bf16")                                                                          \
-  } else {                                                                                                \
-    WGMMA_OF_WIDTH(FORM, "f16")                                                                           \
+#define WGMMA_OF_WIDTH(FORM, type)                                                                                     \
+  FORM(type, 16, "%0,%1,%2,%3,%4,%5,%6,%7", 8, 9, 10, 11, 12, 13, 14, ACC_8(0))                                        \
+  FORM(type, 32, NAMES_10() "%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21, 22, ACC_16(0))                          \
+  FORM(type, 48, NAMES_10() NAMES_10(1) "%20,%21,%22,%23", 24, 25, 26, 27, 28, 29, 30, ACC_16(0), ACC_8(16))           \
+  FORM(type, 64, NAMES_30 "%30,%31", 32, 33, 34, 35, 36, 37, 38, ACC_32(0))                                            \
+  FORM(type, 80, NAMES_30 "%30,%31,%32,%33,%34,%35,%36,%37,%38,%39", 40, 41, 42, 43, 44, 45, 46, ACC_32(0), ACC_8(32)) \
+  FORM(type, 96, NAMES_30 NAMES_10(3) "%40,%41,%42,%43,%44,%45,%46,%47", 48, 49, 50, 51, 52, 53, 54, ACC_32(0),        \
+       ACC_16(32))                                                                                                     \
+  FORM(type, 128, NAMES_60 "%60,%61,%62,%63", 64, 65, 66, 67, 68, 69, 70, ACC_64(0))                                   \
+  FORM(type, 192, NAMES_90 "%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100, 101, 102, ACC_64(0), ACC_32(64))            \
+  FORM(type, 256, NAMES_120 "%120,%121,%122,%123,%124,%125,%126,%127", 128, 129, 130, 131, 132, 133, 134, ACC_64(0),   \
+       ACC_64(64))
+#define WGMMA_16BIT(FORM)                                                                                            \
+  static_assert(T == FO_BF16 || T == FO_F16);                                                                        \
+  static_assert(N == 16 || N == 32 || N == 48 || N == 64 || N == 80 || N == 96 || N == 128 || N == 192 || N == 256); \
+  if constexpr (T == FO_BF16) {                                                                                      \
+    WGMMA_OF_WIDTH(FORM, "bf16")                                                                                     \
+  } else {                                                                                                           \
+    WGMMA_OF_WIDTH(FORM, "f16")                                                                                      \
   }
 #define WGMMA_HEAD(type, n, names) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" names "}, "
-#define WGMMA_FROM_SHARED(type, n, names, i0, i1, i2, i3, i4, ...)                                    \
+#define WGMMA_FROM_SHARED(type, n, names, i0, i1, i2, i3, i4, i5, i6, ...)                            \
   if constexpr (N == (n))                                                                             \
     asm volatile(WGMMA_HEAD(type, n, names) "%" #i0 ", %" #i1 ", %" #i2 ", 1, 1, %" #i3 ", %" #i4 ";" \
                  : __VA_ARGS__                                                                        \
                  : "l"(a), "l"(b), "n"(ACCUMULATE ? 1 : 0), "n"(A_K_MAJOR ? 0 : 1), "n"(B_K_MAJOR ? 0 : 1));
-#define WGMMA_FROM_REGISTERS(type, n, names, i0, i1, i2, i3, i4, ...)                                         \
-  if constexpr (N == (n))                                                                                     \
-    asm volatile(WGMMA_HEAD(type, n, names) "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", 1, 1, 1, 1;" \
-                 : __VA_ARGS__                                                                                \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+#define WGMMA_FROM_REGISTERS(type, n, names, i0, i1, i2, i3, i4, i5, i6, ...)                                      \
+  if constexpr (N == (n))                                                                                          \
+    asm volatile(                                                                                                  \
+        WGMMA_HEAD(type, n, names) "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", %" #i5 ", 1, 1, %" #i6 ";" \
+        : __VA_ARGS__                                                                                              \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(ACCUMULATE ? 1 : 0), "n"(B_K_MAJOR ? 0 : 1));
 #define WGMMA_FP8(type)                                                                                  \
   asm volatile("{.reg .pred p; setp.ne.u32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128k32.f32." type \
                ".e4m3 {" NAMES_60 "%60,%61,%62,%63}, %64, %65, p, 1, 1;}"                                \
@@ -93,8 +108,8 @@ DEVICE void wgmma_16bit(float *acc, uint64_t a, uint64_t b) {
   WGMMA_16BIT(WGMMA_FROM_SHARED)
 }
 
-// Adds 16 of K. a[i] packs what acc[2 i] and acc[2 i + 1] would hold of a 64 x 16 matrix, and b's rows run along N.
-template <fo_dtype T, int N>
+// The same, where a[i] packs what acc[2 i] and acc[2 i + 1] would hold of a 64 x 16 matrix.
+template <fo_dtype T, int N, bool B_K_MAJOR, bool ACCUMULATE = true>
 DEVICE void wgmma_from_registers(float *acc, const uint32_t *a, uint64_t b) {
   WGMMA_16BIT(WGMMA_FROM_REGISTERS)
 }

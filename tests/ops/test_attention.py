@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import fusedops
-from tests.support.accuracy import assert_same_bits, assert_same_results, assert_values, run
-from tests.support.attention import ATTENTION, fused, sample, sample_packed
+from tests.support.accuracy import assert_accurate, assert_same_bits, assert_same_results, assert_values, run
+from tests.support.attention import ATTENTION, fused, reference, sample, sample_packed
 from tests.support.draws import Draw
 from tests.support.memory import guarded_allocations, recorded_launches
-from tests.support.ops import check, each_dtype, each_half_dtype, random_grads, trainable_mixes, with_trainable
+from tests.support.ops import check, each_dtype, each_half_dtype, randn, random_grads, trainable_mixes, with_trainable
 
 each = pytest.mark.parametrize
 
@@ -148,6 +148,24 @@ def test_large_and_small_scores(kernel_device, dtype, size):
     inputs = sample(70, 64, dtype, kernel_device)
     inputs |= {name: (inputs[name].detach() * size).requires_grad_() for name in "qk"}
     check(ATTENTION, inputs, causal=True)
+
+
+@each("width", [7, 64, 512])
+def test_a_sink_s_gradient_is_free_of_the_output_s_rounding(kernel_device, width):
+    inputs = sample(70, width, torch.bfloat16, kernel_device) | {"sinks": randn(4, device=kernel_device)}
+    grads = random_grads(ATTENTION, inputs)
+    ours = run(fused, inputs, grads, causal=True)["dsinks"]
+    exact = run(reference, {name: x.double() for name, x in inputs.items()}, [grads[0].double()], causal=True)["dsinks"]
+    assert (ours - exact).norm() < torch.finfo(torch.bfloat16).eps / 100 * exact.norm()
+
+
+@pytest.mark.cuda
+def test_strides_that_tma_refuses():
+    cupy = pytest.importorskip("cupy")
+    inputs = [each.detach() for each in sample(200, 64, torch.float16, "cuda").values()]
+    y = fused(*(cupy.from_dlpack(each.flip(1))[:, ::-1] for each in inputs), causal=True)
+    exact = reference(*(each.double() for each in inputs), causal=True)
+    assert_accurate(torch.from_dlpack(y), reference(*inputs, causal=True), exact)
 
 
 @each(("sequences", "positions"), [(0, 5), (2, 0)])

@@ -19,7 +19,7 @@ DEVICE void clear_past_end(char (*boxes)[BOX_BYTES], int depth) {
     *(uint4 *)(boxes[box] + row * 128 + thread % 8 * 16) = {};
   }
   fence_proxy_async();
-  sync_named_barrier<1, WARP * CONSUMER_WARPS>();
+  sync_named_barrier<WARP * CONSUMER_WARPS>(1);
 }
 
 template <int TILE>

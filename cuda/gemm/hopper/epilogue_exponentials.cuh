@@ -37,7 +37,7 @@ DEVICE void exponentiate_tile(const gemm_problem &problem, const row_exponential
       float values[PACKET], slope;
 #pragma unroll
       for (int j = 0; j < PACKET; j++) {
-        float power = power_of_two(exponent_of<CAPPED>(rows, element(logits[i], j), shift, &slope));
+        float power = approximate_exp2(exponent_of<CAPPED>(rows, element(logits[i], j), shift, &slope));
         if (RAGGED && at.column + i * span + j >= room) power = 0.0f;
         totals[i * span / FO_SUM_COLUMNS] += power;
         values[j] = power * slope;

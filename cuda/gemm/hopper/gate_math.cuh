@@ -3,6 +3,7 @@
 // SWIGLU specialises for the usual gate, which has no limits to test.
 #pragma once
 
+#include "common/approximate.cuh"
 #include "common/packet.cuh"
 #include "ops/grouped_gate.h"
 #include "sm90/warp.cuh"
@@ -42,8 +43,7 @@ DEVICE bool is_swiglu(const fo_gate &gate) {
 
 // Good to a few ulps of fp32.
 DEVICE float quick_sigmoid(float x) {
-  float power, inverse;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.44269504f));
+  float power = approximate_exp2(x * -1.44269504f), inverse;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1.0f + power));
   return inverse;
 }
