@@ -4,35 +4,36 @@
 
 // After the widths come a tile's rows, a step's rows and the stages.
 struct tiles_of_64 {
-  using forward = hopper_tile<attention_tile<FORWARD, 64, 64, 192, 128, 4>, AFTER_SUMS, TWO_BUFFERS, true>;
-  using queries = hopper_tile<attention_tile<QUERY_GRADIENT, 64, 64, 192, 64, 6>, BEFORE_SUMS, TWO_BUFFERS, true>;
-  using keys = hopper_tile<attention_tile<KEY_VALUE_GRADIENT, 64, 64, 128, 64, 6>, BEFORE_SUMS, IN_REGISTERS, true>;
+  using forward = hopper_tile<attention_tile<FORWARD, 64, 64, 192, 128, 4>, HOLDS_OWN>;
+  using queries = hopper_tile<attention_tile<QUERY_GRADIENT, 64, 64, 192, 64, 6>, HOLDS_OWN>;
+  using keys =
+      hopper_tile<attention_tile<KEY_VALUE_GRADIENT, 64, 64, 128, 64, 6>, HOLDS_OWN | QUEUES_SCORES | TAKES_TURNS>;
 };
 
 struct tiles_of_128 {
-  using forward = hopper_tile<attention_tile<FORWARD, 128, 128, 128, 128, 3>, AFTER_SUMS, IN_REGISTERS, false>;
-  using queries = hopper_tile<attention_tile<QUERY_GRADIENT, 128, 128, 192, 64, 4>, BEHIND_SUMS, ONE_BUFFER, true>;
-  using keys = hopper_tile<attention_tile<KEY_VALUE_GRADIENT, 128, 128, 128, 80, 4>, AFTER_SUMS, ONE_BUFFER, true, 240>;
+  using forward = hopper_tile<attention_tile<FORWARD, 128, 128, 128, 128, 3>, HOLDS_OWN>;
+  using queries = hopper_tile<attention_tile<QUERY_GRADIENT, 128, 128, 192, 64, 4>, QUEUES_SCORES | TAKES_TURNS>;
+  using keys = hopper_tile<attention_tile<KEY_VALUE_GRADIENT, 128, 128, 128, 80, 4>, QUEUES_SCORES | TAKES_TURNS>;
 };
 
 struct tiles_of_192 {
-  using forward = hopper_tile<attention_tile<FORWARD, 192, 128, 128, 128, 2>, AFTER_SUMS, IN_REGISTERS, false>;
-  using queries = hopper_tile<attention_tile<QUERY_GRADIENT, 192, 128, 128, 64, 3>, BEFORE_SUMS, ONE_BUFFER, true>;
-  using keys = hopper_tile<attention_tile<KEY_VALUE_GRADIENT, 192, 128, 128, 48, 4>, AFTER_SUMS, ONE_BUFFER, true, 240>;
+  using forward = hopper_tile<attention_tile<FORWARD, 192, 128, 192, 96, 2>>;
+  using queries = hopper_tile<attention_tile<QUERY_GRADIENT, 192, 128, 128, 64, 3>>;
+  using keys = hopper_tile<attention_tile<KEY_VALUE_GRADIENT, 192, 128, 128, 48, 4>, TAKES_TURNS>;
 };
 
 struct tiles_of_256 {
-  using forward = hopper_tile<attention_tile<FORWARD, 256, 256, 128, 80, 2>, AFTER_SUMS, ONE_BUFFER, false>;
-  using queries = hopper_tile<attention_tile<QUERY_GRADIENT, 256, 256, 128, 32, 3>, BEFORE_SUMS, ONE_BUFFER, true>;
-  using keys = hopper_tile<attention_tile<KEY_GRADIENT, 256, 256, 128, 32, 3>, BEFORE_SUMS, ONE_BUFFER, true>;
-  using values = hopper_tile<attention_tile<VALUE_GRADIENT, 256, 256, 128, 48, 3>, BEFORE_SUMS, ONE_BUFFER, true>;
+  using forward = hopper_tile<attention_tile<FORWARD, 256, 256, 128, 80, 2>>;
+  using queries = hopper_tile<attention_tile<QUERY_GRADIENT, 256, 256, 128, 48, 2>>;
+  using keys = hopper_tile<attention_tile<KEY_GRADIENT, 256, 256, 128, 48, 2>>;
+  using values = hopper_tile<attention_tile<VALUE_GRADIENT, 256, 256, 128, 80, 2>>;
 };
 
 struct tiles_of_512 {
-  using forward = hopper_tile<attention_tile<FORWARD, 512, 512, 64, 32, 2>, AFTER_SUMS, ONE_BUFFER, false>;
-  using queries = hopper_tile<attention_tile<QUERY_GRADIENT, 512, 512, 64, 16, 3>, BEFORE_SUMS, ONE_BUFFER, false>;
-  using keys = hopper_tile<attention_tile<KEY_GRADIENT, 512, 512, 64, 16, 3>, BEFORE_SUMS, ONE_BUFFER, false>;
-  using values = hopper_tile<attention_tile<VALUE_GRADIENT, 512, 512, 64, 32, 2>, AFTER_SUMS, ONE_BUFFER, false>;
+  using forward = hopper_tile<attention_tile<FORWARD, 512, 512, 64, 32, 2>>;
+  using queries = hopper_tile<attention_tile<QUERY_GRADIENT, 512, 512, 64, 16, 3>>;
+  using keys = hopper_tile<attention_tile<KEY_GRADIENT, 512, 512, 64, 16, 3>>;
+  using values = hopper_tile<attention_tile<VALUE_GRADIENT, 512, 512, 64, 32, 2>>;
 };
 
 bool attend_on_hopper(const attention_pass &pass, const fo_gpu *gpu) {

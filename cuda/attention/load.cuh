@@ -17,7 +17,7 @@ DEVICE int swizzled_offset(int row, int packet) {
 // Each matrix starts at a multiple of 1024 bytes.
 template <class Tile>
 struct tile_memory {
-  char own[Tile::own_buffers][Tile::rows * 2 * (Tile::qk_width + (Tile::sums_gradients ? Tile::v_width : 0))];
+  char own[Tile::rows * 2 * (Tile::qk_width + (Tile::sums_gradients ? Tile::v_width : 0))];
   char other[Tile::stages][Tile::step * 2 * (Tile::qk_width + Tile::v_width)];
   float statistics[Tile::stages][2][Tile::by_keys ? Tile::step : 2];  // a step's log_sums and deltas
 
@@ -47,15 +47,6 @@ DEVICE void load_rows(char *to, const fo_tensor &x, int sequence, int head, int 
 }
 
 // The block's first THREADS threads call these.
-template <class Tile, int THREADS>
-DEVICE void load_own(const attention_pass &pass, const attention_item &item, char *to) {
-  load_rows<Tile::rows, Tile::qk_width, THREADS>(to, pass.own[0], item.sequence, item.head, item.first, item.rows);
-  if constexpr (Tile::sums_gradients) {
-    load_rows<Tile::rows, Tile::v_width, THREADS>(to + tile_memory<Tile>::second_own, pass.own[1], item.sequence,
-                                                  item.head, item.first, item.rows);
-  }
-}
-
 template <class Tile, int THREADS>
 DEVICE void load_step_rows(const attention_pass &pass, const attention_item &item, attention_step step,
                            tile_memory<Tile> &memory, int stage) {

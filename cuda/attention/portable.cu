@@ -3,7 +3,7 @@
 
 #include "attention/passes.h"
 
-// After the width come a tile's rows, a step's rows, the stages and the bands.
+// After the widths come a tile's rows, a step's rows and the stages; then the bands and the blocks.
 struct portable_tiles_of_64 {
   using forward = portable_tile<attention_tile<FORWARD, 64, 64, 128, 64, 2>, 2, 2>;
   using queries = portable_tile<attention_tile<QUERY_GRADIENT, 64, 64, 128, 64, 2>, 2, 2>;
@@ -17,9 +17,9 @@ struct portable_tiles_of_128 {
 };
 
 struct portable_tiles_of_256 {
-  using forward = portable_tile<attention_tile<FORWARD, 256, 256, 64, 32, 2>, 1, 2>;
-  using queries = portable_tile<attention_tile<QUERY_GRADIENT, 256, 256, 64, 16, 2>, 1, 2>;
-  using keys = portable_tile<attention_tile<KEY_GRADIENT, 256, 256, 64, 16, 2>, 1, 2>;
+  using forward = portable_tile<attention_tile<FORWARD, 256, 256, 64, 64, 1>, 1, 2>;
+  using queries = portable_tile<attention_tile<QUERY_GRADIENT, 256, 256, 64, 32, 1>, 1, 2>;
+  using keys = portable_tile<attention_tile<KEY_GRADIENT, 256, 256, 64, 32, 1>, 1, 2>;
   using values = portable_tile<attention_tile<VALUE_GRADIENT, 256, 256, 64, 32, 2>, 1, 2>;
 };
 

@@ -70,7 +70,7 @@ DEVICE void add_rows(Factors factors_of, const char *other, int slice, Sums sums
 template <fo_dtype T, class Tile>
 DEVICE void take_step(const attention_pass &pass, attention_step step, const tile_memory<Tile> &memory, int stage,
                       int offset, int slice, own_rows<Tile> *rows) {
-  const char *own = memory.own[0], *first = memory.other[stage], *second = first + memory.second_other;
+  const char *own = memory.own, *first = memory.other[stage], *second = first + memory.second_other;
   step_products<Tile> made[Tile::bands];
   step_factors<Tile> factors[Tile::bands];
   multiply_rows<T, Tile, Tile::qk_width>(own, first, offset, OF_BAND(made, scores));
@@ -79,15 +79,23 @@ DEVICE void take_step(const attention_pass &pass, attention_step step, const til
   }
 #pragma unroll
   for (int band = 0; band < Tile::bands; band++) {
-    weigh(pass, step, memory.statistics[stage], &rows[band], &made[band]);
-    rescale_sums(made[band], &rows[band]);
-    pack_factors<T>(made[band], &factors[band]);
+    weigh<T>(pass, step, memory.statistics[stage], &rows[band], &made[band], &factors[band]);
   }
   if constexpr (Tile::sums_weights) {
     add_rows<T, Tile, Tile::v_slice>(OF_BAND(factors, weights), second, slice, OF_BAND(rows, by_weights));
   }
   if constexpr (Tile::sums_gradients) {
     add_rows<T, Tile, Tile::qk_slice>(OF_BAND(factors, gradients), first, slice, OF_BAND(rows, by_gradients));
+  }
+}
+
+template <class Tile>
+DEVICE void load_own(const attention_pass &pass, const attention_item &item, tile_memory<Tile> &memory) {
+  load_rows<Tile::rows, Tile::qk_width, Tile::threads>(memory.own, pass.own[0], item.sequence, item.head, item.first,
+                                                       item.rows);
+  if constexpr (Tile::sums_gradients) {
+    load_rows<Tile::rows, Tile::v_width, Tile::threads>(memory.own + memory.second_own, pass.own[1], item.sequence,
+                                                        item.head, item.first, item.rows);
   }
 }
 
@@ -109,7 +117,7 @@ static __global__ void __launch_bounds__(Tile::threads, Tile::blocks)
   if (item.rows == 0) return;
   attention_step step = first_step(item);
   if (step_exists(item, step)) {
-    load_own<Tile, Tile::threads>(pass, item, memory.own[0]);
+    load_own(pass, item, memory);
     load_step(pass, item, step, memory, 0);
   }
 

@@ -37,7 +37,6 @@ struct own_rows {
 template <class Tile>
 struct step_products {
   float scores[Tile::step / 2], gradients[Tile::step / 2];
-  float kept[2];  // in forward, what moves the earlier sums to these weights' base
 };
 
 // The same as operands of the second products.
@@ -105,11 +104,10 @@ DEVICE float cap_scores(const attention_pass &pass, float *scores) {
   return pass.softcap * LOG2_E;
 }
 
-// The online softmax: turns the scores into weights.
+// The online softmax: turns the scores into weights, and moves what was summed before to their base.
 template <class Tile>
-DEVICE void weigh_forward(const attention_pass &pass, attention_step step, own_rows<Tile> *rows, float *scores,
-                          float *kept) {
-  float factor = cap_scores<Tile>(pass, scores), largest[] = {-INFINITY, -INFINITY}, base[2];
+DEVICE void weigh_forward(const attention_pass &pass, attention_step step, own_rows<Tile> *rows, float *scores) {
+  float factor = cap_scores<Tile>(pass, scores), largest[] = {-INFINITY, -INFINITY}, base[2], kept[2];
   mask_step<Tile>(rows->spans, step, -INFINITY, scores);
 #pragma unroll
   for (int i = 0; i < Tile::step / 2; i++) largest[row_of_element(i)] = fmaxf(largest[row_of_element(i)], scores[i]);
@@ -130,6 +128,8 @@ DEVICE void weigh_forward(const attention_pass &pass, attention_step step, own_r
     scores[i] = approximate_exp2(fmaf(scores[i], factor, -base[row_of_element(i)]));
     rows->sum[row_of_element(i)] += scores[i];
   }
+#pragma unroll
+  for (int i = 0; i < Tile::v_slice / 2; i++) rows->by_weights[i] *= kept[row_of_element(i)];
 }
 
 // Apart from the rest and with exponentials of its own, so that it costs nothing where there are no sinks.
@@ -176,30 +176,19 @@ DEVICE void weigh_backward(const attention_pass &pass, attention_step step, own_
   }
 }
 
-template <class Tile, class Statistics>
+// From the first products of a step to the operands of the second.
+template <fo_dtype T, class Tile, class Statistics>
 DEVICE void weigh(const attention_pass &pass, attention_step step, const Statistics &statistics, own_rows<Tile> *rows,
-                  step_products<Tile> *made) {
+                  step_products<Tile> *made, step_factors<Tile> *factors) {
   if constexpr (Tile::kind == FORWARD) {
-    weigh_forward(pass, step, rows, made->scores, made->kept);
+    weigh_forward(pass, step, rows, made->scores);
   } else {
     weigh_backward(pass, step, rows, statistics[0], statistics[1], made->scores, made->gradients);
   }
-}
-
-template <class Tile>
-DEVICE void rescale_sums(const step_products<Tile> &made, own_rows<Tile> *rows) {
-  if constexpr (Tile::kind == FORWARD) {
-#pragma unroll
-    for (int i = 0; i < Tile::v_slice / 2; i++) rows->by_weights[i] *= made.kept[row_of_element(i)];
-  }
-}
-
-template <fo_dtype T, class Tile>
-DEVICE void pack_factors(const step_products<Tile> &made, step_factors<Tile> *factors) {
 #pragma unroll
   for (int i = 0; i < Tile::step / 4; i++) {
-    if (Tile::sums_weights) factors->weights[i] = pack_pair<T>(made.scores[2 * i], made.scores[2 * i + 1]);
-    if (Tile::sums_gradients) factors->gradients[i] = pack_pair<T>(made.gradients[2 * i], made.gradients[2 * i + 1]);
+    if (Tile::sums_weights) factors->weights[i] = pack_pair<T>(made->scores[2 * i], made->scores[2 * i + 1]);
+    if (Tile::sums_gradients) factors->gradients[i] = pack_pair<T>(made->gradients[2 * i], made->gradients[2 * i + 1]);
   }
 }
 

@@ -17,8 +17,7 @@ constexpr int BOX_COLUMNS = 64, WARP_ROWS = 16, WIDEST_SLICE = 256;
 template <pass_kind KIND, int QK_WIDTH, int V_WIDTH, int ROWS, int STEP, int STAGES>
 struct attention_tile {
   static constexpr pass_kind kind = KIND;
-  static constexpr int qk_width = QK_WIDTH, v_width = V_WIDTH, rows = ROWS, step = STEP, stages = STAGES,
-                       own_buffers = 1;
+  static constexpr int qk_width = QK_WIDTH, v_width = V_WIDTH, rows = ROWS, step = STEP, stages = STAGES;
   static constexpr int slices = QK_WIDTH > WIDEST_SLICE ? 2 : 1, warps = ROWS / WARP_ROWS * slices;
   static constexpr int qk_slice = QK_WIDTH / slices, v_slice = V_WIDTH / slices;
   static constexpr bool by_keys = KIND >= KEY_VALUE_GRADIENT;

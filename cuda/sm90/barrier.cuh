@@ -8,6 +8,10 @@ DEVICE void mbarrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
+DEVICE void mbarrier_arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 // One arrival for the warp, after all its lanes' accesses. It is predicated, since a divergent `if` would keep the
 // caller's loop from using uniform registers.
 DEVICE void mbarrier_arrive_as_warp(uint32_t barrier) {
@@ -26,9 +30,10 @@ DEVICE void mbarrier_expect_tx(uint32_t barrier, uint32_t bytes) {
   asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-// Arrives when this thread's cp.asyncs so far have landed. The barrier's count must include this arrival.
+// Arrives, and makes the phase also wait for this thread's cp.asyncs so far.
 DEVICE void mbarrier_arrive_after_copies(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+  mbarrier_arrive(barrier);
 }
 
 // Waits until the phase of this parity has completed. A new barrier counts as having completed one of parity 1.

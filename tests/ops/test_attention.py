@@ -7,11 +7,14 @@ import pytest
 import torch
 
 import fusedops
-from tests.support.accuracy import assert_accurate, assert_same_bits, assert_same_results, assert_values, run
+from fusedops.arrays.torch import backend_of
+from fusedops.ops.attention import forward_masked, make_mask
+from tests.support.accuracy import assert_same_bits, assert_same_results, assert_values, run
 from tests.support.attention import ATTENTION, fused, reference, sample, sample_packed
 from tests.support.draws import Draw
 from tests.support.memory import guarded_allocations, recorded_launches
 from tests.support.ops import check, each_dtype, each_half_dtype, randn, random_grads, trainable_mixes, with_trainable
+from tests.support.producers import Described
 
 each = pytest.mark.parametrize
 
@@ -161,11 +164,12 @@ def test_a_sink_s_gradient_is_free_of_the_output_s_rounding(kernel_device, width
 
 @pytest.mark.cuda
 def test_strides_that_tma_refuses():
-    cupy = pytest.importorskip("cupy")
-    inputs = [each.detach() for each in sample(200, 64, torch.float16, "cuda").values()]
-    y = fused(*(cupy.from_dlpack(each.flip(1))[:, ::-1] for each in inputs), causal=True)
-    exact = reference(*(each.double() for each in inputs), causal=True)
-    assert_accurate(torch.from_dlpack(y), reference(*inputs, causal=True), exact)
+    q, k, v = (each.detach() for each in sample(200, 64, torch.float16, "cuda").values())
+    stored, backend = k.flip(0), backend_of(q)
+    backwards = Described(stored, device_type=2, data=stored[-1].data_ptr(), strides=(-k.stride(0), *k.stride()[1:]))
+    y = forward_masked(backend, q, backwards, v, None, 1 / 8, math.inf, make_mask(backend, q, True, None, None, None)).y
+    with fusedops.portable_kernels():
+        assert_same_bits(y, fused(q, k, v, causal=True))
 
 
 @each(("sequences", "positions"), [(0, 5), (2, 0)])

@@ -7,20 +7,20 @@
 
 constexpr int WARPGROUP = 128, WARPGROUP_ROWS = 64;
 
-// When a consumer starts a step's scores, in relation to the sums of the step before. The later ones need fewer
-// registers.
-typedef enum { BEFORE_SUMS, BEHIND_SUMS, AFTER_SUMS } score_order;
+enum {
+  // The own rows are held in registers, which frees their buffer for the next item's at once.
+  HOLDS_OWN = 1,
+  // A step's scores are queued behind the sums of the step before, which takes registers for both.
+  QUEUES_SCORES = 2,
+  // The consumers start each step's products in turn, so that one's softmax runs under another's products.
+  TAKES_TURNS = 4,
+};
 
-// Where the own rows stay. With one buffer, the next item's cannot come until this item's last scores are made.
-typedef enum { ONE_BUFFER, TWO_BUFFERS, IN_REGISTERS } own_place;
-
-template <class Tile, score_order ORDER, own_place OWN, bool TURNS, int REGISTERS = 232>
+template <class Tile, int OPTIONS = 0, int REGISTERS = 240>
 struct hopper_tile : Tile {
-  static constexpr score_order order = ORDER;
-  static constexpr own_place own = OWN;
-  static constexpr bool takes_turns = TURNS;
-  static constexpr int registers = REGISTERS;
-  static constexpr int own_buffers = OWN == TWO_BUFFERS ? 2 : 1, consumers = Tile::warps * WARP / WARPGROUP;
+  static constexpr int consumers = Tile::warps * WARP / WARPGROUP, registers = REGISTERS;
+  static constexpr bool holds_own = OPTIONS & HOLDS_OWN, queues_scores = OPTIONS & QUEUES_SCORES;
+  static constexpr bool takes_turns = OPTIONS & TAKES_TURNS;
 };
 
 // Their boxes have a tile's rows, or a step's. Own rows never mix, so those past an item's end may hold anything.
@@ -32,10 +32,9 @@ typedef struct {
 template <class Tile>
 struct hopper_memory {
   tile_memory<Tile> tiles;
-  uint64_t item_full[Tile::own_buffers], item_empty[Tile::own_buffers];
-  uint64_t stage_full[Tile::stages], stage_empty[Tile::stages];
-  attention_item items[Tile::own_buffers];
-  attention_span needed[Tile::own_buffers][Tile::consumers];  // within the item's others
+  uint64_t item_full, item_empty, stage_full[Tile::stages], stage_empty[Tile::stages];
+  attention_item item;
+  attention_span needed[Tile::consumers];  // within the item's others
   uint32_t claims[2];
 };
 

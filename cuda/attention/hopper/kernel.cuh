@@ -16,11 +16,11 @@ DEVICE void run_block(const attention_pass &pass, const row_maps &maps, uint32_t
   hopper_memory<Tile> &memory = *(hopper_memory<Tile> *)shared_memory;
   if (threadIdx.x < Tile::stages) {
     mbarrier_init(shared_address(&memory.stage_full[threadIdx.x]), WARPGROUP);
-    mbarrier_init(shared_address(&memory.stage_empty[threadIdx.x]), Tile::warps);
+    mbarrier_init(shared_address(&memory.stage_empty[threadIdx.x]), Tile::warps * (Tile::by_keys ? WARP : 1));
   }
-  if (threadIdx.x < Tile::own_buffers) {
-    mbarrier_init(shared_address(&memory.item_full[threadIdx.x]), 1);
-    mbarrier_init(shared_address(&memory.item_empty[threadIdx.x]), Tile::warps);
+  if (threadIdx.x == 0) {
+    mbarrier_init(shared_address(&memory.item_full), WARP);
+    mbarrier_init(shared_address(&memory.item_empty), Tile::warps * WARP);
   }
   fence_proxy_async();
   __syncthreads();

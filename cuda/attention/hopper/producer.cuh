@@ -48,43 +48,43 @@ DEVICE void produce_step(const attention_pass &pass, const row_maps &maps, const
 // The first warp alone does this.
 template <class Tile>
 DEVICE void produce_item(const attention_pass &pass, const row_maps &maps, const attention_item &item,
-                         hopper_memory<Tile> &memory, pipeline_state *at) {
+                         hopper_memory<Tile> &memory, uint32_t *parity) {
   if (threadIdx.x >= WARP) return;
-  uint32_t full = shared_address(&memory.item_full[at->stage]);
+  uint32_t full = shared_address(&memory.item_full);
   attention_span needed =
       others_of_part<Tile>(pass, item, (int)thread_read_again() / Tile::slices * WARPGROUP_ROWS, WARPGROUP_ROWS);
-  mbarrier_wait(shared_address(&memory.item_empty[at->stage]), at->parity);
+  mbarrier_wait(shared_address(&memory.item_empty), *parity);
+  *parity ^= 1;
   if (threadIdx.x == 0 && step_exists(item, first_step(item))) {
     load_by_tma<Tile::rows, Tile::qk_width, Tile::sums_gradients ? Tile::v_width : 0>(
-        memory.tiles.own[at->stage], maps.own, item.sequence, item.head, item.first, full);
+        memory.tiles.own, maps.own, item.sequence, item.head, item.first, full);
   }
-  if (threadIdx.x == 0) memory.items[at->stage] = item;
-  if (threadIdx.x < Tile::consumers) memory.needed[at->stage][threadIdx.x] = needed;
-  mbarrier_arrive_as_warp(full);
-  advance<Tile::own_buffers>(at);
+  if (threadIdx.x == 0) memory.item = item;
+  if (threadIdx.x < Tile::consumers) memory.needed[threadIdx.x] = needed;
+  mbarrier_arrive(full);
 }
 
 template <class Tile>
 DEVICE void run_producer(const attention_pass &pass, const row_maps &maps, uint32_t *counter,
                          hopper_memory<Tile> &memory) {
-  pipeline_state at = {0, 1}, item_at_ring = {0, 1};
-  uint32_t items = items_of(pass, Tile::rows);
+  pipeline_state at = {0, 1};
+  uint32_t item_parity = 1, items = items_of(pass, Tile::rows);
   for (uint32_t index = blockIdx.x, slot = 0; index < items; slot ^= 1) {
     attention_item item = item_at<Tile>(pass, index);
     attention_step step = first_step(item);
     bool announced = item.rows == 0;
 #pragma unroll 1
     do {
-      // With one buffer, there is room for the first step before there is any for the own rows.
-      if (step_exists(item, step) && (announced || Tile::own == ONE_BUFFER)) {
+      // There is room for the first step before there is any for the own rows, unless the consumers hold theirs.
+      if (step_exists(item, step) && (announced || !Tile::holds_own)) {
         produce_step(pass, maps, item, step, memory, &at);
         step = next_step<Tile>(pass, step);
       }
-      if (!announced) produce_item(pass, maps, item, memory, &item_at_ring);
+      if (!announced) produce_item(pass, maps, item, memory, &item_parity);
       announced = true;
     } while (step_exists(item, step));
     index = claim_item(index, items, counter, &memory.claims[slot]);
   }
-  produce_item(pass, maps, {}, memory, &item_at_ring);  // which ends the consumers
+  produce_item(pass, maps, {}, memory, &item_parity);  // which ends the consumers
   wait_for_copies();
 }

@@ -1,4 +1,4 @@
-// A consumer's products. Each function starts some, and commits them as one group.
+// A consumer's products. Each `start_` function commits one batch.
 #pragma once
 
 #include "attention/hopper/block.cuh"
@@ -16,7 +16,7 @@ struct own_operand {
 template <class Tile, int WIDTH>
 DEVICE void find_operand(const char *matrix, int offset, own_operand<Tile, WIDTH> *own) {
   own->address = shared_address(matrix) + offset * BOX_ROW_BYTES;
-  if constexpr (Tile::own == IN_REGISTERS) {
+  if constexpr (Tile::holds_own) {
     uint32_t thread = thread_read_again();
     int row = offset + (int)(thread % WARPGROUP / WARP * WARP_ROWS + thread % 16), half = (int)(thread % WARP / 16);
 #pragma unroll
@@ -29,7 +29,7 @@ DEVICE void find_operand(const char *matrix, int offset, own_operand<Tile, WIDTH
 template <fo_dtype T, bool ACCUMULATE, class Tile, int WIDTH>
 DEVICE void multiply_packets(const own_operand<Tile, WIDTH> &own, uint32_t other, int packet, float *products) {
   uint64_t b = wgmma_descriptor(other) + swizzled_offset<Tile::step>(0, packet) / 16;
-  if constexpr (Tile::own == IN_REGISTERS) {
+  if constexpr (Tile::holds_own) {
     wgmma_from_registers<T, Tile::step, true, ACCUMULATE>(products, own.fragments + 2 * packet, b);
   } else {
     uint64_t a = wgmma_descriptor(own.address) + swizzled_offset<Tile::rows>(0, packet) / 16;
@@ -39,13 +39,13 @@ DEVICE void multiply_packets(const own_operand<Tile, WIDTH> &own, uint32_t other
 
 // products = own other^T.
 template <fo_dtype T, class Tile, int WIDTH>
-DEVICE void start_multiplying(own_operand<Tile, WIDTH> &own, uint32_t other, float *products) {
+DEVICE void start_multiplying(own_operand<Tile, WIDTH> *own, uint32_t other, float *products) {
   // Or the compiler would keep every descriptor in registers from step to step.
-  if (Tile::own != IN_REGISTERS) own.address = uniform((int)own.address);
+  if (!Tile::holds_own) own->address = uniform((int)own->address);
   wgmma_begin<Tile::step>(products);
-  multiply_packets<T, false>(own, other, 0, products);
+  multiply_packets<T, false>(*own, other, 0, products);
 #pragma unroll
-  for (int packet = 2; packet < WIDTH / PACKET; packet += 2) multiply_packets<T, true>(own, other, packet, products);
+  for (int packet = 2; packet < WIDTH / PACKET; packet += 2) multiply_packets<T, true>(*own, other, packet, products);
   wgmma_commit();
 }
 
@@ -60,7 +60,8 @@ DEVICE void add_rows(const uint32_t *factors, uint32_t other, int slice, float *
 }
 
 template <class Tile>
-DEVICE void fence_products(step_products<Tile> *made) {
+DEVICE void wait_for_products(step_products<Tile> *made) {
+  wgmma_wait<0>();
   fence_accumulators<Tile::step>(made->scores);
   if (Tile::sums_gradients) fence_accumulators<Tile::step>(made->gradients);
 }
@@ -85,4 +86,11 @@ DEVICE void start_sums(uint32_t other, int slice, step_factors<Tile> *factors, o
   if (Tile::sums_weights) add_rows<T, Tile, Tile::v_slice>(factors->weights, second, slice, rows->by_weights);
   if (Tile::sums_gradients) add_rows<T, Tile, Tile::qk_slice>(factors->gradients, other, slice, rows->by_gradients);
   wgmma_commit();
+}
+
+// LATER batches have been started since.
+template <int LATER, class Tile>
+DEVICE void wait_for_sums(step_factors<Tile> *factors, own_rows<Tile> *rows) {
+  wgmma_wait<LATER>();
+  fence_sums(factors, rows);
 }
