@@ -5,6 +5,7 @@ CHECKS: dict[str, tuple[tuple[str, str, str, str], ...]]
 KERNELS: dict[str, tuple[tuple[str, str, str, str], ...]]
 
 # Each is FO_<name> in csrc/, where it is described.
+ATTENTION_WIDEST: int
 DSCALE_COLUMNS: int
 FACTOR_COLUMNS: int
 FP8_ALIGNMENT: int

@@ -169,3 +169,5 @@ FO_REGISTER_CHECK(attention, attention, ATTENTION, CHECK_INPUTS(args, error))
 FO_REGISTER_CHECK(attention, attention_backward, ATTENTION_BACKWARD, CHECK_INPUTS(args, error))
 FO_REGISTER(attention, attention_forward, ATTENTION_FORWARD)
 FO_REGISTER(attention, attention_gradients, ATTENTION_GRADIENTS)
+
+FO_EXPORT(ATTENTION_WIDEST)

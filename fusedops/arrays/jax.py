@@ -64,6 +64,8 @@ class _Call:
         return Strided.over(array, self, len(self.used) - 1, writable)
 
     def _borrowed(self, argument: Any) -> Any:
+        if isinstance(argument, tuple):
+            return tuple(map(self._borrowed, argument))
         if not isinstance(argument, jax.Array):
             return argument
         view = self._view(argument, False)
@@ -107,6 +109,9 @@ def _device_of(name: str, array: Array) -> Any:
 
 
 def _common_device(op: str, arguments: dict[str, Any]) -> Any:
+    for name, argument in list(arguments.items()):
+        if isinstance(argument, tuple):
+            arguments = arguments | {f"{name}[{place}]": each for place, each in enumerate(argument)}
     devices = {
         name: _device_of(f"{op}: {name}", each) for name, each in arguments.items() if isinstance(each, jax.Array)
     }
@@ -121,7 +126,12 @@ def _common_device(op: str, arguments: dict[str, Any]) -> Any:
 
 @functools.cache
 def _option_names(function: Callable[..., Any]) -> frozenset[str]:
-    return frozenset(name for name, hint in get_type_hints(function).items() if hint not in (Array, Array | None))
+    def holds_arrays(hint: Any) -> bool:  # A named tuple of arrays counts too.
+        if hasattr(hint, "_fields"):
+            return all(map(holds_arrays, get_type_hints(hint).values()))
+        return hint in (Array, Array | None)
+
+    return frozenset(name for name, hint in get_type_hints(function).items() if not holds_arrays(hint))
 
 
 def call(op: str, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:

@@ -15,7 +15,7 @@ from fusedops.hf import old_pickles
 from fusedops.hf.core import hub_kernels, patch_of
 from fusedops.hf.patcher import LENIENT, Patcher
 from fusedops.hf.pickles import Options
-from fusedops.hf.report import Left, PatchError, Report
+from fusedops.hf.report import PatchError, Report
 
 if TYPE_CHECKING:
     from fusedops.fp8 import Recipe
@@ -33,12 +33,12 @@ def patch(
     moe: bool = True,
     loss: bool = True,
     *,
-    attention: bool = False,
-    unpad: bool = False,
+    attention: bool = True,
+    unpad: bool = True,
     fp8: "Recipe | None" = None,
     strict: bool = False,
 ) -> Report:
-    """Make the gated MLPs, rotary embeddings, norms, experts and loss of a model or a block run on fused kernels.
+    """Make the attention, gated MLPs, rotary embeddings, norms, experts and loss of a model run on fused kernels.
 
     Only these instances change: no class, global or parameter does. A block that is not recognised stays as it is,
     and a call that the kernels cannot serve runs the block's own code; the report lists both. With `strict`, either
@@ -46,9 +46,9 @@ def patch(
 
     With `loss`, a call with labels computes `outputs.logits` only if and when they are read.
 
-    With `attention`, a transformers model's attention is fused too, and padded, packed or windowed batches build no
-    dense mask. With `unpad` as well, a training call with labels drops the padding that no loss sees, whose logits are
-    then zeros. `strict` allows whatever these two leave to the model.
+    With `attention`, padded, packed or windowed batches build no dense mask. With `unpad` as well, a training call
+    with labels drops the padding that no loss sees, whose logits are then zeros. `strict` allows whatever these two
+    leave to the model.
 
     With a recipe as `fp8`, the attention and MLP projections and the experts multiply in FP8. Patching again with
     an equal recipe keeps their scales.
@@ -63,8 +63,6 @@ def patch(
     wanted["unpad"] = unpad and attention
     patcher = Patcher(Options(frozenset(kind for kind in wanted if wanted[kind]), fp8, bool(strict)))
     blocks, report = patcher.find_patches(model), patcher.report
-    if unpad and not attention:
-        report.left.append(Left("unpad", "", type(model).__name__, "it needs attention=True"))
     if strict and (lines := report.left_lines(LENIENT)):
         raise PatchError("patch: strict=True, but these blocks cannot be fused:\n" + "\n".join(lines))
 

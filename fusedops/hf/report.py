@@ -52,6 +52,18 @@ class CallCounter:
         return [f"  {self.kind}: {self.fused} fused, {self.fell_back} fell back", *_causes(self.reasons)]
 
 
+class AttentionCounter(CallCounter):
+    """`declined` counts, by cause, the calls that are better left to the model. They are not fallbacks."""
+
+    def __init__(self, kind: str, strict: bool) -> None:
+        super().__init__(kind, strict)
+        self.declined: Counter[str] = Counter()
+
+    def lines(self) -> list[str]:
+        declined = [f"  {self.kind}: {self.declined.total()} left to the model", *_causes(self.declined)]
+        return super().lines() + (declined if self.declined else [])
+
+
 class LossCounter(CallCounter):
     """`built` also counts, by cause, the times that real logits were computed for a call with labels."""
 

@@ -20,8 +20,7 @@ class Mask(NamedTuple):
 class Forward(NamedTuple):
     y: Array
     log_sums: Array
-    spans: Array
-    bounds: Array | None
+    mask: Mask
 
 
 def make_mask(
@@ -62,26 +61,18 @@ def forward(
 ) -> Forward:
     inputs = q, k, v, sinks, *numbers(q, scale, softcap)
     check(backend, "attention", *inputs, cu_seqlens, key_ranges)
-    return forward_masked(backend, *inputs, *make_mask(backend, q, causal, window, cu_seqlens, key_ranges))
+    return forward_masked(backend, *inputs, make_mask(backend, q, causal, window, cu_seqlens, key_ranges))
 
 
 def forward_masked(
-    backend: Backend,
-    q: Array,
-    k: Array,
-    v: Array,
-    sinks: Array | None,
-    scale: float,
-    softcap: float,
-    spans: Array,
-    bounds: Array | None,
+    backend: Backend, q: Array, k: Array, v: Array, sinks: Array | None, scale: float, softcap: float, mask: Mask
 ) -> Forward:
     y = out = backend.empty(q, (*q.shape[:3], v.shape[3]))
-    if q.shape[0] != spans.shape[0]:
+    if q.shape[0] != mask.spans.shape[0]:
         q, k, v, out = _joined(q), _joined(k), _joined(v), _joined(y)
     log_sums = backend.empty(q, (q.shape[0], q.shape[2], q.shape[1]), backend.float32)
-    backend.kernels.attention_forward(q, k, v, sinks, scale, softcap, spans, bounds, out, log_sums)
-    return Forward(y, log_sums, spans, bounds)
+    backend.kernels.attention_forward(q, k, v, sinks, scale, softcap, *mask, out, log_sums)
+    return Forward(y, log_sums, mask)
 
 
 @for_any_array("attention", "q")
@@ -93,8 +84,7 @@ def backward(
     v: Array,
     y: Array,
     log_sums: Array,
-    spans: Array,
-    bounds: Array | None,
+    mask: Mask,
     *,
     scale: float | None = None,
     softcap: float | None = None,
@@ -104,7 +94,7 @@ def backward(
     """(dq, dk, dv, dsinks). The arguments after v are `forward`'s results."""
     inputs = q, k, v, sinks, *numbers(q, scale, softcap)
     check(backend, "attention_backward", *inputs, y, dy)
-    return backward_masked(backend, dy, inputs, Forward(y, log_sums, spans, bounds), needed)
+    return backward_masked(backend, dy, inputs, Forward(y, log_sums, Mask(*mask)), needed)
 
 
 def backward_masked(
@@ -116,12 +106,12 @@ def backward_masked(
         for x, is_needed in zip(inputs[:4], needed, strict=False)
     ]
     arrays: list[Any] = [*inputs[:3], kept.y, backend.dense_rows(dy), *gradients[:3]]
-    if kept.bounds is not None and dy.shape[0] != 1:
+    if dy.shape[0] != kept.mask.spans.shape[0]:
         arrays = [_joined(each) for each in arrays]
     q, k, v, y, dy, dq, dk, dv = arrays
     deltas = backend.empty(q, (q.shape[0], q.shape[2], q.shape[1]), backend.float32)
     backend.kernels.attention_gradients(
-        q, k, v, *inputs[3:], kept.spans, kept.bounds, y, kept.log_sums, dy, deltas, dq, dk, dv, gradients[3]
+        q, k, v, *inputs[3:], *kept.mask, y, kept.log_sums, dy, deltas, dq, dk, dv, gradients[3]
     )
     return tuple(gradients)
 

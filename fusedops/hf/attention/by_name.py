@@ -15,9 +15,9 @@ from fusedops.hf.attention.interface import FusedAttention
 from fusedops.hf.attention.key_ranges import MASKING
 from fusedops.hf.attention.patch import eager_function_of
 from fusedops.hf.core import UnrecognisedError
-from fusedops.hf.report import CallCounter
+from fusedops.hf.report import AttentionCounter
 
-_fused = FusedAttention(CallCounter("attention", strict=False))
+_fused = FusedAttention(AttentionCounter("attention", strict=False))
 
 
 def attend(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

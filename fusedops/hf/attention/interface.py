@@ -7,24 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedops import _torch
-from fusedops.arrays.torch import backend_of
+from fusedops import _C, _torch
+from fusedops.arrays.torch import backend_of, is_capturing
 from fusedops.autograd.attention import AttentionFunction
 from fusedops.autograd.function import call, cast_for_gemm
 from fusedops.hf.attention import formula as formulas
+from fusedops.hf.attention import sdpa
 from fusedops.hf.attention.formula import GROUPS, Formula
 from fusedops.hf.attention.lazy_mask import Layout, LazyMask
 from fusedops.hf.core import unsupported, unsupported_gemm
-from fusedops.hf.report import CallCounter
+from fusedops.hf.report import AttentionCounter
 from fusedops.ops.attention import make_mask, numbers
 
 _LEADING = ("module", "query", "key", "value", "attention_mask")
-_WIDEST = 512
 
 
 class FusedAttention:
-    def __init__(self, counter: CallCounter) -> None:
-        self.counter = counter
+    def __init__(self, counter: AttentionCounter) -> None:
+        self.counter, self.speed = counter, sdpa.SpeedRule()
         self.formulas: dict[tuple[Any, ...], Formula | str] = {}
 
     def formula(self, stock: Any, module: nn.Module) -> Formula | str:
@@ -38,16 +38,31 @@ class FusedAttention:
         """stock(*args, **kwargs). A model that selects us `by_name` does not expect attention weights unasked."""
         options = dict(kwargs)
         leading = [*args, *[options.pop(name) for name in _LEADING[len(args) :] if name in options]]
-        result = "the call has other arguments" if len(leading) != 5 else self._serve(stock, by_name, options, *leading)
-        if not isinstance(result, str):
+        if len(leading) != 5:
+            self.counter.count_fallback("the call has other arguments")
+            args, kwargs = _torch.tree_map_only(LazyMask, LazyMask.dense, (args, kwargs))
+            return stock(*args, **kwargs)
+        if reason := self._declined(stock, *leading):
+            self.counter.declined[reason] += 1
+        elif isinstance(result := self._serve(stock, by_name, options, *leading), str):
+            self.counter.count_fallback(result)
+        else:
             self.counter.count_fused()
             return result, None
-        self.counter.count_fallback(result)
-        if len(leading) == 5 and type(mask := leading[4]) is LazyMask and (kept := mask.kept) is not None:
-            padded = (kept.pad(each.transpose(1, 2)).transpose(1, 2) for each in leading[1:4])
-            return kept.unpad(stock(leading[0], *padded, mask.padded(), **options)[0]), None
-        args, kwargs = _torch.tree_map_only(LazyMask, LazyMask.dense, (args, kwargs))
-        return stock(*args, **kwargs)
+        return _run_stock(stock, leading, options, args, kwargs)
+
+    def _declined(self, stock: Any, module: nn.Module, q: Any, k: Any, v: Any, mask: Any) -> str | None:
+        """Why the model's own code is the better choice. It is asked first, as `generate` comes here for each token."""
+        if not (type(q) is type(k) is type(v) is Tensor and q.ndim == k.ndim == v.ndim == 4) or q.is_nested:
+            return None
+        _, _, positions, width = q.shape
+        if positions != k.shape[2]:
+            return "its keys are not the queries' own tokens, as when a cache holds earlier ones"
+        if mask is None and q.is_cuda and self.speed.prefers_sdpa(q.device, positions, width, v.shape[3]):
+            formula = self.formula(stock, module)
+            if not isinstance(formula, str) and formula.is_sdpa:
+                return "SDPA is faster for so long a sequence with no mask"
+        return None
 
     def _serve(
         self, stock: Any, by_name: bool, options: dict[str, Any], module: nn.Module, q: Any, k: Any, v: Any, mask: Any
@@ -82,19 +97,27 @@ class FusedAttention:
         return y.index_copy(1, at, own.where(layout.keyless[:, at, None, None], y[:, at]))
 
 
+def _run_stock(
+    stock: Any, leading: list[Any], options: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    module, q, k, v, mask = leading
+    if type(mask) is LazyMask and (kept := mask.kept) is not None:
+        padded = (kept.pad(each.transpose(1, 2)).transpose(1, 2) for each in (q, k, v))
+        return kept.unpad(stock(module, *padded, mask.padded(), **options)[0]), None
+    if type(mask) is LazyMask:  # One among the options builds itself when it is read.
+        args, kwargs = _torch.tree_map_only(LazyMask, LazyMask.dense, (args, kwargs))
+    elif type(mask) is Tensor and is_capturing(mask):
+        with sdpa.without_cudnn():
+            return stock(*args, **kwargs)
+    return stock(*args, **kwargs)
+
+
 def has_fast_gpu_kernel(dtype: torch.dtype, width: int, value_width: int) -> bool:
-    fits = (
-        width % 8 == 0 and (width <= 256 or width == 512)
-        if width == value_width
-        else (width, value_width) == (192, 128)
-    )
-    return fits and dtype != torch.float32
+    return dtype != torch.float32 and width % 8 == value_width % 8 == 0
 
 
 def _misfit(q: Tensor, k: Tensor, v: Tensor, groups: int) -> str | None:
-    if q.ndim == k.ndim == v.ndim == 4 and q.numel() and v.numel() and max(q.shape[3], v.shape[3]) <= _WIDEST:
-        if q.shape[2] != k.shape[2]:
-            return "its keys are not the queries' own tokens, as when a cache holds earlier ones"
+    if q.ndim == k.ndim == v.ndim == 4 and q.numel() and v.numel() and max(q.shape[3], v.shape[3]) <= _C.ATTENTION_WIDEST:
         if q.shape == (k.shape[0], groups * k.shape[1], *k.shape[2:]) and k.shape[:3] == v.shape[:3]:
             return None
     return "q, k and v have shapes that the kernel does not take"

@@ -1,10 +1,11 @@
 """The tokens of a padded batch that an unpadded call keeps, laid end to end as one sequence."""
 
+import functools
 import threading
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 REMEDY = "Call fusedops.patch with unpad=False"
 
@@ -27,12 +28,10 @@ class KeptTokens:
         """As `pad`, for what the model returns. Those zeros are not the stock values, so nothing may train on them."""
         return _PadResult.apply(x, self)
 
-    def unpad_ranges(self, ranges: Tensor) -> Tensor:
-        """Each kept query's keys, numbered among the kept tokens."""
-        sequences, positions = self.is_kept.shape
-        before = nn.functional.pad(self.is_kept.flatten().cumsum(0), (1, 0))
-        starts = torch.arange(sequences, device=ranges.device)[:, None, None] * positions
-        return before[self.unpad(ranges + starts)]
+    @functools.cached_property
+    def places(self) -> Tensor:
+        """For each token of the flattened batch, and for its end: how many are kept before it."""
+        return torch.searchsorted(self.index, torch.arange(self.is_kept.numel() + 1, device=self.index.device))
 
 
 class _PadResult(torch.autograd.Function):

@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusedops import _C
 from fusedops.hf.core import UnrecognisedError, probe
 
 MASKING = "transformers.masking_utils"
 _FAR = 2**40  # beyond any position
+_SHORT = 16  # Documents that average fewer tokens than this are suspected of being padding.
 
 Run = tuple[Tensor, Tensor]  # each query's first key, and the one after its last
 
@@ -25,11 +27,31 @@ Run = tuple[Tensor, Tensor]  # each query's first key, and the one after its las
 class KeyRanges(NamedTuple):
     ranges: Tensor  # [sequences, positions, 2]
     keyless: Tensor | None  # [sequences, positions]: the queries that see no key, if there are any
+    boundaries: Tensor | None  # those of packed documents, in the flattened batch
 
 
 def read(function: Any, padding: Tensor | None, shape: tuple[int, int], device: torch.device) -> KeyRanges:
     """`padding` is True for the keys that count. Raises UnrecognisedError unless the result is exactly the mask."""
     return _Reader(_rules(), shape, device).key_ranges(function, padding)
+
+
+def flattened(ranges: Tensor) -> Tensor:
+    """With the keys numbered through the whole batch."""
+    sequences, positions, _ = ranges.shape
+    if sequences == 1:
+        return ranges
+    return ranges + torch.arange(0, sequences * positions, positions, device=ranges.device)[:, None, None]
+
+
+def _boundaries(begins: Tensor, count: int) -> Tensor | None:
+    """`begins` is True at the first token of each of `count` documents, and once more after the last."""
+    if count > _C.MAX_GROUPS:  # The ranges alone give the same mask.
+        return None
+    if (count - 1) * _SHORT < len(begins):
+        return torch.nonzero_static(begins, size=count + 1)[:, 0]
+    # Pads at position 0 are a document each, and would each take a whole tile. So a run of them counts as one.
+    begins[1:-1] &= ~(begins[:-2] & begins[2:])
+    return begins.nonzero()[:, 0]
 
 
 class _Reader:
@@ -57,13 +79,19 @@ class _Reader:
         first = first.clamp(min=0).minimum(end)
         ranges = torch.stack((first, end), -1).expand(*self.shape, 2)
         if not self.assumptions:  # Causality, windows and chunks alone never fall, and let a query see itself.
-            return KeyRanges(ranges, None)
+            return KeyRanges(ranges, None, None)
         keyless = (first == end).expand(self.shape)
         checks = [keyless.any(), (ranges.diff(dim=1) >= 0).all(), *(each.all() for each in self.assumptions)]
-        any_keyless, *hold = torch.stack(checks).tolist()
+        if self.documents is None:
+            begins, count, (any_keyless, *hold) = None, 0, torch.stack(checks).tolist()
+        else:
+            begins = self.index.new_ones(self.shape[0] * self.shape[1] + 1, dtype=torch.bool)
+            begins[:-1].view(self.shape)[:, 1:] = self.by_token(self.documents, self.index).diff()
+            count, any_keyless, *hold = torch.cat([begins[:-1].sum()[None], torch.stack(checks)]).tolist()
         if not all(hold):
             raise UnrecognisedError("its mask has gaps, or is not one advancing run of keys for each query")
-        return KeyRanges(ranges, keyless if any_keyless else None)
+        boundaries = None if begins is None else _boundaries(begins, count)
+        return KeyRanges(ranges, keyless if any_keyless else None, boundaries)
 
     def parse(self, function: Any) -> tuple[Callable[..., Run], dict[str, Any]]:
         code: Any = getattr(function, "__code__", None)

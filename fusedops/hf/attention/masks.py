@@ -15,14 +15,14 @@ from torch.compiler import is_dynamo_compiling
 
 from fusedops import _torch
 from fusedops.arrays.torch import backend_of, is_capturing
-from fusedops.hf.attention import kept_tokens, key_ranges
+from fusedops.hf.attention import kept_tokens, key_ranges, sdpa
 from fusedops.hf.attention.lazy_mask import Layout, LazyMask, refuse_unpadded
 from fusedops.hf.attention.patch import registry_of
 from fusedops.hf.core import Guard, ProbeCache, UnrecognisedError, patch_of, probe, unsupported
 from fusedops.hf.core.guard import globals_used
 from fusedops.hf.core.model import Stage
 from fusedops.hf.core.patch import FORWARD_REPLACED
-from fusedops.hf.report import CallCounter
+from fusedops.hf.report import AttentionCounter, CallCounter
 from fusedops.hf.rewrite.rebuild import with_globals
 from fusedops.ops.attention import make_mask
 
@@ -35,6 +35,7 @@ class MaskStage(Stage):
     """It runs the model's code itself, so it must be the innermost stage."""
 
     kind = "attention"
+    counter_type = AttentionCounter
     counted = False
 
     def __init__(self, module: nn.Module, counter: CallCounter, forward: Any, guards: list[Guard]) -> None:
@@ -145,17 +146,26 @@ def make(stock: Any, /, *args: Any, **options: Any) -> Any:
     shape = options["batch_size"], options["q_length"]
     described: Layout | str
     try:
-        ranges, keyless = key_ranges.read(options["mask_function"], options.get("attention_mask"), shape, device)
+        found = key_ranges.read(options["mask_function"], options.get("attention_mask"), shape, device)
     except UnrecognisedError as reason:
         described = str(reason)
     else:
-        if kept is not None:  # It keeps a query without keys only if that gets zeros.
-            ranges, keyless = kept.unpad_ranges(ranges), None
-        elif keyless is not None and dtype is torch.bool and sdpa_gives_zeros(device):
-            keyless = None
-        at = None if keyless is None else keyless.any(0).nonzero()[:, 0]
-        described = Layout(make_mask(backend_of(ranges), ranges, False, None, None, ranges), keyless, at)
+        described = _layout(found, kept, dtype is torch.bool)
     return LazyMask(build, described, kept, shape if kept is None else (1, len(kept.index)), dtype, device)
+
+
+def _layout(found: key_ranges.KeyRanges, kept: kept_tokens.KeptTokens | None, is_sdpa: bool) -> Layout:
+    """With boundaries, so that no tile of the kernel spans two documents or rows: it is faster, and a NaN stays put."""
+    ranges, keyless, boundaries = found
+    if kept is not None:  # It keeps a query without keys only if that gets zeros.
+        ranges, keyless = kept.places[kept.unpad(key_ranges.flattened(ranges))], None
+        boundaries = kept.places[:: found.ranges.shape[1]] if boundaries is None else kept.places[boundaries]
+    elif boundaries is not None:
+        ranges = key_ranges.flattened(ranges)
+    if keyless is not None and is_sdpa and sdpa.gives_zeros(ranges.device):
+        keyless = None
+    at = None if keyless is None else keyless.any(0).nonzero()[:, 0]
+    return Layout(make_mask(backend_of(ranges), ranges, False, None, boundaries, ranges), keyless, at)
 
 
 def _may_be_lazy(stock: Any, options: dict[str, Any]) -> bool:
@@ -179,11 +189,3 @@ class _MaskNeededError(Exception):
 
 def _refuse(*indices: Tensor) -> Tensor:
     raise _MaskNeededError
-
-
-@functools.cache
-def sdpa_gives_zeros(device: torch.device) -> bool:
-    """To a query that sees no key. That depends on the kernel which torch chooses."""
-    x = torch.ones(1, 2, 64, 64, dtype=torch.bfloat16, device=device)
-    nothing = torch.zeros(1, 1, 64, 64, dtype=torch.bool, device=device)
-    return not nn.functional.scaled_dot_product_attention(x, x, x, nothing).any()

@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -14,6 +14,7 @@ from fusedops import _torch, registration
 from fusedops.hf.attention.interface import FusedAttention
 from fusedops.hf.core import Patch, ProbeCache, UnrecognisedError, probe
 from fusedops.hf.core.guard import globals_used
+from fusedops.hf.report import AttentionCounter
 from fusedops.hf.rewrite.rebuild import RebuiltForward, RebuiltPatch
 
 
@@ -21,6 +22,7 @@ class AttentionPatch(RebuiltPatch):
     """A module has one patch, so this one also holds the block's fused rotations, if it has any."""
 
     kind = "attention"
+    counter_type = AttentionCounter
 
     @classmethod
     def recognise(cls, module: nn.Module, cache: ProbeCache) -> Patch | None:
@@ -31,7 +33,8 @@ class AttentionPatch(RebuiltPatch):
             raise UnrecognisedError(reason)
         with probe.failures_as_unrecognised():
             stock = inspect.unwrap(owner.forward).__globals__[name]
-            registry = cache.once((Registry, owner), lambda: Registry(stock, FusedAttention(cache.counter)))
+            counter = cast(AttentionCounter, cache.counter)
+            registry = cache.once((Registry, owner), lambda: Registry(stock, FusedAttention(counter)))
             selected = module.config._attn_implementation  # type: ignore[union-attr]
             is_eager = selected in (None, "eager", registration.NAME)
             function = eager_function_of(owner) if is_eager else stock[selected]

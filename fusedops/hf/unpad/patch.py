@@ -10,8 +10,9 @@ from torch.compiler import is_dynamo_compiling
 
 from fusedops import _torch
 from fusedops.arrays.torch import is_capturing
+from fusedops.hf.attention import sdpa
 from fusedops.hf.attention.kept_tokens import KeptTokens
-from fusedops.hf.attention.masks import MaskStage, sdpa_gives_zeros
+from fusedops.hf.attention.masks import MaskStage
 from fusedops.hf.attention.patch import AttentionPatch
 from fusedops.hf.core import ProbeCache, patch_of, probe, unsupported
 from fusedops.hf.core.model import ModelPatch, Stage, stage_of
@@ -83,7 +84,7 @@ class UnpadStage(Stage):
             return None
         reason = _unserved(model, given) or _misfit(mask, ids, positions) or self.obstacle(model)
         is_sdpa = model.config.get_text_config()._attn_implementation == "sdpa"
-        if not (reason or (is_sdpa and sdpa_gives_zeros(mask.device))) and (is_counted & ~is_real).any():
+        if not reason and (is_counted > is_real).any() and not (is_sdpa and sdpa.gives_zeros(mask.device)):
             reason = "the loss counts padding, which this attention may spread over every token"
         if reason:
             self.counter.count_fallback(reason)

@@ -23,7 +23,7 @@ from fusedops.hf.attention.patch import AttentionPatch, Registry
 from fusedops.hf.core import UnrecognisedError, patch_of, probe
 from fusedops.hf.core.model import stage_of
 from fusedops.hf.moe.experts import ExpertsPatch
-from fusedops.hf.report import CallCounter
+from fusedops.hf.report import AttentionCounter
 from fusedops.hf.rewrite.rebuild import with_globals
 from fusedops.hf.unpad import backbone
 from fusedops.hf.unpad.backbone import BackboneStage, Request
@@ -58,7 +58,7 @@ def _compare(model: nn.Module) -> None:
         batch["output_router_logits"] = True  # type: ignore[assignment]
     results = []
     for is_unpadded in (True, False):
-        counter = CallCounter("attention", strict=False)
+        counter = AttentionCounter("attention", strict=False)
         copy = _outline(model, FusedAttention(counter))
         if is_unpadded:
             backbone.state.request = Request(copy.base_model, ids, mask, kept_tokens.KeptTokens(mask == 1))
@@ -68,8 +68,8 @@ def _compare(model: nn.Module) -> None:
             output = copy(**batch)
         if backbone.state.request is not None:
             raise UnrecognisedError("it does not pass its inputs straight to its backbone")
-        if is_unpadded and counter.reasons:
-            raise UnrecognisedError(f"its attention is not fused, as {next(iter(counter.reasons))}")
+        if is_unpadded and (reasons := counter.reasons + counter.declined):
+            raise UnrecognisedError(f"its attention is not fused, as {next(iter(reasons))}")
         if is_unpadded and output.logits[mask == 0].any():
             raise UnrecognisedError("its head would not give zeros for dropped tokens")
         shapes = [(name, _shapes(value)) for name, value in output.items()]
