@@ -4,8 +4,11 @@ A release of torch that drops one then disables one feature, and `patch`'s repor
 `nn.Module` has (`_modules`, `_parameters` and `_buffers`) and the names of ATen operators are used outside this file.
 """
 
+import functools
+import gc
 import pkgutil
 import sys
+from types import FunctionType
 from typing import Any
 
 DIRECT_CALLS = "the short call path"
@@ -19,6 +22,8 @@ FP8 = "FP8"
 FP8_COMPILED = "FP8 inside torch.compile"
 FP8_PARAMETERS = "FP8 parameters"
 
+_COMPILED = "_torchdynamo_orig_callable"
+_WRAPPERS = (FunctionType, functools.partial)
 _GLOBAL_HOOKS = [f"_global_{when}_hooks" for when in ("forward", "forward_pre", "backward", "backward_pre")]
 
 # name: (where torch keeps it, the features that need it)
@@ -127,7 +132,20 @@ def is_compiled(module: Any) -> bool:
     attributes = vars(module)
     if attributes.get("_compiled_call_impl") is not None or "_orig_mod" in module._modules:
         return True
-    return hasattr(attributes.get("forward"), "_torchdynamo_orig_callable")
+    own = attributes.get("forward")
+    return hasattr(type(module).forward, _COMPILED) or (type(own) in _WRAPPERS and _wraps_compiled(own))
+
+
+def _wraps_compiled(function: Any, depth: int = 4) -> bool:
+    """Whether it is compiled, or holds a function that is, as a checkpoint around one does."""
+    if hasattr(function, _COMPILED):
+        return True
+    if isinstance(function, functools.partial):
+        held = [function.func, *function.args, *function.keywords.values()]
+    else:
+        held = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        held += gc.get_referents(*(function.__closure__ or ()))  # Unlike `cell_contents`, it allows an empty cell.
+    return depth > 0 and any(_wraps_compiled(each, depth - 1) for each in held if type(each) in _WRAPPERS)
 
 
 def in_forward_ad() -> bool:

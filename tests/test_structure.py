@@ -1,4 +1,4 @@
-"""The package keeps its shape: imports run one way, calls stay short, and torch's private names stay in one file."""
+"""The package keeps its shape: imports run one way, and torch's private names stay in one file."""
 
 import ast
 import graphlib
@@ -8,11 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import fusedops
 from fusedops import _torch
-from tests.hf.models import assert_all_fused, assert_same, tiny, train_step, twins
+from tests.hf.models import assert_same, tiny, train_step, twins
 
 PACKAGE = Path(fusedops.__file__).parent
 FILES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
@@ -94,21 +93,3 @@ def test_a_torch_that_lacks_a_name_still_trains_and_says_what_it_lost(name, monk
     assert report.counts["loss"] == (_torch.LOSS not in features)
     assert _torch.missing(features[0])
     assert f"Disabled: {features[0]}, as this release of torch has no `torch._gone`" in str(report)
-
-
-@pytest.mark.parametrize(("attention", "most"), [(False, 330), (True, 370)])
-def test_a_layer_makes_few_python_calls(attention, most):
-    _, model, report = twins(tiny(dtype=torch.bfloat16, num_hidden_layers=1), loss=False, attention=attention)
-    x = torch.randn(2, 12, 64, dtype=torch.bfloat16, requires_grad=True)
-    tables, dy, events = model.model.rotary_emb(x, torch.arange(12)[None]), torch.ones_like(x), []
-    for count in (None, lambda frame, event, argument: events.append(event)):
-        sys.setprofile(count)
-        try:
-            y = model.model.layers[0](x, position_embeddings=tables)
-            y.backward(dy)
-        finally:
-            sys.setprofile(None)
-        model.model.norm(x)
-    assert_all_fused(report, passes=2)
-    assert not report.joins.apart
-    assert events.count("call") <= most

@@ -98,11 +98,11 @@ def test_sft_with_attention(batches, patch_first, device, tmp_path):
         with isolated():
             trainer = sft(each, rows, tmp_path, bf16=bf16, **options)
             if each is model and not patch_first:
-                reports.append(fusedops.patch(trainer.model, attention=True, unpad=True))
+                reports.append(fusedops.patch(trainer.model))
             return {key: value for key, value in recorded(trainer).items() if not (bf16 and "accuracy" in key[1])}
 
     expected, exact = run(copy.deepcopy(model)), device == "cuda" and run(copy.deepcopy(model), bf16=False)
-    reports = [fusedops.patch(model, attention=True, unpad=True)] if patch_first else []
+    reports = [fusedops.patch(model)] if patch_first else []
     ours = run(model)
     assert_as_accurate(ours, expected, exact, torch.bfloat16) if exact else assert_same(ours, expected)
     assert_ran_fused(reports[0], ("attention", "loss", *(["unpad"] if batches == "padded" else [])))

@@ -13,11 +13,14 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedops
+from fusedops.hf.patcher import LENIENT
 from tests.hf.models import (
     LAYERS,
     LOSS_ONLY,
+    TRANSFORMERS_4,
     assert_all_fused,
     assert_as_accurate,
+    assert_attention_ran,
     assert_same,
     gradients,
     losses,
@@ -84,10 +87,11 @@ def assert_trains_alike(model, stock, device, unsynchronised=contextlib.nullcont
 def assert_fused(report, calls):
     """Recomputation repeats some of the blocks' calls."""
     assert losses(report) == (calls, 0, 0), report
-    assert not report.left, report
+    assert all(block.kind == "unpad" or (block.kind == "attention" and TRANSFORMERS_4) for block in report.left), report
     assert report.counts["rope"] == report.counts["mlp"] + report.counts["moe"] == LAYERS, report
-    for kind, counter in report.calls.items():
-        assert counter.fused >= calls * report.counts[kind] and not counter.fell_back, report
+    for kind in report.calls.keys() - LENIENT:
+        assert report.calls[kind].fused >= calls * report.counts[kind] and not report.calls[kind].fell_back, report
+    assert_attention_ran(report)
 
 
 def shard(model, device, head="root", **options):

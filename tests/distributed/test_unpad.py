@@ -39,7 +39,7 @@ def test_data_parallel(how, device):
 
     stock = copy.deepcopy(model := model_on(device, "eager"))
     exact = step(copy.deepcopy(stock).float())
-    report = fusedops.patch(model, attention=True, unpad=True, strict=True)
+    report = fusedops.patch(model, strict=True)
     if stock.dtype == torch.float32:
         assert_same(step(model), exact)
     else:

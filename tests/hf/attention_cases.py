@@ -11,7 +11,7 @@ _CAPPED = {"attn_logit_softcapping": 0.5, "attn_implementation": "eager", **_WIN
 MODELS = {
     "sdpa": lambda **on: tiny("llama", **on),
     "eager": lambda **on: tiny("qwen3", attn_implementation="eager", **on),
-    "window": lambda **on: tiny("mistral", sliding_window=4, **on),
+    "window": lambda **on: tiny("mistral", **{"sliding_window": 4, **on}),
     "soft cap": lambda **on: tiny("gemma2", **_CAPPED, **on),
     "sinks": lambda **on: tiny_moe("gpt_oss", **_WINDOWED, **on),
     "chunks": lambda **on: tiny_moe("llama4_text", attention_chunk_size=5, moe_layers=[], **on),
@@ -25,7 +25,7 @@ def model_on(device, name="sdpa", **changes):
 
 
 def patched(device, name="sdpa", unpad=False, **changes):
-    return twins(model_on(device, name, **changes), attention=True, unpad=unpad)
+    return twins(model_on(device, name, **changes), unpad=unpad)
 
 
 def batch_of(layout, device, count_pads=False):

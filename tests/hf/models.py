@@ -45,7 +45,7 @@ def small(model_type="llama", device="cpu", dtype=torch.float32, **changes):
     return tiny(model_type, device, dtype, num_hidden_layers=1, **changes)
 
 
-LOSS_ONLY = {"mlp": False, "rope": False, "norm": False, "moe": False}
+LOSS_ONLY = {"mlp": False, "rope": False, "norm": False, "moe": False, "attention": False}
 
 MOE_CONFIGS = {
     "mixtral": {"num_local_experts": 4, "router_jitter_noise": 0.05},
@@ -58,7 +58,7 @@ MOE_CONFIGS = {
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "llama4_text": {"num_local_experts": 4, "num_experts_per_tok": 1, "intermediate_size_mlp": 80},
 }
-MOE_ONLY = {"mlp": False, "rope": False, "norm": False, "loss": False}
+MOE_ONLY = {"mlp": False, "rope": False, "norm": False, "loss": False, "attention": False}
 
 
 def tiny_moe(model_type, device="cpu", dtype=torch.float32, **changes):
@@ -99,9 +99,9 @@ def fused_nodes(model, device):
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
     functions = [getattr(node, "_forward_cls", type) for node in seen]
-    # Some blocks have a second node, for their down projection or for their other projections.
+    # Some blocks have a second node: for their down projection, their other projections, or attention after its RoPE.
     ours = [each.__name__ for each in functions if each.__module__.startswith("fusedops")]
-    return sum("Down" not in name and name != "LinearFunction" for name in ours)
+    return sum("Down" not in name and name not in ("LinearFunction", "ModelAttentionFunction") for name in ours)
 
 
 def twins(module, **options):
@@ -182,10 +182,18 @@ def assert_same_in_each_precision(run, model, stock, device):
     return exact
 
 
+def attention_counts(blocks=LAYERS, models=1):
+    """What `report.counts` has for attention and unpadding."""
+    return {"attention": 0 if TRANSFORMERS_4 else blocks, "unpad": models}
+
+
+_COUNTED_APART = ("loss", "attention", "unpad")  # Their calls depend on the batch, too.
+
+
 def calls(report):
-    """(fused, fell back) for each kind of block that has been called. The loss needs labels too: see `losses`."""
+    """(fused, fell back) for each kind of block that has been called. See also `losses` and `assert_attention_ran`."""
     called = {kind: (c.fused, c.fell_back) for kind, c in report.calls.items() if c.fused or c.fell_back}
-    return {kind: counts for kind, counts in called.items() if kind != "loss"}
+    return {kind: counts for kind, counts in called.items() if kind not in _COUNTED_APART}
 
 
 def losses(report):
@@ -193,8 +201,21 @@ def losses(report):
     return report.calls["loss"].fused, report.calls["loss"].fell_back, report.logits_built
 
 
-def assert_all_fused(report, passes=1):
+def assert_attention_ran(report, passes=None, unless=None):
+    """On our kernel, but for later tokens in `generate`, fp32 on a GPU, and fallbacks whose reason has `unless`."""
+    if not report.counts.get("attention"):
+        return
+    counter = report.calls["attention"]
+    excuses = ["the GPU has no fast kernel for torch.float32", *([unless] if unless else [])]
+    assert all(any(each in reason for each in excuses) for reason in counter.reasons), report
+    assert counter.fused or counter.fell_back, report
+    total = counter.fused + counter.fell_back + counter.declined.total()
+    assert passes is None or total == passes * report.counts["attention"], report
+
+
+def assert_all_fused(report, passes=1, unless=None):
     assert any(report.counts.values())
-    blocks = {kind: count for kind, count in report.counts.items() if count and kind != "loss"}
+    blocks = {kind: count for kind, count in report.counts.items() if count and kind not in _COUNTED_APART}
     assert calls(report) == {kind: (passes * count, 0) for kind, count in blocks.items()}, report
     assert not report.calls["loss"].fell_back, report
+    assert_attention_ran(report, passes, unless)

@@ -38,8 +38,8 @@ class Outcome(NamedTuple):
 
 
 def examine(name, device="cpu", layout=None):
-    """`name` is a key of CLASS_NAMES. With a `layout` for `laid_out`, attention and unpadding are patched too."""
-    options = {} if layout is None else {"attention": True, "unpad": True}
+    """`name` is a key of CLASS_NAMES. With a `layout` for `laid_out`, attention and unpadding get marks too."""
+    kinds = KINDS if layout is None else (*KINDS, "attention", "unpad")
     with warnings.catch_warnings(), torch.backends.cudnn.flags(enabled=False):  # cuDNN would convolve in TF32.
         warnings.simplefilter("ignore")
         try:
@@ -53,14 +53,14 @@ def examine(name, device="cpu", layout=None):
             expected = _step(stock, batch, routing)
         except Exception as error:
             return Outcome({}, [], [], [], f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
-        report = fusedops.patch(model, **options)
+        report = fusedops.patch(model, unpad=layout is not None)  # Only a layout has padding.
         ours = _step(model, batch)
         if differences := _differences(ours, expected):  # The stock model's own fp32 error may be that large.
             differences = _differences(ours, expected, _step(copy.deepcopy(stock).double(), batch))
         differences += _differences_in_bf16(model, stock, batch, expected, routing)
-    marks = {kind: _mark(report, kind) for kind in (*KINDS, *options)}
+    marks = {kind: _mark(report, kind) for kind in kinds}
     joins = sorted(join for join, count in report.joins.joined.items() if count)
-    return Outcome(marks, joins, _reasons(report), differences)
+    return Outcome(marks, joins, _reasons(report, kinds), differences)
 
 
 def _remove_noise(model):
@@ -143,8 +143,8 @@ def _mark(report, kind):
     return ("part" if missed else "yes") if counter.fused else "no" if missed else ""
 
 
-def _reasons(report):
+def _reasons(report, kinds):
     found = [(block.kind, block.reason) for block in report.left]
     found += [(kind, reason) for kind, counter in report.calls.items() for reason in counter.reasons]
     found += [("loss", reason) for reason in report.calls["loss"].built]
-    return [f"{kind}: {reason}" for kind, reason in sorted(set(found))]
+    return [f"{kind}: {reason}" for kind, reason in sorted(set(found)) if kind in kinds]

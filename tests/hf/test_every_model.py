@@ -76,10 +76,10 @@ def test_loss_and_gradients_match_stock(name, outcome_of, device):
 def test_the_sweep_sees_a_fault_that_only_bf16_has(name, monkeypatch):
     patch = fusedops.patch
 
-    def faulty_patch(model):
+    def faulty_patch(model, **options):
         for layer in model.model.layers:
             layer.self_attn.o_proj.register_forward_hook(lambda _, args, y: y * (y.dtype != torch.bfloat16))
-        return patch(model)
+        return patch(model, **options)
 
     monkeypatch.setattr(fusedops, "patch", faulty_patch)
     differences = examine(name).differences

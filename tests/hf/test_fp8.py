@@ -20,6 +20,7 @@ from .models import (
     LAYERS,
     TRANSFORMERS_4,
     assert_same,
+    attention_counts,
     calls,
     fp8_model,
     pickled,
@@ -139,6 +140,7 @@ def test_the_report():
         "moe": 0,
         "loss": 1,
         "fp8": 7 * LAYERS,
+        **attention_counts(),
     }
     with pytest.raises(PatchError, match=r"fp8: strict=True.*float64"):
         model.model.layers[0].self_attn.q_proj.double()(torch.ones(64, dtype=torch.float64))

@@ -230,5 +230,5 @@ def test_attention_starts_with_one_node(model_type, used, device, monkeypatch):
     monkeypatch.setitem(transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", attend)
     assert_same(step(model, device), step(stock, device))
     assert seen == [True, False]
-    assert_all_fused(report)
+    assert_all_fused(report, unless="`attend` has no kernel")
     assert report.joins.joined == each(MODELS[model_type], 1)

@@ -14,11 +14,24 @@ from transformers.models.llama import modeling_llama
 
 import fusedops
 from fusedops.hf import PatchError
+from fusedops.hf.patcher import LENIENT
 
-from .models import LAYERS, assert_all_fused, assert_same, calls, fused_nodes, pickled, step, tiny, tokens, twins
+from .models import (
+    LAYERS,
+    assert_all_fused,
+    assert_same,
+    attention_counts,
+    calls,
+    fused_nodes,
+    pickled,
+    step,
+    tiny,
+    tokens,
+    twins,
+)
 
 BLOCKS = {"mlp": LAYERS, "rope": LAYERS, "norm": 2 * LAYERS + 1, "moe": 0}
-COUNTS = {**BLOCKS, "loss": 1}
+COUNTS = {**BLOCKS, "loss": 1, **attention_counts()}
 
 
 def attributes(model):
@@ -61,7 +74,7 @@ def test_one_block(device):
     model = tiny(device=device)
     stock = copy.deepcopy(model)
     report = fusedops.patch(model.model.layers[1])
-    assert report.counts == {"mlp": 1, "rope": 1, "norm": 2, "moe": 0, "loss": 0}
+    assert report.counts == {"mlp": 1, "rope": 1, "norm": 2, "moe": 0, "loss": 0, **attention_counts(1, 0)}
     assert_same(step(model, device), step(stock, device))
     assert_all_fused(report)
 
@@ -194,9 +207,9 @@ def test_a_forward_replaced_by_others_is_respected(device):
     for norm in (model.model.norm, stock.model.norm):
         norm.forward = lambda x, inner=norm.forward: 2 * inner(x)
     report = fusedops.patch(model)
-    assert [(block.name, block.reason) for block in report.left] == [
-        ("model.norm", "something else has replaced its forward")
-    ]
+    left = [(block.name, block.reason) for block in report.left if block.kind not in LENIENT]
+    assert left == [("model.norm", "something else has replaced its forward")]
+    assert "unpad" in [block.kind for block in report.left]
     fusedops.unpatch(model)
     assert fused_nodes(model, device) == 0
     assert_same(step(model, device), step(stock, device))

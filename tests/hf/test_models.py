@@ -11,6 +11,7 @@ from .models import (
     assert_all_fused,
     assert_same,
     assert_same_in_each_precision,
+    attention_counts,
     calls,
     losses,
     step,
@@ -19,6 +20,7 @@ from .models import (
     twins,
 )
 
+COUNTS = {"rope": LAYERS, "norm": 2 * LAYERS + 1, "moe": 0, "loss": 1, **attention_counts()}
 # name: (model type, changes to the config, MLPs a layer, rotations a layer, norms a layer)
 MODELS = {
     "llama": ("llama", {}, 1, 1, 2),
@@ -44,6 +46,7 @@ def test_loss_and_gradients_match_stock(name, device):
         "norm": norms * LAYERS + 1,
         "moe": 0,
         "loss": 1,
+        **attention_counts(),
     }
     assert_same_in_each_precision(step, model, stock, device)
     assert_all_fused(report, passes=3)
@@ -55,7 +58,7 @@ def test_mixtral_without_its_moe_blocks(device):
     assert_same(step(model, device), step(stock, device))
     # transformers 5 keeps all the experts in two tensors, and has no MLP modules.
     mlps = 4 * LAYERS if TRANSFORMERS_4 else 0
-    assert report.counts == {"mlp": mlps, "rope": LAYERS, "norm": 2 * LAYERS + 1, "moe": 0, "loss": 1}
+    assert report.counts == {"mlp": mlps, **COUNTS}
     assert_all_fused(report)
 
 
@@ -68,7 +71,7 @@ def test_half_width_tables_of_gpt_oss(device):
 def test_ungated_mlps_are_left_and_reported(device):
     stock, model, report = twins(tiny("gpt_neox", device))
     assert_same(step(model, device), step(stock, device))
-    assert report.counts == {"mlp": 0, "rope": LAYERS, "norm": 2 * LAYERS + 1, "moe": 0, "loss": 1}
+    assert report.counts == {"mlp": 0, **COUNTS}
     assert "mlp: 2 x GPTNeoXMLP (gpt_neox.layers.0.mlp, ...): it has no gate" in str(report)
     assert_all_fused(report)
 
@@ -108,16 +111,17 @@ def test_outputs_collected_by_hooks(device):
     assert len(ours.attentions) == LAYERS
     for name in ("attentions", "hidden_states"):
         assert_same(dict(enumerate(ours[name])), dict(enumerate(expected[name])))
-    assert_all_fused(report)
+    assert_all_fused(report, unless="the attention weights are asked for")
     fusedops.unpatch(model)
     assert_same(step(model, device), step(stock, device))
-    assert_all_fused(report)
+    assert_all_fused(report, unless="the attention weights are asked for")
 
 
 def test_float64_falls_back(device):
     stock, model, report = twins(tiny("llama", device))
     ours, expected = step(model.double(), device), step(stock.double(), device)
     assert_same(ours, expected)
-    assert calls(report) == {kind: (0, count) for kind, count in report.counts.items() if count and kind != "loss"}
+    assert calls(report) == {kind: (0, report.counts[kind]) for kind in ("mlp", "rope", "norm")}
+    assert report.calls["attention"].fell_back == report.counts["attention"]
     assert losses(report) == (0, 1, 1)
     assert "5 x an input is torch.float64" in str(report)

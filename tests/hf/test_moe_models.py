@@ -42,7 +42,7 @@ def test_loss_gradients_and_router_logits_match_stock(model_type, device):
     assert_same(ours, with_idle_experts(expected, ours))
     if model_type in ("mixtral", "qwen3_moe", "gpt_oss"):
         assert {"aux_loss", "router 1"} <= ours.keys()
-    left = [block.reason for block in report.left if block.kind != "rope"]
+    left = [block.reason for block in report.left if block.kind not in ("rope", "attention", "unpad")]
     if model_type in LEFT:
         assert report.counts["moe"] == 0
         assert len(left) == LAYERS and LEFT[model_type] in left[0]

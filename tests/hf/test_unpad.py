@@ -64,7 +64,7 @@ def test_attention_that_falls_back_gets_the_padded_batch(device):
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
 def test_router_losses(model_type, device):
     model = tiny_moe(model_type, device, model_on(device).dtype, output_router_logits=True, router_aux_loss_coef=1.0)
-    stock, model, report = twins(model, attention=True, unpad=True)
+    stock, model, report = twins(model)
     batch = batch_of("right", device)
     assert_unpadded(stock, model, report, batch, 12)
     assert [each.shape for each in model(**batch).router_logits] == [
@@ -156,7 +156,7 @@ def test_it_stands_aside(reason, device):
 
 def test_a_hybrid_keeps_its_padding_and_patch_says_so(device):
     model = tiny("lfm2", device, model_on(device).dtype, layer_types=["conv", "full_attention"])
-    stock, model, report = twins(model, attention=True, unpad=True, strict=True)
+    stock, model, report = twins(model, strict=True)
     assert "unpad" in [block.kind for block in report.left]
     assert_like_stock(model, stock, batch_of("left", device))
     assert counts(report, "unpad") == (0, 1) and report.calls["attention"].fused
@@ -169,4 +169,4 @@ def test_other_calls_keep_every_position(device):
     assert_like_stock(model, stock, lambda each: {"logits": each(**batch | {"labels": None}).logits})
     assert_like_stock(model.eval(), stock.eval(), batch)
     assert_fell_back(report, "`output_hidden_states`", 1, "unpad")
-    assert "it needs attention=True" in str(fusedops.patch(model, unpad=True))
+    assert "unpad" not in fusedops.patch(model, attention=False).calls

@@ -9,7 +9,7 @@ import tokenizers
 import torch
 import transformers
 
-from .models import VOCAB, gradients, tokens
+from .models import VOCAB, assert_attention_ran, gradients, tokens
 
 
 @contextlib.contextmanager
@@ -98,4 +98,5 @@ def assert_ran_fused(report, kinds=("mlp", "rope", "norm", "loss")):
     """For runs in which checkpointing or generation sets the number of calls."""
     for kind in kinds:
         assert report.calls[kind].fused, f"no {kind} ran fused\n{report}"
-    assert not any(counter.fell_back for counter in report.calls.values()), report
+    assert not any(counter.fell_back for kind, counter in report.calls.items() if kind != "attention"), report
+    assert_attention_ran(report)

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fusedops import _torch, registration
 from fusedops.hf.attention import masks
-from fusedops.hf.attention.interface import FusedAttention
+from fusedops.hf.attention.interface import Attend, FusedAttention
 from fusedops.hf.attention.key_ranges import MASKING
 from fusedops.hf.attention.patch import eager_function_of
 from fusedops.hf.core import UnrecognisedError
@@ -28,7 +28,7 @@ def attend(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         raise ValueError(f"{selected} cannot run {type(module).__name__}: {reason}") from None
     if is_dynamo_compiling() or _torch.missing(_torch.ATTENTION):
         return stock(module, *args, **kwargs)
-    return _fused.attend(stock, True, module, *args, **kwargs)
+    return Attend(_fused, stock, True)(module, *args, **kwargs)
 
 
 def make_mask(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

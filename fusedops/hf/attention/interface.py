@@ -8,18 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from fusedops import _C, _torch
-from fusedops.arrays.torch import backend_of, is_capturing
-from fusedops.autograd.attention import AttentionFunction
+from fusedops.arrays.torch import DIRECT, backend_of, is_capturing
+from fusedops.autograd.attention import ModelAttentionFunction
 from fusedops.autograd.function import call, cast_for_gemm
 from fusedops.hf.attention import formula as formulas
 from fusedops.hf.attention import sdpa
 from fusedops.hf.attention.formula import GROUPS, Formula
 from fusedops.hf.attention.lazy_mask import Layout, LazyMask
 from fusedops.hf.core import unsupported, unsupported_gemm
+from fusedops.hf.linear import dense
 from fusedops.hf.report import AttentionCounter
 from fusedops.ops.attention import make_mask, numbers
 
 _LEADING = ("module", "query", "key", "value", "attention_mask")
+
+# The shape that a block gives attention's result, and the layer that it then calls.
+Output = tuple[tuple[Any, ...], Any]
 
 
 class FusedAttention:
@@ -34,22 +38,26 @@ class FusedAttention:
         return self.formulas[key]
 
     @torch.compiler.disable
-    def attend(self, stock: Any, by_name: bool, /, *args: Any, **kwargs: Any) -> Any:
-        """stock(*args, **kwargs). A model that selects us `by_name` does not expect attention weights unasked."""
-        options = dict(kwargs)
-        leading = [*args, *[options.pop(name) for name in _LEADING[len(args) :] if name in options]]
+    def attend(
+        self, stock: Any, by_name: bool, output: Output | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, bool]:
+        """stock(*args, **kwargs), and whether its first result has been through `output` already."""
+        options, leading = kwargs, args
+        if len(args) < 5:
+            options = dict(kwargs)
+            leading = (*args, *[options.pop(name) for name in _LEADING[len(args) :] if name in options])
         if len(leading) != 5:
             self.counter.count_fallback("the call has other arguments")
             args, kwargs = _torch.tree_map_only(LazyMask, LazyMask.dense, (args, kwargs))
-            return stock(*args, **kwargs)
+            return stock(*args, **kwargs), False
         if reason := self._declined(stock, *leading):
             self.counter.declined[reason] += 1
-        elif isinstance(result := self._serve(stock, by_name, options, *leading), str):
+        elif isinstance(result := self._serve(stock, by_name, output, options, *leading), str):
             self.counter.count_fallback(result)
         else:
             self.counter.count_fused()
-            return result, None
-        return _run_stock(stock, leading, options, args, kwargs)
+            return (result[0], None), result[1]
+        return _run_stock(stock, leading, options, args, kwargs), False
 
     def _declined(self, stock: Any, module: nn.Module, q: Any, k: Any, v: Any, mask: Any) -> str | None:
         """Why the model's own code is the better choice. It is asked first, as `generate` comes here for each token."""
@@ -58,16 +66,25 @@ class FusedAttention:
         _, _, positions, width = q.shape
         if positions != k.shape[2]:
             return "its keys are not the queries' own tokens, as when a cache holds earlier ones"
-        if mask is None and q.is_cuda and self.speed.prefers_sdpa(q.device, positions, width, v.shape[3]):
+        if mask is None and self.speed.prefers_sdpa(q.device, positions, width, v.shape[3]):
             formula = self.formula(stock, module)
             if not isinstance(formula, str) and formula.is_sdpa:
                 return "SDPA is faster for so long a sequence with no mask"
         return None
 
     def _serve(
-        self, stock: Any, by_name: bool, options: dict[str, Any], module: nn.Module, q: Any, k: Any, v: Any, mask: Any
-    ) -> Tensor | str:
-        """The result, or why the kernel cannot give it."""
+        self,
+        stock: Any,
+        by_name: bool,
+        output: Output | None,
+        options: dict[str, Any],
+        module: nn.Module,
+        q: Any,
+        k: Any,
+        v: Any,
+        mask: Any,
+    ) -> tuple[Tensor, bool] | str:
+        """The result and whether it is projected, or why the kernel cannot give it."""
         if reason := unsupported_gemm(q, k, v) or _misfit(q, k, v, getattr(module, GROUPS, 1)):
             return reason
         if isinstance(formula := self.formula(stock, module), str):
@@ -80,25 +97,61 @@ class FusedAttention:
         sinks = module.sinks if sinks is None and formula.has_own_sinks else sinks
         if sinks is not None and (unsupported(q, sinks) or sinks.shape != q.shape[1:2]):
             return "its sinks are not a plain tensor with one value for each head"
-        inputs = [each.transpose(1, 2) for each in cast_for_gemm(q, k, v)]
+        inputs = cast_for_gemm(q, k, v)
         if q.is_cuda and not has_fast_gpu_kernel(inputs[0].dtype, q.shape[3], v.shape[3]):
             return f"the GPU has no fast kernel for {inputs[0].dtype} heads of {q.shape[3]} and {v.shape[3]} channels"
-        if isinstance(layout := _layout(formula, options, module, inputs[0], mask), str):
+        if isinstance(layout := _layout(formula, options, module, q, mask), str):
             return layout
 
-        softcap = options.get("softcap") if "softcap" in formula.used else None
-        y = call(AttentionFunction, *inputs, sinks, *numbers(q, options.get("scaling"), softcap), *layout.mask)
-        if layout.keyless is None or sinks is not None:  # A sink takes all the weight of a query that sees no key.
-            return y
+        is_whole = layout.keyless is None or sinks is not None  # A sink takes all the weight of a query with no key.
+        projection = _projection(output, q, k, v) if output is not None and is_whole else None
+        factors = numbers(q, options.get("scaling"), options.get("softcap") if "softcap" in formula.used else None)
+        y = call(ModelAttentionFunction, *inputs, sinks, *(projection or (None, None)), *factors, layout.mask)
+        if projection is not None:
+            return y, True
+        if is_whole:  # Unlike us and SDPA, eager attention does not save its result, so a hook may write to that.
+            is_exposed = not formula.is_sdpa and y.requires_grad and _torch.has_hooks(*module.children())
+            return y.clone() if is_exposed else y, False
         # Eager attention spreads such a query over every key, masked or not. Only the model's own code does the same.
         at: Any = layout.keyless_positions
         nothing = q.new_full((), False if mask.dtype is torch.bool else torch.finfo(mask.dtype).min, dtype=mask.dtype)
         own = stock(module, q[:, :, at], k, v, nothing.repeat(k.shape[2]).expand(len(q), 1, len(at), -1), **options)[0]
-        return y.index_copy(1, at, own.where(layout.keyless[:, at, None, None], y[:, at]))
+        return y.index_copy(1, at, own.where(layout.keyless[:, at, None, None], y[:, at])), False  # type: ignore[index]
+
+
+class Attend:
+    """Takes the place of the attention function `stock`. Selected `by_name`, it need not return the weights."""
+
+    def __init__(self, fused: FusedAttention, stock: Any, by_name: bool) -> None:
+        self.fused, self.stock, self.by_name = fused, stock, by_name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.fused.attend(self.stock, self.by_name, None, args, kwargs)[0]
+
+
+def attend_and_project(function: Any, output: Output, /, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
+    """For a rewritten forward: function(*args, **kwargs), and whether its first result has been through `output`."""
+    if type(function) is not Attend:
+        return function(*args, **kwargs), False
+    return function.fused.attend(function.stock, function.by_name, output, args, kwargs)
+
+
+def _projection(output: Output, q: Tensor, k: Tensor, v: Tensor) -> tuple[Any, ...] | None:
+    """The output layer's weight and bias, if attention's node should apply them."""
+    shape, layer = output
+    sequences, heads, positions, _ = q.shape
+    width = heads * v.shape[3]
+    if backend_of(q) is not DIRECT or shape not in ((sequences, positions, -1), (sequences, positions, width)):
+        return None
+    # If only the layer were trained, the node would keep q, k and v for nothing.
+    if torch.is_grad_enabled() and not (q.requires_grad or k.requires_grad or v.requires_grad):
+        return None
+    parameters = dense.shared_parameters(q, (layer,), width=width)
+    return None if parameters is None else cast_for_gemm(*parameters)
 
 
 def _run_stock(
-    stock: Any, leading: list[Any], options: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    stock: Any, leading: tuple[Any, ...], options: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     module, q, k, v, mask = leading
     if type(mask) is LazyMask and (kept := mask.kept) is not None:
@@ -117,9 +170,10 @@ def has_fast_gpu_kernel(dtype: torch.dtype, width: int, value_width: int) -> boo
 
 
 def _misfit(q: Tensor, k: Tensor, v: Tensor, groups: int) -> str | None:
-    if q.ndim == k.ndim == v.ndim == 4 and q.numel() and v.numel() and max(q.shape[3], v.shape[3]) <= _C.ATTENTION_WIDEST:
-        if q.shape == (k.shape[0], groups * k.shape[1], *k.shape[2:]) and k.shape[:3] == v.shape[:3]:
-            return None
+    fits = q.ndim == k.ndim == v.ndim == 4 and q.numel() and v.numel() and k.shape[:3] == v.shape[:3]
+    fits = fits and q.shape == (k.shape[0], groups * k.shape[1], *k.shape[2:])
+    if fits and max(q.shape[3], v.shape[3]) <= _C.ATTENTION_WIDEST:
+        return None
     return "q, k and v have shapes that the kernel does not take"
 
 
@@ -165,11 +219,10 @@ def _layout(formula: Formula, options: dict[str, Any], module: nn.Module, q: Ten
     if mask is None:
         is_causal = options.get("is_causal")
         is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        return Layout(make_mask(backend_of(q), q, formula.is_sdpa and bool(is_causal), None, None, None), None, None)
+        is_causal = formula.is_sdpa and bool(is_causal)
+        return Layout(make_mask(backend_of(q), q.transpose(1, 2), is_causal, None, None, None), None, None)
     if type(mask) is not LazyMask:
         return "its mask is a dense tensor, which the caller or the model has built"
-    batch, length = q.shape[:2]
-    fits = mask.shape == (batch, 1, length, length) and mask.device == q.device
-    if not fits or (mask.dtype is torch.bool) != formula.is_sdpa:
+    if mask.call != (q.shape[0], q.shape[2], q.device, formula.is_sdpa):
         return "its mask was made for another call"
     return mask.for_kernel(module)

@@ -34,6 +34,7 @@ class LazyMask(Tensor):
     build: Callable[[], Tensor]
     built: Tensor | None
     described: Layout | str  # or why the kernel cannot serve it
+    call: tuple[Any, ...]  # what it is for: sequences, positions, the device, and whether it is boolean
     is_copied: bool
     served: set[int]  # the ids of the modules that have run the kernel with it
     kept: KeptTokens | None  # If set, it stands for those tokens alone, but `build` is still for the padded batch.
@@ -51,7 +52,7 @@ class LazyMask(Tensor):
         lazy = _torch.make_wrapper(cls, (tokens[0], 1, tokens[1], tokens[1]), dtype=dtype, device=device)
         _torch.refuse_data_pointer(_torch.storage_address(lazy), "fusedops: this mask has no memory. Pass its clone()")
         lazy.build, lazy.built, lazy.described, lazy.kept = build, None, described, kept
-        lazy.is_copied, lazy.served = False, set()
+        lazy.call, lazy.is_copied, lazy.served = (*tokens, device, dtype is torch.bool), False, set()
         return lazy
 
     def dense(self) -> Tensor:
@@ -73,7 +74,7 @@ class LazyMask(Tensor):
         return self.described
 
     @classmethod
-    @torch.compiler.disable
+    @torch.compiler.disable(reason="fusedops did not see this compiled code. Call fusedops.patch with attention=False")
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _NEED_NO_VALUES:

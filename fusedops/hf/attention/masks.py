@@ -141,7 +141,7 @@ def make(stock: Any, /, *args: Any, **options: Any) -> Any:
             return build(mask_function=_refuse, use_vmap=False)  # None, where the model does without a mask
         except _MaskNeededError:
             pass
-    device = torch.device(options["device"])
+    device = torch.empty(0, device=options["device"]).device  # with its index
     dtype = torch.bool if stock.__name__ == "sdpa_mask" else options["dtype"]
     shape = options["batch_size"], options["q_length"]
     described: Layout | str

@@ -1,6 +1,5 @@
 """An attention block looks its function up in a global registry, so its forward is copied with that global replaced."""
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from fusedops import _torch, registration
-from fusedops.hf.attention.interface import FusedAttention
+from fusedops.hf.attention.interface import Attend, FusedAttention
 from fusedops.hf.core import Patch, ProbeCache, UnrecognisedError, probe
 from fusedops.hf.core.guard import globals_used
 from fusedops.hf.report import AttentionCounter
@@ -71,7 +70,7 @@ class Registry:
         if is_dynamo_compiling():
             return function
         by_name = attn_implementation == registration.NAME
-        return functools.partial(self.fused.attend, default if by_name else function, by_name)
+        return Attend(self.fused, default if by_name else function, by_name)
 
     def __getitem__(self, name: str) -> Any:
         return self.stock[name]

@@ -29,6 +29,8 @@ class SpeedRule:
         self.settings: dict[torch.device, tuple[bool, bool]] = {}
 
     def prefers_sdpa(self, device: torch.device, positions: int, width: int, value_width: int) -> bool:
+        if device.type != "cuda":
+            return False
         # A checkpoint must recompute as its forward ran, even if that was within a `with` block that has ended.
         if _torch.backward_id() < 0 or device not in self.settings:
             self.settings[device] = _has_fast_kernel(device), runs_hopper_kernels(device)
@@ -45,7 +47,7 @@ def _has_fast_kernel(device: torch.device) -> bool:
 
 @contextmanager
 def without_cudnn() -> Iterator[None]:
-    """For a CUDA graph's capture. cuDNN allocates as it starts, and a warm-up that ran our kernel has not started it."""
+    """For a CUDA graph's capture. cuDNN may fail to start within one, and a warm-up on our kernel did not start it."""
     if not (cuda.cudnn_sdp_enabled() and cuda.mem_efficient_sdp_enabled()):
         yield
         return

@@ -12,13 +12,15 @@ import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from fusedops import _torch
 
 T = TypeVar("T")
 
@@ -53,7 +55,9 @@ def neutral_state() -> Iterator[None]:
     """
     category = _InOneThread("ProbeWarning", (Warning,), {"thread": threading.get_ident()})
     filters: Any = warnings.filters
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+    # Setting the device puts a mode around every operation, which would double a probe's time.
+    on_cpu = torch.device("cpu") if _torch.has_function_mode() or not torch.empty(0).is_cpu else nullcontext()
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False), on_cpu:
         filters.insert(0, entry := ("ignore", None, category, None, 0))
         try:
             yield

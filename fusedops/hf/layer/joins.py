@@ -13,6 +13,7 @@ from fusedops.autograd.norm_rope import NormRoPEFunction
 from fusedops.autograd.residual_norm import ResidualNormFunction
 from fusedops.autograd.rope import detach_without_grad
 from fusedops.hf.attention import rope_forms
+from fusedops.hf.attention.interface import attend_and_project
 from fusedops.hf.attention.rope import FusedRotation
 from fusedops.hf.core import patch_of, unsupported
 from fusedops.hf.layer import qkv_rope
@@ -30,6 +31,7 @@ class Joins:
         self.counter = counter
         self.linear = functools.partial(dense.project, counter)
         self.qkv_rope = functools.partial(qkv_rope.run, counter)
+        self.attend = attend_and_project
 
     def add_norm(self, a: Any, b: Any, module: Any) -> tuple[Any, Any]:
         """(module(a + b), a + b), for a sum that is never written to or handed on."""

@@ -37,11 +37,14 @@ def project_together(x: Any, layers: Sequence[Any]) -> tuple[Tensor, ...] | None
     return None if parameters is None else call(LinearFunction, *cast_for_gemm(x, *parameters))
 
 
-def shared_parameters(x: Any, layers: Sequence[Any], *others: Any) -> list[Any] | None:
-    """Each layer's weight and bias in turn, if our GEMMs should project x. `others` must be of their kind too."""
+def shared_parameters(x: Any, layers: Sequence[Any], *others: Any, width: int | None = None) -> list[Any] | None:
+    """Each layer's weight and bias in turn, if our GEMMs should project x. `others` must be of their kind too.
+
+    With a `width`, x stands for an input of that width that is yet to be computed.
+    """
     if (parameters := plain.dense_parameters(*layers)) is None or not plain.is_plain(x) or x.is_nested or not x.ndim:
         return None
-    given, inputs, outputs = parameters[::2], x.shape[-1], 0
+    given, inputs, outputs = parameters[::2], width or x.shape[-1], 0
     for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
         shape = weight.shape
         if len(shape) != 2 or shape[1] != inputs or (bias is not None and bias.shape != shape[:1]):

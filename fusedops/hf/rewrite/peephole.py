@@ -61,9 +61,12 @@ class Children(NamedTuple):
 
 
 def rewrite(
-    definition: ast.FunctionDef, code: CodeType, children: Children, rotations: Collection[str]
+    definition: ast.FunctionDef, code: CodeType, children: Children, rotations: Collection[str], attends: bool
 ) -> Counter[str]:
-    """Edits `definition`, whose code is `code`, and counts the sites. `rotations` names the fused global functions."""
+    """Edits `definition`, whose code is `code`, and counts the sites.
+
+    `rotations` names the fused global functions. With `attends`, the attention function that it looks up may be ours.
+    """
     if not code.co_argcount or _SEE_LOCALS.intersection(code.co_names):
         return Counter()
     rules = _Rules(definition, code, children, rotations)
@@ -71,6 +74,8 @@ def rewrite(
         return Counter()
     for index in reversed(range(len(definition.body))):
         rules.qkv_rope(definition.body, index)
+        if attends and children.may_adapt:
+            rules.attention_output(definition.body, index)
     for block in list(blocks(definition.body)):
         # Projections last: the statements that they leave are no longer inert.
         for rule in (rules.add_norm, rules.residual_norm, rules.norm_rope, rules.projections):
@@ -144,6 +149,37 @@ class _Rules:
             joined[1].orelse = steps
             block[index : index + 5] = joined
 
+    def attention_output(self, block: list[ast.stmt], index: int) -> None:
+        """y, w = attend(...); y = y.reshape(...).contiguous(); y = self.o_proj(y), with or without `contiguous`.
+
+        The last two statements stay for the calls that are not joined.
+        """
+        match block[index : index + 3]:
+            case [
+                ast.Assign([ast.Tuple([ast.Name(y), ast.Name(w)])], ast.Call(ast.Name(attend)) as call),
+                ast.Assign([reshaped], value),
+                ast.Assign([projected], layer),
+            ] if self._calls(layer, self.children.projections) and y != w and not has_walrus(call):
+                results = [reshaped, projected, layer.args[0]]
+            case _:
+                return
+        match value:
+            case ast.Call(ast.Attribute(inner, "contiguous"), [], []):
+                value = inner
+        match value:
+            case ast.Call(ast.Attribute(source, "reshape" | "view"), sizes, []) if self.private.issuperset((y, attend)):
+                shape = ast.Tuple(sizes, ast.Load())
+            case _:
+                return
+        if not all(is_name(each, y) for each in (source, *results)) or not self._is_fixed(shape, {y, w}):
+            return
+        text = f"({y}, {w}), _fusedops_is_output = {HELPERS}.attend({attend}, ({ast.unparse(shape)}, ...))"
+        joined: list[Any] = statements(f"{text}\nif not _fusedops_is_output: pass", block[index], layer.func)
+        joined[0].value.args += call.args
+        joined[0].value.keywords = call.keywords
+        joined[1].body = block[index + 1 : index + 3]
+        block[index : index + 3] = joined
+
     def norm_rope(self, block: list[ast.stmt], index: int) -> None:
         """q, k = rotation(q, k, ...), where q and k were last seen leaving a norm. The norms are put off until here."""
         match block[index]:
@@ -206,6 +242,12 @@ class _Rules:
                 copies = expression(_COPIES if node in self.sharing else "{}", node)
                 node.func, node.args = expression(f"{HELPERS}.linear", node), [node.func, *node.args, copies]
                 self.sites["lora"] += 1
+
+    def _is_fixed(self, node: ast.AST, assigned: set[str]) -> bool:
+        """Whether `node` has the same value before a call as after it, when only these variables are assigned."""
+        kinds = (ast.Name, ast.Constant, ast.Tuple, ast.Starred, ast.Load, *_ARITHMETIC)
+        names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+        return all(isinstance(each, kinds) for each in ast.walk(node)) and names <= self.private - assigned
 
     def _stay_hidden(self, names: Collection[str], last: Any) -> bool:
         """Whether these variables are nothing but operands after the statement `last`, which is in no loop."""

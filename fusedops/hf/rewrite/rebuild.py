@@ -39,7 +39,7 @@ class RebuiltForward:
             # Rewriting only adds speed, so a forward whose source cannot be trusted just keeps its code.
             with suppress(UnrecognisedError), failures_as_unrecognised():
                 source = Source(body)
-                if sites := peephole.rewrite(source.definition, code, children, rotations):
+                if sites := peephole.rewrite(source.definition, code, children, rotations, bool(registries)):
                     code, self.sites = source.compile(), sites
         self.forward = with_globals(owner.forward, {**rotations, **registries, peephole.HELPERS: helpers}, code)
 

@@ -1,6 +1,7 @@
 """A live function's syntax tree: reading it, questions about it, and edits to it."""
 
 import ast
+import functools
 import linecache
 import re
 from collections.abc import Iterator
@@ -84,7 +85,10 @@ def is_name(node: ast.AST, name: str) -> TypeGuard[ast.Name]:
 
 def match_names(pattern: str, block: list[ast.stmt]) -> dict[str, str] | None:
     """If `block` is the code `pattern` with a name for each word in capitals: those names, in the order of the text."""
-    wanted, found = (re.split(r"(\w+)", ast.unparse(each)) for each in (ast.parse(pattern), ast.Module(block, [])))
+    kinds, wanted = _parsed(pattern)
+    if [type(each) for each in block] != kinds:  # which spares most blocks the slow `unparse`
+        return None
+    found = _words(ast.Module(block, []))
     names: dict[str, str] = {}
     if len(wanted) != len(found):
         return None
@@ -92,6 +96,16 @@ def match_names(pattern: str, block: list[ast.stmt]) -> dict[str, str] | None:
         if actual != (names.setdefault(word, actual) if word.isupper() else word):
             return None
     return names
+
+
+@functools.cache
+def _parsed(pattern: str) -> tuple[list[type[ast.stmt]], list[str]]:
+    tree = ast.parse(pattern)
+    return [type(each) for each in tree.body], _words(tree)
+
+
+def _words(tree: ast.AST) -> list[str]:
+    return re.split(r"(\w+)", ast.unparse(tree))
 
 
 def has_walrus(tree: ast.AST) -> bool:

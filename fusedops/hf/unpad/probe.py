@@ -119,6 +119,8 @@ def _forward(module: nn.Module, fused: FusedAttention) -> Callable[..., Any] | N
     if isinstance(patch, ExpertsPatch):  # They have been shown to take each token by itself.
         return lambda _, *args, **kwargs: _experts(*args, *kwargs.values())
     if isinstance(patch, AttentionPatch):
+        for registry in patch.rebuilt.registries.values():  # They need not be probed again.
+            fused.formulas.update(registry.fused.formulas)
         registries = {name: _NoDropout(each.stock, fused) for name, each in patch.rebuilt.registries.items()}
         return with_globals(type(module).forward, registries)
     masks, stage = stage_of(module, MaskStage), stage_of(module, BackboneStage)
