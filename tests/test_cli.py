@@ -41,9 +41,9 @@ def test_with_no_arguments(compare, capsys):
     output, progress = capsys.readouterr()
     assert status == 0
     assert result["device"] == ("cuda" if torch.cuda.is_available() else "cpu")
-    assert result["counts"] == {"mlp": 4, "rope": 4, "norm": 9, "moe": 0, "loss": 1}
+    assert result["counts"] == {"mlp": 4, "rope": 4, "norm": 9, "moe": 0, "loss": 1, "attention": 4, "unpad": 1}
     assert result["logits_built"] == 0
-    for kind, count in result["counts"].items():
+    for kind, count in (result["counts"] | {"unpad": 0}).items():  # Its batches have no padding.
         assert result["calls"][kind] == {"fused": count * result["steps"], "fell_back": 0}
     for name in ("stock", "patched"):
         run = result[name]
@@ -54,7 +54,7 @@ def test_with_no_arguments(compare, capsys):
     # Weights, gradients and Adam's two moments are a floor; fused blocks save fewer activations on top of it.
     floor = 4 * result["parameters"] * getattr(torch, result["dtype"]).itemsize
     assert floor < result["patched"]["peak_memory_bytes"] < result["stock"]["peak_memory_bytes"]
-    assert "Patched: 4 mlp, 4 rope, 9 norm, 0 moe, 1 loss" in output
+    assert "Patched: 4 mlp, 4 rope, 9 norm, 0 moe, 4 attention, 1 unpad, 1 loss" in output
     assert "The curves agree" in output
     assert "gradients agree for all 38 parameters" in output
     assert "100%" in progress

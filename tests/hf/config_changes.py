@@ -64,6 +64,9 @@ CHANGES = {
     "ministral": _HEADS,
     "mllama_text_model": {"cross_attention_layers": [1]} | _rope(),
     "nemotron": _HEADS,
+    # This is also the margin within which a second score gives the router a gradient. With a narrow one, a single
+    # rounding decides whether there is any.
+    "phimoe": {"router_jitter_noise": 0.5},
     "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
     | {"indexer_compress_ratio": 2},
     "recurrent_gemma": {"num_hidden_layers": 3},

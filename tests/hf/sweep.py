@@ -65,16 +65,14 @@ def examine(name, device="cpu", layout=None):
 
 def _remove_noise(model):
     """Attention with dropout falls back, and an unpadded call draws other numbers."""
-    # PhiMoE's jitter is also the margin within which a second score gives its router a gradient. With a narrow one,
-    # a single rounding decides whether there is any.
-    jitter = 0.5 if model.config.model_type == "phimoe" else 0.0
+    kept = "router_jitter_noise" if model.config.model_type == "phimoe" else None  # See config_changes.py.
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
         for holder in (module, getattr(module, "config", module)):
             for name, value in vars(holder).items():
-                if type(value) is float and ("drop" in name or "jitter" in name):
-                    vars(holder)[name] = jitter if name == "router_jitter_noise" else 0.0
+                if type(value) is float and ("drop" in name or "jitter" in name) and name != kept:
+                    vars(holder)[name] = 0.0
 
 
 def _step(model, batch, routing=None):

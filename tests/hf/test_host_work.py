@@ -61,10 +61,10 @@ def work_of(model_type, batch, **options):
 
 # By model and batch: the most Python calls and ops.
 LIMITS = {
-    ("llama", "full"): (999, 999),
-    ("llama", "packed"): (999, 999),
-    ("qwen3", "full"): (999, 999),
-    ("qwen3", "cached"): (999, 999),
+    ("llama", "full"): (345, 88),
+    ("llama", "packed"): (352, 98),
+    ("qwen3", "full"): (367, 93),
+    ("qwen3", "cached"): (370, 107),
 }
 
 
