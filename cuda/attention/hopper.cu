@@ -6,20 +6,20 @@
 struct tiles_of_64 {
   using forward = hopper_tile<attention_tile<FORWARD, 64, 64, 192, 128, 4>, HOLDS_OWN>;
   using queries = hopper_tile<attention_tile<QUERY_GRADIENT, 64, 64, 192, 64, 6>, HOLDS_OWN>;
-  using keys =
-      hopper_tile<attention_tile<KEY_VALUE_GRADIENT, 64, 64, 128, 64, 6>, HOLDS_OWN | QUEUES_SCORES | TAKES_TURNS>;
+  using keys = hopper_tile<attention_tile<KEY_VALUE_GRADIENT, 64, 64, 128, 96, 6>,
+                           HOLDS_OWN | MOST_REGISTERS | QUEUES_SCORES | TAKES_TURNS>;
 };
 
 struct tiles_of_128 {
   using forward = hopper_tile<attention_tile<FORWARD, 128, 128, 128, 128, 3>, HOLDS_OWN>;
   using queries = hopper_tile<attention_tile<QUERY_GRADIENT, 128, 128, 192, 64, 4>, QUEUES_SCORES | TAKES_TURNS>;
-  using keys = hopper_tile<attention_tile<KEY_VALUE_GRADIENT, 128, 128, 128, 80, 4>, QUEUES_SCORES | TAKES_TURNS>;
+  using keys = hopper_tile<attention_tile<KEY_VALUE_GRADIENT, 128, 128, 128, 64, 4>, TAKES_TURNS>;
 };
 
 struct tiles_of_192 {
   using forward = hopper_tile<attention_tile<FORWARD, 192, 128, 192, 96, 2>>;
   using queries = hopper_tile<attention_tile<QUERY_GRADIENT, 192, 128, 128, 64, 3>>;
-  using keys = hopper_tile<attention_tile<KEY_VALUE_GRADIENT, 192, 128, 128, 48, 4>, TAKES_TURNS>;
+  using keys = hopper_tile<attention_tile<KEY_VALUE_GRADIENT, 192, 128, 128, 48, 4>, TAKES_TURNS | MOST_REGISTERS>;
 };
 
 struct tiles_of_256 {
@@ -31,8 +31,8 @@ struct tiles_of_256 {
 
 struct tiles_of_512 {
   using forward = hopper_tile<attention_tile<FORWARD, 512, 512, 64, 32, 2>>;
-  using queries = hopper_tile<attention_tile<QUERY_GRADIENT, 512, 512, 64, 16, 3>>;
-  using keys = hopper_tile<attention_tile<KEY_GRADIENT, 512, 512, 64, 16, 3>>;
+  using queries = hopper_tile<attention_tile<QUERY_GRADIENT, 512, 512, 64, 16, 2>>;
+  using keys = hopper_tile<attention_tile<KEY_GRADIENT, 512, 512, 64, 16, 2>>;
   using values = hopper_tile<attention_tile<VALUE_GRADIENT, 512, 512, 64, 32, 2>>;
 };
 

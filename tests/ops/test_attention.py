@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import fusedops
+from fusedops import _C
 from fusedops.arrays.torch import backend_of
-from fusedops.ops.attention import forward_masked, make_mask
+from fusedops.ops.attention import make_mask
 from tests.support.accuracy import assert_same_bits, assert_same_results, assert_values, run
 from tests.support.attention import ATTENTION, fused, reference, sample, sample_packed
 from tests.support.draws import Draw
@@ -165,9 +166,13 @@ def test_a_sink_s_gradient_is_free_of_the_output_s_rounding(kernel_device, width
 @pytest.mark.cuda
 def test_strides_that_tma_refuses():
     q, k, v = (each.detach() for each in sample(200, 64, torch.float16, "cuda").values())
-    stored, backend = k.flip(0), backend_of(q)
+    stored, y, log_sums = k.flip(0), torch.empty_like(q), q.new_empty(2, 4, 200, dtype=torch.float32)
+    spans = make_mask(backend_of(q), q, True, None, None, None).spans
+    given = [Described(each, device_type=2) for each in (q, v, spans, y, log_sums)]
     backwards = Described(stored, device_type=2, data=stored[-1].data_ptr(), strides=(-k.stride(0), *k.stride()[1:]))
-    y = forward_masked(backend, q, backwards, v, None, 1 / 8, math.inf, make_mask(backend, q, True, None, None, None)).y
+    torch.cuda.synchronize()
+    _C.attention_forward(given[0], backwards, given[1], None, 1 / 8, math.inf, given[2], None, *given[3:])
+    torch.cuda.synchronize()
     with fusedops.portable_kernels():
         assert_same_bits(y, fused(q, k, v, causal=True))
 

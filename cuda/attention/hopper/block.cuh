@@ -14,11 +14,14 @@ enum {
   QUEUES_SCORES = 2,
   // The consumers start each step's products in turn, so that one's softmax runs under another's products.
   TAKES_TURNS = 4,
+  // The consumers get every register that they can, which makes the producer spill.
+  MOST_REGISTERS = 8,
 };
 
-template <class Tile, int OPTIONS = 0, int REGISTERS = 240>
+template <class Tile, int OPTIONS = 0>
 struct hopper_tile : Tile {
-  static constexpr int consumers = Tile::warps * WARP / WARPGROUP, registers = REGISTERS;
+  static constexpr int consumers = Tile::warps * WARP / WARPGROUP;
+  static constexpr int registers = consumers == 3 ? 160 : OPTIONS & MOST_REGISTERS ? 240 : 232;
   static constexpr bool holds_own = OPTIONS & HOLDS_OWN, queues_scores = OPTIONS & QUEUES_SCORES;
   static constexpr bool takes_turns = OPTIONS & TAKES_TURNS;
 };
@@ -32,6 +35,8 @@ typedef struct {
 template <class Tile>
 struct hopper_memory {
   tile_memory<Tile> tiles;
+  // Two slices each make half of a step's first products, and swap them here. Even and odd steps have their own room.
+  float4 halves[2][Tile::slices > 1 ? Tile::step / (Tile::sums_gradients ? 4 : 8) * 2 * WARPGROUP : 1];
   uint64_t item_full, item_empty, stage_full[Tile::stages], stage_empty[Tile::stages];
   attention_item item;
   attention_span needed[Tile::consumers];  // within the item's others

@@ -23,8 +23,8 @@ struct consumer_state {
   int number;
   pipeline_state at;  // of `step`
   attention_step step;
-  own_operand<Tile, Tile::qk_width> first_own;
-  own_operand<Tile, Tile::v_width> second_own;
+  own_operand<Tile, Tile::qk_slice> first_own;
+  own_operand<Tile, Tile::v_slice> second_own;
 };
 
 template <class Tile>
@@ -52,12 +52,33 @@ DEVICE void skip_steps(const attention_pass &pass, hopper_memory<Tile> &memory, 
   }
 }
 
+// Its barrier also shows that the other slice has read the deltas, which this one may renew.
+template <class Tile>
+DEVICE void add_halves(float4 *room, step_products<Tile> *made) {
+  static_assert(Tile::consumers == 2 && Tile::stages % 2 == 0);
+  constexpr int threads = 2 * WARPGROUP, each = Tile::step / 8, count = Tile::sums_gradients ? 2 * each : each;
+  int thread = (int)thread_read_again() - WARPGROUP;
+#pragma unroll
+  for (int i = 0; i < count; i++) {
+    const float *own = (i < each ? made->scores : made->gradients) + i % each * 4;
+    room[i * threads + thread] = {own[0], own[1], own[2], own[3]};
+  }
+  sync_named_barrier<threads>(SLICES_BARRIER);
+#pragma unroll
+  for (int i = 0; i < count; i++) {
+    float *own = (i < each ? made->scores : made->gradients) + i % each * 4;
+    float4 half = room[i * threads + (thread ^ WARPGROUP)];
+    own[0] += half.x, own[1] += half.y, own[2] += half.z, own[3] += half.w;
+  }
+}
+
 // Takes the steps from the present one until `end`, of which there is at least one. A turn has the sums of one step
 // and the first products of the next.
 template <fo_dtype T, class Tile>
 DEVICE void take_steps(const attention_pass &pass, const attention_item &item, int end, int offset,
                        hopper_memory<Tile> &memory, consumer_state<Tile> *self, own_rows<Tile> *rows) {
   step_factors<Tile> factors;
+  int slice = self->number % Tile::slices;
   uint32_t summed = self->at.stage;  // the stage that `factors` belong to
   auto other_in = [&](uint32_t stage) { return shared_address(memory.tiles.other[stage]); };
   auto await_step = [&] {
@@ -66,7 +87,7 @@ DEVICE void take_steps(const attention_pass &pass, const attention_item &item, i
   };
   auto start_gradients = [&](step_products<Tile> *made) {
     uint32_t other = other_in(self->at.stage) + memory.tiles.second_other;
-    if constexpr (Tile::sums_gradients) start_multiplying<T>(&self->second_own, other, made->gradients);
+    if constexpr (Tile::sums_gradients) start_multiplying<T>(&self->second_own, other, slice, made->gradients);
     pass_turn<Tile>(self->number);
   };
   auto weigh_step = [&](step_products<Tile> *made) {
@@ -74,6 +95,7 @@ DEVICE void take_steps(const attention_pass &pass, const attention_item &item, i
     if (!Tile::holds_own && next_step<Tile>(pass, self->step).first >= end) {
       mbarrier_arrive(shared_address(&memory.item_empty));
     }
+    if constexpr (Tile::slices > 1) add_halves(memory.halves[self->at.stage % 2], made);
     weigh<T>(pass, self->step, memory.tiles.statistics[self->at.stage], rows, made, &factors);
     summed = self->at.stage;
   };
@@ -81,7 +103,7 @@ DEVICE void take_steps(const attention_pass &pass, const attention_item &item, i
     step_products<Tile> made;
     await_step();
     await_turn<Tile>(self->number);
-    start_multiplying<T>(&self->first_own, other_in(self->at.stage), made.scores);
+    start_multiplying<T>(&self->first_own, other_in(self->at.stage), slice, made.scores);
     start_gradients(&made);
     start_rows(pass, item, offset, rows);  // whose loads the products hide
     weigh_step(&made);
@@ -91,21 +113,21 @@ DEVICE void take_steps(const attention_pass &pass, const attention_item &item, i
     step_products<Tile> made;
     if (Tile::queues_scores) await_step();
     await_turn<Tile>(self->number);
-    start_sums<T>(other_in(summed), self->number % Tile::slices, &factors, rows);
+    start_sums<T>(other_in(summed), slice, &factors, rows);
     if constexpr (Tile::queues_scores) {
-      start_multiplying<T>(&self->first_own, other_in(self->at.stage), made.scores);
+      start_multiplying<T>(&self->first_own, other_in(self->at.stage), slice, made.scores);
       wait_for_sums<1>(&factors, rows);
       release_stage(memory, summed);
     } else {
       await_step();
       wait_for_sums<0>(&factors, rows);
       release_stage(memory, summed);
-      start_multiplying<T>(&self->first_own, other_in(self->at.stage), made.scores);
+      start_multiplying<T>(&self->first_own, other_in(self->at.stage), slice, made.scores);
     }
     start_gradients(&made);
     weigh_step(&made);
   }
-  start_sums<T>(other_in(summed), self->number % Tile::slices, &factors, rows);
+  start_sums<T>(other_in(summed), slice, &factors, rows);
   wait_for_sums<0>(&factors, rows);
   release_stage(memory, summed);
 }
@@ -116,7 +138,7 @@ DEVICE attention_span uniform(attention_span span) {
 
 template <fo_dtype T, class Tile>
 DEVICE void run_consumer(const attention_pass &pass, hopper_memory<Tile> &memory, int number) {
-  int offset = number / Tile::slices * WARPGROUP_ROWS;
+  int offset = number / Tile::slices * WARPGROUP_ROWS, slice = number % Tile::slices;
   int warp_offset = offset + (int)threadIdx.x % WARPGROUP / WARP * WARP_ROWS;
   consumer_state<Tile> self;
   self.number = number, self.at = {0, 0};
@@ -130,8 +152,9 @@ DEVICE void run_consumer(const attention_pass &pass, hopper_memory<Tile> &memory
     own_rows<Tile> rows;
     self.step = first_step(item);
     if (needed.first < needed.end) {
-      find_operand(memory.tiles.own, offset, &self.first_own);
-      if (Tile::sums_gradients) find_operand(memory.tiles.own + memory.tiles.second_own, offset, &self.second_own);
+      find_operand(memory.tiles.own, offset, slice, &self.first_own);
+      if (Tile::sums_gradients)
+        find_operand(memory.tiles.own + memory.tiles.second_own, offset, slice, &self.second_own);
       if (Tile::holds_own) mbarrier_arrive(shared_address(&memory.item_empty));
       skip_steps(pass, memory, needed.first - Tile::step + 1, &self);
       take_steps<T>(pass, item, needed.end, warp_offset, memory, &self, &rows);
@@ -140,9 +163,7 @@ DEVICE void run_consumer(const attention_pass &pass, hopper_memory<Tile> &memory
       start_rows(pass, item, warp_offset, &rows);
     }
     skip_steps(pass, memory, item.others.end, &self);
-    // The other slice must have read the old deltas.
-    if (Tile::slices > 1 && pass.renews_deltas) sync_named_barrier<Tile::warps * WARP>(SLICES_BARRIER);
-    finish_rows<T>(pass, item, warp_offset, number % Tile::slices, rows);
+    finish_rows<T>(pass, item, warp_offset, slice, rows);
   }
   if (number == 0) await_turn<Tile>(number);  // which leaves no barrier half full
 }

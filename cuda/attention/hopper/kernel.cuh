@@ -30,7 +30,7 @@ DEVICE void run_block(const attention_pass &pass, const row_maps &maps, uint32_t
     shrink_registers<(Tile::consumers == 3 ? 32 : 504 - 2 * Tile::registers)>();
     run_producer(pass, maps, counter, memory);
   } else {
-    grow_registers<(Tile::consumers == 3 ? 160 : Tile::registers)>();
+    grow_registers<Tile::registers>();
     run_consumer<T>(pass, memory, warpgroup - 1);
   }
 }

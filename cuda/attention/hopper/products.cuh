@@ -6,7 +6,7 @@
 #include "common/mma.cuh"
 #include "sm90/wgmma.cuh"
 
-// A consumer's 64 rows of own[0] or own[1], as the left operand.
+// A consumer's slice of its 64 rows of own[0] or own[1], as the left operand.
 template <class Tile, int WIDTH>
 struct own_operand {
   uint32_t address, fragments[WIDTH / 4];
@@ -14,7 +14,8 @@ struct own_operand {
 
 // `matrix` has all the tile's rows.
 template <class Tile, int WIDTH>
-DEVICE void find_operand(const char *matrix, int offset, own_operand<Tile, WIDTH> *own) {
+DEVICE void find_operand(const char *matrix, int offset, int slice, own_operand<Tile, WIDTH> *own) {
+  matrix += slice * WIDTH * 2 * Tile::rows;
   own->address = shared_address(matrix) + offset * BOX_ROW_BYTES;
   if constexpr (Tile::holds_own) {
     uint32_t thread = thread_read_again();
@@ -37,9 +38,10 @@ DEVICE void multiply_packets(const own_operand<Tile, WIDTH> &own, uint32_t other
   }
 }
 
-// products = own other^T.
+// products = own other^T, over the same slice of both.
 template <fo_dtype T, class Tile, int WIDTH>
-DEVICE void start_multiplying(own_operand<Tile, WIDTH> *own, uint32_t other, float *products) {
+DEVICE void start_multiplying(own_operand<Tile, WIDTH> *own, uint32_t other, int slice, float *products) {
+  other += slice * WIDTH * 2 * Tile::step;
   // Or the compiler would keep every descriptor in registers from step to step.
   if (!Tile::holds_own) own->address = uniform((int)own->address);
   wgmma_begin<Tile::step>(products);
