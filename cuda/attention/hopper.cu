@@ -2,7 +2,7 @@
 #include "attention/hopper/kernel.cuh"
 #include "attention/passes.h"
 
-// After the widths come a tile's rows, a step's rows and the stages.
+// After the widths come a tile's rows, a step's rows and the stages. Each entry is the quickest that was measured.
 struct tiles_of_64 {
   using forward = hopper_tile<attention_tile<FORWARD, 64, 64, 192, 128, 4>, HOLDS_OWN>;
   using queries = hopper_tile<attention_tile<QUERY_GRADIENT, 64, 64, 192, 64, 6>, HOLDS_OWN>;

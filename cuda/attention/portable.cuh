@@ -19,7 +19,8 @@ DEVICE void multiply_rows(const char *own, const char *other, int offset, Produc
   int lane = lane_id();
 #pragma unroll
   for (int i = 0; i < Tile::bands * Tile::step / 2; i++) products_of(i % Tile::bands)[i / Tile::bands] = 0;
-#pragma unroll(WIDTH <= 128 ? 2 : 1)
+  [[maybe_unused]] constexpr int unrolled = WIDTH <= 128 ? 2 : 1;  // Wider heads would spill.
+#pragma unroll unrolled
   for (int box = 0; box < WIDTH / BOX_COLUMNS; box++) {
 #pragma unroll
     for (int packet = 0; packet < BOX_ROW_PACKETS; packet += 2) {

@@ -14,16 +14,6 @@ typedef struct {
   float by_warp[2][MOST_ROW_SUMS][WARP + 4];  // padded so that the sums start in different banks
 } row_sum_buffers;
 
-template <int COUNT>
-static __device__ __forceinline__ void sum_over_lanes(float *values, int lanes) {
-#pragma unroll
-  for (int distance = WARP / 2; distance > 0; distance /= 2) {
-    if (distance >= lanes) continue;
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) values[i] += __shfl_xor_sync(ALL_LANES, values[i], distance);
-  }
-}
-
 // Sums COUNT values over a warp, in far fewer shuffles than one sum each: at every step a lane hands half of its values
 // to its partner. Each run of WARP / COUNT lanes ends with one of the totals.
 template <int COUNT, int DISTANCE = WARP / 2>

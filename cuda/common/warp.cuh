@@ -31,10 +31,19 @@ static __device__ __forceinline__ Value sum_through_lane(Value value, Lane lane)
   return value;
 }
 
-// The sum over each run of LANES lanes, with the same bits in all of them. A whole warp calls this.
+// Sums each of COUNT values over each run of `lanes` lanes, with the same bits in all of them. A whole warp calls this.
+template <int COUNT, class Value>
+DEVICE void sum_over_lanes(Value *values, int lanes) {
+#pragma unroll
+  for (int distance = WARP / 2; distance > 0; distance /= 2) {
+    if (distance >= lanes) continue;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) values[i] += __shfl_xor_sync(ALL_LANES, values[i], distance);
+  }
+}
+
 template <int LANES, class Value>
 DEVICE Value sum_of_lanes(Value value) {
-#pragma unroll
-  for (int distance = 1; distance < LANES; distance *= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
+  sum_over_lanes<1>(&value, LANES);
   return value;
 }
