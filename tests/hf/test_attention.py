@@ -189,7 +189,7 @@ def test_the_output_projection_joins_attention_only_if_it_is_plain(how, device):
         lambda _, args: nodes.extend(args[0].grad_fn.next_functions)
     )
     model(**batch_of("packed", device))
-    assert (nodes[1][0].name() == "ModelAttentionFunctionBackward") == is_joined
+    assert (type(nodes[1][0]).__name__ == "ModelAttentionFunctionBackward") == is_joined
     assert counts(report) == (2, 0)
 
 

@@ -18,7 +18,7 @@ def nodes_between(y, x):
         if (node := pending.pop()) not in (None, x.grad_fn) and node not in seen and node.next_functions:
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
-    return sorted(node.name() for node in seen)
+    return sorted(type(node).__name__ for node in seen)
 
 
 def work_of(model_type, batch, **options):
