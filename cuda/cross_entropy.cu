@@ -159,13 +159,6 @@ void cross_entropy_backward_cuda(const cross_entropy_backward_args *args, const 
   check_and_run(fo_backward_logit_rows(args), gpu);
 }
 
-template <class Value>
-static __device__ __forceinline__ Value sum_over_warp(Value value) {
-#pragma unroll
-  for (int distance = WARP / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
-  return value;
-}
-
 // One block of MOST_THREADS: 32 warps, so that one warp can add up their sums.
 template <class Label>
 static __global__ __launch_bounds__(MOST_THREADS) void reduce_losses(const __grid_constant__ reduce_losses_args args) {
@@ -181,11 +174,11 @@ static __global__ __launch_bounds__(MOST_THREADS) void reduce_losses(const __gri
     sum += ignored ? 0.0f : loss;
     counted += !ignored;
   }
-  sum = sum_over_warp(sum), counted = sum_over_warp(counted);
+  sum = sum_of_lanes<WARP>(sum), counted = sum_of_lanes<WARP>(counted);
   if (threadIdx.x % WARP == 0) sums[threadIdx.x / WARP] = sum, counts[threadIdx.x / WARP] = counted;
   __syncthreads();
   if (threadIdx.x >= WARP) return;
-  sum = sum_over_warp(sums[threadIdx.x]), counted = sum_over_warp(counts[threadIdx.x]);
+  sum = sum_of_lanes<WARP>(sums[threadIdx.x]), counted = sum_of_lanes<WARP>(counts[threadIdx.x]);
   if (threadIdx.x == 0) fo_store_reduced(&args, sum, counted);
 }
 

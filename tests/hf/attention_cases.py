@@ -13,7 +13,8 @@ MODELS = {
     "eager": lambda **on: tiny("qwen3", attn_implementation="eager", **on),
     "window": lambda **on: tiny("mistral", **{"sliding_window": 4, **on}),
     "soft cap": lambda **on: tiny("gemma2", **_CAPPED, **on),
-    "sinks": lambda **on: tiny_moe("gpt_oss", **_WINDOWED, **on),
+    # Many heads, as two errors in a handful of sinks differ by chance.
+    "sinks": lambda **on: tiny_moe("gpt_oss", num_attention_heads=32, **_WINDOWED, **on),
     "chunks": lambda **on: tiny_moe("llama4_text", attention_chunk_size=5, moe_layers=[], **on),
     "latent": lambda **on: tiny_moe("deepseek_v3", **on),
 }

@@ -118,12 +118,13 @@ def deterministic():
 
 
 def test_when_sdpa_is_preferred(monkeypatch):
-    assert sdpa.is_faster(1 << 15, 128, 128, False) and not sdpa.is_faster(1 << 15, 512, 512, False)
-    assert not any(sdpa.is_faster(1023, width, width, hopper) for width in (64, 256) for hopper in (False, True))
+    assert sdpa.is_faster(1 << 15, 128, 128, True, True) and not sdpa.is_faster(1 << 15, 512, 512, True, False)
+    assert sdpa.is_faster(4096, 128, 128, False, True) and not sdpa.is_faster(4096, 128, 128, True, True)
+    assert not any(sdpa.is_faster(1023, 64, 64, causal, hopper) for causal in (False, True) for hopper in (False, True))
     monkeypatch.setattr(sdpa, "is_faster", lambda *_: True)
     monkeypatch.setattr(sdpa, "runs_hopper_kernels", lambda _: False)
     monkeypatch.setattr(sdpa, "capability", lambda _: (8, 0))
-    prefers = functools.partial(sdpa.SpeedRule().prefers_sdpa, positions=4096, width=64, value_width=64)
+    prefers = functools.partial(sdpa.SpeedRule().prefers_sdpa, positions=4096, width=64, value_width=64, causal=True)
     assert prefers(torch.device("cuda")) and not prefers(torch.device("cpu"))
     for setting in (deterministic(), sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION])):
         with setting:
@@ -161,6 +162,17 @@ def test_one_kernel_that_gives_no_zeros_leaves_keyless_queries_to_sdpa(device, m
     assert counts(report) == (LAYERS, 0)
     assert_fell_back(report, "the loss counts padding", 1, "unpad")
     assert_like_stock(model, stock, batch)
+
+
+@needs_5
+def test_a_lone_keyless_query_gives_what_it_does_among_others(device):
+    """torch might choose another of SDPA's kernels for one query than for the stock call."""
+    stock, model, report = patched(device)
+    batch = batch_of("full", device)
+    batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+    batch["attention_mask"][1, 0] = 0
+    assert_like_stock(model, stock, batch)
+    assert counts(report) == (LAYERS, 0)
 
 
 def _doubled_in_place(layer):

@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusedops
 
@@ -37,6 +38,7 @@ def test_the_layers_see_only_kept_tokens_and_dropped_logits_are_zeros(device):
     assert torch.equal(logits.any(-1), batch["attention_mask"] == 1)
 
 
+@sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])  # cuDNN gives no zeros to a query without keys.
 def test_pads_that_the_loss_counts_are_kept(device):
     stock, model, report = patched(device, "window", unpad=True)
     batch = batch_of("left", device)

@@ -50,7 +50,7 @@ class FusedAttention:
             self.counter.count_fallback("the call has other arguments")
             args, kwargs = _torch.tree_map_only(LazyMask, LazyMask.dense, (args, kwargs))
             return stock(*args, **kwargs), False
-        if reason := self._declined(stock, *leading):
+        if reason := self._declined(stock, options, *leading):
             self.counter.declined[reason] += 1
         elif isinstance(result := self._serve(stock, by_name, output, options, *leading), str):
             self.counter.count_fallback(result)
@@ -59,14 +59,18 @@ class FusedAttention:
             return (result[0], None), result[1]
         return _run_stock(stock, leading, options, args, kwargs), False
 
-    def _declined(self, stock: Any, module: nn.Module, q: Any, k: Any, v: Any, mask: Any) -> str | None:
+    def _declined(
+        self, stock: Any, options: dict[str, Any], module: nn.Module, q: Any, k: Any, v: Any, mask: Any
+    ) -> str | None:
         """Why the model's own code is the better choice. It is asked first, as `generate` comes here for each token."""
         if not (type(q) is type(k) is type(v) is Tensor and q.ndim == k.ndim == v.ndim == 4) or q.is_nested:
             return None
         _, _, positions, width = q.shape
         if positions != k.shape[2]:
             return "its keys are not the queries' own tokens, as when a cache holds earlier ones"
-        if mask is None and self.speed.prefers_sdpa(q.device, positions, width, v.shape[3]):
+        if mask is None and self.speed.prefers_sdpa(
+            q.device, positions, width, v.shape[3], _is_causal(options, module)
+        ):
             formula = self.formula(stock, module)
             if not isinstance(formula, str) and formula.is_sdpa:
                 return "SDPA is faster for so long a sequence with no mask"
@@ -215,11 +219,15 @@ def _weights_seen(module: nn.Module, mask: Any) -> str | None:
     return None
 
 
+def _is_causal(options: dict[str, Any], module: nn.Module) -> bool:
+    """What SDPA takes a call with no mask to be."""
+    given = options.get("is_causal")
+    return bool(getattr(module, "is_causal", True) if given is None else given)
+
+
 def _layout(formula: Formula, options: dict[str, Any], module: nn.Module, q: Tensor, mask: Any) -> Layout | str:
     if mask is None:
-        is_causal = options.get("is_causal")
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        is_causal = formula.is_sdpa and bool(is_causal)
+        is_causal = formula.is_sdpa and _is_causal(options, module)
         return Layout(make_mask(backend_of(q), q.transpose(1, 2), is_causal, None, None, None), None, None)
     if type(mask) is not LazyMask:
         return "its mask is a dense tensor, which the caller or the model has built"

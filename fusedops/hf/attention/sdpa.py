@@ -17,9 +17,11 @@ from fusedops.hf.core import probe
 _probing = threading.Lock()  # torch's choice of kernels is global, and two probes could each restore the other's.
 
 
-def is_faster(positions: int, width: int, value_width: int, on_hopper: bool) -> bool:
+def is_faster(positions: int, width: int, value_width: int, causal: bool, on_hopper: bool) -> bool:
     """Whether cuDNN or flash attention beats our Hopper kernel, or our portable one, on a call with no mask."""
-    return max(width, value_width) <= 256 and positions >= (4096 if on_hopper else 1024)
+    # Our backward takes seven products to their five, which tells only where the products take all the time.
+    is_long = positions > 8192 if on_hopper and (causal or width != value_width) else positions >= 1024
+    return is_long and max(width, value_width) <= 256
 
 
 class SpeedRule:
@@ -28,14 +30,14 @@ class SpeedRule:
     def __init__(self) -> None:
         self.settings: dict[torch.device, tuple[bool, bool]] = {}
 
-    def prefers_sdpa(self, device: torch.device, positions: int, width: int, value_width: int) -> bool:
+    def prefers_sdpa(self, device: torch.device, positions: int, width: int, value_width: int, causal: bool) -> bool:
         if device.type != "cuda":
             return False
         # A checkpoint must recompute as its forward ran, even if that was within a `with` block that has ended.
         if _torch.backward_id() < 0 or device not in self.settings:
             self.settings[device] = _has_fast_kernel(device), runs_hopper_kernels(device)
         has_fast_kernel, on_hopper = self.settings[device]
-        return has_fast_kernel and is_faster(positions, width, value_width, on_hopper)
+        return has_fast_kernel and is_faster(positions, width, value_width, causal, on_hopper)
 
 
 def _has_fast_kernel(device: torch.device) -> bool:
