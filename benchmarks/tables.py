@@ -26,6 +26,15 @@ _OPS = {
         "loss token_log_probs 16384x1024": "`token_log_probs`, that size",
         "loss cross_entropy 8192x128256": "`cross_entropy` 8192 x 128256",
     },
+    "attention": {
+        "attention 4x2048x64": "4 x 2048, 32 + 8 heads of 64",
+        "attention 2x4096x128": "2 x 4096, 32 + 8 of 128",
+        "attention 1x32768x128": "1 x 32768, the same",
+        "attention 2x4096x256": "2 x 4096, 16 + 4 of 256",
+        "attention 24 documents": "24 documents in 16384, 16 + 8 of 128",
+        "attention window 512": "2 x 4096, 8 + 4 of 256, window 512",
+        "attention 2x4096x512": "2 x 4096, 8 + 4 of 512",
+    },
     "memory-bound": {
         "swiglu 16384x14336": "`swiglu` 16384 x 14336",
         "packed swiglu 16384x28672": "Packed",
@@ -135,6 +144,9 @@ _COMPARED = _OURS | {"Best peer": lambda entry: _named(entry, _time), "Speed": _
 _WITH_MEMORY = _COMPARED | {"MiB": _memory}
 _COLUMNS = {
     "losses": _WITH_MEMORY,
+    "attention": _OURS
+    | {"Portable": _column("portable"), "SDPA": _column("eager"), "FlashAttention-2": _column("flash")}
+    | {"Speed": _speed, "MiB": _memory},
     "memory-bound": _COMPARED | {"Of copy": lambda entry: f"{entry.get('share_of_ceiling', 0):.0%}"},
     "host-bound": _COMPARED,
     "matrix": _WITH_MEMORY,

@@ -332,7 +332,7 @@ class Halving(torch.overrides.TorchFunctionMode):
 @pytest.mark.parametrize("function", [functional.linear, functional.silu, torch.rsqrt, torch.cat])
 @pytest.mark.parametrize("model_type", ["llama", "mixtral"])
 def test_a_function_mode_is_obeyed(model_type, function, device):
-    stock, model, report = twins(fp8_model(model_type, device))
+    stock, model, report = twins(fp8_model(model_type, device), attention=device == "cpu")  # A GPU's needs 16 bits.
     ids = torch.arange(3, 27, device=device).view(2, 12)
     with torch.device(device):  # a mode of torch's own
         model(ids, labels=ids)
