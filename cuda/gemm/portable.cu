@@ -12,7 +12,7 @@ enum { STAGES = 4, STAGE_BYTES = 2 * OPERAND_BYTES, RING_BYTES = STAGES * STAGE_
 static_assert((int)SUMS_BYTES <= RING_BYTES);
 
 // An fp32 result would show the rounding of one long running sum, so it is added up from sums of this many stages.
-// A short sum of plain fp32 products is divided too, or it would be less exact than cuBLAS's.
+// A row's short sum of plain fp32 products is divided too, or it would be less exact than cuBLAS's.
 enum { SEGMENT_STEPS = 32, SHORT_SEGMENT_STEPS = 8 };
 // Tiles down a column before the next column, so that the blocks in flight share operands in L2.
 enum { BAND = 8 };
@@ -105,7 +105,8 @@ static __global__ void __launch_bounds__(TILE_THREADS, 2) portable_gemm(const __
   stage_loader<T, B_DEPTH_MAJOR> b(problem.b, work.b_start, tile.columns, work.depth);
   bool warp_has_work = quarter_row() < tile.rows.end - tile.rows.first;
   int steps_left = (int)fo_ceil_div(work.depth.end - work.depth.first, stage_layout<T, true>::depth);
-  int segment = T == FO_F32 && !TENSOR_CORES && steps_left <= SEGMENT_STEPS ? SHORT_SEGMENT_STEPS : SEGMENT_STEPS;
+  bool is_short = T == FO_F32 && !TENSOR_CORES && !problem.groups_divide_depth && steps_left <= SEGMENT_STEPS;
+  int segment = is_short ? SHORT_SEGMENT_STEPS : SEGMENT_STEPS;
   do {
     int steps = problem.c.matrix.dtype == FO_F32 && steps_left > segment ? segment : steps_left;
     steps_left -= steps;
