@@ -439,6 +439,16 @@ def test_other_checkpoints(model_type, how, device):
 
 
 @needs_5
+@pytest.mark.parametrize("pack", [torch.clone, lambda x: x.to("cpu", copy=True)], ids=["clone", "to"])
+def test_any_copy_of_a_checkpoints_mask(pack, device):
+    stock, model, _ = twins(tiny("gpt2", device, model_on(device).dtype, attn_pdrop=0.0), unpad=False)
+    for each in (stock, model):
+        each.gradient_checkpointing_enable({"use_reentrant": False})
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: (pack(x), x.device), lambda saved: saved[0].to(saved[1])):
+        assert_like_stock(model, stock, batch_of("left", device))
+
+
+@needs_5
 @pytest.mark.parametrize("what", ["model", "layers", "wrapped layers", "by name"])
 def test_compiled_code_runs_the_models_attention(what, device):
     stock, model, _ = twins(model_on(device, "eager", num_hidden_layers=1))

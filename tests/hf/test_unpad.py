@@ -4,7 +4,9 @@ import peft
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import fusedops
 
@@ -103,6 +105,33 @@ def test_checkpointing_and_an_adapter_added_later(reentrant, device):
     assert counts(report) == (3 * LAYERS, 0)
 
 
+def _with_positional_mask(layer, hidden, attention_mask, **options):
+    def run(hidden, mask):
+        return layer(hidden, attention_mask=mask, **options)
+
+    return checkpoint(run, hidden, attention_mask, use_reentrant=False)
+
+
+@pytest.mark.parametrize(("name", "reentrant"), [("window", True), ("soft cap", False)])
+def test_a_checkpoint_that_offloads_the_mask(name, reentrant, device):
+    stock, model, report = patched(device, name, unpad=True)
+    for layers in (stock.model.layers, model.model.layers):
+        for index, layer in enumerate(layers):
+            if reentrant:
+                wrapped = wrappers.checkpoint_wrapper(layer, wrappers.CheckpointImpl.REENTRANT)
+            else:
+                wrapped = wrappers.checkpoint_wrapper(layer, checkpoint_fn=_with_positional_mask)
+            layers[index] = wrappers.offload_wrapper(wrapped)
+    assert_unpadded(stock, model, report, batch_of("left", device), 9)
+
+
+def test_a_backbone_that_is_asked_for_a_tuple(device):
+    stock, model, report = twins(tiny("moshi", device, model_on(device).dtype, ffn_dim=80))
+    batch = batch_of("right", device)
+    assert_like_stock(model, stock, lambda each: {"loss": each(**batch, return_dict=False)[0]})
+    assert counts(report, "unpad") == (0, 1)
+
+
 @pytest.mark.parametrize("output", ["logits", "router_logits"])
 def test_a_gradient_at_a_dropped_token_stops_the_program(output, device):
     _, model, _ = patched(device, "sinks", unpad=True)
@@ -132,10 +161,46 @@ def mixed(mix):
     return change
 
 
+class WithLoss(torch.autograd.Function):
+    """How routers train on a loss of their own without returning it."""
+
+    @staticmethod
+    def forward(ctx, x, loss):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy, dy.new_ones(())
+
+
+class Recording(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.seen = inner, []
+
+    def forward(self, x):
+        self.seen.append(x)
+        return self.inner(x)
+
+
+def record(model):
+    model.model.layers[1].mlp = Recording(model.model.layers[1].mlp)
+
+
+def make_rope_dynamic(model):
+    model.config.rope_parameters |= {"rope_type": "dynamic", "factor": 4.0}
+    model.config.max_position_embeddings = 4
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(model.device)
+
+
 # reason: what is done to the model after patching
 OBSTACLES = {
     "affect a token outside attention": mixed(lambda x: x + torch.cat([0 * x[:, :1], x[:, :-1]], 1)),
     "it uses `arange`": mixed(lambda x: x * (1 + torch.arange(x.shape[1], device=x.device)[:, None] // 10)),
+    "it uses `max`": make_rope_dynamic,
+    "it pools its tokens": mixed(lambda x: WithLoss.apply(x, x.square().mean())),
+    "its embedding counts": lambda model: setattr(model.model.embed_tokens, "scale_grad_by_freq", True),
+    "keeps a tensor": record,
     "a hook would see": lambda model: model.model.norm.register_forward_hook(lambda _, args, y: y - y.mean(1, True)),
     "its forward replaced": lambda model: setattr(model.model.layers[0].mlp, "forward", lambda x: x.flip(1)),
     "frozen": lambda model: model.model.requires_grad_(False),
@@ -154,6 +219,13 @@ def test_it_stands_aside(reason, device):
     report.calls["unpad"].fused -= 1
     assert_like_stock(model, stock, batch)
     assert_fell_back(report, reason, 1, "unpad")
+
+
+def test_the_probe_adds_nothing_to_a_modules_list():
+    model = model_on("cpu")
+    record(model)
+    fusedops.patch(model)
+    assert not model.model.layers[1].mlp.seen
 
 
 def test_a_hybrid_keeps_its_padding_and_patch_says_so(device):

@@ -158,7 +158,7 @@ def _run_stock(
     stock: Any, leading: tuple[Any, ...], options: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     module, q, k, v, mask = leading
-    if type(mask) is LazyMask and (kept := mask.kept) is not None:
+    if type(mask) is LazyMask and (kept := mask.kept) is not None and mask.serves(module):
         padded = (kept.pad(each.transpose(1, 2)).transpose(1, 2) for each in (q, k, v))
         return kept.unpad(stock(module, *padded, mask.padded(), **options)[0]), None
     if type(mask) is LazyMask:  # One among the options builds itself when it is read.

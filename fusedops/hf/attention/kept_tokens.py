@@ -28,6 +28,12 @@ class KeptTokens:
         """As `pad`, for what the model returns. Those zeros are not the stock values, so nothing may train on them."""
         return _PadResult.apply(x, self)
 
+    def unpad_mask(self, mask: Tensor) -> Tensor:
+        """A boolean or additive [sequences, 1, positions, positions] to [1, 1, kept, kept]."""
+        rows, columns = self.index // self.is_kept.shape[1], self.index % self.is_kept.shape[1]
+        hidden = False if mask.dtype is torch.bool else torch.finfo(mask.dtype).min
+        return self.unpad(mask[:, 0]).index_select(2, columns).masked_fill_(rows[:, None] != rows, hidden)[None]
+
     @functools.cached_property
     def places(self) -> Tensor:
         """For each token of the flattened batch, and for its end: how many are kept before it."""

@@ -33,10 +33,11 @@ class Layout(NamedTuple):
 class LazyMask(Tensor):
     build: Callable[[], Tensor]
     built: Tensor | None
+    unpadded: Tensor | None  # `built`, for the kept tokens
     described: Layout | str  # or why the kernel cannot serve it
     call: tuple[Any, ...]  # what it is for: sequences, positions, the device, and whether it is boolean
     is_copied: bool
-    served: set[int]  # the ids of the modules that have run the kernel with it
+    served: set[int]  # the ids of the modules that have used it, and not a copy
     kept: KeptTokens | None  # If set, it stands for those tokens alone, but `build` is still for the padded batch.
 
     @staticmethod
@@ -52,11 +53,16 @@ class LazyMask(Tensor):
         lazy = _torch.make_wrapper(cls, (tokens[0], 1, tokens[1], tokens[1]), dtype=dtype, device=device)
         _torch.refuse_data_pointer(_torch.storage_address(lazy), "fusedops: this mask has no memory. Pass its clone()")
         lazy.build, lazy.built, lazy.described, lazy.kept = build, None, described, kept
+        lazy.unpadded = None
         lazy.call, lazy.is_copied, lazy.served = (*tokens, device, dtype is torch.bool), False, set()
         return lazy
 
     def dense(self) -> Tensor:
-        return self.padded() if self.kept is None else refuse_unpadded()
+        if self.kept is None:
+            return self.padded()
+        if self.unpadded is None:
+            self.unpadded = self.kept.unpad_mask(self.padded())
+        return self.unpadded
 
     def padded(self) -> Tensor:
         if self.built is None:
@@ -67,11 +73,14 @@ class LazyMask(Tensor):
     def for_kernel(self, module: nn.Module) -> Layout | str:
         if self.built is not None and _torch.version_of(self.built):
             return "its mask was written to"
-        # A checkpoint that offloads its arguments recomputes with the dense copy, and both passes must agree.
+        return self.described if self.serves(module) else "its mask was copied, as when a checkpoint offloads it"
+
+    def serves(self, module: nn.Module) -> bool:
+        """A checkpoint that offloads its arguments recomputes with the dense copy, and both passes must agree."""
         if self.is_copied and id(module) not in self.served:
-            return "its mask was copied, as when a checkpoint offloads it"
+            return False
         self.served.add(id(module))
-        return self.described
+        return True
 
     @classmethod
     @torch.compiler.disable(reason="fusedops did not see this compiled code. Call fusedops.patch with attention=False")
@@ -86,9 +95,11 @@ class LazyMask(Tensor):
             blank = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
             if blank.to(*args[1:], **kwargs) is blank:
                 return args[0]
-        if func in (Tensor.cpu, Tensor.copy_) and type(args[-1]) is cls:
-            args[-1].is_copied = True
-        return cls.__torch_dispatch__(func, types, args, kwargs)
+        result = cls.__torch_dispatch__(func, types, args, kwargs)
+        for each in args if isinstance(result, Tensor) else ():
+            if type(each) is cls and result.numel() == each.numel():
+                each.is_copied = True
+        return result
 
     @classmethod
     @torch.compiler.disable

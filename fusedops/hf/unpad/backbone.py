@@ -61,6 +61,8 @@ class BackboneStage(Stage):
         given = dict(zip(self.names, args, strict=False)) | kwargs
         if given.get("input_ids") is not request.input_ids or given.get("attention_mask") is not request.attention_mask:
             return forward(model, args, kwargs)
+        if given.get("return_dict") is False:  # A tuple does not say what its items are.
+            return forward(model, args, kwargs)
         state.request = None  # which tells its sender that it was served
         return self._unpadded(forward, model, given, request.kept)
 

@@ -1,7 +1,8 @@
 """Decides whether a training call may drop the tokens that are masked and that no loss sees."""
 
 import inspect
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, ItemsView
 from typing import Any, cast
 
 import torch
@@ -37,6 +38,7 @@ class UnpadStage(Stage):
         self.counter: UnpadCounter = counter
         self.names = names
         self.probed: tuple[list[Any], str | None] = [], None  # the structure last probed, and the probe's refusal
+        self.switches: list[ItemsView[str, Any]] = []  # those of each module that was probed
 
     @classmethod
     def recognise(cls, module: nn.Module, cache: ProbeCache) -> Stage | None:
@@ -99,7 +101,7 @@ class UnpadStage(Stage):
             return "its backbone is frozen, so a gradient at dropped tokens would go unnoticed"
         structure = [model.loss_function, model.config.get_text_config()._attn_implementation, type(model).forward]
         structure.append(getattr(model.get_output_embeddings(), "bias", None) is None)
-        modules = list(model.children())
+        modules, attributes = list(model.children()), []
         for module in modules:  # The GPU is idle meanwhile, and `model.modules()` takes several times as long.
             if ("forward" in module.__dict__ or _torch.has_hooks(module)) and (reason := _would_notice(module)):
                 return reason
@@ -109,9 +111,23 @@ class UnpadStage(Stage):
                 modules += [child for child in children.values() if child is not None]
             if not children or children.keys().isdisjoint(_torch.WRAPPED):
                 structure += type(module), type(module).forward
-        if structure != self.probed[0]:
-            self.probed = structure, refusal(model)
+                attributes.append(module.__dict__.items())
+        if structure != self.probed[0] or not all(map(operator.le, self.switches, attributes)):
+            self.probed, self.switches = (structure, refusal(model)), [_switches(each) for each in attributes]
         return self.probed[1]
+
+
+def _switches(attributes: ItemsView[str, Any]) -> ItemsView[str, Any]:
+    """Those that may choose a module's code, such as its kind of RoPE, which may be one for each kind of layer."""
+    found: dict[str, Any] = {}
+    for name, value in attributes:
+        if name.startswith("_") or name in ("training", "gradient_checkpointing"):
+            continue
+        if type(value) in (bool, str):
+            found[name] = value
+        elif type(value) is dict and value and all(type(each) is str for each in value.values()):
+            found[name] = dict(value)
+    return found.items()
 
 
 def _unserved(model: Any, given: dict[str, Any]) -> str | None:

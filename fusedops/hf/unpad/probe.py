@@ -41,9 +41,11 @@ _OPERATIONS = {
 }
 _TRUSTED = (MASKING, "transformers.cache_utils", interface.__name__, kept_tokens.__name__)
 _NOT_COPIED = ("forward", "_output_capturing_hooks_installed")
-_MASK = [[1, 1, 1, 1, 0, 0, 0], [0, 0, 1, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1, 1]]
+_POOLING = ("mean", "sum", "norm", "matmul")
+_MASK = [[1] * 5 + [0] * 5, [0] * 2 + [1] * 8, [1] * 10]
+_KEPT = sum(map(sum, _MASK))  # A prime that divides few widths, so a tensor's size shows whether it is by token.
 # The first row has a label on its first pad, which only a loss that does not shift would take from that pad.
-_LABELLED = [[0, 1, 1, 1, 1, 0, 0], [0, 0, 0, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1, 1]]
+_LABELLED = [[0] + [1] * 5 + [0] * 4, [0] * 3 + [1] * 7, [1] * 10]
 
 
 def refusal(model: nn.Module) -> str | None:
@@ -56,12 +58,12 @@ def _compare(model: nn.Module) -> None:
     batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.where(torch.tensor(_LABELLED) == 1, -100)}
     if hasattr(model.config.get_text_config(), "output_router_logits"):  # type: ignore[union-attr, operator]
         batch["output_router_logits"] = True  # type: ignore[assignment]
-    results = []
+    results, held = [], []
     for is_unpadded in (True, False):
         counter = AttentionCounter("attention", strict=False)
         copy = _outline(model, FusedAttention(counter))
         if is_unpadded:
-            backbone.state.request = Request(copy.base_model, ids, mask, kept_tokens.KeptTokens(mask == 1))
+            backbone.state.request = Request(copy.base_model, ids, mask, _WithoutDenseMask(mask == 1))
         # A stock call may number the positions itself.
         operations = _Operations(_OPERATIONS if is_unpadded else _OPERATIONS | {"arange"}, copy.base_model)
         with torch.no_grad(), operations:
@@ -73,9 +75,24 @@ def _compare(model: nn.Module) -> None:
         if is_unpadded and output.logits[mask == 0].any():
             raise UnrecognisedError("its head would not give zeros for dropped tokens")
         shapes = [(name, _shapes(value)) for name, value in output.items()]
+        held.append([_held(value) for each in copy.modules() for value in vars(each).values()])
         results.append((shapes, [output.loss, output.logits[mask == 1], *copy.buffers()]))
     if results[0][0] != results[1][0] or not probe.close(results[0][1], results[1][1], 3e-4):
         raise UnrecognisedError("its padding or its other sequences affect a token outside attention")
+    if held[0] != held[1]:
+        raise UnrecognisedError("a module keeps a tensor that would have another shape")
+
+
+class _WithoutDenseMask(kept_tokens.KeptTokens):
+    def unpad_mask(self, mask: Tensor) -> Tensor:
+        raise UnrecognisedError("its layers need a dense mask")
+
+
+def _held(value: Any) -> list[torch.Size]:
+    """The shapes of an attribute's tensors."""
+    if isinstance(value, (list, tuple, dict)):
+        return [shape for each in (value.values() if isinstance(value, dict) else value) for shape in _held(each)]
+    return [value.shape] if isinstance(value, Tensor) else []
 
 
 def _shapes(value: Any) -> Any:
@@ -97,6 +114,8 @@ def _outline(module: Any, fused: FusedAttention) -> Any:
     for name, value in vars(module).items():
         if name not in own and name not in _NOT_COPIED:
             own[name] = _stand_in(value).clone() if isinstance(value, Tensor) else value
+            if type(value) in (list, dict, set):  # Its forward may add to them.
+                own[name] = value.copy()
     if "gradient_checkpointing" in own:
         own["gradient_checkpointing"] = False
     copy._parameters.update({name: _stand_in(each) for name, each in module._parameters.items()})
@@ -158,6 +177,8 @@ class _Operations(probe.OnlyOperations):
         if name == "addmm" and not kwargs:
             return _linear(args[1], args[2].T, args[0])
         if name == "embedding":
+            if kwargs.get("scale_grad_by_freq") or kwargs.get("max_norm") is not None:
+                raise UnrecognisedError("its embedding counts or renormalises the tokens that it is given")
             return args[1][args[0]]
         if name == "dropout":
             return args[0]
@@ -166,7 +187,16 @@ class _Operations(probe.OnlyOperations):
         is_cast = func is Tensor.bool  # Its namesake `__bool__` branches on a value.
         if not self.is_within or is_cast or (name not in self.allowed and _is_called_by_trusted_code()):
             return func(*args, **kwargs)
-        return super().apply(name, func, args, kwargs)
+        result = super().apply(name, func, args, kwargs)
+        # Values would not show it if it only feeds a loss of the layer's own, or a statistic.
+        if name in _POOLING and any(map(_is_by_token, args)) and not _is_by_token(result):
+            if not _is_called_by_trusted_code():
+                raise UnrecognisedError("it pools its tokens")
+        return result
+
+
+def _is_by_token(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.numel() % _KEPT == 0
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
