@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -11,7 +12,9 @@ from torch.utils.checkpoint import checkpoint
 import fusedops
 
 from .attention_cases import assert_fell_back, assert_like_stock, batch_of, counts, model_on, patched, results
+from .batches import image_batch, laid_out, text_batch
 from .models import LAYERS, TRANSFORMERS_4, tiny, tiny_moe, twins
+from .shrinking import tiny_model
 
 pytestmark = pytest.mark.skipif(TRANSFORMERS_4, reason="transformers 4 keeps its attention")
 
@@ -219,6 +222,18 @@ def test_it_stands_aside(reason, device):
     report.calls["unpad"].fused -= 1
     assert_like_stock(model, stock, batch)
     assert_fell_back(report, reason, 1, "unpad")
+
+
+def test_text_after_images_and_with_only_the_vision_tower_and_head_trained():
+    stock, model, report = twins(tiny_model(transformers.Qwen2VLForConditionalGeneration))
+    for each in (stock, model):
+        each(**image_batch(each))
+    batch = laid_out(text_batch(model), "right")
+    assert_unpadded(stock, model, report, batch, 5)
+    for each in (stock, model):
+        each.model.language_model.requires_grad_(False)
+    assert_like_stock(model, stock, batch)
+    assert "frozen" in str(report)
 
 
 def test_the_probe_adds_nothing_to_a_modules_list():

@@ -86,7 +86,7 @@ class BackboneStage(Stage):
                 output[name] = kept.pad_result(value)
             elif name == "router_logits":
                 output[name] = tuple(_pad_rows(each, kept) for each in value)
-            elif value is not cache:
+            elif value is not cache and value is not vars(model).get(name):  # Qwen-VL returns its last images' offsets.
                 raise RuntimeError(f"fusedops cannot pad the model's `{name}` again. {REMEDY}")
         return output
 

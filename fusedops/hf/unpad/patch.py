@@ -97,7 +97,9 @@ class UnpadStage(Stage):
         """Asked at every call, since adapters, hooks and wrappers can come at any time."""
         if stage_of(model.base_model, BackboneStage) is None or _torch.missing(_torch.ATTENTION):
             return "it has no backbone that takes `input_ids`, a mask and `position_ids`"
-        if not any(each.requires_grad for each in model.base_model.parameters()):
+        text = model.base_model  # A vision tower may be trained, but takes no part in the call.
+        text = text.get_decoder() if hasattr(text, "get_decoder") else text
+        if not any(each.requires_grad for each in text.parameters()):
             return "its backbone is frozen, so a gradient at dropped tokens would go unnoticed"
         structure = [model.loss_function, model.config.get_text_config()._attn_implementation, type(model).forward]
         structure.append(getattr(model.get_output_embeddings(), "bias", None) is None)
