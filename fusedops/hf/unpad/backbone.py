@@ -61,6 +61,8 @@ class BackboneStage(Stage):
         given = dict(zip(self.names, args, strict=False)) | kwargs
         if given.get("input_ids") is not request.input_ids or given.get("attention_mask") is not request.attention_mask:
             return forward(model, args, kwargs)
+        if given.get("return_dict") is False:  # A tuple does not say what its items are.
+            return forward(model, args, kwargs)
         state.request = None  # which tells its sender that it was served
         return self._unpadded(forward, model, given, request.kept)
 
@@ -84,7 +86,7 @@ class BackboneStage(Stage):
                 output[name] = kept.pad_result(value)
             elif name == "router_logits":
                 output[name] = tuple(_pad_rows(each, kept) for each in value)
-            elif value is not cache:
+            elif value is not cache and value is not vars(model).get(name):  # Qwen-VL returns its last images' offsets.
                 raise RuntimeError(f"fusedops cannot pad the model's `{name}` again. {REMEDY}")
         return output
 
