@@ -18,7 +18,7 @@ from .batches import VISION_LANGUAGE, image_batch, laid_out, text_batch
 from .models import gradients
 from .shrinking import tiny_model
 
-KINDS = ("loss", "rope", "norm", "mlp", "moe")
+KINDS = ("loss", "rope", "norm", "mlp", "moe", "attention")
 WITH_IMAGES = " with images"
 
 CLASS_NAMES = dict(sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items())) | {
@@ -38,8 +38,8 @@ class Outcome(NamedTuple):
 
 
 def examine(name, device="cpu", layout=None):
-    """`name` is a key of CLASS_NAMES. With a `layout` for `laid_out`, attention and unpadding get marks too."""
-    kinds = KINDS if layout is None else (*KINDS, "attention", "unpad")
+    """`name` is a key of CLASS_NAMES. With a `layout` for `laid_out`, unpadding gets a mark too."""
+    kinds = KINDS if layout is None else (*KINDS, "unpad")
     with warnings.catch_warnings(), torch.backends.cudnn.flags(enabled=False):  # cuDNN would convolve in TF32.
         warnings.simplefilter("ignore")
         try:

@@ -65,6 +65,10 @@ def test_loss_and_gradients_match_stock(name, outcome_of, device):
         pytest.skip(f"the stock model took no step: {outcome.untested}")
     if device == "cpu":  # A GPU leaves some small blocks alone.
         for kind, promised in TABLE.get(name, {}).items():
+            if (
+                kind == "attention" and not SAME_VERSION
+            ):  # Types move to transformers' interface from release to release.
+                continue
             if name.replace(WITH_IMAGES, "+images") not in LESS.get(kind, "").split():
                 assert RANK[outcome.marks[kind]] >= RANK[promised], f"{kind} was `{promised}`; {OUTDATED}\n{outcome}"
     if name.endswith(WITH_IMAGES):
@@ -96,6 +100,8 @@ def test_enough_types_are_fused(outcome_of, device):
         return
     totals = model_table.totals(outcomes)
     assert all(totals[kind] >= least for kind, least in LEAST_FUSED.items()), totals
+    # A GPU fuses only the bf16 step's attention.
+    assert model_table.totals(outcomes, "yes" if device == "cpu" else "part")["attention"] >= 100
     # Another version writes some models otherwise, but not many.
     for kind in LEAST_FUSED:
         promised = [name for name in outcomes if TABLE.get(name, {}).get(kind) == "yes"]
