@@ -189,9 +189,9 @@ class _Operations(probe.OnlyOperations):
             return func(*args, **kwargs)
         result = super().apply(name, func, args, kwargs)
         # Values would not show it if it only feeds a loss of the layer's own, or a statistic.
-        if name in _POOLING and any(map(_is_by_token, args)) and not _is_by_token(result):
-            if not _is_called_by_trusted_code():
-                raise UnrecognisedError("it pools its tokens")
+        pools = name in _POOLING and any(map(_is_by_token, args)) and not _is_by_token(result)
+        if pools and not _is_called_by_trusted_code():
+            raise UnrecognisedError("it pools its tokens")
         return result
 
 
