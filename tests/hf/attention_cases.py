@@ -65,7 +65,8 @@ def assert_like_stock(model, stock, run, **options):
     if stock.dtype == torch.float32:
         assert_same(results_of(model), results_of(stock))
     else:
-        assert_as_accurate(results_of(model), results_of(stock), results_of(copy.deepcopy(stock).float()), stock.dtype)
+        exact = results_of(copy.deepcopy(stock).float())  # First, as a call may leave what cannot be copied.
+        assert_as_accurate(results_of(model), results_of(stock), exact, stock.dtype)
 
 
 def counts(report, kind="attention"):

@@ -1,6 +1,7 @@
 """Attention: known values, drawn cases, and what one document may do to another."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import fusedops
 from fusedops import _C
 from fusedops.arrays.torch import backend_of
 from fusedops.ops.attention import make_mask
-from tests.support.accuracy import assert_same_bits, assert_same_results, assert_values, run
+from tests.support.accuracy import assert_results_accurate, assert_same_bits, assert_same_results, assert_values, run
 from tests.support.attention import ATTENTION, fused, reference, sample, sample_packed
 from tests.support.draws import Draw
 from tests.support.memory import guarded_allocations, recorded_launches
@@ -117,6 +118,16 @@ def test_more_items_than_blocks(dtype, width, v_width):
         check(ATTENTION, inputs, grads := random_grads(ATTENTION, inputs), causal=True).ours,
         run(fused, inputs, grads, causal=True),
     )
+
+
+def test_a_saturated_softmax_is_as_accurate_as_sdpa(kernel_device):
+    def sdpa(*inputs, causal):
+        by_head = [each.transpose(1, 2) for each in inputs]
+        return torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=causal).transpose(1, 2)
+
+    x = torch.randn(1, 2, 32, 128, device=kernel_device).bfloat16().requires_grad_()
+    op, inputs = SimpleNamespace(reference=sdpa, terms=ATTENTION.terms), dict.fromkeys("qkv", x)
+    assert_results_accurate(op, run(fused, inputs, [x.detach()], causal=True), inputs, [x.detach()], causal=True)
 
 
 @each("width", [64, 256])

@@ -193,7 +193,8 @@ def test_a_stride_past_2_to_the_31_on_the_cpu(op, tmp_path):
 def test_attention(kernel_device):
     """The last two tokens are a document, and the others attend in windows."""
     x = gpu_randn(1, ROWS, WIDTH // 128, 128).requires_grad_()
-    inputs, options = dict.fromkeys("qkv", x), {"causal": True, "window": 2}
+    # At the usual scale, a query that is its own key would see next to nothing of the other.
+    inputs, options = dict.fromkeys("qkv", x), {"causal": True, "window": 2, "scale": 1 / 128}
     boundaries = torch.tensor([0, ROWS - 2, ROWS], device=kernel_device)
     results = run(ATTENTION.fused, inputs, [x.detach()], cu_seqlens=boundaries, **options)
     last = x.detach()[:, -2:].requires_grad_()
