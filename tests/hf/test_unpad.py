@@ -1,5 +1,8 @@
 """A training call drops its padding with no change to the loss or a gradient, or else keeps it."""
 
+import collections
+import gc
+
 import peft
 import pytest
 import torch
@@ -236,11 +239,42 @@ def test_text_after_images_and_with_only_the_vision_tower_and_head_trained():
     assert "frozen" in str(report)
 
 
-def test_the_probe_adds_nothing_to_a_modules_list():
+class Logging(Recording):
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.log = collections.defaultdict(list, recent=collections.deque())
+
+    def forward(self, x):
+        self.log["recent"].append(x)
+        self.log["all"].append(x)
+        return super().forward(x)
+
+
+def test_the_probe_adds_nothing_to_a_modules_containers():
     model = model_on("cpu")
-    record(model)
+    model.model.layers[1].mlp = mlp = Logging(model.model.layers[1].mlp)
     fusedops.patch(model)
-    assert not model.model.layers[1].mlp.seen
+    assert not mlp.seen and mlp.log == {"recent": collections.deque()}
+
+
+class Hooked(Mixing):
+    """As PEFT's OSF layers, which project their gradients."""
+
+    def __init__(self, inner):
+        super().__init__(inner, torch.clone)
+        self.handle = inner.up_proj.weight.register_hook(torch.neg)
+
+    def __del__(self):
+        self.handle.remove()
+
+
+def test_the_probe_runs_no_modules_finaliser(device):
+    _, model, report = patched(device, unpad=True)
+    model.model.layers[1].mlp = Hooked(model.model.layers[1].mlp)
+    results(model, batch_of("right", device))
+    gc.collect()
+    assert model.model.layers[1].mlp.inner.up_proj.weight._backward_hooks
+    assert_fell_back(report, "`__del__`", 1, "unpad")
 
 
 def test_a_hybrid_keeps_its_padding_and_patch_says_so(device):

@@ -7,6 +7,7 @@ miss, such as a count of tokens or a branch on the last position.
 
 import functools
 import sys
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
@@ -41,6 +42,7 @@ _OPERATIONS = {
 }
 _TRUSTED = (MASKING, "transformers.cache_utils", interface.__name__, kept_tokens.__name__)
 _NOT_COPIED = ("forward", "_output_capturing_hooks_installed")
+_CONTAINERS = (list, dict, set, deque, defaultdict, OrderedDict, Counter)
 _POOLING = ("mean", "sum", "norm", "matmul")
 _MASK = [[1] * 5 + [0] * 5, [0] * 2 + [1] * 8, [1] * 10]
 _KEPT = sum(map(sum, _MASK))  # A prime that divides few widths, so a tensor's size shows whether it is by token.
@@ -108,14 +110,14 @@ def _outline(module: Any, fused: FusedAttention) -> Any:
     for name in _torch.WRAPPED:
         if name in module._modules:
             return _outline(module._modules[name], fused)
+    if hasattr(type(module), "__del__"):  # A copy's would release what it shares with the module.
+        raise UnrecognisedError(f"{type(module).__name__} has a `__del__`, so it cannot be copied for a trial")
     copy: Any = object.__new__(type(module))
     nn.Module.__init__(copy)
     own = vars(copy)
     for name, value in vars(module).items():
         if name not in own and name not in _NOT_COPIED:
-            own[name] = _stand_in(value).clone() if isinstance(value, Tensor) else value
-            if type(value) in (list, dict, set):  # Its forward may add to them.
-                own[name] = value.copy()
+            own[name] = _stand_in(value).clone() if isinstance(value, Tensor) else _own_containers(value)
     if "gradient_checkpointing" in own:
         own["gradient_checkpointing"] = False
     copy._parameters.update({name: _stand_in(each) for name, each in module._parameters.items()})
@@ -123,6 +125,17 @@ def _outline(module: Any, fused: FusedAttention) -> Any:
     copy._modules.update({name: x if x is None else _outline(x, fused) for name, x in module._modules.items()})
     if (forward := _forward(module, fused)) is not None:
         own["forward"] = MethodType(forward, copy)
+    return copy
+
+
+def _own_containers(value: Any) -> Any:
+    """Copies of them at any depth, since a forward may add to them."""
+    if type(value) not in _CONTAINERS:
+        return value
+    copy = value.copy()
+    for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+        if type(each) in _CONTAINERS:
+            copy[key] = _own_containers(each)
     return copy
 
 
