@@ -131,11 +131,19 @@ def test_a_checkpoint_that_offloads_the_mask(name, reentrant, device):
     assert_unpadded(stock, model, report, batch_of("left", device), 9)
 
 
+class PassingReturnDict(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, labels, **options):
+        logits = self.lm_head(self.model(input_ids, attention_mask, **options)[0])
+        return transformers.utils.ModelOutput(loss=self.loss_function(logits, labels, self.vocab_size), logits=logits)
+
+
 def test_a_backbone_that_is_asked_for_a_tuple(device):
-    stock, model, report = twins(tiny("moshi", device, model_on(device).dtype, ffn_dim=80))
+    model = model_on(device)
+    model.__class__ = PassingReturnDict
+    stock, model, report = twins(model)
     batch = batch_of("right", device)
     assert_like_stock(model, stock, lambda each: {"loss": each(**batch, return_dict=False)[0]})
-    assert counts(report, "unpad") == (0, 1)
+    assert_fell_back(report, "its backbone got other inputs", 1, "unpad")
 
 
 @pytest.mark.parametrize("output", ["logits", "router_logits"])
@@ -225,6 +233,36 @@ def test_it_stands_aside(reason, device):
     report.calls["unpad"].fused -= 1
     assert_like_stock(model, stock, batch)
     assert_fell_back(report, reason, 1, "unpad")
+
+
+class WithExtras(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, labels, **options):
+        hidden = self.model(input_ids, attention_mask, **options).last_hidden_state
+        logits = self.lm_head(hidden)
+        loss, extras = self.loss_function(logits, labels, self.vocab_size), {}
+        if self.extra == "z-loss":
+            loss = loss + 1e-5 * logits.logsumexp(-1).square().mean()
+        elif self.extra == "penalty":
+            loss = loss + 1e-4 * hidden.square().mean()
+        elif self.extra == "masked penalty":
+            loss = loss + (hidden.square().mean(-1) * attention_mask).mean()
+        elif self.extra == "output":
+            extras["pooled"] = hidden.mean(1)
+        elif self.extra == "statistic":
+            self.statistic = hidden.square().mean().item()
+        return transformers.utils.ModelOutput(loss=loss, logits=logits, **extras)
+
+
+@pytest.mark.parametrize("extra", ["z-loss", "penalty", "output", "statistic"])
+def test_a_subclass_that_reads_its_pads(extra, device):
+    model = model_on(device)
+    model.__class__, model.extra = WithExtras, "masked penalty"
+    stock, model, report = twins(model)
+    batch = batch_of("right", device)
+    assert_unpadded(stock, model, report, batch, 12)
+    stock.extra = model.extra = extra
+    assert_like_stock(model, stock, batch)
+    assert counts(report, "unpad") == (1, 1) and "reads the dropped tokens" in str(report)
 
 
 def test_text_after_images_and_with_only_the_vision_tower_and_head_trained():

@@ -103,7 +103,7 @@ class UnpadStage(Stage):
             return "its backbone is frozen, so a gradient at dropped tokens would go unnoticed"
         structure = [model.loss_function, model.config.get_text_config()._attn_implementation, type(model).forward]
         structure.append(getattr(model.get_output_embeddings(), "bias", None) is None)
-        modules, attributes = list(model.children()), []
+        modules, attributes = list(model.children()), [vars(model).items()]
         for module in modules:  # The GPU is idle meanwhile, and `model.modules()` takes several times as long.
             if ("forward" in module.__dict__ or _torch.has_hooks(module)) and (reason := _would_notice(module)):
                 return reason

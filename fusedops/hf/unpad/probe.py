@@ -6,11 +6,12 @@ miss, such as a count of tokens or a branch on the last position.
 """
 
 import functools
+import math
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +44,7 @@ _OPERATIONS = {
 _TRUSTED = (MASKING, "transformers.cache_utils", interface.__name__, kept_tokens.__name__)
 _NOT_COPIED = ("forward", "_output_capturing_hooks_installed")
 _CONTAINERS = (list, dict, set, deque, defaultdict, OrderedDict, Counter)
+_WEIGHTS = ("_parameters", "_buffers")
 _POOLING = ("mean", "sum", "norm", "matmul")
 _MASK = [[1] * 5 + [0] * 5, [0] * 2 + [1] * 8, [1] * 10]
 _KEPT = sum(map(sum, _MASK))  # A prime that divides few widths, so a tensor's size shows whether it is by token.
@@ -60,29 +62,49 @@ def _compare(model: nn.Module) -> None:
     batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.where(torch.tensor(_LABELLED) == 1, -100)}
     if hasattr(model.config.get_text_config(), "output_router_logits"):  # type: ignore[union-attr, operator]
         batch["output_router_logits"] = True  # type: ignore[assignment]
-    results, held = [], []
-    for is_unpadded in (True, False):
-        counter = AttentionCounter("attention", strict=False)
-        copy = _outline(model, FusedAttention(counter))
-        if is_unpadded:
-            backbone.state.request = Request(copy.base_model, ids, mask, _WithoutDenseMask(mask == 1))
-        # A stock call may number the positions itself.
-        operations = _Operations(_OPERATIONS if is_unpadded else _OPERATIONS | {"arange"}, copy.base_model)
-        with torch.no_grad(), operations:
-            output = copy(**batch)
-        if backbone.state.request is not None:
-            raise UnrecognisedError("it does not pass its inputs straight to its backbone")
-        if is_unpadded and (reasons := counter.reasons + counter.declined):
-            raise UnrecognisedError(f"its attention is not fused, as {next(iter(reasons))}")
-        if is_unpadded and output.logits[mask == 0].any():
-            raise UnrecognisedError("its head would not give zeros for dropped tokens")
-        shapes = [(name, _shapes(value)) for name, value in output.items()]
-        held.append([_held(value) for each in copy.modules() for value in vars(each).values()])
-        results.append((shapes, [output.loss, output.logits[mask == 1], *copy.buffers()]))
-    if results[0][0] != results[1][0] or not probe.close(results[0][1], results[1][1], 3e-4):
+    ours = _run(model, batch, _WithoutDenseMask(mask == 1))
+    if ours.logits[mask == 0].any():
+        raise UnrecognisedError("its head would not give zeros for dropped tokens")
+    stock = _run(model, batch, None)
+    if ours.shapes != stock.shapes or not probe.close(ours.results, stock.results, 3e-4):
         raise UnrecognisedError("its padding or its other sequences affect a token outside attention")
-    if held[0] != held[1]:
+    if [each.shape for each in ours.held] != [each.shape for each in stock.held]:
         raise UnrecognisedError("a module keeps a tensor that would have another shape")
+    # The same arithmetic needs no tolerance, within which a term with a small weight could hide.
+    filled = _run(model, batch, _Filled(mask == 1))
+    a, b = ([*each.results, *each.others, *each.held] for each in (ours, filled))
+    if len(a) != len(b) or not all(x is y or torch.equal(x, y) for x, y in zip(a, b, strict=True)):
+        raise UnrecognisedError("its loss, or something that it returns or keeps, reads the dropped tokens")
+
+
+class _Run(NamedTuple):
+    logits: Tensor
+    shapes: list[Any]  # of its outputs
+    results: list[Tensor]  # the loss, the kept tokens' logits and the buffers
+    others: list[Tensor]  # the outputs that may not change at any token
+    held: list[Tensor]  # what the modules' attributes hold afterwards
+
+
+def _run(model: nn.Module, batch: dict[str, Tensor], kept: kept_tokens.KeptTokens | None) -> _Run:
+    mask, counter = batch["attention_mask"], AttentionCounter("attention", strict=False)
+    copy = _outline(model, FusedAttention(counter))
+    if kept is not None:
+        backbone.state.request = Request(copy.base_model, batch["input_ids"], mask, kept)
+    # A stock call may number the positions itself.
+    operations = _Operations(_OPERATIONS | {"arange"} if kept is None else _OPERATIONS, copy.base_model)
+    with torch.no_grad(), operations:
+        output = copy(**batch)
+    if backbone.state.request is not None:
+        raise UnrecognisedError("it does not pass its inputs straight to its backbone")
+    if kept is not None and (reasons := counter.reasons + counter.declined):
+        raise UnrecognisedError(f"its attention is not fused, as {next(iter(reasons))}")
+    return _Run(
+        output.logits,
+        [(name, _shapes(value)) for name, value in output.items()],
+        [output.loss, output.logits[mask == 1], *copy.buffers()],
+        _tensors([value for name, value in output.items() if name not in ("logits", "router_logits")]),
+        _tensors([value for each in copy.modules() for name, value in vars(each).items() if name not in _WEIGHTS]),
+    )
 
 
 class _WithoutDenseMask(kept_tokens.KeptTokens):
@@ -90,11 +112,20 @@ class _WithoutDenseMask(kept_tokens.KeptTokens):
         raise UnrecognisedError("its layers need a dense mask")
 
 
-def _held(value: Any) -> list[torch.Size]:
-    """The shapes of an attribute's tensors."""
-    if isinstance(value, (list, tuple, dict)):
-        return [shape for each in (value.values() if isinstance(value, dict) else value) for shape in _held(each)]
-    return [value.shape] if isinstance(value, Tensor) else []
+class _Filled(_WithoutDenseMask):
+    """Gives dropped tokens other results than zeros."""
+
+    def pad_result(self, x: Tensor) -> Tensor:
+        return self.pad(x).where(self.is_kept.view(*self.is_kept.shape, *[1] * (x.ndim - 2)), 10 * x[0, 0])
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    """Those within it, and its floats, which may have been read from one."""
+    if isinstance(value, (list, tuple, deque, dict)):
+        return [found for each in (value.values() if isinstance(value, dict) else value) for found in _tensors(each)]
+    if type(value) is float and not math.isnan(value):
+        return [torch.tensor(value, dtype=torch.float64)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def _shapes(value: Any) -> Any:
