@@ -1,5 +1,8 @@
 """A training call drops its padding with no change to the loss or a gradient, or else keeps it."""
 
+import collections
+import gc
+
 import peft
 import pytest
 import torch
@@ -128,11 +131,19 @@ def test_a_checkpoint_that_offloads_the_mask(name, reentrant, device):
     assert_unpadded(stock, model, report, batch_of("left", device), 9)
 
 
+class PassingReturnDict(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, labels, **options):
+        logits = self.lm_head(self.model(input_ids, attention_mask, **options)[0])
+        return transformers.utils.ModelOutput(loss=self.loss_function(logits, labels, self.vocab_size), logits=logits)
+
+
 def test_a_backbone_that_is_asked_for_a_tuple(device):
-    stock, model, report = twins(tiny("moshi", device, model_on(device).dtype, ffn_dim=80))
+    model = model_on(device)
+    model.__class__ = PassingReturnDict
+    stock, model, report = twins(model)
     batch = batch_of("right", device)
     assert_like_stock(model, stock, lambda each: {"loss": each(**batch, return_dict=False)[0]})
-    assert counts(report, "unpad") == (0, 1)
+    assert_fell_back(report, "its backbone got other inputs", 1, "unpad")
 
 
 @pytest.mark.parametrize("output", ["logits", "router_logits"])
@@ -224,6 +235,36 @@ def test_it_stands_aside(reason, device):
     assert_fell_back(report, reason, 1, "unpad")
 
 
+class WithExtras(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, labels, **options):
+        hidden = self.model(input_ids, attention_mask, **options).last_hidden_state
+        logits = self.lm_head(hidden)
+        loss, extras = self.loss_function(logits, labels, self.vocab_size), {}
+        if self.extra == "z-loss":
+            loss = loss + 1e-5 * logits.logsumexp(-1).square().mean()
+        elif self.extra == "penalty":
+            loss = loss + 1e-4 * hidden.square().mean()
+        elif self.extra == "masked penalty":
+            loss = loss + (hidden.square().mean(-1) * attention_mask).mean()
+        elif self.extra == "output":
+            extras["pooled"] = hidden.mean(1)
+        elif self.extra == "statistic":
+            self.statistic = hidden.square().mean().item()
+        return transformers.utils.ModelOutput(loss=loss, logits=logits, **extras)
+
+
+@pytest.mark.parametrize("extra", ["z-loss", "penalty", "output", "statistic"])
+def test_a_subclass_that_reads_its_pads(extra, device):
+    model = model_on(device)
+    model.__class__, model.extra = WithExtras, "masked penalty"
+    stock, model, report = twins(model)
+    batch = batch_of("right", device)
+    assert_unpadded(stock, model, report, batch, 12)
+    stock.extra = model.extra = extra
+    assert_like_stock(model, stock, batch)
+    assert counts(report, "unpad") == (1, 1) and "reads the dropped tokens" in str(report)
+
+
 def test_text_after_images_and_with_only_the_vision_tower_and_head_trained():
     stock, model, report = twins(tiny_model(transformers.Qwen2VLForConditionalGeneration))
     for each in (stock, model):
@@ -236,11 +277,42 @@ def test_text_after_images_and_with_only_the_vision_tower_and_head_trained():
     assert "frozen" in str(report)
 
 
-def test_the_probe_adds_nothing_to_a_modules_list():
+class Logging(Recording):
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.log = collections.defaultdict(list, recent=collections.deque())
+
+    def forward(self, x):
+        self.log["recent"].append(x)
+        self.log["all"].append(x)
+        return super().forward(x)
+
+
+def test_the_probe_adds_nothing_to_a_modules_containers():
     model = model_on("cpu")
-    record(model)
+    model.model.layers[1].mlp = mlp = Logging(model.model.layers[1].mlp)
     fusedops.patch(model)
-    assert not model.model.layers[1].mlp.seen
+    assert not mlp.seen and mlp.log == {"recent": collections.deque()}
+
+
+class Hooked(Mixing):
+    """As PEFT's OSF layers, which project their gradients."""
+
+    def __init__(self, inner):
+        super().__init__(inner, torch.clone)
+        self.handle = inner.up_proj.weight.register_hook(torch.neg)
+
+    def __del__(self):
+        self.handle.remove()
+
+
+def test_the_probe_runs_no_modules_finaliser(device):
+    _, model, report = patched(device, unpad=True)
+    model.model.layers[1].mlp = Hooked(model.model.layers[1].mlp)
+    results(model, batch_of("right", device))
+    gc.collect()
+    assert model.model.layers[1].mlp.inner.up_proj.weight._backward_hooks
+    assert_fell_back(report, "`__del__`", 1, "unpad")
 
 
 def test_a_hybrid_keeps_its_padding_and_patch_says_so(device):
