@@ -131,7 +131,7 @@ JOBS = [
         1.25,
         documents=_DOCUMENTS,
         peers=(*_USUAL, "flash"),
-        slow_peers=("flex",),  # It takes over 170 s to compile this mask.
+        slow_peers=("flex",),  # It needs minutes to start.
     ),
     _job("long", "Llama 8B, checkpointed", _8B, 1, 32768, 1.04, checkpointed=True),
     _job("gemma4", "Gemma 4, 6 layers", _GEMMA4, 2, 4096, 1.5, distinct_layers=6, slow_peers=("unsloth", "flex")),

@@ -33,7 +33,7 @@ _SIZES = [
     (2, "index_n_heads index_num_heads o_groups"),
     # Experts
     (8, "num_experts num_local_experts n_routed_experts moe_num_experts"),
-    (2, "num_experts_per_tok num_experts_per_token moe_k moe_topk zero_expert_num"),
+    (2, "num_experts_per_tok num_experts_per_token moe_k moe_topk moe_top_k zero_expert_num"),
     (1, "n_group num_expert_group topk_group first_k_dense_replace"),
     (24, "moe_intermediate_size expert_ffn_hidden_size shared_expert_intermediate_size shared_intermediate_size"),
     (24, "moe_shared_expert_intermediate_size shared_experts_intermediate_size router_hidden_size"),
