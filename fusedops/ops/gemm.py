@@ -94,11 +94,12 @@ def gate_forward(
     bias: Array | None = None,
     gather: Array | None = None,
     update: Update = NO_UPDATE,
+    pre: Array | None = None,
     config: KernelConfig = DEFAULT,
 ) -> tuple[Array, Array]:
     """(pre-activations, hidden). With `up_weight`, `weight` is the gate's alone."""
     rows, outputs = _rows(x, gather), weight.shape[-2] * (1 if up_weight is None else 2)
-    pre = backend.empty(x, (rows, outputs))
+    pre = backend.empty(x, (rows, outputs)) if pre is None else pre
     hidden = backend.empty(x, (rows, outputs if gate.layout == "ungated" else outputs // 2))
     backend.kernels.grouped_gate_forward(
         x, weight, up_weight, offsets, bias, gather, *update, pre, hidden, *gate, *_settings(backend, x, config)
