@@ -24,7 +24,7 @@ class _FrozenExpertsFunction(Function):
         pre, hidden, up, down = op.up_forward(DIRECT, x, experts, routing)
         call += hidden, down
         layers, dense = split_weights(experts[:2])
-        ctx.experts, ctx.matrices = Experts(*layers, *experts[2:]), matrices
+        ctx.experts, ctx.matrices = experts._replace(up=layers[0], down=layers[1]), matrices
         # Eager experts save the rows that they gather, so the caller may write to x and to the weights.
         reads_x = ctx.needed[2] or (needed[2] and experts.plan.scales_input)
         ctx.save_for_backward(x.clone() if reads_x else x.data, weights.data, pre, *up, *down, *routing[:4], *dense)
@@ -34,7 +34,8 @@ class _FrozenExpertsFunction(Function):
     def backward(ctx: Any, dout: Tensor) -> Any:
         x, weights, pre, *saved = ctx.saved_tensors
         factors, routing = (Factors(*saved[:3]), Factors(*saved[3:6])), Routing(*saved[6:10])
-        experts = Experts(*join_weights(ctx.experts[:2], saved[10:]), *ctx.experts[2:])
+        up, down = join_weights(ctx.experts[:2], saved[10:])
+        experts = ctx.experts._replace(up=up, down=down)
         dy = DIRECT.dense_rows(dout.to(pre.dtype))
         dx, dweights, *gradients = op.backward(DIRECT, dy, x, weights, pre, experts, factors, routing, ctx.needed)
         daddend = dout if ctx.needs_input_grad[3] else None
@@ -47,7 +48,7 @@ def frozen_experts(
     """For arguments that have been cast and checked. The result has `dtype`."""
     routing = route(DIRECT, index, weights, experts.down.weight.shape[0])
     matrices = [adapter[factor] for layer in experts[:2] for factor in (0, 1) for adapter in layer.adapters]
-    call = [experts, routing, dtype]
+    call: list[Any] = [experts, routing, dtype]
     out = _FrozenExpertsFunction.apply_in_c(call, x, weights, addend, *matrices)
     op.down_forward(DIRECT, call[3], experts, call[4], addend, routing, out.detach())
     return out

@@ -24,7 +24,7 @@ _NO_FACTORS = (None,) * len(Factors._fields)
 
 def split_weights(layers: Sequence[Layer]) -> tuple[list[Layer], list[Tensor | None]]:
     """The layers without their dense weights, and those, which go through autograd's hooks and checks."""
-    dense = [None if type(layer.weight) is FourBit else layer.weight for layer in layers]
+    dense: list[Any] = [None if type(layer.weight) is FourBit else layer.weight for layer in layers]
     return [layer if w is None else Layer(None, *layer[1:]) for layer, w in zip(layers, dense, strict=True)], dense
 
 
@@ -33,7 +33,7 @@ def join_weights(layers: Sequence[Layer], dense: Sequence[Tensor | None]) -> lis
 
 
 class _Call:
-    """What a Function and its caller share. fp32 adapters of bf16 layers keep their precision, unless under autocast."""
+    """What a Function and its caller share. fp32 adapters of bf16 layers keep their precision, except in autocast."""
 
     def __init__(self, x: Tensor, layers: Sequence[Layer], gate: Any = None, copies_x: bool = False) -> None:
         splits = x.dtype is torch.bfloat16 and not torch.is_autocast_enabled(x.device.type)
@@ -79,7 +79,7 @@ class _ProjectionsFunction(Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> Any:
-        dys = [None if each is None else DIRECT.dense_rows(as_matrix(each)) for each in incoming]
+        dys: list[Any] = [None if each is None else DIRECT.dense_rows(as_matrix(each)) for each in incoming]
         if all([each is None for each in dys]):
             return first_order(ctx, (), ())
         if ctx.gate is not None:

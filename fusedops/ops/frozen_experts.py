@@ -58,7 +58,14 @@ def up_forward(backend: Backend, x: Array, experts: Experts, routing: Routing) -
     inputs, gather = moe_experts.expert_inputs(backend, x, weight, None, routing, plan)
     factors = _factors(backend, inputs, gather, up, transposed, routing)
     pre, hidden = gemm.gate_forward(
-        backend, inputs, weight, routing.offsets, plan.gate, bias=up.bias, gather=gather, update=(factors.low, factors.b)
+        backend,
+        inputs,
+        weight,
+        routing.offsets,
+        plan.gate,
+        bias=up.bias,
+        gather=gather,
+        update=(factors.low, factors.b),
     )
     return pre, hidden, factors, _factors(backend, hidden, None, down, transposed, routing)
 

@@ -7,7 +7,7 @@ import torch
 from peft.tuners.lora.layer import ParamWrapper
 
 import fusedops
-from tests.support.adapters import ON_EXPERTS, adapted, add_second, checkpointed, joins, pair
+from tests.support.adapters import ON_EXPERTS, add_second, checkpointed, joins, pair
 
 from .attention_cases import batch_of
 from .models import LAYERS, TRANSFORMERS_4, assert_as_accurate, assert_same, pickled, tiny_moe, train_step, twins
@@ -48,9 +48,13 @@ def test_four_bits_without_adapters(model_type, device):
 @pytest.mark.parametrize("four_bit", [False, True])
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "llama4_text"])
 def test_in_bf16(model_type, four_bit, autocast, device):
-    """One block, so that every run routes alike."""
+    """Rounding must not flip a choice: one block routes alike in every run, and gpt-oss's clamps are not reached."""
     dtype = torch.float32 if autocast else torch.bfloat16
-    stock, model, report = pair(base_of(model_type, device, four_bit, dtype), **TARGETS)
+    base = base_of(model_type, device, four_bit, dtype)
+    for name, parameter in base.named_parameters():
+        if name.endswith("gate_up_proj_bias"):
+            parameter.data /= 16
+    stock, model, report = pair(base, **TARGETS)
     x = torch.randn(2, 12, 64, device=device, dtype=dtype)
 
     def step(model, x, autocast=autocast):

@@ -5,6 +5,7 @@ import gc
 import io
 import pickle
 import weakref
+from pathlib import Path
 
 import peft
 import pytest
@@ -341,3 +342,8 @@ def test_other_refusals():
         fusedops.quantize_experts(nn.ModuleDict({"experts": nn.ModuleList([nn.Linear(2, 2)])}))
     with pytest.raises(ValueError, match="cannot be encoded on meta"):
         fusedops.quantize_experts(tiny_moe("qwen3_moe"), "meta")
+
+
+def test_a_stored_pickle_opens():
+    saved = torch.load(Path(__file__).parents[1] / "data" / "four_bit_weight_v1.pt")
+    assert type(saved["weight"]) is FourBitTensor and torch.equal(saved["weight"], saved["values"])

@@ -69,7 +69,9 @@ class Case:
         return project(F.silu(gate) * up, layers[-1])
 
     def terms(self, grads, *inputs):
-        magnitudes = {name: t.abs().requires_grad_(t.requires_grad) for name, t in zip(self.inputs, inputs, strict=True)}
+        magnitudes = {
+            name: t.abs().requires_grad_(t.requires_grad) for name, t in zip(self.inputs, inputs, strict=True)
+        }
         with torch.enable_grad():
             return run(self.reference, magnitudes, [each if each is None else each.abs() for each in grads], sign=abs)
 

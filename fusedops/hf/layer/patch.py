@@ -30,7 +30,11 @@ class Joiner:
             return None
         rotations, registries = ({}, {}) if block is None else (block.rebuilt.rotations, block.rebuilt.registries)
         children = _children(module, self.attention, bool(rotations))
-        if not (children.norms or children.may_adapt or children.experts) or _is_model(module):
+        if (
+            not (children.norms or children.may_adapt or children.experts)
+            or _is_model(module)
+            or lora.is_wrapper(module)
+        ):
             return None
         try:
             # One forward for all the layers that are alike, so that torch.compile can share one graph between them.

@@ -108,7 +108,7 @@ def _read(x: Tensor, module: Any, autocast: Any) -> tuple[Layer, _Dtypes] | str:
         dtypes = _Dtypes(autocast or torch.promote_types(x.dtype, dtype), x.dtype)
         if dtype is torch.float32 is not weight.dtype:
             backward_dtype = weight.dtype
-        weight = FourBit(*weight[:-1], dtype)
+        weight = weight._replace(dtype=dtype)
     elif autocast is None and any([each.dtype is not x.dtype for each in tensors]):
         return "the operands differ in dtype"
     else:

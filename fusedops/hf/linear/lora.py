@@ -63,7 +63,9 @@ def _rate(dropout: nn.Module) -> float | None:
         return None
     if not isinstance(dropout, nn.Dropout) or not dropout.training or not dropout.p:
         return 0.0
-    is_torchs = plain.is_from(nn.Dropout.forward, nn.modules.dropout) and plain.is_from(nn.functional.dropout, nn.functional)
+    is_torchs = plain.is_from(nn.Dropout.forward, nn.modules.dropout) and plain.is_from(
+        nn.functional.dropout, nn.functional
+    )
     return dropout.p if is_torchs and not dropout.inplace and 0 < dropout.p <= 1 else None
 
 
@@ -77,9 +79,9 @@ def in_each_state(layer: Any, base: nn.Module, a: Tensor, b: Tensor, dropout: nn
     """Copies of `layer` for a probe, each with the scale at which it should apply the adapter."""
     children = {"lora_A": holding(a), "lora_B": holding(b), "lora_dropout": dropout}
     tables = {key: nn.ModuleDict({"first": child, "second": child}) for key, child in children.items()}
-    usual = {"_modules": {**layer._modules, **tables, "base_layer": base}, "scaling": {"first": 1.5, "second": 0.25}}
+    usual: dict[str, Any] = {"_modules": {**layer._modules, **tables, "base_layer": base}}
     usual |= {"_active_adapter": ["first"], "_disable_adapters": False, "merged_adapters": [], "lora_variant": {}}
-    usual |= {"use_dora": {"first": False, "second": False}}
+    usual |= {"use_dora": {"first": False, "second": False}, "scaling": {"first": 1.5, "second": 0.25}}
     states: list[tuple[dict[str, Any], float]] = [({}, 1.5), ({"_active_adapter": ["first", "second"]}, 1.75)]
     states += [({"_disable_adapters": True}, 0.0), ({"merged_adapters": ["first"]}, 0.0)]
     copies = [(copy.copy(layer), scale) for _, scale in states]

@@ -61,7 +61,7 @@ class HeadPatch(Patch):
                 with ReplacingLinear(functools.partial(_linear, scope)):
                     return type(module).forward(module, *args)
             if not isinstance(found, str):
-                return _linear(scope, *found, private=2)
+                return _linear(scope, found[0], found[1], found[2], private=2)
             reason = found
         scope.call.count_built(reason)
         return type(module).forward(module, *args, **kwargs)

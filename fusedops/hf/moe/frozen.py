@@ -112,6 +112,8 @@ def _passes_probe(wrapper: Any) -> bool:
         for probed, scale in lora.in_each_state(wrapper, _Stack(wrapper.parameter_name, weight), a, b, nn.Identity()):
             vars(probed).update(flag, num_experts=3, _param_ndim=3)
             adapter = _by_expert(probed, Adapter(a, b, scale))
-            if not torch.allclose(type(wrapper).forward(probed, x), x * (weight + scale * adapter.b @ adapter.a), 1e-4, 1e-5):
+            if not torch.allclose(
+                type(wrapper).forward(probed, x), x * (weight + scale * adapter.b @ adapter.a), 1e-4, 1e-5
+            ):
                 return False
     return True

@@ -145,7 +145,7 @@ def _outline(module: Any, fused: FusedAttention) -> Any:
         if name in module._modules:
             return _outline(module._modules[name], fused)
     if four_bit.is_four_bit(module) and not isinstance(weight := four_bit.weight_of(module), str):
-        linear = nn.Linear(*weight.shape[::-1], module.bias is not None, device="meta")
+        linear = nn.Linear(weight.shape[1], weight.shape[0], module.bias is not None, device="meta")
         return _outline(linear, fused)
     if (experts := _adapted_experts(module)) is not None:
         return _outline(experts, fused)
