@@ -7,6 +7,7 @@ import torch
 from peft.tuners.lora.layer import Linear as LoraLinear
 
 import fusedops
+from fusedops.hf.linear.lora import active_adapters
 from fusedops.ops import lora
 from tests.support.adapters import add_second, checkpointed, give_masks, joins, pair, recorded_masks
 
@@ -151,6 +152,15 @@ def test_options_that_run_apart(option, reason):
     stock, model, report = pair(tiny(), **{option: True})
     assert_same(train_step(model), train_step(stock))
     assert joins(report) == (0, ALL) and report.joins.reasons["lora"] == {f"its adapter {reason}": ALL}
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_layers_from_before_peft_had_variants(use_dora):
+    _, model, _ = pair(tiny(), use_dora=use_dora)
+    layer = model.get_base_model().model.layers[0].mlp.up_proj
+    vars(layer).pop("lora_variant", None)
+    found = active_adapters(layer)
+    assert found == "its adapter is DoRA" if use_dora else found[0].a is layer.lora_A.default.weight
 
 
 def test_a_replaced_dropout_function_runs(monkeypatch):

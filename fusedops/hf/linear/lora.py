@@ -43,8 +43,10 @@ def active_adapters(layer: Any) -> list[Adapter] | str:
     for name in layer.active_adapters:
         if name not in tables[0]:
             continue
-        if name in layer.lora_variant:
+        if name in getattr(layer, "lora_variant", ()):
             return f"its adapter is a {type(layer.lora_variant[name]).__name__}"
+        if getattr(layer, "use_dora", {}).get(name):  # Before PEFT had variants, there was only this flag.
+            return "its adapter is DoRA"
         matrices, dropout = plain.dense_parameters(tables[0][name], tables[1][name]), _rate(tables[2][name])
         if matrices is None:
             return "its adapter's matrices have hooks, or are wrapped or sharded"
