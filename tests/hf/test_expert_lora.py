@@ -10,7 +10,17 @@ import fusedops
 from tests.support.adapters import ON_EXPERTS, add_second, checkpointed, joins, pair
 
 from .attention_cases import batch_of
-from .models import LAYERS, TRANSFORMERS_4, assert_as_accurate, assert_same, pickled, tiny_moe, train_step, twins
+from .models import (
+    LAYERS,
+    TRANSFORMERS_4,
+    assert_as_accurate,
+    assert_same,
+    pickled,
+    tiny_moe,
+    tokens,
+    train_step,
+    twins,
+)
 
 pytestmark = pytest.mark.skipif(TRANSFORMERS_4, reason="its experts are not stacked")
 
@@ -41,6 +51,13 @@ def test_four_bits_without_adapters(model_type, device):
     model.get_input_embeddings().requires_grad_()
     stock, model, report = twins(model, strict=True)
     assert_same(train_step(model, device), train_step(stock, device))
+    assert report.calls["moe"].fused == LAYERS
+
+
+def test_four_bits_with_trainable_biases_are_fused_without_gradients(device):
+    stock, model, report = twins(base_of("gpt_oss", device, four_bit=True), strict=True)
+    with torch.no_grad():
+        assert_same(*({"logits": each(tokens(device)).logits} for each in (model, stock)))
     assert report.calls["moe"].fused == LAYERS
 
 

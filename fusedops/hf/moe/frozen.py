@@ -69,7 +69,7 @@ def read(x: Any, stored: Mapping[str, Any], adapters: Adapters | None, transpose
     matrices = [matrix for found in adapters.values() for each in found for matrix in each[:2]]
     if reason := unsupported(x, *tensors, *matrices) or (None if backend_of(x) is DIRECT else TRACED):
         return reason
-    if any([each.requires_grad for each in stored.values()]):
+    if torch.is_grad_enabled() and any([each.requires_grad for each in stored.values()]):
         return TRAINED
     if up.ndim != 3 or down.ndim != 3 or down.shape[0] > MOST_EXPERTS:
         return f"the weights are not gathered, or have more than {MOST_EXPERTS} experts"
