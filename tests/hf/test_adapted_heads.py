@@ -2,12 +2,13 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 
-from tests.support.adapters import add_second, pair
+from tests.support.adapters import add_second, config, pair
 
-from .models import assert_as_accurate, assert_same, losses, small, step, train_step
+from .models import assert_as_accurate, assert_same, losses, small, step, train_step, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|tied)")
 
@@ -61,6 +62,15 @@ def test_several_disabled_and_merged_adapters(head):
     stock, model = stock.merge_and_unload(), model.merge_and_unload()
     assert_same(train_step(model), train_step(stock))
     assert losses(report) == (3, 0, 0)
+
+
+def test_an_idle_adapter_around_another_kind_is_called():
+    model = peft.get_peft_model(small(), peft.LoHaConfig(target_modules=["lm_head"]), mixed=True)
+    model.add_adapter("idle", config(target_modules=["lm_head"]))
+    model.set_adapter("default")
+    stock, model, report = twins(model)
+    assert_same(train_step(model), train_step(stock))
+    assert losses(report) == (1, 0, 1) and "base layer is a peft.tuners.loha" in str(report)
 
 
 @pytest.mark.parametrize("path", ["", "base_layer", "lora_B.default"])

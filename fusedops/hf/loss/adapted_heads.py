@@ -31,12 +31,14 @@ def lora_operands(head: Any, hidden: Any) -> tuple[Any, ...] | str | None:
 
     Merging b @ a into the weight would round small updates away.
     """
-    if not lora.is_wrapper(head) or not (adapters := lora.adapters_of(head)):
+    if not lora.is_wrapper(head):
         return None
-    if isinstance(adapters, str):
+    if isinstance(adapters := lora.adapters_of(head), str):
         return f"the head's adapter has to be called, as {adapters}"
     if not has_linear_forward(base := head.base_layer):
-        return f"the head's base layer is a {type(base).__name__}, not a plain torch.nn.Linear"
+        return f"the head's base layer is a {type(base).__module__}.{type(base).__name__}, not a plain torch.nn.Linear"
+    if not adapters:
+        return None
     matrices = [matrix for each in adapters for matrix in each[:2]]
     if reason := unsupported_gemm(hidden, base.weight) or unsupported(hidden, *matrices):
         return reason
