@@ -44,7 +44,7 @@ _NAMES: dict[str, tuple[str, ...]] = {
     "errors_on_graph_break": ("torch._dynamo.utils:_get_error_on_graph_break", COMPILE),
     "graph_break": ("torch._dynamo:graph_break", COMPILE),
     "below_autograd": ("torch._C:_AutoDispatchBelowAutograd", RECORDING),
-    "no_function_modes": ("torch._C:DisableTorchFunction", "probing experts"),
+    "no_function_modes": ("torch._C:DisableTorchFunction", "probing experts", "LoRA's dropout"),
     "no_subclass_functions": ("torch._C:DisableTorchFunctionSubclass", LOSS, ATTENTION),
     "no_autocast": ("torch._C:_DisableAutocast", LOSS),
     "is_forward_ad_enabled": ("torch._C:_is_fwd_grad_enabled", LOSS),

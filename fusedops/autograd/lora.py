@@ -32,6 +32,15 @@ def join_weights(layers: Sequence[Layer], dense: Sequence[Tensor | None]) -> lis
     return [layer if w is None else Layer(w, *layer[1:]) for layer, w in zip(layers, dense, strict=True)]
 
 
+def draw_seeds(like: Tensor, wanted: Sequence[Any]) -> Tensor:
+    """One by one, so that an adapter's mask does not depend on which others are fused with it."""
+    seeds = like.new_zeros(len(wanted), dtype=torch.int64)
+    for index, is_wanted in enumerate(wanted):
+        if is_wanted:
+            seeds[index].random_()
+    return seeds
+
+
 class _Call:
     """What a Function and its caller share. fp32 adapters of bf16 layers keep their precision, except in autocast."""
 
@@ -46,8 +55,8 @@ class _Call:
         """The adapters are not saved, since backward reads their slots, so they may be updated before it."""
         self.x, layout = DIRECT.dense_rows(as_matrix(self.x.detach())), self.layout
         if layout.parts:
-            seed = self.x.new_empty(1, dtype=torch.int64).random_() if layout.drops else None
-            self.factors = lora.factors_of(DIRECT, self.x, layout, seed)
+            seeds = draw_seeds(self.x, [part.adapter.dropout for part in layout.parts]) if layout.drops else None
+            self.factors = lora.factors_of(DIRECT, self.x, layout, seeds)
         ctx.layers, weights = split_weights(self.layers)
         weights = weights if ctx.needs_input_grad[1] else [None] * len(weights)
         ctx.save_for_backward(saved, *(self.factors or _NO_FACTORS), *weights)
@@ -56,8 +65,8 @@ class _Call:
 
 def _restore(ctx: Any, dys: Sequence[Tensor | None]) -> tuple[Any, list[Layer], Factors | None, Tensor | None]:
     """What `begin` saved, and the gradient of `low` where that is needed."""
-    saved, a, b, low, seed, *weights = ctx.saved_tensors
-    factors, needed = None if a is None else Factors(a, b, low, seed), ctx.needs_input_grad
+    saved, a, b, low, seeds, *weights = ctx.saved_tensors
+    factors, needed = None if a is None else Factors(a, b, low, seeds), ctx.needs_input_grad
     dlow = lora.low_gradient(DIRECT, dys, ctx.layout, factors) if factors and (needed[1] or any(needed[2::2])) else None
     return saved, join_weights(ctx.layers, weights), factors, dlow
 

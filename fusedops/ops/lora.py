@@ -58,7 +58,7 @@ class Factors(NamedTuple):
     a: Array  # [columns, inputs]
     b: Array  # [outputs, columns]
     low: Array  # [rows, columns]: scale * dropout(x) @ a.T
-    seed: Array | None
+    seeds: Any  # of each part's mask, if any part has dropout
 
 
 def layout_of(layers: Sequence[Layer], split_dtype: Any = None) -> Layout:
@@ -76,14 +76,14 @@ def layout_of(layers: Sequence[Layer], split_dtype: Any = None) -> Layout:
     return Layout(parts, outputs, columns, drops)
 
 
-def _inputs(backend: Backend, x: Array, layout: Layout, seed: Array | None) -> Iterator[tuple[slice, Array]]:
+def _inputs(backend: Backend, x: Array, layout: Layout, seeds: Any) -> Iterator[tuple[slice, Array]]:
     """Columns of the slots, and what their adapters see of x. Each matrix is overwritten by the next."""
     if not layout.drops:
         yield slice(None), x
         return
     dropped = backend.empty(x, x.shape)
-    for stream, part in enumerate(layout.parts):
-        backend.kernels.dropout(x, seed, dropped, stream, part.adapter.dropout, False)
+    for index, part in enumerate(layout.parts):
+        backend.kernels.dropout(x, seeds[index : index + 1], dropped, part.adapter.dropout, False)
         yield part.columns, dropped
 
 
@@ -94,7 +94,7 @@ def _low_slots(backend: Backend, terms: Array, like: Array, parts: Sequence[Part
     return slots
 
 
-def factors_of(backend: Backend, x: Array, layout: Layout, seed: Array | None) -> Factors:
+def factors_of(backend: Backend, x: Array, layout: Layout, seeds: Any) -> Factors:
     width = layout.columns[-1].stop
     a, b = backend.empty(x, (width, x.shape[1])), backend.empty(x, (layout.outputs[-1].stop, width))
     if len(layout.outputs) > 1:
@@ -103,9 +103,9 @@ def factors_of(backend: Backend, x: Array, layout: Layout, seed: Array | None) -
         backend.kernels.lora_slots(adapter.a.T, a[columns].T, rank, 1.0, True)
         backend.kernels.lora_slots(adapter.b, b[layout.outputs[layer], columns], rank, 1.0, True)
     terms = backend.empty(x, (x.shape[0], width), backend.float32)
-    for columns, inputs in _inputs(backend, x, layout, seed):
+    for columns, inputs in _inputs(backend, x, layout, seeds):
         dense.gemm(backend, inputs, a[columns], terms[:, columns])
-    return Factors(a, b, _low_slots(backend, terms, x, layout.parts), seed)
+    return Factors(a, b, _low_slots(backend, terms, x, layout.parts), seeds)
 
 
 def _multiply(
@@ -177,9 +177,9 @@ def input_gradient(
             update, accumulate = NO_UPDATE, True
     if factors is not None and layout.drops:
         unmasked = backend.empty(dx, dx.shape)
-        for stream, part in enumerate(layout.parts):
+        for index, part in enumerate(layout.parts):
             dense.gemm(backend, dlow[:, part.columns], factors.a[part.columns].T, unmasked)
-            backend.kernels.dropout(unmasked, factors.seed, dx, stream, part.adapter.dropout, True)
+            backend.kernels.dropout(unmasked, factors.seeds[index : index + 1], dx, part.adapter.dropout, True)
     return dx
 
 
@@ -219,7 +219,7 @@ def adapter_gradients(
     gradients: list[Array | None] = [None] * len(needed)
     if x is not None:
         a_terms = backend.empty(x, (x.shape[1], dlow.shape[1]), backend.float32)
-        for columns, inputs in _inputs(backend, x, layout, factors.seed):
+        for columns, inputs in _inputs(backend, x, layout, factors.seeds):
             dense.gemm(backend, inputs.T, dlow[:, columns].T, a_terms[:, columns])
     for index, (adapter, layer, rank, columns, _) in enumerate(layout.parts):
         if (dy := dys[layer]) is None:

@@ -1,15 +1,17 @@
 """PEFT's LoRA layers inside patched blocks, against the stock model."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
 from peft.tuners.lora.layer import Linear as LoraLinear
+from torch.utils.flop_counter import FlopCounterMode
 
 import fusedops
 from fusedops.hf.linear.lora import active_adapters
 from fusedops.ops import lora
-from tests.support.adapters import add_second, checkpointed, give_masks, joins, pair, recorded_masks
+from tests.support.adapters import add_second, checkpointed, joins, pair, with_our_masks
 
 from .models import LAYERS, assert_as_accurate, assert_same, gradients, losses, pickled, tiny, tokens, train_step
 
@@ -39,24 +41,56 @@ def test_adapters_on_some_projections(targets, device):
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 def test_fp32_adapters_of_a_bf16_model(dropout, autocast, device):
     stock, model, report = pair(tiny("llama", device, torch.bfloat16), lora_dropout=dropout)
-    with recorded_masks() as masks, torch.autocast(device, torch.bfloat16, autocast):
-        ours = train_step(model, device)
-        give_masks(stock, model, masks)
-        theirs = train_step(stock, device)
+    with torch.autocast(device, torch.bfloat16, autocast):
+        ours, theirs = train_step(model, device), train_step(with_our_masks(stock), device)
     assert_as_accurate(ours, theirs, train_step(copy.deepcopy(stock).float(), device), torch.bfloat16)
-    assert joins(report) == (ALL, 0) and len(masks) == (ALL if dropout else 0)
+    assert joins(report) == (ALL, 0)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_draws_the_same_masks_again(reentrant, device):
     stock, model, report = pair(tiny("llama", device), lora_dropout=0.3)
-    with recorded_masks() as masks:
-        plain = train_step(model, device)
-    give_masks(stock, model, masks)
-    assert_same(plain, train_step(stock, device))
+    plain = train_step(model, device)
+    assert_same(plain, train_step(with_our_masks(stock), device))
     checkpointed(reentrant, model)
     assert_same(train_step(model, device), plain)
     assert joins(report)[0] > 2 * ALL and not joins(report)[1]
+
+
+def _watch(path):
+    return lambda model: (
+        model.get_base_model().model.layers[0].get_submodule(path).register_forward_hook(lambda *_: None)
+    )
+
+
+WATCHERS = {
+    **{path: _watch(path) for path in ("self_attn.k_proj", "mlp.act_fn", "mlp.up_proj.lora_dropout.default")},
+    "a dispatch mode": lambda model: FlopCounterMode(display=False),
+}
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+@pytest.mark.parametrize("watcher", WATCHERS)
+def test_a_layer_that_runs_apart_in_one_pass_of_a_checkpoint_keeps_its_mask(watcher, watched, device):
+    stock, model, report = pair(tiny("llama", device), lora_dropout=0.3)
+    checkpointed(True, model)
+    torch.manual_seed(2)
+    with WATCHERS[watcher](model) if watched == "forward" else contextlib.nullcontext():
+        loss = model(tokens(device), labels=tokens(device), use_cache=False).loss
+    with WATCHERS[watcher](model) if watched == "backward" else contextlib.nullcontext():
+        loss.backward()
+    assert_same({"loss": loss, **gradients(model)}, train_step(with_our_masks(stock), device))
+    assert ALL <= joins(report)[0] < 2 * ALL
+
+
+def test_variants_and_unpatched_models_have_torchs_masks():
+    stock, model, _ = pair(tiny(), lora_dropout=0.3, use_dora=True)
+    assert_same(train_step(model), train_step(stock))
+    stock, model, report = pair(tiny(), lora_dropout=0.3)
+    assert_same(train_step(model), train_step(pickled(model)))
+    fusedops.unpatch(model)
+    assert_same(train_step(model), train_step(stock))
+    assert joins(report) == (ALL, 0)
 
 
 def test_there_is_no_dropout_in_evaluation(device):

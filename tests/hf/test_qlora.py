@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fusedops
-from tests.support.adapters import adapted, add_second, checkpointed, give_masks, joins, pair, quantised, recorded_masks
+from tests.support.adapters import adapted, add_second, checkpointed, joins, pair, quantised, with_our_masks
 
 from .attention_cases import batch_of
 from .models import LAYERS, assert_as_accurate, assert_same, losses, tiny, tokens, train_step, twins
@@ -69,10 +69,9 @@ def test_in_bf16(prepared, compute, autocast, device):
     base = quantised(tiny("qwen2", device, BF16), bnb_4bit_compute_dtype=compute, bnb_4bit_use_double_quant=True)
     base = peft.prepare_model_for_kbit_training(base, use_gradient_checkpointing=False) if prepared else base
     stock, model, report = pair(base, lora_dropout=0.2)
-    with recorded_masks() as masks, torch.autocast(device, BF16, autocast):
-        ours = train_step(model, device)
-        give_masks(stock, model, masks)
-        exact, theirs = in_fp32(stock), train_step(stock, device)
+    exact = in_fp32(with_our_masks(stock))
+    with torch.autocast(device, BF16, autocast):
+        ours, theirs = train_step(model, device), train_step(stock, device)
     assert_as_accurate(ours, theirs, train_step(exact, device), BF16)
     if prepared and compute is FP32 and not autocast:  # Its backward alone rounds the weights.
         assert_same(ours, theirs)

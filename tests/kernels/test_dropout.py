@@ -1,4 +1,4 @@
-"""The dropout kernel, whose mask is a function of the seed, the stream and an element's place."""
+"""The dropout kernel, whose mask is a function of the seed and an element's place."""
 
 import math
 
@@ -28,16 +28,16 @@ def philox(counter, key):
     return np.stack([a, b, c, d], -1).astype("<u4")
 
 
-def expected_mask(rows, columns, seed, stream, probability):
+def expected_mask(rows, columns, seed, probability):
     row, run = np.indices((rows, -(-columns // 8)))
-    words = philox((run, row, 0, stream), (seed % _WORD, seed // _WORD % _WORD))
+    words = philox((run, row, 0, 0), (seed % _WORD, seed // _WORD % _WORD))
     draws = words.view("<u2").reshape(rows, -1)[:, :columns].astype(np.int64)
     return torch.from_numpy(draws >= round(probability * 2**16))
 
 
-def dropped(x, probability, seed=1, stream=0):
+def dropped(x, probability, seed=1):
     y = torch.full_like(x, math.nan)
-    _C.dropout(x, torch.tensor([seed], device=x.device), y, stream, probability, False)
+    _C.dropout(x, torch.tensor([seed], device=x.device), y, probability, False)
     return y
 
 
@@ -71,13 +71,13 @@ def test_the_mask_is_philox_s(kernel_device, dtype, accumulate, fast):
     shapes = [(1, 8), (67, 264), (300, 8)] if fast else [(1, 1), (67, 259), (33, 64), (300, 7), (1, 4100), (70, 1)]
     for number, shape in enumerate(shapes):
         draw = GemmDraw(number, kernel_device, fast=fast, dtype=dtype)
-        seed, stream = draw.randrange(-(2**63), 2**63), draw.choice((0, 1, 7, _WORD - 1))
+        seed = draw.randrange(-(2**63), 2**63)
         x, y = draw.place(torch.randn(shape)), draw.place(torch.randn(shape))
-        kept = torch.where(expected_mask(*shape, seed, stream, 0.3).to(kernel_device), x, 0)
+        kept = torch.where(expected_mask(*shape, seed, 0.3).to(kernel_device), x, 0)
         expected = y + kept if accumulate else kept
         call = {"x": x, "seed": torch.tensor([seed], device=kernel_device), "y": y}
         memories = memories_of(call)
-        launch("dropout", call | {"stream": stream, "probability": 0.3, "accumulate": accumulate})
+        launch("dropout", call | {"probability": 0.3, "accumulate": accumulate})
         assert_same_bits(y, expected)
         assert_only_written(call, memories, {"y": ALL})
 
@@ -86,11 +86,11 @@ def test_the_mask_is_philox_s(kernel_device, dtype, accumulate, fast):
 @pytest.mark.parametrize("columns", [24, 27])
 def test_in_place_and_from_a_broadcast_row(kernel_device, columns):
     row, seed = torch.randn(columns).to(kernel_device, torch.bfloat16), torch.tensor([9], device=kernel_device)
-    expected = torch.where(expected_mask(5, columns, 9, 2, 0.5).to(kernel_device), row, 0)
+    expected = torch.where(expected_mask(5, columns, 9, 0.5).to(kernel_device), row, 0)
     x = row.repeat(5, 1)
-    _C.dropout(x, seed, x, 2, 0.5, False)
+    _C.dropout(x, seed, x, 0.5, False)
     assert_same_bits(x, expected)
-    assert_same_bits(dropped(row.expand(5, -1), 0.5, 9, 2), expected)
+    assert_same_bits(dropped(row.expand(5, -1), 0.5, 9), expected)
 
 
 @pytest.mark.parametrize("probability", [0.001, 0.05, 0.5, 0.9])
@@ -108,8 +108,8 @@ def test_masks_are_independent(device):
     for distance in (1, 2, 8, 256):
         assert_rate(mask[distance:] == mask[:-distance], 0.5)
         assert_rate(mask[:, distance:] == mask[:, :-distance], 0.5)
-    for seed, stream in ((1, 1), (1, 2**31), (2, 0), (0, 1), (1 + _WORD, 0)):
-        assert_rate(mask == dropped(ones, 0.5, seed, stream), 0.5)
+    for seed in (0, 2, 1 + _WORD):
+        assert_rate(mask == dropped(ones, 0.5, seed), 0.5)
 
 
 @each_dtype
@@ -125,7 +125,7 @@ def test_all_or_nothing_is_kept(kernel_device, dtype):
 def test_no_elements(kernel_device, shape):
     room = torch.ones(8, 8, device=kernel_device)
     y = room[: shape[0], : shape[1]]
-    _C.dropout(torch.zeros_like(y), torch.tensor([1], device=kernel_device), y, 0, 0.5, False)
+    _C.dropout(torch.zeros_like(y), torch.tensor([1], device=kernel_device), y, 0.5, False)
     assert (room == 1).all()
 
 
@@ -134,10 +134,10 @@ def test_a_captured_graph_reads_the_seed_at_each_replay():
     x, y, seed = torch.ones(9, 64, device="cuda"), torch.empty(9, 64, device="cuda"), torch.tensor([1], device="cuda")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        _C.dropout(x, seed, y, 0, 0.5, False)
+        _C.dropout(x, seed, y, 0.5, False)
     seed.fill_(2)
     graph.replay()
-    assert_same_bits(y.cpu(), expected_mask(9, 64, 2, 0, 0.5).float())
+    assert_same_bits(y.cpu(), expected_mask(9, 64, 2, 0.5).float())
 
 
 @pytest.mark.parametrize(
@@ -152,4 +152,4 @@ def test_a_captured_graph_reads_the_seed_at_each_replay():
 )
 def test_refusals(seed, probability, error, message):
     with pytest.raises(error, match=message):
-        _C.dropout(torch.ones(2, 8), seed, torch.empty(2, 8), 0, probability, False)
+        _C.dropout(torch.ones(2, 8), seed, torch.empty(2, 8), probability, False)

@@ -135,7 +135,7 @@ def test_four_bits_and_dropout(kernel_device):
     x = gpu_randn(ROWS, WIDTH)
     y, expected = decoded(DIRECT, encoded(DIRECT, x)), decoded(DIRECT, encoded(DIRECT, ends_of(x)))
     assert torch.equal(ends_of(y), expected)
-    DIRECT.kernels.dropout(x, torch.tensor([1], device=kernel_device), y, 0, 0.0, True)
+    DIRECT.kernels.dropout(x, torch.tensor([1], device=kernel_device), y, 0.0, True)
     assert torch.equal(ends_of(y), expected + ends_of(x))
 
 

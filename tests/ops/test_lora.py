@@ -13,12 +13,12 @@ from fusedops.autograd.function import cast_for_gemm
 from fusedops.ops import four_bit
 from fusedops.ops.lora import Adapter, Layer
 from tests.support.accuracy import assert_results_accurate, assert_same_results, run
-from tests.support.adapters import masked, recorded_masks
+from tests.support.adapters import dropped, mask_like
 from tests.support.linear_ops import force_epilogue
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DTYPES = [(BF16, FP32), (BF16, BF16), (FP16, FP16), (FP32, FP32)]
-SCALE = 1.7
+SCALE, SEED = 1.7, 5
 
 
 class Case:
@@ -29,7 +29,7 @@ class Case:
             return (size * torch.randn(shape)).to(device, dtype)
 
         leading, width, size = options.get("leading", (3, 70)), options.get("inputs", 200), options.get("size", 0.1)
-        self.is_mlp, self.dropout, self.masks = options.get("mlp", False), options.get("dropout", 0.0), []
+        self.is_mlp, self.dropout = options.get("mlp", False), options.get("dropout", 0.0)
         self.inputs, self.layers = {"x": values(dtype, *leading, width).requires_grad_()}, []
         widths = [width] * (len(outputs) - 1) + [sum(outputs[:-1]) // 2 if self.is_mlp else width]
         for rows, columns, own in zip(outputs, widths, ranks, strict=True):
@@ -52,14 +52,14 @@ class Case:
         return lora.mlp(x, layers, "silu") if self.is_mlp else lora.project(x, layers)
 
     def reference(self, x, *matrices, sign=lambda tensor: tensor):
-        masks = iter(self.masks)
+        torch.manual_seed(SEED)
 
         def project(x, layer):
             frozen = [each if each is None else sign(each).to(x.dtype) for each in (decoded(layer.weight), layer.bias)]
             y = base = F.linear(x, *frozen)
             for a, b, scale, dropout in layer.adapters:
                 cast = x.to(a.dtype)
-                y = y + F.linear(F.linear(masked(cast, next(masks)) if dropout else cast, a), b) * scale
+                y = y + F.linear(F.linear(dropped(cast, dropout) if dropout else cast, a), b) * scale
             return y.to(base.dtype)
 
         layers = self._each_layer(matrices)
@@ -79,9 +79,8 @@ class Case:
         return run(self.ours, self.inputs, self.grads, context=context)
 
     def check(self, context=contextlib.nullcontext):
-        with recorded_masks() as masks:
-            results = self.results(context)
-        self.masks = list(masks.values())
+        torch.manual_seed(SEED)
+        results = self.results(context)
         assert_results_accurate(self, results, self.inputs, self.grads, context=context)
         return results
 
@@ -176,13 +175,11 @@ def test_no_tokens(device, sizes):
 def test_the_seed_decides_the_masks(device):
     case = Case(device, BF16, FP32, dropout=0.3, **QKV)
     torch.manual_seed(5)
-    with recorded_masks() as masks:
-        first = case.results()
-    second = case.results()
+    first, second = case.results(), case.results()
     torch.manual_seed(5)
     assert_same_results(case.results(), first)
     assert not torch.equal(first["out0"], second["out0"])
-    kept = torch.stack([mask.flatten() > 0 for mask in masks.values()]).float()
+    kept = torch.stack([mask_like(case.inputs["x"], 0.3).flatten() for _ in range(3)]).float()
     assert (kept.mean(1) - 0.7).abs().max() < 0.012  # five deviations
     assert (kept.corrcoef() - torch.eye(3, device=device)).abs().max() < 0.025
 

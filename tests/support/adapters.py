@@ -1,17 +1,15 @@
 """Adapters for the tests: PEFT's on a model, 4-bit layers, and the masks of our dropout."""
 
-import contextlib
 import copy
 import tempfile
-from unittest import mock
 
 import peft
+import safetensors.torch
 import torch
 import transformers
 
 import fusedops
 from fusedops import _C
-from fusedops.ops import lora
 
 ON_EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 
@@ -21,7 +19,8 @@ def quantised(model, **options):
     options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": model.dtype, **options}
     four_bit = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
     with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
+        model.config.to_json_file(f"{folder}/config.json")  # `save_pretrained` would write on one rank alone.
+        safetensors.torch.save_model(model, f"{folder}/model.safetensors", {"format": "pt"})
         loaded = type(model).from_pretrained(
             folder, quantization_config=four_bit, dtype=model.dtype, device_map={"": model.device}
         )
@@ -68,38 +67,25 @@ def checkpointed(reentrant, *models):
         each.enable_input_require_grads()
 
 
-@contextlib.contextmanager
-def recorded_masks():
-    """Yields a dict that gets, by the address of each adapter's a, its first mask divided by the share that is kept."""
-    masks, factors_of = {}, lora.factors_of
-
-    def record(backend, x, layout, seed):
-        for stream, (adapter, *_) in enumerate(layout.parts if layout.drops else ()):
-            mask = torch.empty(x.shape, device=x.device)
-            _C.dropout(torch.ones_like(mask), seed, mask, stream, adapter.dropout, False)
-            masks.setdefault(adapter.a.data_ptr(), mask.double() / (1 - adapter.dropout))
-        return factors_of(backend, x, layout, seed)
-
-    with mock.patch.object(lora, "factors_of", record):
-        yield masks
+def mask_like(x, rate):
+    """The next that our dropout would draw."""
+    mask = torch.ones(x.shape, device=x.device)
+    rows, seed = mask.view(-1, x.shape[-1]), torch.empty(1, dtype=torch.int64, device=x.device).random_()
+    _C.dropout(rows, seed, rows, rate, False)
+    return mask.bool()
 
 
-def masked(x, mask):
-    return (x * mask.view(x.shape)).to(x.dtype)
+def dropped(x, rate):
+    return x.where(mask_like(x, rate), 0) / (1 - rate)
 
 
-class _GivenMask(torch.nn.Module):
-    def __init__(self, mask):
-        super().__init__()
-        self.mask = mask
-
+class _OurDropout(torch.nn.Dropout):
     def forward(self, x):
-        return masked(x, self.mask)
+        return dropped(x, self.p) if self.training else x
 
 
-def give_masks(stock, model, masks):
-    """Has `stock` drop what its twin did."""
-    for name, layer in model.named_modules():
-        for key, a in getattr(layer, "_modules", {}).get("lora_A", {}).items():
-            if a.weight.data_ptr() in masks:
-                stock.get_submodule(name).lora_dropout[key] = _GivenMask(masks[a.weight.data_ptr()])
+def with_our_masks(stock):
+    for name, module in stock.named_modules():
+        if ".lora_dropout." in name and type(module) is torch.nn.Dropout:
+            module.__class__ = _OurDropout
+    return stock

@@ -79,7 +79,7 @@ def _adapt():
     x, weight, bias, low, low_weight = (torch.randn(shape) for shape in ((9, 8), (4, 8), (4,), (9, 2), (4, 2)))
     DIRECT.kernels.lora_slots(x, torch.empty(9, 2), 2, 0.5, False)
     DIRECT.kernels.lora_gemm(x, weight, bias, low, low_weight, torch.empty(9, 4), None, False)
-    DIRECT.kernels.dropout(x, torch.tensor([5]), torch.empty_like(x), 1, 0.25, False)
+    DIRECT.kernels.dropout(x, torch.tensor([5]), torch.empty_like(x), 0.25, False)
 
 
 def _encode_and_decode_four_bits():

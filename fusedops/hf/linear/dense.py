@@ -10,7 +10,7 @@ from fusedops.arrays.torch import DIRECT, backend_of
 from fusedops.autograd.dense import LinearFunction
 from fusedops.autograd.function import call, cast_for_gemm
 from fusedops.hf.core import unsupported_gemm
-from fusedops.hf.linear import frozen
+from fusedops.hf.linear import frozen, lora
 from fusedops.hf.report import JoinCounter
 from fusedops.nn import plain
 
@@ -27,6 +27,7 @@ def project(counter: JoinCounter, layer: Any, x: Any, is_private: bool = False) 
         return outputs[0]
     for kind in kinds:
         counter.count_apart(kind, outputs)
+    lora.take_dropouts(layer)
     return layer(x)
 
 

@@ -1,7 +1,4 @@
-"""Runs projections of one input as one op, where some have adapters or four bits. Their own weights must be frozen.
-
-Whether a call is fused never depends on the grad mode, so that both passes of a checkpoint draw the same masks.
-"""
+"""Runs projections of one input as one op, where some have adapters or four bits. Their own weights must be frozen."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fusedops.hf.core import class_probe
 from fusedops.hf.core.probe import noise
+from fusedops.hf.linear import dropout
 from fusedops.nn import plain
 from fusedops.ops.lora import Adapter
 
@@ -27,7 +28,7 @@ def base_of(layer: Any) -> Any:
 
 def adapters_of(layer: Any) -> list[Adapter] | str:
     """Those that a linear layer's wrapper would apply, or why it has to be called. Its own hooks are not looked at."""
-    if (type(layer).__module__, type(layer).__name__) not in _LINEAR:
+    if not _is_linear(layer):
         return f"it is a {type(layer).__module__}.{type(layer).__name__}"
     return class_probe.refusal(layer, _passes_probe) or active_adapters(layer)
 
@@ -43,32 +44,38 @@ def active_adapters(layer: Any) -> list[Adapter] | str:
     for name in layer.active_adapters:
         if name not in tables[0]:
             continue
-        if name in getattr(layer, "lora_variant", ()):
-            return f"its adapter is a {type(layer.lora_variant[name]).__name__}"
-        if getattr(layer, "use_dora", {}).get(name):  # Before PEFT had variants, there was only this flag.
-            return "its adapter is DoRA"
-        matrices, dropout = plain.dense_parameters(tables[0][name], tables[1][name]), _rate(tables[2][name])
+        if variant := _variant(layer, name):
+            return f"its adapter is {variant}"
+        matrices, rate = plain.dense_parameters(tables[0][name], tables[1][name]), dropout.rate_of(tables[2][name])
         if matrices is None:
             return "its adapter's matrices have hooks, or are wrapped or sharded"
         if matrices[1] is not None or matrices[3] is not None:
             return "its adapter has a bias"
-        if dropout is None:
+        if rate is None:
             return "its dropout has hooks, works in place or is not torch's"
         if not isinstance(scale := layer.scaling[name], int | float):
             return "its scale is not a number"
-        adapters.append(Adapter(matrices[0], matrices[2], scale, dropout))
+        adapters.append(Adapter(matrices[0], matrices[2], scale, rate))
     return adapters
 
 
-def _rate(dropout: nn.Module) -> float | None:
-    if plain.is_observed(dropout) or type(dropout) not in (nn.Identity, nn.Dropout):
-        return None
-    if not isinstance(dropout, nn.Dropout) or not dropout.training or not dropout.p:
-        return 0.0
-    is_torchs = plain.is_from(nn.Dropout.forward, nn.modules.dropout) and plain.is_from(
-        nn.functional.dropout, nn.functional
-    )
-    return dropout.p if is_torchs and not dropout.inplace and 0 < dropout.p <= 1 else None
+def take_dropouts(layer: Any) -> None:
+    """Before a layer runs apart that another pass might fuse. Variants always keep torch's masks."""
+    if _is_linear(layer):
+        for name, module in layer.lora_dropout.items():
+            if _variant(layer, name) is None:
+                dropout.take(module)
+        take_dropouts(layer.base_layer)
+
+
+def _is_linear(layer: Any) -> bool:
+    return (type(layer).__module__, type(layer).__name__) in _LINEAR
+
+
+def _variant(layer: Any, name: str) -> str | None:
+    if name in getattr(layer, "lora_variant", ()):
+        return f"a {type(layer.lora_variant[name]).__name__}"
+    return "DoRA" if getattr(layer, "use_dora", {}).get(name) else None  # Older releases have only this flag.
 
 
 def holding(weight: Tensor) -> nn.Linear:
@@ -77,9 +84,9 @@ def holding(weight: Tensor) -> nn.Linear:
     return linear
 
 
-def in_each_state(layer: Any, base: nn.Module, a: Tensor, b: Tensor, dropout: nn.Module) -> list[tuple[Any, float]]:
+def in_each_state(layer: Any, base: nn.Module, a: Tensor, b: Tensor, before: nn.Module) -> list[tuple[Any, float]]:
     """Copies of `layer` for a probe, each with the scale at which it should apply the adapter."""
-    children = {"lora_A": holding(a), "lora_B": holding(b), "lora_dropout": dropout}
+    children = {"lora_A": holding(a), "lora_B": holding(b), "lora_dropout": before}
     tables = {key: nn.ModuleDict({"first": child, "second": child}) for key, child in children.items()}
     usual: dict[str, Any] = {"_modules": {**layer._modules, **tables, "base_layer": base}}
     usual |= {"_active_adapter": ["first"], "_disable_adapters": False, "merged_adapters": [], "lora_variant": {}}

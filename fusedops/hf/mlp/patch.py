@@ -15,7 +15,7 @@ from fusedops.autograd.function import cast_for_gemm, snapshot
 from fusedops.functional.elementwise import gated_activation, packed_gated_activation
 from fusedops.hf.core import Patch, ProbeCache, probe, unless_sharded, unsupported, unsupported_gemm
 from fusedops.hf.core.parallel import InnerPatch
-from fusedops.hf.linear import dense, frozen
+from fusedops.hf.linear import dense, frozen, lora
 from fusedops.hf.mlp.graph import Structure
 from fusedops.hf.report import JoinCounter
 from fusedops.nn.plain import is_observed, mlp_weights
@@ -57,13 +57,19 @@ class MLPPatch(InnerPatch):
             projected.append(snapshot(y) if mlp.activation in ("relu", "relu2") and is_observed(projection) else y)
         return dense.project(self.joins, getattr(module, mlp.down), self._activate(module, *projected), True)
 
+    def fall_back(self, reason: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for child in () if is_dynamo_compiling() else module.children():
+            lora.take_dropouts(child)
+        return super().fall_back(reason, module, args, kwargs)
+
     def _whole(self, module: nn.Module, x: Any) -> Tensor | None:
         """The result, if the projections' weights can be read and there is enough work."""
         children = module._modules
         projections = [*map(children.get, self.mlp.inputs), children.get(self.mlp.down)]
         found: Any = mlp_weights(x, *projections)
         if found is None:
-            return None if is_dynamo_compiling() else self._whole_frozen(x, *projections)
+            is_frozen = self.mlp.gate_first and not is_dynamo_compiling() and any(map(frozen.kinds_of, projections))
+            return frozen.mlp(self.joins, x, projections, self.mlp.activation) if is_frozen else None
         if unsupported_gemm(x, *found):
             return None
         gate, up, down = (found[0], None, found[1]) if len(found) == 2 else found
@@ -73,12 +79,6 @@ class MLPPatch(InnerPatch):
             return None
         x, gate, up, down = cast_for_gemm(x, gate, up, down)
         return mlp_function.apply_checked(x, gate, up, down, self.mlp.activation)
-
-    def _whole_frozen(self, x: Any, *projections: Any) -> Tensor | None:
-        if not any(map(frozen.kinds_of, projections)) or not (self.mlp.gate_first or len(projections) == 3):
-            return None
-        ordered = projections if self.mlp.gate_first else (projections[1], projections[0], projections[2])
-        return frozen.mlp(self.joins, x, ordered, self.mlp.activation)
 
     def _activate(self, module: nn.Module, first: Tensor, second: Any = None) -> Tensor:
         """activation(gate) * up, from the results of two projections or of one that packs both."""

@@ -217,7 +217,11 @@ class _Rules:
             statement = block[at]
             if not self._is_inert_statement(statement):
                 break
-            calls += [(at, call) for call, name in self._projection_calls(statement) if name == x]
+            # No projection may overtake another, since their adapters' dropouts draw in turn.
+            found = [node for node in ast.walk(statement.value) if self._calls(node, self.children.projections)]
+            if not all(is_name(call.args[0], x) for call in found):
+                break
+            calls += [(at, call) for call in sorted(found, key=lambda call: (call.lineno, call.col_offset))]
             if any(mentions(target, x) for target in statement.targets):
                 break
         if len(calls) < LEAST_PROJECTIONS:
