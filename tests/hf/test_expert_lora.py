@@ -72,7 +72,7 @@ def test_in_bf16(model_type, four_bit, autocast, device):
         if name.endswith("gate_up_proj_bias"):
             parameter.data /= 16
     stock, model, report = pair(base, **TARGETS)
-    x = torch.randn(2, 12, 64, device=device, dtype=dtype)
+    x = torch.randn(2, 12, 64).to(device, dtype)
 
     def step(model, x, autocast=autocast):
         layer, x = model.get_base_model().model.layers[0], x.clone().requires_grad_()

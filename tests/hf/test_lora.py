@@ -6,7 +6,7 @@ import copy
 import pytest
 import torch
 from peft.tuners.lora.layer import Linear as LoraLinear
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedops
 from fusedops.hf.linear.lora import active_adapters
@@ -63,9 +63,14 @@ def _watch(path):
     )
 
 
+class _Watching(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **(kwargs or {}))
+
+
 WATCHERS = {
     **{path: _watch(path) for path in ("self_attn.k_proj", "mlp.act_fn", "mlp.up_proj.lora_dropout.default")},
-    "a dispatch mode": lambda model: FlopCounterMode(display=False),
+    "a dispatch mode": lambda model: _Watching(),
 }
 
 

@@ -40,7 +40,7 @@ def adapted(model, **options):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "lora_B" in name:  # It starts at 0, which would hide most faults.
-                parameter.normal_(0, 0.1)
+                parameter.copy_(0.1 * torch.randn(parameter.shape))
     return model.train()
 
 

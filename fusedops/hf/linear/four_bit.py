@@ -66,7 +66,7 @@ def _stored(layer: Any) -> FourBit | str:
 def _passes_probe(layer: Any) -> bool:
     """On the layer's own device: on the CPU, bitsandbytes may compile its kernels."""
     state, probed, device = state_of(layer), copy.copy(layer), layer._parameters["weight"].device
-    x, bias, scales, codes = (noise(shape, 1).to(device) for shape in ((3, 64), (8,), (8,), (256, 1)))
+    x, bias, scales, codes = (noise(shape, 1).to(device) for shape in ((16, 64), (8,), (8,), (256, 1)))
     weight = nn.Parameter((codes.abs() * 1e4 % 256).byte(), requires_grad=False)
     state = type(state)(scales.abs(), torch.Size((8, 64)), state.code, 64, state.quant_type, torch.float32)
     vars(probed).update(_parameters={"weight": weight, "bias": nn.Parameter(bias)}, quant_state=state, training=True)
