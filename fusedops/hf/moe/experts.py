@@ -139,11 +139,8 @@ def _prepare(
     names = _weight_names(module)
     stored = [getattr(module, name) for name in names]
     is_frozen = frozen.applies(stored, adapters)
-    if (
-        reason := unsupported(x, scores)
-        if is_frozen
-        else unsupported(x, scores, stored[0]) or unsupported_gemm(*stored)
-    ):
+    reason = unsupported(x, scores) if is_frozen else unsupported(x, scores, stored[0]) or unsupported_gemm(*stored)
+    if reason:
         return reason
     if type(index) is not Tensor or x.ndim != 2 or index.ndim != 2 or index.shape != scores.shape:
         return "the routing is not a [tokens, top k] pair of plain tensors"
