@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
+import transformers
 from peft.tuners.lora.layer import ParamWrapper
 
 import fusedops
-from tests.support.adapters import ON_EXPERTS, add_second, checkpointed, joins, pair
+from tests.support.adapters import ON_EXPERTS, adapted, add_second, checkpointed, joins, pair
 
 from .attention_cases import batch_of
 from .models import (
@@ -135,6 +136,37 @@ def test_padding_is_dropped(four_bit):
     stock, model, report = pair(base_of("qwen3_moe", "cpu", four_bit), **TARGETS)
     assert_same(*(train_step(each, **batch_of("right", "cpu")) for each in (model, stock)))
     assert report.calls["unpad"].fused == 1 and joins(report, KIND) == (LAYERS, 0), report
+
+
+def steps_of_qwen3_30b(device, length=2048, **changes):
+    """Two, so that the second has AdamW's state. Its layers are copies of one, as the dense model would not fit."""
+    sizes = {"hidden_size": 2048, "head_dim": 128, "num_attention_heads": 32, "num_key_value_heads": 4}
+    sizes |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "vocab_size": 151936}
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=1, **sizes | changes)
+    with torch.device(device):
+        model = fusedops.quantize_experts(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
+    config, layers = model.config, model.model.layers
+    layers.extend([copy.deepcopy(layers[0], {id(config): config}) for _ in range(47)])
+    config.num_hidden_layers = len(layers)
+    model.gradient_checkpointing_enable()
+    model = adapted(model, r=8, **ON_EXPERTS | {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]})
+    report, ids = fusedops.patch(model), torch.randint(config.vocab_size, (1, length), device=device)
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-5, fused=True)
+    for _ in range(2):
+        loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert loss.isfinite() and joins(report, KIND)[0] >= 2 * 48 and not report.joins.reasons, report
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("whole_gpu")
+def test_qwen3_30b_trains_in_26_gib():
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    steps_of_qwen3_30b("cuda")
+    assert torch.cuda.max_memory_allocated() - before < 26 * 2**30
 
 
 def _hook(find):

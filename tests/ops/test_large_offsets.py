@@ -1,6 +1,5 @@
 """Offsets past 2^31 elements."""
 
-import fcntl
 import itertools
 import math
 
@@ -31,15 +30,6 @@ from tests.support.ops import (
 
 ROWS, WIDTH = 524289, 4096  # The last row starts at element 2^31.
 ENDS = [0, 1, -2, -1]
-
-
-@pytest.fixture
-def whole_gpu(tmp_path_factory):
-    """These tests take up to 25 GB each, so pytest-xdist's workers run them one at a time."""
-    with (tmp_path_factory.getbasetemp().parent / "large-offsets.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-        torch.cuda.empty_cache()
 
 
 def gpu_randn(*shape):
