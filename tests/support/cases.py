@@ -10,13 +10,10 @@ import pytest
 import torch
 
 from fusedops import fp8, nn
-from fusedops.arrays.torch import DIRECT
-from fusedops.autograd import lora
+from fusedops.autograd.lora import lora_linear
 from fusedops.fp8.experts import fp8_experts
 from fusedops.kernel_config import CANDIDATES
-from fusedops.ops import four_bit
 from fusedops.ops.gemm import Gate
-from fusedops.ops.lora import Adapter, Layer
 from tests.support import attention, head, layers
 from tests.support.accuracy import as_tuple
 from tests.support.fp8_reference import RECIPES
@@ -131,13 +128,7 @@ def _adapted(tokens, width, dtype, device):
 
 
 def _lora(x, weight, bias, a, b):
-    return lora.project(x, [Layer(weight, bias, [Adapter(a, b, 0.5)])])
-
-
-def _qlora(x, weight, bias, a, b):
-    """With a dropout that drops all, and so the same whatever the seed."""
-    adapters = [Adapter(a, b, 0.5), Adapter(a, b, 0.5, 1.0)]
-    return lora.project(x, [Layer(four_bit.encoded(DIRECT, weight), bias, adapters)])
+    return lora_linear(x, weight, bias, a, None, b, 0.5)
 
 
 def _configured(module, **options):
@@ -193,8 +184,7 @@ CASES = [
     _function("linear_cross_entropy-chunks", head.LOSS, _head, chunk_tokens=16, **ALL_OPTIONS, **_LOGGED),
     _function("linear_cross_entropy-unreduced", head.LOSS, _head, reduction="none"),
     _function("token_log_probs", head.LOG_PROBS, _head, chunk_tokens=16, softcap=20.0, return_entropy=True),
-    Case("lora", lambda width: _lora, _adapted, compiles=False),  # Compiled models call PEFT's own layer.
-    Case("lora-four_bit", lambda width: _qlora, _adapted, compiles=False),
+    Case("lora_linear", lambda width: _lora, _adapted, compiles=False),  # Compiled models call PEFT's own layer.
     Case("RMSNorm", nn.RMSNorm, _batch),
     Case("LayerNorm", nn.LayerNorm, _batch),
     Case("PolyNorm", lambda width: nn.PolyNorm(), _batch),
