@@ -2,9 +2,14 @@
 
 import copy
 
+import pytest
 import torch
 
-from .models import assert_as_accurate, assert_same, gradients, tiny, tiny_moe, tokens, twins
+from tests.support.memory import recorded_launches
+
+from .models import TRANSFORMERS_4, assert_as_accurate, assert_same, gradients, tiny, tiny_moe, tokens, twins
+
+needs_5 = pytest.mark.skipif(TRANSFORMERS_4, reason="transformers 4 keeps its attention")
 
 _WINDOWED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 _CAPPED = {"attn_logit_softcapping": 0.5, "attn_implementation": "eager", **_WINDOWED}
@@ -67,6 +72,12 @@ def assert_like_stock(model, stock, run, **options):
     else:
         exact = results_of(copy.deepcopy(stock).float())  # First, as a call may leave what cannot be copied.
         assert_as_accurate(results_of(model), results_of(stock), exact, stock.dtype)
+
+
+def launched(run):
+    with recorded_launches() as launches:
+        run()
+    return sum(name == "attention_forward" for name, _ in launches)
 
 
 def counts(report, kind="attention"):
