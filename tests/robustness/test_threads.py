@@ -1,6 +1,8 @@
 """Calls from several threads, each with a stream of its own on a GPU, give the bits that they give one at a time."""
 
+import ast
 import copy
+import gc
 import itertools
 import subprocess
 import sys
@@ -83,6 +85,21 @@ def test_models_patched_and_trained_side_by_side(device):
         assert counters[-1] == (STEPS, 0, 0)
         for ours, wanted in zip(steps, expected_steps, strict=True):
             assert_same_results(ours, wanted)
+
+
+def test_a_parse_during_a_collection_costs_no_join():
+    """A collection runs Python code, and so lets in other threads, which may be patching too."""
+    model = models.small("qwen3")
+    expected, thresholds = fusedops.patch(model).joins.sites, gc.get_threshold()
+    gc.callbacks.append(lambda *_: ast.parse("x"))
+    gc.set_threshold(100, 10**6, 10**6)
+    try:
+        sites = fusedops.patch(model).joins.sites
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.pop()
+    assert expected and sites == expected
+    assert gc.isenabled()
 
 
 def test_one_patched_model_called_with_and_without_labels(device):

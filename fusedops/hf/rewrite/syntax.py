@@ -2,8 +2,10 @@
 
 import ast
 import functools
+import gc
 import linecache
 import re
+import threading
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import TypeGuard
@@ -12,6 +14,19 @@ from fusedops.hf.core import UnrecognisedError
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _STALE = "its source is missing, or is not what runs"
+_parsing = threading.RLock()
+
+
+def _parse(text: str) -> ast.Module:
+    """Before Python 3.11.8 and 3.12.2, a parse fails if another starts within it. Only a collection lets one in."""
+    with _parsing:
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            return ast.parse(text)
+        finally:
+            if collects:
+                gc.enable()
 
 
 class Source:
@@ -20,7 +35,7 @@ class Source:
     def __init__(self, function: FunctionType) -> None:
         self.live = function.__code__
         # The whole file, since imports, `__future__` and the enclosing scopes all bear on a function's bytecode.
-        self.file = ast.parse("".join(linecache.getlines(self.live.co_filename, function.__globals__)))
+        self.file = _parse("".join(linecache.getlines(self.live.co_filename, function.__globals__)))
         line = self.live.co_firstlineno
         self.file.body = [
             node
@@ -100,7 +115,7 @@ def match_names(pattern: str, block: list[ast.stmt]) -> dict[str, str] | None:
 
 @functools.cache
 def _parsed(pattern: str) -> tuple[list[type[ast.stmt]], list[str]]:
-    tree = ast.parse(pattern)
+    tree = _parse(pattern)
     return [type(each) for each in tree.body], _words(tree)
 
 
@@ -114,7 +129,7 @@ def has_walrus(tree: ast.AST) -> bool:
 
 def statements(text: str, place: ast.AST, *parts: ast.expr) -> list[ast.stmt]:
     """`text`, at the position of `place`, with one of `parts` for each `...`."""
-    tree = ast.parse(text)
+    tree = _parse(text)
     gaps = [node for node in ast.walk(tree) if isinstance(node, ast.Constant) and node.value is ...]
     for node in ast.walk(tree):
         ast.copy_location(node, place)
