@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from fusedops import nn as nn
     from fusedops.hf import patch as patch
     from fusedops.hf import unpatch as unpatch
+    from fusedops.hf.moe.quantize import quantize_experts as quantize_experts
 
 __version__ = "0.1.0"
 
@@ -84,4 +85,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"fusedops.{name}")
     if name in ("patch", "unpatch"):
         return getattr(importlib.import_module("fusedops.hf"), name)
+    if name == "quantize_experts":
+        return importlib.import_module("fusedops.hf.moe.quantize").quantize_experts
     raise AttributeError(f"module 'fusedops' has no attribute {name!r}")

@@ -76,7 +76,12 @@ def test_wrong_shape(kernel, wrap, reshape):
     def spoil(array):
         return np.ones(reshape(array.shape), array.dtype)
 
-    of_any_length = {"cross_entropy_forward": ["logits"], "attention_mask": []}.get(kernel, ["history", "bounds"])
+    of_any_length = {
+        "cross_entropy_forward": ["logits"],
+        "attention_mask": [],
+        "four_bit_decode": ["codes", "scales", "scale_codes", "values"],
+        "nf4_encode": ["codes", "scales", "values"],
+    }.get(kernel, ["history", "bounds"])
     assert_each_refused(kernel, wrap, INPUTS + OUTPUTS, spoil, ValueError, but=of_any_length)
 
 

@@ -30,6 +30,10 @@ def assumed(page, block, namespace, device):
     """What the page tells its readers to bring."""
     if page in ("README", "fp8", "patching", "training-tools"):
         namespace["model"] = models.small(device=device)
+    if page == "fine-tuning":
+        if models.TRANSFORMERS_4:
+            pytest.skip("its experts are not stacked")
+        namespace.update(model=models.tiny_moe("qwen3_moe"), device=device, input_ids=models.tokens(device))
     if page == "training-tools":
         settings = trainers.arguments("output", device, max_steps=1)
         rows = [{"input_ids": ids, "labels": ids} for ids in models.tokens(shape=(4, 12)).tolist()]

@@ -1,6 +1,5 @@
 """Offsets past 2^31 elements."""
 
-import fcntl
 import itertools
 import math
 
@@ -9,6 +8,8 @@ import pytest
 import torch
 
 import fusedops
+from fusedops.arrays.torch import DIRECT
+from fusedops.ops.four_bit import decoded, encoded
 from tests.support import head, loss_references
 from tests.support.accuracy import assert_accurate, assert_results_accurate, run
 from tests.support.attention import ATTENTION
@@ -29,15 +30,6 @@ from tests.support.ops import (
 
 ROWS, WIDTH = 524289, 4096  # The last row starts at element 2^31.
 ENDS = [0, 1, -2, -1]
-
-
-@pytest.fixture
-def whole_gpu(tmp_path_factory):
-    """These tests take up to 25 GB each, so pytest-xdist's workers run them one at a time."""
-    with (tmp_path_factory.getbasetemp().parent / "large-offsets.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-        torch.cuda.empty_cache()
 
 
 def gpu_randn(*shape):
@@ -124,6 +116,17 @@ def test_cross_entropy(kernel_device, dtype):
     for rows in (slice(start, start + 420) for start in range(0, tokens, 420)):
         part, inputs = {name: t[rows] for name, t in ours.items()}, {"logits": logits[rows], "labels": labels[rows]}
         assert_results_accurate(CROSS_ENTROPY, part, inputs, [dlosses[rows]], reduction="none")
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("whole_gpu")
+@both_cuda_kernels
+def test_four_bits_and_dropout(kernel_device):
+    x = gpu_randn(ROWS, WIDTH)
+    y, expected = decoded(DIRECT, encoded(DIRECT, x)), decoded(DIRECT, encoded(DIRECT, ends_of(x)))
+    assert torch.equal(ends_of(y), expected)
+    DIRECT.kernels.dropout(x, torch.tensor([1], device=kernel_device), y, 0.0, True)
+    assert torch.equal(ends_of(y), expected + ends_of(x))
 
 
 def _eager_head(hidden, weight, labels, bias, dlosses, slices):

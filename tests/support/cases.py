@@ -10,10 +10,13 @@ import pytest
 import torch
 
 from fusedops import fp8, nn
-from fusedops.autograd.lora import lora_linear
+from fusedops.arrays.torch import DIRECT
+from fusedops.autograd import lora
 from fusedops.fp8.experts import fp8_experts
 from fusedops.kernel_config import CANDIDATES
+from fusedops.ops import four_bit
 from fusedops.ops.gemm import Gate
+from fusedops.ops.lora import Adapter, Layer
 from tests.support import attention, head, layers
 from tests.support.accuracy import as_tuple
 from tests.support.fp8_reference import RECIPES
@@ -128,7 +131,13 @@ def _adapted(tokens, width, dtype, device):
 
 
 def _lora(x, weight, bias, a, b):
-    return lora_linear(x, weight, bias, a, None, b, 0.5)
+    return lora.project(x, [Layer(weight, bias, [Adapter(a, b, 0.5)])])
+
+
+def _qlora(x, weight, bias, a, b):
+    """With a dropout that drops all, and so the same whatever the seed."""
+    adapters = [Adapter(a, b, 0.5), Adapter(a, b, 0.5, 1.0)]
+    return lora.project(x, [Layer(four_bit.encoded(DIRECT, weight), bias, adapters)])
 
 
 def _configured(module, **options):
@@ -184,7 +193,8 @@ CASES = [
     _function("linear_cross_entropy-chunks", head.LOSS, _head, chunk_tokens=16, **ALL_OPTIONS, **_LOGGED),
     _function("linear_cross_entropy-unreduced", head.LOSS, _head, reduction="none"),
     _function("token_log_probs", head.LOG_PROBS, _head, chunk_tokens=16, softcap=20.0, return_entropy=True),
-    Case("lora_linear", lambda width: _lora, _adapted, compiles=False),  # Compiled models call PEFT's own layer.
+    Case("lora", lambda width: _lora, _adapted, compiles=False),  # Compiled models call PEFT's own layer.
+    Case("lora-four_bit", lambda width: _qlora, _adapted, compiles=False),
     Case("RMSNorm", nn.RMSNorm, _batch),
     Case("LayerNorm", nn.LayerNorm, _batch),
     Case("PolyNorm", lambda width: nn.PolyNorm(), _batch),

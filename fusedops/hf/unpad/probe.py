@@ -24,6 +24,9 @@ from fusedops.hf.attention.masks import MaskStage
 from fusedops.hf.attention.patch import AttentionPatch, Registry
 from fusedops.hf.core import UnrecognisedError, patch_of, probe
 from fusedops.hf.core.model import stage_of
+from fusedops.hf.linear import four_bit
+from fusedops.hf.linear.lora import is_wrapper
+from fusedops.hf.moe import frozen
 from fusedops.hf.moe.experts import ExpertsPatch
 from fusedops.hf.report import AttentionCounter
 from fusedops.hf.rewrite.rebuild import with_globals
@@ -141,6 +144,11 @@ def _outline(module: Any, fused: FusedAttention) -> Any:
     for name in _torch.WRAPPED:
         if name in module._modules:
             return _outline(module._modules[name], fused)
+    if four_bit.is_four_bit(module) and not isinstance(weight := four_bit.weight_of(module), str):
+        linear = nn.Linear(weight.shape[1], weight.shape[0], module.bias is not None, device="meta")
+        return _outline(linear, fused)
+    if (experts := _adapted_experts(module)) is not None:
+        return _outline(experts, fused)
     if hasattr(type(module), "__del__"):  # A copy's would release what it shares with the module.
         raise UnrecognisedError(f"{type(module).__name__} has a `__del__`, so it cannot be copied for a trial")
     copy: Any = object.__new__(type(module))
@@ -157,6 +165,12 @@ def _outline(module: Any, fused: FusedAttention) -> Any:
     if (forward := _forward(module, fused)) is not None:
         own["forward"] = MethodType(forward, copy)
     return copy
+
+
+def _adapted_experts(module: nn.Module) -> nn.Module | None:
+    """Those within it, if it is a wrapper that only changes their weights."""
+    found = frozen.unwrapped(module) if is_wrapper(module) else None
+    return found[0] if isinstance(found, tuple) else None
 
 
 def _own_containers(value: Any) -> Any:
