@@ -17,7 +17,7 @@ from fusedops.functional.elementwise import (
     swiglu,
 )
 from fusedops.functional.linear import gated_mlp, grouped_linear, moe_experts, packed_gated_mlp
-from fusedops.functional.losses import cross_entropy, linear_cross_entropy, token_log_probs
+from fusedops.functional.losses import cross_entropy, linear_cross_entropy, linear_divergence, token_log_probs
 from fusedops.kernel_config import KernelConfig
 from fusedops.ops.gated_activation import ACTIVATIONS
 from fusedops.runtime import portable_kernels
@@ -43,6 +43,7 @@ __all__ = [
     "grouped_linear",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_divergence",
     "moe_experts",
     "norm_rope",
     "ops",

@@ -93,7 +93,8 @@ def test_unsupported_dtype(kernel, wrap, dtype):
         is_right = array.dtype.kind == np.dtype(dtype).kind != "f"
         return np.ones(array.shape, "float32" if is_right else dtype)
 
-    assert_each_refused(kernel, wrap, INPUTS + OUTPUTS, spoil, TypeError)
+    masks = [name for name, _, letter, _ in _C.KERNELS[kernel] if letter == "m" and dtype == "bool"]
+    assert_each_refused(kernel, wrap, INPUTS + OUTPUTS, spoil, TypeError, but=masks)
 
 
 @each_kernel

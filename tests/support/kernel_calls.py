@@ -68,6 +68,9 @@ def _take_losses():
     fusedops.cross_entropy(hidden, labels, **logged)[0].backward()
     for chunk_tokens in (None, 3):
         fusedops.linear_cross_entropy(hidden, weight, labels, bias, chunk_tokens=chunk_tokens, **logged)[0].backward()
+    teacher, biases = (torch.randn(9, 16), torch.randn(64, 16)), {"bias": bias, "teacher_bias": torch.randn(64)}
+    fusedops.linear_divergence(hidden, weight, *teacher, labels + 1, **biases, chunk_tokens=3, return_entropy=True)
+    DIRECT.kernels.scale_directions(torch.randn(9, 8), torch.randn(9), -1.0, labels, -100, torch.empty(9, 8))
 
 
 def _attend():
