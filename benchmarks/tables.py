@@ -15,6 +15,7 @@ NAMES = {
     "torchao": "torchao",
     "flex": "FlexAttention",
     "flash": "FlashAttention-2",
+    "trl": "TRL",
 }
 _OPS = {
     "losses": {
@@ -24,6 +25,9 @@ _OPS = {
         "loss 16384x1024x151936": "`linear_cross_entropy` 16384 x 1024 x 151936",
         "loss half ignored 16384x1024": "Half the labels ignored",
         "loss token_log_probs 16384x1024": "`token_log_probs`, that size",
+        "loss token_log_probs frozen head": "Frozen head",
+        "loss divergence 8192x1024x151936": "`linear_divergence` 8192 x 1024 x 151936, teacher 4096",
+        "loss divergence forward KL": "`beta=0`",
         "loss cross_entropy 8192x128256": "`cross_entropy` 8192 x 128256",
     },
     "attention": {
