@@ -13,20 +13,24 @@ def read_text(path: Path | None) -> str:
     if path is None:
         return "\n".join(topics.topics.values())
     try:
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (at byte {error.start}): save it as UTF-8") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path} is not UTF-8 text (at line {line}): save it as UTF-8") from None
+    if "\0" in text[:2]:
+        raise InputError(f"{path} is not UTF-8 text (it starts with a zero byte, as UTF-16 may): save it as UTF-8")
+    return text
 
 
-def check_output(path: Path, text: Path | None, model_folder: Path | None) -> None:
+def check_output(path: Path, text: Path | None, model_folders: list[Path]) -> None:
     """Refuses a path that cannot be written, or that is one of the inputs under any name."""
     try:
         if path.is_file():
             inputs = [text or Path(topics.__file__)]
-            if model_folder and not _is_a_result(path):
-                inputs += [Path(top, name) for top, _, names in os.walk(model_folder) for name in names]
+            for folder in [] if _is_a_result(path) else model_folders:
+                inputs += [Path(top, name) for top, _, names in os.walk(folder) for name in names]
             for each in inputs:
                 if os.path.exists(each) and path.samefile(each):
                     raise InputError(f"--json {path} would overwrite the input {each}: choose another file")

@@ -5,26 +5,41 @@ would not do: the same rounding moves one gradient by 0.1%, and another that nea
 """
 
 import statistics
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from fusedops.cli import training
-from fusedops.cli.results import GradientGap, Setup
-from fusedops.hf.attention import kept_tokens
+from fusedops.cli import dropout, models, training
+from fusedops.cli.results import GradientGap
+from fusedops.cli.routing import SameRouting
+from fusedops.cli.workload import Job
 
 # Relative. float32's also covers the order of long sums, and FP8's is that of two operands cast to E4M3.
 _ROUNDING = {"float32": 2**-14, "float16": 2**-11, "bfloat16": 2**-8, "fp8": 0.04}
+_AS_IF_TRAINED = 0.01  # the spread that an adapter's zeros are given
+
+
+@contextmanager
+def baseline(job: Job) -> Iterator["Baseline"]:
+    """Its gaps are to be taken within the block, which holds still whatever chance or one rounding could move."""
+    routing = SameRouting(job.model)
+    recomputes_routing = job.setup.gradient_checkpointing and routing.has_experts
+    if recomputes_routing:
+        models.enable_checkpointing(models.unwrapped(job.model), context_fn=routing.for_checkpoint)
+    with dropout.negligible(job.model):
+        yield Baseline(job, routing)
+    if recomputes_routing:
+        models.enable_checkpointing(models.unwrapped(job.model))
 
 
 class Baseline:
-    """The stock model's gradients at the weights `start`, and the noise in each."""
+    """The stock model's gradients at the job's start, and the noise in each."""
 
-    def __init__(self, model: Any, start: dict[str, torch.Tensor], batch: torch.Tensor, setup: Setup) -> None:
-        self.model, self.start, self.batch, self.setup = model, start, batch, setup
-        self.routing = SameRouting(model)
+    def __init__(self, job: Job, routing: SameRouting) -> None:
+        self.job, self.routing, setup = job, routing, job.setup
+        # A padded job's first batch may happen to have no padding, and would then leave that code unchecked.
+        self.batch = next((each for each in job.batches if each.tokens < each.inputs["labels"].numel()), job.batches[0])
         self.stock = {name: gradient.cpu() for name, gradient in self._gradients().items()}
         self.norms = {name: _norm(gradient) for name, gradient in self.stock.items()}
         size = _ROUNDING["fp8" if setup.fp8 else setup.dtype]
@@ -37,7 +52,8 @@ class Baseline:
     def gaps(self) -> list[GradientGap]:
         """For the model as it is now."""
         least = 1e-7 * max(self.norms.values()) or 1e-30
-        typical = statistics.median(self.noise[name] / (norm + least) for name, norm in self.norms.items())
+        # Those with no gradient, such as a vision tower's, are compared but say nothing about the noise.
+        typical = statistics.median([self.noise[name] / (n + least) for name, n in self.norms.items() if n] or [0.0])
         gaps, gradients = [], self._gradients()
         for name, distance in self._distances(gradients).items():
             norm = self.norms[name] + least
@@ -54,63 +70,33 @@ class Baseline:
         return {name: _norm(each.float() - self.stock[name].to(each.device)) for name, each in gradients.items()}
 
     def _gradients(self, jitter: float = 0.0, seed: int = 0) -> dict[str, torch.Tensor]:
-        self.model.load_state_dict(self.start)
-        parameters = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
-        if jitter:
-            generator = torch.Generator(self.batch.device).manual_seed(seed)
-            with torch.no_grad():
-                for each in parameters.values():
-                    each.addcmul_(each, torch.empty_like(each).normal_(generator=generator), value=jitter)
-        for scale in (training.LOSS_SCALE, 1.0) if self.setup.dtype == "float16" else (1.0,):
-            torch.manual_seed(self.setup.seed)
+        model, setup = self.job.model, self.job.setup
+        self._set_weights(jitter, seed)
+        parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        for scale in (training.LOSS_SCALE, 1.0) if setup.dtype == "float16" else (1.0,):
+            torch.manual_seed(setup.seed)
             with self.routing.run():
-                loss = training.loss_of(self.model, self.batch, self.setup)
+                loss = training.loss_of(model, self.batch, setup)
             (scale * loss).backward()
             found = {name: torch.zeros_like(p) if p.grad is None else p.grad / scale for name, p in parameters.items()}
-            self.model.zero_grad()
+            model.zero_grad()
             if all(each.isfinite().all() for each in found.values()):
                 break
         return found
 
-
-class SameRouting(TorchFunctionMode):
-    """Makes each `topk` choose as in the first run. One rounding could otherwise send a token to another expert."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.has_experts = any("expert" in name or "moe" in name for name, _ in model.named_parameters())
-        self.first: list[tuple[torch.Tensor, torch.Tensor]] = []  # each call's scores and indices
-        self.runs = self.next = 0
-
-    @property
-    def may_flip(self) -> bool:
-        """Whether the router chose by other means, which are not held fixed."""
-        return self.has_experts and not self.first
-
-    def run(self) -> AbstractContextManager[Any]:
-        self.runs, self.next = self.runs + 1, 0
-        return self if self.has_experts else nullcontext()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func not in (torch.topk, torch.Tensor.topk) or not args:
-            return result
-        scores = args[0].detach().float().nan_to_num(0, 0, 0).flatten().cpu()
-        if self.runs == 1:
-            self.first.append((scores, result[1].flatten().cpu().clone()))
-        elif self.next < len(self.first):
-            expected, indices = self.first[self.next]
-            if (kept := kept_tokens.state.kept) is not None:  # This run has dropped its padding.
-                rows, index = kept.is_kept.numel(), kept.index.cpu()
-                expected, indices = (each.view(rows, -1)[index].flatten() for each in (expected, indices))
-            # A patched block may make further calls, on other scores.
-            alike = scores.shape == expected.shape and indices.numel() == result[1].numel()
-            if alike and _norm(scores - expected) < 0.7 * _norm(expected):
-                self.next += 1
-                indices = indices.to(result[1].device, copy=True).view_as(result[1])
-                dim = args[2] if len(args) > 2 else (kwargs or {}).get("dim", -1)
-                return type(result)((args[0].gather(dim, indices), indices))
-        return result
+    @torch.no_grad()
+    def _set_weights(self, jitter: float, seed: int) -> None:
+        self.job.reset()
+        weights, generator = self.job.weights().values(), torch.Generator(self.job.device)
+        if self.job.setup.has_adapter:  # While LoRA's B is zero, so are A's gradient and the adapter's output.
+            generator.manual_seed(2)
+            for each in weights:
+                if each.requires_grad and not each.any():
+                    each.normal_(std=_AS_IF_TRAINED, generator=generator)
+        if jitter:  # Frozen weights too: their products round like any other.
+            generator.manual_seed(seed)
+            for each in weights:
+                each.addcmul_(each, torch.empty_like(each).normal_(generator=generator), value=jitter)
 
 
 def _norm(tensor: torch.Tensor) -> float:

@@ -1,7 +1,7 @@
 """What `fusedops compare` ran and found, and how that is printed."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -16,14 +16,39 @@ class InputError(Exception):
     """Something that the user can put right, said in one line."""
 
 
+def untimed_steps(steps: int) -> int:
+    """The first steps also load kernels, make the optimizer's state and grow the allocator's pool."""
+    return min(2, steps - 1)
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: int
+    dropout: float
+    targets: list[str]
+
+    def __str__(self) -> str:
+        return f"LoRA of rank {self.rank}, alpha {self.alpha} and dropout {self.dropout:g} on {', '.join(self.targets)}"
+
+
 @dataclass(frozen=True)
 class Setup:
     model: str
     parameters: int
     random_weights: bool
+    trained_parameters: int
+    base_model: str | None  # if `model` is an adapter
+    vision_language: bool
+    lora: Lora | None  # if adapters were added
+    four_bit: bool
+    gradient_checkpointing: bool
     text: str
+    records: int | None
     tokenizer: str
-    text_tokens: int
+    text_tokens: int  # of the documents that were drawn, unless the layout is full
+    layout: str  # full, padded or packed
+    padding: float  # its share of the batches
     device: str
     device_name: str
     dtype: str
@@ -39,26 +64,42 @@ class Setup:
         return TOLERANCE if self.fp8 is None else FP8_TOLERANCE
 
     @property
-    def untimed_steps(self) -> int:
-        """The first steps also load kernels, make the optimizer's state and grow the allocator's pool."""
-        return min(2, self.steps - 1)
+    def has_adapter(self) -> bool:
+        return bool(self.lora or self.base_model)
 
     def __str__(self) -> str:
         weights = "random" if self.random_weights else "pretrained"
         fp8 = "" if self.fp8 is None else f", patched with FP8 ({self.fp8})"
-        return (
-            f"Model:    {self.model}, {self.parameters / 1e6:,.1f}M parameters, from {weights} weights\n"
-            f"Text:     {self.text}, {self.text_tokens:,} tokens by the {self.tokenizer} tokenizer\n"
-            f"Training: {self.steps} steps of {self.batch_size} x {self.seq_len} tokens, AdamW at {self.lr:.2g}, "
-            f"{self.dtype} on {self.device_name}{fp8}"
-        )
+        bits = " in 4 bits" if self.four_bit else ""
+        records = f"{self.records:,} records, " if self.records else ""
+        drawn = "" if self.layout == "full" else " drawn,"
+        checkpointed = "checkpointed, " if self.gradient_checkpointing else ""
+        shape = f"{self.batch_size} x {self.seq_len}"
+        batch = {"padded": f"up to {shape} tokens ({self.padding:.0%} padding)", "packed": f"{shape} packed tokens"}
+        lines = [
+            f"Model:    {self.base_model or self.model}, {self.parameters / 1e6:,.1f}M parameters, "
+            f"from {weights} weights{bits}",
+            f"Text:     {self.text}, {records}{self.text_tokens:,} tokens{drawn} by the {self.tokenizer} tokenizer",
+            f"Training: {self.steps} steps of {batch.get(self.layout, f'{shape} tokens')}, {checkpointed}"
+            f"AdamW at {self.lr:.2g}, {self.dtype} on {self.device_name}{fp8}",
+        ]
+        if self.has_adapter:
+            lines.append(f"Adapter:  {self.lora or self.model}; {self.trained_parameters:,} parameters are trained")
+        if self.vision_language:
+            lines.append("Images:   none, so only the language model is run and compared")
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)
 class Run:
     losses: list[float]
-    tokens_per_second: float
+    tokens_per_second: float  # without padding
     peak_memory_bytes: int
+
+
+@dataclass(frozen=True)
+class PeerRun(Run):
+    warm_up_seconds: float
 
 
 class GradientGap(NamedTuple):
@@ -74,17 +115,25 @@ class GradientGap(NamedTuple):
         return self.gap / self.allowed if math.isfinite(self.gap + self.allowed) else math.inf
 
 
-@dataclass(frozen=True)
+@dataclass
 class Comparison:
     setup: Setup
     report: "Report"
     stock: Run
     patched: Run
     gradients: list[GradientGap]
+    redrawn: Run | None = None  # stock again, with other draws for dropout
+    peers: dict[str, PeerRun | str] = field(default_factory=dict)  # each one's run, or why it has none
 
     @property
     def gaps(self) -> list[float]:
-        return [_gap(stock, patched) for stock, patched in zip(self.stock.losses, self.patched.losses, strict=True)]
+        return self._gaps_of(self.patched)
+
+    @property
+    def tolerance(self) -> float:
+        """A patched model may draw other masks than stock does, so the curves may differ as two seeds' do."""
+        chance = max(self._gaps_of(self.redrawn or self.stock))
+        return self.setup.tolerance + (3 * chance if math.isfinite(chance) else 0)
 
     @property
     def worst_gradients(self) -> list[GradientGap]:
@@ -92,10 +141,29 @@ class Comparison:
 
     @property
     def agrees(self) -> bool:
-        return max(self.gaps) <= self.setup.tolerance and self.worst_gradients[0].excess <= 1
+        return max(self.gaps) <= self.tolerance and self.worst_gradients[0].excess <= 1
 
     def __str__(self) -> str:
         return "\n\n".join(["\n" + str(self.report), self._curves(), self._costs(), self._verdict()])
+
+    def beside_peers(self) -> str:
+        lines = [f"{'':<10}{'tokens a second':>16}{'ratio':>8}{'peak MiB':>12}{'ratio':>8}{'largest loss gap':>18}"]
+        notes = []
+        for name, run in {"stock": self.stock, "patched": self.patched, **self.peers}.items():
+            if isinstance(run, str):
+                lines.append(f"{name:<10}did not run: {run}")
+                continue
+            speed, peak = run.tokens_per_second, run.peak_memory_bytes
+            lines.append(
+                f"{name:<10}{speed:>16,.1f}{speed / self.stock.tokens_per_second:>7.2f}x"
+                f"{peak / 2**20:>12,.1f}{peak / self.stock.peak_memory_bytes:>7.2f}x{max(self._gaps_of(run)):>18.4%}"
+            )
+            if isinstance(run, PeerRun):
+                notes.append(f"{name} first took {run.warm_up_seconds:,.1f} s to warm up, which its speed leaves out.")
+        return "\n".join(lines + notes)
+
+    def _gaps_of(self, run: Run) -> list[float]:
+        return [_gap(stock, other) for stock, other in zip(self.stock.losses, run.losses, strict=True)]
 
     def _curves(self) -> str:
         gaps, steps = self.gaps, self.setup.steps
@@ -113,7 +181,11 @@ class Comparison:
         }
         lines = [f"{'':<18}{'stock':>12}{'patched':>12}{'ratio':>8}"]
         lines += [f"{name:<18}{a:>12,.1f}{b:>12,.1f}{b / a:>7.2f}x" for name, (a, b) in rows.items()]
-        lines.append(f"Speed is timed from step {self.setup.untimed_steps + 1}. Memory is that held by tensors.")
+        real = ", and counts no padding" if self.setup.layout == "padded" else ""
+        first = untimed_steps(self.setup.steps) + 1
+        lines.append(f"Speed is timed from step {first}{real}. Memory is that held by tensors.")
+        if self.setup.device == "cpu":
+            lines.append("Speed on a CPU says nothing about speed on a GPU.")
         return "\n".join(lines)
 
     def _verdict(self) -> str:
@@ -122,11 +194,14 @@ class Comparison:
         gap, worst = max(self.gaps), self.worst_gradients[0]
         wrong = sum(each.excess > 1 for each in self.gradients)
         # Close curves prove little: Adam undoes a wrong scale, and a few steps barely move some parameters.
-        curves = "DISAGREE" if gap > self.setup.tolerance else "are close" if wrong else "agree"
+        curves = "DISAGREE" if gap > self.tolerance else "are close" if wrong else "agree"
         gradients = f"DISAGREE for {wrong} of" if wrong else "agree for all"
+        tolerance = (
+            f"{self.tolerance:.1%}, given how far dropout moves stock" if self.redrawn else f"{self.tolerance:.0%}"
+        )
         verdict = (
             f"The curves {curves}: the largest gap is {gap:.4%}, "
-            f"at step {self.gaps.index(gap) + 1}; the tolerance is {self.setup.tolerance:.0%}.\n"
+            f"at step {self.gaps.index(gap) + 1}; the tolerance is {tolerance}.\n"
             f"The first step's gradients {gradients} {len(self.gradients)} parameters: the worst is {worst.name}, "
             f"off by {worst.gap:.4%} where rounding explains {worst.allowed:.4%}."
         )

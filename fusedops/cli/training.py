@@ -9,26 +9,29 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from fusedops.cli.batches import Batch
 from fusedops.cli.memory import peak_cpu_bytes
-from fusedops.cli.results import Run, Setup
+from fusedops.cli.results import Run, Setup, untimed_steps
+from fusedops.cli.workload import Job
 
 LOSS_SCALE = 1024.0  # float16's, at the start
 
 
-def train(label: str, model: Any, batches: torch.Tensor, setup: Setup) -> Run:
-    device = batches.device
+def train(label: str, job: Job, *, model: Any = None, seed: int | None = None) -> Run:
+    """From the weights as they are. `model` may be a wrapper of the job's, and `seed` another for dropout."""
+    model, batches, setup, device = job.model if model is None else model, job.batches, job.setup, job.device
     on_gpu = device.type == "cuda"
     gc.collect()  # An earlier run's optimizer must not count towards this one's memory.
     if on_gpu:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
-    torch.manual_seed(setup.seed)
+    torch.manual_seed(setup.seed if seed is None else seed)
     step = _stepper(model, device, setup)
     losses: list[float] = []
 
     with tqdm(total=setup.steps, desc=f"{label:<7}", unit="step") as bar:
 
-        def run(part: torch.Tensor) -> float:
+        def run(part: list[Batch]) -> float:
             seconds = 0.0
             for batch in part:
                 begin = time.perf_counter()
@@ -41,32 +44,38 @@ def train(label: str, model: Any, batches: torch.Tensor, setup: Setup) -> Run:
                 bar.update()
             return seconds
 
-        untimed, timed = batches[: setup.untimed_steps], batches[setup.untimed_steps :]
+        untimed, timed = batches[: untimed_steps(setup.steps)], batches[untimed_steps(setup.steps) :]
         if on_gpu:
             run(untimed)
             seconds = run(timed)
             peak = torch.cuda.max_memory_allocated(device)
         else:
-            # Every step after the first needs the same memory, so the profiler can stay out of the timed ones.
-            resident = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers(), batches))
-            peak = resident + peak_cpu_bytes(lambda: run(untimed))
+            # No later step has more tokens than these, so the profiler can stay out of the timed ones.
+            peak = _resident_bytes(job) + peak_cpu_bytes(lambda: run(untimed))
             seconds = run(timed)
-    return Run(losses, timed.numel() / seconds, peak)
+    return Run(losses, sum(batch.tokens for batch in timed) / seconds, peak)
 
 
-def loss_of(model: Any, batch: torch.Tensor, setup: Setup) -> torch.Tensor:
-    with torch.autocast(batch.device.type, torch.float16, enabled=setup.dtype == "float16"):
-        return model(input_ids=batch, labels=batch, use_cache=False).loss
+def loss_of(model: Any, batch: Batch, setup: Setup) -> torch.Tensor:
+    with torch.autocast(batch.inputs["input_ids"].device.type, torch.float16, enabled=setup.dtype == "float16"):
+        return model(**batch.inputs, use_cache=False).loss
 
 
-def _stepper(model: Any, device: torch.device, setup: Setup) -> Callable[[torch.Tensor, int], torch.Tensor]:
+def _resident_bytes(job: Job) -> int:
+    """The state dict also has the scales of quantised weights. Tensors that are one and the same count once."""
+    inputs = [each for batch in job.batches for each in batch.inputs.values()]
+    tensors = (*job.model.state_dict().values(), *job.model.buffers(), *inputs)
+    return sum({each.data_ptr(): each.nbytes for each in tensors if isinstance(each, torch.Tensor)}.values())
+
+
+def _stepper(model: Any, device: torch.device, setup: Setup) -> Callable[[Batch, int], torch.Tensor]:
     model.train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, setup.lr, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
     # Adam's state underflows in float16, so those runs keep float32 weights.
     scaler = torch.amp.GradScaler(device.type, init_scale=LOSS_SCALE, enabled=setup.dtype == "float16")
 
-    def step(batch: torch.Tensor, index: int) -> torch.Tensor:
+    def step(batch: Batch, index: int) -> torch.Tensor:
         optimizer.param_groups[0]["lr"] = setup.lr * _schedule(index, setup.steps)
         loss = loss_of(model, batch, setup)
         scaler.scale(loss).backward()

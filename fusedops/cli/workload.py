@@ -1,74 +1,77 @@
-"""The model, batches and settings of `fusedops compare`."""
+"""The job of `fusedops compare`: its model, its batches, and its settings with their defaults filled in."""
 
 import argparse
-import json
-import os
+import inspect
 import re
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from fusedops import runtime
-from fusedops.cli import memory
+from fusedops.cli import batches, files, models, records, sources
+from fusedops.cli.batches import Batch
 from fusedops.cli.results import InputError, Setup
-
-_SMALL_LLAMA: dict[str, Any] = {
-    "vocab_size": 2048,
-    "hidden_size": 256,
-    "intermediate_size": 768,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 8192,
-    "tie_word_embeddings": True,
-}
-_WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.index.json")
-_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
+from fusedops.cli.tokens import BuiltInTokenizer, ModelTokenizer
 
 
-def prepare(args: argparse.Namespace, device: torch.device, text: str) -> tuple[Setup, Any, torch.Tensor]:
-    """The settings with their defaults filled in, the model on its device, and token ids [steps, batch, seq]."""
+class Job:
+    def __init__(self, setup: Setup, model: Any, batches: list[Batch]) -> None:
+        self.setup, self.model, self.batches = setup, model, batches
+        self.device = torch.device(setup.device)
+        # Kept on the host, where it does not count towards any run's GPU memory.
+        self.start = {name: tensor.detach().to("cpu", copy=True) for name, tensor in self._state().items()}
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """Frozen ones too, but not quantised ones, whose bytes may pose as any dtype."""
+        parameters = self.model.named_parameters()
+        return {
+            name: each for name, each in parameters if each.is_floating_point() and not hasattr(each, "quant_state")
+        }
+
+    @torch.no_grad()
+    def reset(self) -> None:
+        self.model.zero_grad()
+        for name, tensor in self._state().items():
+            tensor.copy_(self.start[name])
+
+    def _state(self) -> dict[str, torch.Tensor]:
+        saved = self.model.state_dict().keys()  # Other buffers are caches, which may change their shape.
+        return self.weights() | {name: each for name, each in self.model.named_buffers() if name in saved}
+
+
+def prepare(args: argparse.Namespace, source: sources.Source, device: torch.device) -> Job:
     on_gpu = device.type == "cuda"
     dtype = args.dtype or ("bfloat16" if on_gpu else "float32")
     steps = args.steps or (50 if on_gpu else 20)
     batch_size = args.batch_size or (4 if on_gpu else 2)
-
-    config = _config(args.model)
-    text_config = config.get_text_config()
-    positions = getattr(text_config, "max_position_embeddings", None) or -1
+    positions = getattr(source.config.get_text_config(), "max_position_embeddings", None) or -1
     seq_len = args.seq_len or (512 if on_gpu else 128)
     if 0 < positions < seq_len:
         if args.seq_len:
             raise InputError(f"--seq-len is {seq_len}, but the model has {positions} positions")
         seq_len = positions
 
-    own_tokenizer = _has(args.model, _TOKENIZER_FILES)
-    tokens = _tokenize(args.model, text) if own_tokenizer else word_tokens(text, text_config.vocab_size)
-    if len(tokens) < batch_size * seq_len:
-        raise InputError(f"too little text: {len(tokens)} tokens, but a batch takes {batch_size} x {seq_len}")
-    if max(tokens) >= text_config.vocab_size:
-        raise InputError(f"the tokenizer gives id {max(tokens)}, but the model has {text_config.vocab_size} tokens")
-
-    random_weights = not _has(args.model, _WEIGHT_FILES)
-    torch.manual_seed(args.seed)
-    weight_dtype = torch.bfloat16 if dtype == "bfloat16" else torch.float32
-    model = _model(args.model, config, random_weights, device, weight_dtype)
-    # Adam moves every weight by about lr, so a layer's output by lr times its width. A rate that makes the loss
-    # spike would magnify any difference in rounding, and say nothing about the kernels.
-    default_lr = 0.1 / model.get_input_embeddings().weight.shape[1] if random_weights else 2e-5
+    lora = models.new_lora(args, source)
+    on_host, about_data = _batches(args, source, (steps, batch_size, seq_len))
+    model = models.load(source, lora, args, device, dtype)
+    random_weights = not sources.has_weights(source.base)
+    default_lr = 2e-4 if lora or source.adapter else 2e-5
+    if random_weights:
+        # Adam moves every weight by about lr, so a layer's output by lr times its width. A rate that makes the loss
+        # spike would magnify any difference in rounding, and say nothing about the kernels.
+        default_lr = 0.1 / model.get_input_embeddings().weight.shape[1]
 
     setup = Setup(
         model=args.model or "a small Llama",
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        parameters=model.num_parameters(),
         random_weights=random_weights,
-        text=str(args.text or "Python's language reference"),
-        tokenizer="model's" if own_tokenizer else "built-in",
-        text_tokens=len(tokens),
+        trained_parameters=sum(each.numel() for each in model.parameters() if each.requires_grad),
+        base_model=source.base if source.adapter else None,
+        vision_language=sources.is_vision_language(source.config),
+        lora=lora,
+        four_bit=args.four_bit or models.is_four_bit(source),
+        gradient_checkpointing=args.gradient_checkpointing,
+        **about_data,
         device=str(device),
         device_name=torch.cuda.get_device_name(device) if on_gpu else f"the CPU (threads: {torch.get_num_threads()})",
         dtype=dtype,
@@ -79,17 +82,7 @@ def prepare(args: argparse.Namespace, device: torch.device, text: str) -> tuple[
         seed=args.seed,
         fp8=args.fp8,
     )
-    generator = torch.Generator().manual_seed(args.seed)
-    starts = torch.randint(len(tokens) - seq_len + 1, (steps, batch_size, 1), generator=generator)
-    return setup, model, torch.tensor(tokens)[starts + torch.arange(seq_len)].to(device)
-
-
-def word_tokens(text: str, vocab_size: int) -> list[int]:
-    """The built-in tokenizer: ids below 256 are bytes, and the rest go to the text's commonest words."""
-    words = re.findall(r" ?\w+|[^\w\s]+|\s+", text)
-    common = Counter(word for word in words if len(word) > 1).most_common(max(0, vocab_size - 256))
-    ids = {word: [index] for index, (word, _) in enumerate(common, 256)}
-    return [token for word in words for token in ids.get(word) or [byte % vocab_size for byte in word.encode()]]
+    return Job(setup, model, [_for_model(batch, model, setup) for batch in on_host])
 
 
 def device_named(name: str | None) -> torch.device:
@@ -104,62 +97,44 @@ def device_named(name: str | None) -> torch.device:
     return device
 
 
-def folder_of(name: str | None) -> Path | None:
-    """Where the model's files are. Those of one on the hub are in the cache, if they have been fetched."""
-    if name is None or os.path.isdir(name):
-        return Path(name) if name else None
-    with suppress(OSError, ValueError):
-        return Path(str(transformers.utils.cached_file(name, "config.json", local_files_only=True))).parent
-    return None
+def _batches(
+    args: argparse.Namespace, source: sources.Source, shape: batches.Shape
+) -> tuple[list[Batch], dict[str, Any]]:
+    """And what `Setup` says of them."""
+    path = args.data or args.text
+    origin = str(path or "Python's language reference")
+    has_records = args.data or (path and path.suffix.lower() in records.SUFFIXES)
+    found, text = (records.read(path), "") if has_records else ([], files.read_text(path))
+    name, vocab_size = source.tokenizer(), source.config.get_text_config().vocab_size
+    texts = [record.whole for record in found] or [text]
+    tokenizer = ModelTokenizer(name, vocab_size) if name else BuiltInTokenizer(texts, vocab_size)
+
+    layout = "packed" if args.packed else "padded" if args.padded or found else "full"
+    if layout == "full":
+        ids = tokenizer.encode(text)
+        made, count = batches.windows(ids, shape, args.seed), len(ids)
+    else:
+        if found:
+            supply = batches.from_records(found, tokenizer, args.seed)
+        else:
+            supply = batches.from_paragraphs(text, tokenizer, shape, args.seed)
+        documents = batches.enough(supply, shape, origin)
+        made = (batches.packed if args.packed else batches.padded)(documents, shape)
+        count = sum(len(document.ids) for document in documents)
+    return made, {
+        "text": origin,
+        "records": len(found) or None,
+        "tokenizer": "model's" if name else "built-in",
+        "text_tokens": count,
+        "layout": layout,
+        "padding": 1 - sum(batch.tokens for batch in made) / sum(batch.inputs["input_ids"].numel() for batch in made),
+    }
 
 
-def _has(name: str | None, patterns: tuple[str, ...]) -> bool:
-    """Whether the model comes with such files. One on the hub is expected to."""
-    if name is None:
-        return False
-    found = (path for pattern in patterns for path in Path(name).glob(pattern) if path.name != "training_args.bin")
-    return not Path(name).is_dir() or any(found)
-
-
-@contextmanager
-def attempt(what: str) -> Iterator[None]:
-    """transformers, the hub's client and the file formats each have exceptions of their own, many lines long."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, BrokenPipeError) or memory.ran_out(error):
-            raise
-        # The first line, and the next too if the first only announces it.
-        detail = re.sub(r":\n\s*", ": ", str(error).strip(), count=1).partition("\n")[0] or type(error).__name__
-        if isinstance(cause := error.__context__, json.JSONDecodeError | UnicodeDecodeError):
-            detail += f" It must be JSON in UTF-8 with no byte-order mark: {cause}"
-        raise InputError(f"cannot {what}: {detail}") from error
-
-
-def _config(name: str | None) -> Any:
-    if name is None:
-        return transformers.LlamaConfig(**_SMALL_LLAMA)
-    path = Path(name)
-    if (path.exists() or path.is_absolute() or name.startswith(".")) and not (path / "config.json").is_file():
-        raise InputError(f"cannot load {name}: it is not a folder with a config.json")
-    with attempt(f"load {name}"):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise InputError(f"{name} is a {config.model_type} model, not a causal language model")
-    return config
-
-
-def _tokenize(name: str, text: str) -> list[int]:
-    with attempt(f"load the tokenizer of {name}"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-
-
-def _model(name: str | None, config: Any, random_weights: bool, device: torch.device, dtype: torch.dtype) -> Any:
-    loader: Any = transformers.AutoModelForCausalLM
-    with attempt(f"load {name or 'the small Llama'}"):
-        if not random_weights:
-            return loader.from_pretrained(name, config=config, dtype=dtype, trust_remote_code=False).to(device)
-        with device:  # drawing a billion weights takes a CPU most of a minute
-            model = loader.from_config(config, dtype=dtype, trust_remote_code=False)
-        return model.to(device)
+def _for_model(batch: Batch, model: Any, setup: Setup) -> Batch:
+    inputs = {name: each.to(setup.device) for name, each in batch.inputs.items()}
+    if setup.vision_language and "token_type_ids" in inspect.signature(models.unwrapped(model).forward).parameters:
+        # Its processor would send these. Gemma 3 marks images with 1, and PaliGemma the text that is causal.
+        is_marked = model.config.model_type == "paligemma"
+        inputs["token_type_ids"] = torch.full_like(inputs["input_ids"], is_marked)
+    return Batch(inputs, batch.tokens)
