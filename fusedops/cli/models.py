@@ -99,7 +99,8 @@ def _with_adapter(model: Any, name: str) -> Any:
     import peft
 
     if not sources.has_weights(name):
-        config = peft.PeftConfig.from_pretrained(name, inference_mode=False)
+        config = peft.PeftConfig.from_pretrained(name)
+        config.inference_mode = False
         return peft.get_peft_model(model, config)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys")  # PEFT would go on without the trained weights.

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from fusedops.cli import errors, memory, models, training
 from fusedops.cli.results import InputError, PeerRun
@@ -45,7 +46,7 @@ def train(name: str, job: Job) -> PeerRun | str:
         # Triton launches on the current device, wherever the tensors are.
         with torch.cuda.device(job.device) if job.device.type == "cuda" else nullcontext():
             model = PEERS[name](job)
-            seconds = _warm_up(model, job)
+            seconds = _warm_up(name, model, job)
             job.reset()
             return PeerRun(**vars(training.train(name, job, model=model)), warm_up_seconds=seconds)
     except BrokenPipeError:
@@ -56,10 +57,11 @@ def train(name: str, job: Job) -> PeerRun | str:
         return "out of memory" if memory.ran_out(error) else f"{type(error).__name__}: {errors.first_line(error)}"
 
 
-def _warm_up(model: Any, job: Job) -> float:
+def _warm_up(name: str, model: Any, job: Job) -> float:
     """Both peers compile on first use, and may again for a batch of another shape. A long job would not notice."""
     begin = time.perf_counter()
-    for batch in job.batches[:1] if job.setup.layout == "full" else job.batches:
+    batches = job.batches[:1] if job.setup.layout == "full" else job.batches
+    for batch in tqdm(batches, desc=f"{name}, warming up", unit="batch"):
         training.loss_of(model, batch, job.setup).backward()
         model.zero_grad()
     if job.device.type == "cuda":

@@ -106,4 +106,5 @@ def _message(place: str, value: Any) -> dict[str, Any]:
         content = "".join(part["text"] for part in content)
     if not (isinstance(role, str) and isinstance(content, str)):
         raise InputError(f'{place} needs strings as "role" and "content", or as "from" and "value"')
+    role = role.strip().lower()
     return fields | {"role": _SHAREGPT_ROLES.get(role, role), "content": content}

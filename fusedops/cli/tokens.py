@@ -16,6 +16,7 @@ from fusedops.cli.errors import attempt
 from fusedops.cli.records import Messages, Record
 from fusedops.cli.results import InputError
 
+_USUAL_ROLES = ("system", "user", "assistant", "tool")  # A template may rewrite these on purpose.
 _WORDS = re.compile(r" ?\w+|[^\w\s]+|\s+")
 
 
@@ -59,7 +60,11 @@ class ModelTokenizer:
                 ids += [] if end is None or ids[-1:] == [end] else [end]
                 return _after_prompt(ids, self._ids(str(record.prompt), special=True))
             prompt = self._chat(record.prompt, record.tools, add_generation_prompt=True) if record.prompt else ""
-            return _after_prompt(self._ids(self._chat(record.whole, record.tools)), self._ids(prompt))
+            text = self._chat(record.whole, record.tools)
+            for message in record.whole:  # Many templates silently skip a role that they do not know.
+                if message["role"] not in _USUAL_ROLES and message["content"].strip() not in text:
+                    raise InputError(f'{record.place}: the chat template does not know the role "{message["role"]}"')
+            return _after_prompt(self._ids(text), self._ids(prompt))
 
     def _ids(self, text: str, special: bool = False) -> list[int]:
         text.encode()  # It names half an emoji, which JSON can hold, better than the tokenizer does.

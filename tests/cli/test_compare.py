@@ -1,4 +1,4 @@
-"""`fusedops compare`, offline, and `fusedops info`."""
+"""`fusedops compare` on plain text, offline: its verdict, its figures and how it ends."""
 
 import json
 import os
@@ -12,28 +12,9 @@ import torch
 import transformers
 
 import fusedops
-from fusedops.cli import main, memory, training, workload
-
-from .hf.models import MOE_CONFIGS, tiny, tiny_config
-
-SHORT = ["--steps", "4", "--batch-size", "2", "--seq-len", "16"]
-
-
-@pytest.fixture
-def folder(tmp_path):
-    """A model that is only a config.json."""
-    tiny_config("llama", vocab_size=300).save_pretrained(tmp_path / "model")
-    return tmp_path / "model"
-
-
-@pytest.fixture
-def compare(tmp_path):
-    def run(*arguments):
-        path = tmp_path / "result.json"
-        status = main(["compare", *map(str, arguments), "--json", str(path)])
-        return status, json.loads(path.read_text(), parse_constant=pytest.fail)
-
-    return run
+from fusedops.cli import main, memory, training
+from tests.cli.jobs import SHORT
+from tests.hf.models import MOE_CONFIGS, tiny, tiny_config
 
 
 def test_with_no_arguments(compare, capsys):
@@ -153,30 +134,6 @@ def test_a_routing_that_may_flip_neither_alarms_nor_blinds(model_type, dtype, tm
     assert all(each["gap"] <= each["allowed"] < 0.5 for each in result["gradients"]), result["gradients"]
 
 
-@pytest.mark.parametrize("link", [None, os.symlink, os.link])
-@pytest.mark.parametrize("name", ["text", "model/config.json", "model/templates/chat.jinja", "blob"])
-def test_no_input_is_overwritten(name, link, folder, capsys, monkeypatch):
-    here = folder.parent
-    monkeypatch.chdir(here)
-    (folder / "templates").mkdir()
-    for each in ("text", "model/templates/chat.jinja", "blob"):
-        (here / each).write_text("to be " * 500)
-    (folder / "notes.md").symlink_to(here / "blob")  # as in the hub's cache
-    before = (here / name).read_bytes()
-    if link:
-        link(here / name, "link")
-    assert main(["compare", "model", *SHORT, "--text", "text", "--json", "link" if link else f"model/../{name}"]) == 2
-    assert "would overwrite the input" in capsys.readouterr().err
-    assert (here / name).read_bytes() == before
-
-
-def test_a_refused_run_leaves_the_output_as_it_was(tmp_path):
-    (tmp_path / "old.json").write_text("{}")
-    for name in ("old.json", "new.json"):
-        assert main(["compare", "--device", "tpu", "--json", str(tmp_path / name)]) == 2
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old.json": "{}"}
-
-
 def test_text_as_windows_saves_it(folder, compare):
     results = []
     for encoding, newline in [("utf-8", "\n"), ("utf-8-sig", "\r\n")]:
@@ -215,51 +172,6 @@ def test_a_pipe_that_closes_gets_one_line_and_keeps_the_json(folder):
     assert json.loads((folder / "result.json").read_text())["agrees"]
 
 
-BAD_INPUT = {
-    "--text missing.txt": "cannot read missing.txt: No such file",
-    "--text short.txt": "too little text",
-    "--text binary.txt": "is not UTF-8",
-    "./missing": "not a folder with a config.json",
-    "not/a/model": "cannot load not/a/model",  # an impossible name, refused before any request
-    "broken": "cannot load broken",
-    "encoder": "not a causal language model",
-    "model --seq-len 65": "the model has 64 positions",
-    "--device tpu": "--device must be",
-    "--device cuda:99": "there is no device cuda:99",
-    "marked": "no byte-order mark",
-    "--json missing/out.json": "cannot write",
-    "--json model": "cannot write model: Is a directory",
-    "--json /proc/out.json": "cannot write",  # even for root
-    "model --steps 4611686018427387904": "out of memory",
-}
-
-
-@pytest.mark.parametrize("arguments", BAD_INPUT)
-def test_bad_input_gets_one_line(arguments, folder, capsys, monkeypatch):
-    here = folder.parent
-    monkeypatch.chdir(here)
-    (here / "short.txt").write_text("Too short.")
-    (here / "binary.txt").write_bytes(b"\xff\xfe\x00")
-    (here / "broken").mkdir()
-    (here / "broken" / "config.json").write_text("{")
-    (here / "marked").mkdir()
-    (here / "marked" / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig")
-    transformers.ViTConfig().save_pretrained(here / "encoder")
-    assert main(["compare", *arguments.split()]) == 2
-    output, errors = capsys.readouterr()
-    (line,) = errors.splitlines()
-    assert BAD_INPUT[arguments] in line
-    assert not output  # The work had not begun.
-
-
-@pytest.mark.parametrize("arguments", ["--steps 1", "--batch-size 0", "--lr nan", "--lr fast", "--dtype int8"])
-def test_bad_options(arguments, capsys):
-    with pytest.raises(SystemExit) as stop:
-        main(["compare", *arguments.split()])
-    assert stop.value.code == 2
-    assert f"argument {arguments.split()[0]}" in capsys.readouterr().err
-
-
 def test_cpu_memory_is_a_peak_not_a_total():
     def work():
         for _ in range(3):
@@ -267,31 +179,3 @@ def test_cpu_memory_is_a_peak_not_a_total():
             del held
 
     assert memory.peak_cpu_bytes(work) == 2 << 20
-
-
-def test_the_built_in_tokenizer():
-    assert workload.word_tokens("a be be it é", 257) == [97, 256, 256, *b" it", *" é".encode()]
-    assert max(workload.word_tokens("a be be it é", 50)) < 50
-
-
-def without_torch(command):
-    code = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('fusedops', run_name='__main__')"
-    return subprocess.run([sys.executable, "-c", code, command], capture_output=True, text=True, check=False)
-
-
-def test_compare_without_torch_says_what_to_install():
-    process = without_torch("compare")
-    assert process.returncode == 2
-    assert process.stderr == "fusedops compare: this needs torch: pip install 'fusedops[compare]'\n"
-
-
-def test_info_needs_no_torch():
-    process = without_torch("info")
-    assert process.returncode == 0
-    assert fusedops.__version__ in process.stdout
-
-
-def test_info_names_the_gpu_or_says_why_not(capsys):
-    assert main(["info"]) == 0
-    expected = fusedops.runtime.unusable_reason("cuda") or torch.cuda.get_device_name()
-    assert expected in " ".join(capsys.readouterr().out.split())
