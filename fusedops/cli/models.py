@@ -81,7 +81,8 @@ def _base(source: Source, device: torch.device, dtype: str, quantise: bool) -> A
     name = None if "state_dict" in options else source.base
     options |= {"config": source.config, "trust_remote_code": False}
     if quantise or is_four_bit(source):
-        return loader.from_pretrained(name, device_map={"": device}, **options)
+        place = "cpu" if device.type == "cpu" else device.index or 0
+        return loader.from_pretrained(name, device_map={"": place}, **options)
     return loader.from_pretrained(name, **options).to(device)
 
 
