@@ -17,6 +17,7 @@ LINEAR = "reading linear layers' weights"
 LOSS = "the fused loss of a patched model"
 ATTENTION = "the fused attention of a patched model"
 COMPILE = "fusing inside torch.compile"
+ONE_TRACE = "compiling a backbone in one trace"
 RECORDING = "torch.export and make_fx"
 FP8 = "FP8"
 FP8_COMPILED = "FP8 inside torch.compile"
@@ -42,6 +43,7 @@ _NAMES: dict[str, tuple[str, ...]] = {
     "tracer_type": ("torch._dynamo.symbolic_convert:InstructionTranslator", COMPILE),
     "errors_on_graph_break": ("torch._dynamo.utils:_get_error_on_graph_break", COMPILE),
     "graph_break": ("torch._dynamo:graph_break", COMPILE),
+    "set_eval_frame": ("torch._C:_dynamo.eval_frame.set_eval_frame", ONE_TRACE),
     "below_autograd": ("torch._C:_AutoDispatchBelowAutograd", RECORDING),
     "no_function_modes": ("torch._C:DisableTorchFunction", "probing experts"),
     "no_subclass_functions": ("torch._C:DisableTorchFunctionSubclass", LOSS, ATTENTION),

@@ -27,9 +27,14 @@ def register(experts: Callable[..., Any], attention: Callable[..., Any], mask: C
         if is_recent and (interface := getattr(module, name, None)) is not None:
             interface.register(NAME, function)
 
-    for name in registries.keys() & sys.modules.keys():
+    when_imported(set(registries), enter)
+
+
+def when_imported(names: set[str], enter: Callable[[ModuleType], None]) -> None:
+    """Calls `enter` with each of these modules: now if it is loaded, or else once it is."""
+    for name in names & sys.modules.keys():
         enter(sys.modules[name])
-    if awaited := registries.keys() - sys.modules.keys():
+    if awaited := names - sys.modules.keys():
         sys.meta_path.insert(0, _Finder(awaited, enter))
 
 

@@ -6,7 +6,7 @@ Pickles name `load_options` and nothing else of ours, so its name and this file'
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -26,6 +26,15 @@ class Options:
     wanted: frozenset[str]  # the kinds of block to patch
     recipe: Any
     strict: bool
+
+    @classmethod
+    def of(cls, kinds: Mapping[str, bool], recipe: Any, strict: bool) -> "Options":
+        if recipe is not None:
+            from fusedops import fp8
+
+            fp8.recipe.recipe_or_default("patch: fp8", recipe)
+        wanted = {kind for kind in kinds if kinds[kind] and (kind != "unpad" or kinds["attention"])}
+        return cls(frozenset(wanted), recipe, bool(strict))
 
     def reduce_module(self, patch: Patch, create: Any, arguments: Any, state: Any = None, *items: Any) -> Any:
         """What to pickle for a patched module, given the result of the stock module's `__reduce_ex__`."""

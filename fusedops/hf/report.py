@@ -1,10 +1,10 @@
 """What a call of `patch` did, and what has happened to the patched blocks since."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import assume_constant_result, is_dynamo_compiling
 
 from fusedops import _torch
 
@@ -25,7 +25,8 @@ class Left(NamedTuple):
 class CallCounter:
     """The calls of one kind of block.
 
-    Nothing is counted while Dynamo traces: it would guard on the count, and so recompile at every call.
+    Compiled calls are not counted: Dynamo would guard on the count, and so recompile at every call. Each cause of a
+    fallback among them is noted once, as it is traced.
     """
 
     def __init__(self, kind: str, strict: bool) -> None:
@@ -45,8 +46,14 @@ class CallCounter:
     def count_fallback(self, reason: str) -> None:
         if self.strict:
             raise PatchError(f"{self.kind}: strict=True, but this call cannot be fused: {reason}")
-        if not is_dynamo_compiling():
+        if is_dynamo_compiling():
+            self.note_traced("reasons", reason)
+        else:
             self.reasons[reason] += 1
+
+    @assume_constant_result  # which has Dynamo run it instead of tracing it
+    def note_traced(self, table: str, reason: str) -> None:
+        getattr(self, table)[f"{reason}, in any number of compiled calls"] = 1
 
     def lines(self) -> list[str]:
         return [f"  {self.kind}: {self.fused} fused, {self.fell_back} fell back", *_causes(self.reasons)]
@@ -65,11 +72,17 @@ class AttentionCounter(CallCounter):
 
 
 class LossCounter(CallCounter):
-    """`built` also counts, by cause, the times that real logits were computed for a call with labels."""
+    """`built` also counts, by cause, the times that real logits were computed for a call that trains or has labels."""
 
     def __init__(self, kind: str, strict: bool) -> None:
         super().__init__(kind, strict)
         self.built: Counter[str] = Counter()
+
+    def count_built(self, reason: str) -> None:
+        if is_dynamo_compiling():
+            self.note_traced("built", reason)
+        else:
+            self.built[reason] += 1
 
     def lines(self) -> list[str]:
         return [*super().lines(), f"  logits: {self.built.total()} built", *_causes(self.built)]
@@ -119,27 +132,38 @@ class Report:
     `kept` lists the layers that FP8 passes over on purpose.
     """
 
-    def __init__(self, calls: dict[str, CallCounter]) -> None:
+    def __init__(self, calls: dict[str, CallCounter], takeovers: Iterable[Left], heavy_blocks: Iterable[Left]) -> None:
         self.counts = dict.fromkeys(calls, 0)
         self.left: list[Left] = []
         self.kept: list[Left] = []
         self.calls = calls
         self.joins = JoinCounter()
+        self._takeovers, self._heavy_blocks = takeovers, heavy_blocks
+
+    @property
+    def taken(self) -> list[Left]:
+        """The patched blocks that something else has taken over by now."""
+        return list(self._takeovers)
+
+    @property
+    def heavy(self) -> list[Left]:
+        """The blocks that hold much of the weights and run their own code, each with what would help."""
+        return list(self._heavy_blocks)
 
     @property
     def logits_built(self) -> int:
-        """How many times real logits were computed for a call with labels, during it or later."""
+        """How many times real logits were computed for a call that trains or has labels, during it or later."""
         return sum(counter.built.total() for counter in self.calls.values() if isinstance(counter, LossCounter))
-
-    def left_lines(self, without: Collection[str] = ()) -> list[str]:
-        return _lines([block for block in self.left if block.kind not in without])
 
     def __str__(self) -> str:
         lines = ["Patched: " + ", ".join(f"{count} {kind}" for kind, count in self.counts.items())]
-        if self.left:
-            lines += ["Left as they were:", *self.left_lines()]
-        if self.kept:
-            lines += ["Kept in their own precision:", *_lines(self.kept)]
+        for title, blocks in (
+            ("Left as they were:", self.left),
+            ("Kept in their own precision:", self.kept),
+            ("Taken over since:", self.taken),
+            ("Heavy blocks that are not fused:", self.heavy),
+        ):
+            lines += [title, *left_lines(blocks)] if blocks else []
         if any(self.counts.values()):
             lines.append("Calls so far, outside torch.compile:")
         for kind, counter in self.calls.items():
@@ -155,7 +179,7 @@ def _causes(counts: Counter[str]) -> list[str]:
     return [f"    {count} x {reason}" for reason, count in counts.most_common()]
 
 
-def _lines(blocks: list[Left]) -> list[str]:
+def left_lines(blocks: list[Left]) -> list[str]:
     """One line for all the blocks of a class that share a reason."""
     groups = defaultdict(list)
     for block in blocks:

@@ -60,9 +60,6 @@ class MaskStage(Stage):
             return FORWARD_REPLACED
         return next(filter(None, (guard.changed() for guard in self.guards)), None)
 
-    def attach(self, model: nn.Module) -> None:
-        """It changes nothing outside a call."""
-
     def run(self, forward: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_dynamo_compiling():
             return forward(model, args, kwargs)

@@ -18,7 +18,6 @@ class Stage(Recogniser):
 
     def attach(self, model: nn.Module) -> None:
         """Called when the patch is installed, and again once a trainer may have changed the model."""
-        raise NotImplementedError
 
     def run(self, forward: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Serves one call. `forward(model, args, kwargs)` runs the later stages and the model's own code."""

@@ -16,6 +16,8 @@ from fusedops.arrays.torch import needs_one_graph
 from fusedops.functional.losses import cross_entropy
 from fusedops.hf.core import ProbeCache, UnrecognisedError, patch_of, probe, unsupported
 from fusedops.hf.core.model import Stage
+from fusedops.hf.loss import smoothing
+from fusedops.hf.loss.backbone_graph import compile_only_backbone
 from fusedops.hf.loss.head import Scope, head_of, is_called_directly, state, take_head
 from fusedops.hf.loss.lazy_logits import LazyLogits, defer
 from fusedops.hf.loss.logit_sources import Call
@@ -23,6 +25,7 @@ from fusedops.hf.loss.trl_head import FLAG, adopt_trl_forward
 from fusedops.hf.report import LossCounter
 
 _SLOT = "_loss_function"  # where transformers' `loss_function` property looks first
+_ONE_GRAPH = "`fullgraph=True` keeps the head and the loss in the model's graph"
 
 
 class LossStage(Stage):
@@ -63,27 +66,39 @@ class LossStage(Stage):
 
     def run(self, forward: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         labels = args[self.position] if len(args) > self.position else kwargs.get("labels")
-        idle = (labels is None and state.scope is None) or kwargs.get(FLAG)
-        if idle or (needs_one_graph() if is_dynamo_compiling() else is_exporting()):
+        if kwargs.get(FLAG) or is_exporting():
             return forward(model, args, kwargs)
-        return self._scoped(forward, model, labels is not None, args, kwargs)
+        has_loss = labels is not None or smoothing.state.waiting is not None
+        if not has_loss and state.scope is None:
+            if self.counted and model.training and torch.is_grad_enabled():
+                self.counter.count_built("a training call had no labels, so its loss is taken outside the model")
+        elif not (is_dynamo_compiling() and needs_one_graph()):
+            return self._scoped(forward, model, labels is not None, args, kwargs)
+        elif has_loss:
+            self.counter.count_fallback(_ONE_GRAPH)
+            self.counter.count_built(_ONE_GRAPH)
+        return forward(model, args, kwargs)
 
     # Dynamo leaves this frame alone and compiles the model's forward, up to the head.
     @torch.compiler.disable(recursive=False)
     def _scoped(
         self, forward: Any, module: nn.Module, labelled: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        outer = state.scope
-        scope = self._enter(module, labelled, outer)
+        outer, smoother = state.scope, None
+        if not labelled:
+            smoother, smoothing.state.waiting = smoothing.state.waiting, None
+        scope = self._enter(module, labelled or smoother is not None, outer)
         call = None if scope is None or scope is outer else scope.call
         displaced = self.loss_function if scope is None else self._take_slot(module)
         state.scope = scope
         try:
-            output = forward(module, args, kwargs)
+            output = compile_only_backbone(forward, module, args, kwargs)
         finally:
             state.scope = outer
             self._leave(module, call, displaced)
-        if call is not None:
+        if smoother is not None:
+            smoother.call = call
+        elif call is not None:
             call.count()
         return output
 

@@ -17,6 +17,7 @@ from fusedops.arrays.torch import needs_one_graph
 from fusedops.autograd import summed_log_probs
 from fusedops.autograd.summed_log_probs import SumGuess
 from fusedops.hf.core import Guard, UnrecognisedError, patch_of, probe, unsupported
+from fusedops.hf.loss.backbone_graph import compile_only_backbone
 from fusedops.hf.loss.head import Scope, state
 from fusedops.hf.loss.logit_sources import Call
 from fusedops.hf.report import LossCounter
@@ -25,7 +26,7 @@ from fusedops.ops.loss_options import make_options
 
 FLAG = "fused_lm_head"  # the keyword with which a trainer asks that forward for per-token results
 _KERNEL = "_ChunkedLogProbFunction"
-_FIELDS = ("log_probs", "entropy", "is_top1")
+_FIELDS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")  # in the order of its results
 _LEADING = 9  # of the kernel's arguments: those of `_results`. Later ones are options that have no kernel.
 
 
@@ -56,16 +57,19 @@ def _adopted(stock: Any) -> Callable[..., Any]:
     private[_KERNEL] = _Kernel(private[_KERNEL])
     rebuilt = copy_function(stock, stock.__code__, private, stock.__closure__)
 
+    def run_rebuilt(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return rebuilt(model, *args, **kwargs)
+
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         patch: Any = patch_of(self)  # Only now: wrappers keep this function through `unpatch`, `patch` and copies.
-        idle = not kwargs.get(FLAG) or (is_dynamo_compiling() and needs_one_graph())
         counters = [stage.counter for stage in getattr(patch, "stages", ()) if stage.kind == "loss"]
-        if idle or not counters:
+        if not (kwargs.get(FLAG) and counters):
             return stock(self, *args, **kwargs)
-        if reason := guard.changed():
+        in_one_graph = is_dynamo_compiling() and needs_one_graph()
+        if reason := "head stays in the graph under `fullgraph=True`" if in_one_graph else guard.changed():
             counters[0].count_fallback(f"TRL's {reason}")
             return stock(self, *args, **kwargs)
-        run: Callable[..., Any] = functools.partial(_scoped, rebuilt, counters[0])
+        run: Callable[..., Any] = functools.partial(_scoped, run_rebuilt, counters[0])
         if patch.inner is None:  # TRL's forward came later, and has taken the call before the patch could see it.
             for stage in patch.stages:
                 run = functools.partial(stage.run, run) if stage.kind == "unpad" else run
@@ -79,7 +83,7 @@ def _scoped(forward: Any, counter: LossCounter, model: nn.Module, args: tuple[An
     outer = state.scope
     state.scope = scope = _enter(model, counter)
     try:
-        output = forward(model, *args, **kwargs)
+        output = compile_only_backbone(forward, model, args, kwargs)
     finally:
         state.scope = outer
     scope.call.count()
@@ -108,11 +112,14 @@ class _Kernel:
 
     def _probe(self) -> None:
         operands = probe.noise((6, 8), 0), probe.noise((5, 8), 1), probe.noise((5,), 2)
-        rest: Any = torch.tensor([0, 1, 2, 3, 4, 0]), 0.7, 4, 3.0, 0.5, _FIELDS
-        expected = self.stock.apply(*operands, *rest)
-        self.length = len(expected)
-        for ours, stock in zip(self._results(*operands, *rest), expected, strict=True):
-            if (ours is None) != (stock is None) or (ours is not None and not probe.close([ours * 1.0], [stock * 1.0])):
+        for cap in (3.0, None):
+            rest: Any = torch.tensor([0, 1, 2, 3, 4, 0]), 0.7, 4, cap, 0.5, _FIELDS
+            expected = self.stock.apply(*operands, *rest)
+            self.length = len(expected)
+            ours, stock = (
+                [x * 1.0 for x in run if x is not None] for run in (self._results(*operands, *rest), expected)
+            )
+            if not probe.close(ours, stock):
                 raise UnrecognisedError("it computes something else")
 
     @torch.compiler.disable
@@ -137,16 +144,33 @@ class _Kernel:
         scale: float,
         fields: tuple[str, ...],
     ) -> tuple[Tensor | None, ...]:
+        results: dict[str, Tensor] = {}
+        # These take no gradient. Leaving the whole call to TRL for them would round a policy unlike its reference.
+        if "log_sum_sq_probs" in fields or ("mean_logits" in fields and cap is not None):
+            with torch.no_grad():
+                rest = labels, temperature, chunk_classes, cap, scale, fields
+                results.update(zip(_FIELDS, self.stock.apply(hidden, weight, bias, *rest), strict=False))
+        elif "mean_logits" in fields:
+            results["mean_logits"] = _mean_logits(hidden, weight, bias) * (scale / temperature)
         if not torch.is_autocast_enabled(hidden.device.type):
             weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
         # TRL divides by the temperature after the cap.
         cap = None if cap is None else cap / temperature
         options = make_options("TRL's head", softcap=cap, logit_scale=scale / temperature)
-        guess = self.guess if "is_top1" in fields else None  # Of the trainers served, only SFT's logs accuracy.
-        log_probs, entropy, predicted = summed_log_probs.apply(hidden, weight, labels, bias, options, guess)
-        is_top1 = predicted == labels if "is_top1" in fields else None
-        results = log_probs, entropy if "entropy" in fields else None, None, None, is_top1
-        return results + (None,) * (self.length - len(results))
+        is_sft = "is_top1" in fields and "mean_logits" not in fields  # The others weigh each sequence.
+        results["log_probs"], results["entropy"], predicted = summed_log_probs.apply(
+            hidden, weight, labels, bias, options, self.guess if is_sft else None
+        )
+        results["is_top1"] = predicted == labels
+        wanted = [results[name] if name in ("log_probs", *fields) else None for name in _FIELDS]
+        return (*wanted, *[None] * (self.length - len(wanted)))
+
+
+def _mean_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Each token's, which is its logit for the head's mean row."""
+    with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
+        means = hidden.float() @ weight.mean(0, dtype=torch.float32)
+        return means if bias is None else means + bias.mean(dtype=torch.float32)
 
 
 def _obstacle(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> str | None:

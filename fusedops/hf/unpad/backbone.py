@@ -52,9 +52,6 @@ class BackboneStage(Stage):
         )
         return cls(cache.counter, names) if is_backbone else None
 
-    def attach(self, model: nn.Module) -> None:
-        """It changes nothing outside a call."""
-
     def run(self, forward: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_dynamo_compiling() or (request := state.request) is None or request.backbone is not model:
             return forward(model, args, kwargs)

@@ -1,0 +1,108 @@
+"""`fusedops run`: a training script, in this process, with every trainer that it builds patched.
+
+The script imports torch and transformers itself, since it may first set variables that they read.
+"""
+
+import argparse
+import functools
+import os
+import runpy
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import fusedops
+from fusedops import registration
+from fusedops.cli.compare import _RECIPES as RECIPES
+
+_KINDS = {
+    "mlp": "gated MLPs",
+    "rope": "rotary embeddings",
+    "norm": "norms",
+    "moe": "experts",
+    "loss": "the head and the loss",
+    "attention": "attention, and padding",
+    "unpad": "padding",
+}
+_NO_TRAINER = (
+    "nothing was patched, as the script built no transformers.Trainer in this process. In a loop of your own, call "
+    "`fusedops.patch(model)`. A launcher goes first, as in `torchrun -m fusedops run train.py`"
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
+    add = parser.add_argument
+    for kind, what in _KINDS.items():
+        add(f"--no-{kind}", dest=kind, action="store_false", help=f"leave {what} to the model")
+    add("--fp8", choices=RECIPES, metavar="RECIPE", help=f"multiply in FP8: {', '.join(RECIPES)}")
+    add("--strict", action="store_true", help="stop at a block or a call that cannot be fused")
+    add("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
+    add("program", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS", help="the script or module, and its arguments")
+    parser.set_defaults(error=parser.error)
+
+
+def run(args: argparse.Namespace) -> int:
+    program = args.program[1:] if args.program[:1] == ["--"] else args.program
+    if not program:
+        args.error("give a script, or -m and a module")
+    if not args.is_module and not os.path.exists(program[0]):
+        args.error(f"there is no file {program[0]}")
+    sys.argv = [program[0], *([] if args.local_rank is None else [f"--local_rank={args.local_rank}"]), *program[1:]]
+    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        sys.path[0] = os.getcwd() if args.is_module else str(Path(program[0]).resolve().parent)
+    trainers, process = _Trainers(args), os.getpid()
+    registration.when_imported({"transformers.trainer"}, trainers.watch)
+    try:
+        if args.is_module:
+            runpy.run_module(program[0], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(program[0], run_name="__main__")
+    finally:
+        if os.getpid() == process and trainers.is_first_rank:  # The script may have forked.
+            print(trainers.summary(), file=sys.stderr)
+    return 0
+
+
+class _Trainers:
+    """Patches each trainer when its own class's constructor returns. One report serves them all."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.report: Any = None
+        self.is_first_rank = os.environ.get("RANK", "0") == "0"
+
+    def watch(self, module: ModuleType) -> None:
+        def init_subclass(kind: type, **options: Any) -> None:
+            super(module.Trainer, kind).__init_subclass__(**options)  # type: ignore[misc]
+            self.wrap_constructor(kind)
+
+        self.wrap_constructor(module.Trainer)
+        module.Trainer.__init_subclass__ = classmethod(init_subclass)
+
+    def wrap_constructor(self, kind: Any) -> None:
+        own = vars(kind).get("__init__")
+
+        @functools.wraps(kind.__init__)
+        def construct(trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+            (super(kind, trainer).__init__ if own is None else own.__get__(trainer))(*args, **kwargs)  # type: ignore[misc]
+            if type(trainer) is kind:
+                self.patch(trainer)
+
+        kind.__init__ = construct
+
+    def patch(self, trainer: Any) -> None:
+        from fusedops.hf.pickles import Options
+        from fusedops.hf.trainers.patch import TrainerPatch
+
+        recipe = self.args.fp8 and getattr(fusedops.fp8, RECIPES[self.args.fp8])()
+        options = Options.of({kind: getattr(self.args, kind) for kind in _KINDS}, recipe, self.args.strict)
+        self.report = TrainerPatch(options, self.report, logs_report=False).install(trainer)
+        self.is_first_rank = trainer.is_world_process_zero()
+
+    def summary(self) -> str:
+        if self.report is None:
+            return f"fusedops: {_NO_TRAINER}."
+        verdict = "" if any(self.report.counts.values()) else " nothing was patched, as no block was recognised."
+        return f"fusedops:{verdict}\n{self.report}"

@@ -1,0 +1,95 @@
+"""Notices patched blocks that no call reaches any more, because another library has replaced them or their forward."""
+
+import gc
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from types import CellType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from fusedops.hf.core import Patch, model, patch_of
+from fusedops.hf.core.patch import forward_slot
+from fusedops.hf.report import CallCounter, Left, PatchError, left_lines
+
+_MOST_OBJECTS = 500  # to search for a wrapper's way to the patch
+
+
+class _Entry(NamedTuple):
+    block: Left  # without a reason
+    module: Callable[[], nn.Module | None]
+    parent: Callable[[], nn.Module | None]
+
+
+class Takeovers:
+    """Iterates over the blocks that are taken over now. It keeps no module alive."""
+
+    def __init__(self) -> None:
+        self.entries: list[_Entry] = []
+
+    def watch(self, kind: str, name: str, module: nn.Module, parent: nn.Module | None) -> None:
+        block = Left(kind, name, type(module).__name__, "")
+        self.entries.append(_Entry(block, weakref.ref(module), type(None) if parent is None else weakref.ref(parent)))
+
+    def __iter__(self) -> Iterator[Left]:
+        for block, module, parent in self.entries:
+            if reason := _replaced_module(block.name, module(), parent()) or _replaced_forward(module()):
+                yield block._replace(reason=reason)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+class StrictStage(model.Stage):
+    """A block that is taken over cannot raise, as it is not called. So its model does."""
+
+    kind = "strict"
+    counted = False
+
+    def __init__(self, takeovers: Takeovers, lenient: Collection[str]) -> None:
+        self.counter, self.takeovers, self.lenient = CallCounter(self.kind, strict=True), takeovers, lenient
+
+    def run(self, forward: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if lines := self.lines():
+            raise PatchError("strict=True, but these blocks were taken over after patching:\n" + lines)
+        return forward(model, args, kwargs)
+
+    @torch.compiler.assume_constant_result  # Dynamo traces again when a module or its forward is replaced.
+    def lines(self) -> str:
+        return "\n".join(left_lines([block for block in self.takeovers if block.kind not in self.lenient]))
+
+
+def _replaced_module(name: str, module: nn.Module | None, parent: nn.Module | None) -> str | None:
+    child = None if parent is None else parent._modules.get(name.rpartition(".")[2])
+    if child is None or child is module or any(each is module or patch_of(each) for each in child.modules()):
+        return None
+    return f"a {type(child).__module__}.{type(child).__name__} has taken its place"
+
+
+def _replaced_forward(module: nn.Module | None) -> str | None:
+    if module is None or (patch := patch_of(module)) is None:
+        return None
+    forward = vars(module).get(forward_slot(module), type(module).forward)
+    if forward == patch.forward or _leads_to(forward, patch, module):
+        return None
+    function = getattr(forward, "func", forward)
+    name = getattr(function, "__qualname__", type(function).__name__)
+    return f"its forward is now {getattr(function, '__module__', None)}.{name}"
+
+
+def _leads_to(forward: Any, patch: Patch, module: nn.Module) -> bool:
+    """Whether it is a wrapper: one that holds the patch's forward, or names an attribute of the module that does."""
+    found, seen = [forward], set[int]()
+    for value in found:
+        if value is patch or getattr(value, "__globals__", None) is vars(model):  # `BoundForward.__func__`
+            return True
+        if id(value) in seen or len(seen) > _MOST_OBJECTS or isinstance(value, (nn.Module, type, ModuleType)):
+            continue
+        seen.add(id(value))
+        if isinstance(value, FunctionType):
+            found += [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+            found += [vars(module).get(name) for name in value.__code__.co_names]
+        elif callable(value) or isinstance(value, (CellType, tuple, list, dict)):
+            found += gc.get_referents(value)
+    return False

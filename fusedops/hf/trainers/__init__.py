@@ -1,0 +1,1 @@
+"""Patching a trainer of transformers' or TRL's. Nothing here imports either."""
