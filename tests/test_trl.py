@@ -190,18 +190,26 @@ def test_no_labels_at_all(device):
     assert losses(report) == (1, 0, 0)
 
 
-def test_what_has_no_kernel_stays_trls(device):
-    stock, model, report = with_trls_head(small(device=device), outputs=("log_probs", "mean_logits"))
-    assert_same(by_token(model), by_token(stock))
-    assert losses(report) == (0, 1, 0)
-    fusedops.patch(model, strict=True)
-    with pytest.raises(PatchError, match="`mean_logits`"):
-        by_token(model)
+@pytest.mark.parametrize("field", ["mean_logits", "log_sum_sq_probs"])
+@pytest.mark.parametrize(
+    ("model_type", "changes"), [("phi", {}), ("cohere", {}), ("gemma2", {"final_logit_softcapping": 1.5})]
+)
+def test_the_metrics_of_preference_trainers(field, model_type, changes, device):
+    """With a bias, a scale and a soft cap."""
+    stock, model, report = with_trls_head(small(model_type, device, **changes), temperature=0.7, outputs=(field,))
+    assert field in (expected := by_token(stock))
+    assert_same(by_token(model), expected)
+    assert losses(report) == (1, 0, 0)
 
+
+def test_what_has_no_kernel_stays_trls(device):
     stock, model, report = with_trls_head(small(device=device))
     support = torch.stack([tokens(device), tokens(device) - 1], -1)
     assert_same(by_token(model, support_ids=support), by_token(stock, support_ids=support))
     assert losses(report) == (0, 1, 0)
+    fusedops.patch(model, strict=True)
+    with pytest.raises(PatchError, match="among some only"):
+        by_token(model, support_ids=support)
 
 
 def test_a_kernel_that_computes_something_else_is_kept(monkeypatch):

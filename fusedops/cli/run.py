@@ -5,6 +5,7 @@ The script imports torch and transformers itself, since it may first set variabl
 
 import argparse
 import functools
+import importlib.util
 import os
 import runpy
 import sys
@@ -45,13 +46,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     program = args.program[1:] if args.program[:1] == ["--"] else args.program
-    if not program:
+    if not any(program[:1]):
         args.error("give a script, or -m and a module")
-    if not args.is_module and not os.path.exists(program[0]):
-        args.error(f"there is no file {program[0]}")
     sys.argv = [program[0], *([] if args.local_rank is None else [f"--local_rank={args.local_rank}"]), *program[1:]]
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[0] = os.getcwd() if args.is_module else str(Path(program[0]).resolve().parent)
+    # Only the top package is looked for, which imports nothing.
+    if not (importlib.util.find_spec(program[0].split(".")[0]) if args.is_module else os.path.exists(program[0])):
+        args.error(f"there is no {'module' if args.is_module else 'file'} {program[0]}")
     trainers, process = _Trainers(args), os.getpid()
     registration.when_imported({"transformers.trainer"}, trainers.watch)
     try:

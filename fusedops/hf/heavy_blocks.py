@@ -14,11 +14,10 @@ from fusedops.hf.attention.patch import AttentionPatch
 from fusedops.hf.core import patch_of, probe
 from fusedops.hf.core.patch import class_forward, forward_slot
 from fusedops.hf.mlp.patch import MLPPatch
-from fusedops.hf.moe.experts import ExpertsPatch
 from fusedops.hf.report import Left
 
 _LEAST_SHARE = 0.05  # for all the blocks of a class together
-_KINDS: dict[str, Any] = {"attention": AttentionPatch, "moe": ExpertsPatch, "mlp": MLPPatch}
+_KINDS = ("attention", "moe", "mlp")
 _WRAPPED = (*_torch.WRAPPED, "base_layer")
 
 
@@ -53,7 +52,7 @@ class HeavyBlocks:
             return "linear", "its class multiplies by itself, where a 16-bit nn.Linear would be fused"
         if any(isinstance(child, nn.Conv1d) for child in module.children()):
             return "mixer", "install the packages that transformers uses for it, such as `causal-conv1d`"
-        kind = next((kind for kind, patch in _KINDS.items() if patch.resembles(module)), "other")
+        kind = _kind_of(module)
         if kind in _KINDS and kind not in self.wanted:
             return kind, f"pass `{kind}=True`"
         if patch_of(module) is None and vars(module).get(forward_slot(module)) not in (None, class_forward(module)):
@@ -64,6 +63,12 @@ class HeavyBlocks:
             if config._attn_implementation not in ("sdpa", "eager"):
                 return kind, 'load the model with `attn_implementation="sdpa"`'
         return kind, "`torch.compile` would fuse the work between its GEMMs"
+
+
+def _kind_of(module: nn.Module) -> str:
+    if "Experts" in type(module).__name__:
+        return "moe"
+    return "attention" if AttentionPatch.resembles(module) else "mlp" if MLPPatch.resembles(module) else "other"
 
 
 def _blocks(name: str, module: nn.Module, is_fused: bool) -> Iterator[tuple[str, nn.Module, int, bool]]:

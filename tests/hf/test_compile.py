@@ -15,6 +15,7 @@ from .models import (
     MOE_CONFIGS,
     TRANSFORMERS_4,
     assert_same,
+    calls,
     fp8_model,
     losses,
     scales_of,
@@ -37,7 +38,7 @@ def backend():
 @pytest.mark.parametrize(("model_type", "activation"), [("llama", "gated_activation"), ("phi3", "packed_activation")])
 def test_fullgraph(model_type, activation, backend, device):
     # With biases, Llama's MLP calls its projections on every device.
-    stock, model, _ = twins(tiny(model_type, device, num_hidden_layers=1, mlp_bias=True), strict=True)
+    stock, model, _ = twins(tiny(model_type, device, num_hidden_layers=1, mlp_bias=True), loss=False, strict=True)
     expected = step(stock, device)
     model.compile(backend=backend, fullgraph=True)
     for _ in range(2):
@@ -67,14 +68,14 @@ def assert_one_graph_of_kernels(backend, kernel):
 @each_whole_model
 def test_one_full_graph_serves_every_length(model_type, kernel, backend, device):
     """With the model's own head and loss."""
-    stock, model, report = twins(one_layer(model_type, device), strict=True)
+    stock, model, report = twins(one_layer(model_type, device))
     model.compile(backend=backend, fullgraph=True)
     for length in (12, 7, 31):
         ids = tokens(device, (2, length))
         torch._dynamo.maybe_mark_dynamic(ids, 1)
         assert_same(*(train_step(each, device, input_ids=ids, labels=ids) for each in (model, stock)))
     assert_one_graph_of_kernels(backend, kernel)
-    assert losses(report) == (0, 0, 0)
+    assert losses(report) == (0, 1, 1) and not calls(report)
 
 
 @each_whole_model

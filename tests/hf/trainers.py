@@ -42,6 +42,7 @@ def arguments(folder, device, **changes):
 def tokenizer():
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"<{i}>": i for i in range(VOCAB)}, "<0>"))
     special = {"pad_token": "<0>", "bos_token": "<1>", "eos_token": "<2>"}
+    words.add_tokens([f"<{i}>" for i in range(3, VOCAB)])  # so that a text is split at them
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
 
 

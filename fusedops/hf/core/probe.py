@@ -35,16 +35,24 @@ class UnrecognisedError(Exception):
     """A block stays as it is. The message completes the report's line about it."""
 
 
-@contextmanager
-def failures_as_unrecognised(prefix: str = "") -> Iterator[None]:
-    """A model's code can fail in any way on inputs that it was not written for. `prefix` goes before the reason."""
-    try:
-        yield
-    except UnrecognisedError as reason:
-        raise UnrecognisedError(f"{prefix}{reason}") from reason.__cause__
-    except Exception as error:
-        detail = str(error).partition("\n")[0]
-        raise UnrecognisedError(f"{prefix}it failed when probed ({type(error).__name__}: {detail})") from error
+class failures_as_unrecognised:
+    """A model's code can fail in any way on inputs that it was not written for. `prefix` goes before the reason.
+
+    Not a generator: in Python 3.12.1 its frame would tie the error into a cycle, which would hold the model.
+    """
+
+    def __init__(self, prefix: str = "") -> None:
+        self.prefix = prefix
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, UnrecognisedError):
+            raise UnrecognisedError(f"{self.prefix}{error}") from error.__cause__
+        if isinstance(error, Exception):
+            detail = str(error).partition("\n")[0]
+            raise UnrecognisedError(f"{self.prefix}it failed when probed ({type(error).__name__}: {detail})") from error
 
 
 @contextmanager

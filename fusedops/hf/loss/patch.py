@@ -66,7 +66,7 @@ class LossStage(Stage):
 
     def run(self, forward: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         labels = args[self.position] if len(args) > self.position else kwargs.get("labels")
-        if kwargs.get(FLAG) or is_exporting():
+        if kwargs.get(FLAG) or (is_exporting() and not is_dynamo_compiling()):
             return forward(model, args, kwargs)
         has_loss = labels is not None or smoothing.state.waiting is not None
         if not has_loss and state.scope is None:

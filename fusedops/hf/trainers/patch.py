@@ -96,7 +96,7 @@ class TrainerPatch:
     def after_step(self, trainer: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
         if self.logs_report and trainer.is_world_process_zero():
             # A warning, because logging shows nothing less until it is configured.
-            _logger.warning("fusedops, after the first step:\n%s", self.report)
+            _logger.warning("fusedops, after the first step:\n%s", str(self.report))
         self.logs_report = False
         return stock(*args, **kwargs)
 
