@@ -76,14 +76,6 @@ _OPS = {
         "main_grad 8192 rows": "The same, 8192 rows",
         "main_grad linear 4096 rows": "The same, `Linear` 4096 x 4096 x 11008",
     },
-    "busy": {"experts busy qwen3": "Qwen3-30B", "experts busy mixtral": "Mixtral"},
-    "experts": {
-        **{f"experts tokens {tokens}": str(tokens) for tokens in (1, 16, 256, 4096)},
-        "experts fp16": "4096, fp16",
-        "experts fp32": "4096, fp32",
-        "experts fp32 wide": "2048, fp32, top 2 of 8 experts 4096 wide",
-        **{f"experts decode {tokens}": f"{tokens}, forward only" for tokens in (1, 16, 256)},
-    },
 }
 
 
@@ -151,8 +143,6 @@ _COLUMNS = {
     "host-bound": _COMPARED,
     "matrix": _WITH_MEMORY,
     "layers": _OURS | {"Against": _COMPARED["Best peer"], "Speed": _speed, "MiB": _memory},
-    "busy": _COMPARED,
-    "experts": _OURS | {"Portable": _column("portable"), "Default": _column("eager"), "`batched_mm`": _column("bmm")},
     "steps": {
         "fusedops": lambda entry: _step(entry, OURS),
         "Stock": lambda entry: _step(entry, "eager"),

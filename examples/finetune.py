@@ -90,7 +90,6 @@ def main(argv: list[str] | None = None) -> tuple[Trainer, "fusedops.hf.Report"]:
     # The weights stay in fp32, where small updates do not round away. On a GPU, autocast runs the GEMMs in bf16.
     set_seed(0)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    report = fusedops.patch(model)  # The only line that differs from training without fusedops.
 
     on_gpu = torch.cuda.is_available() and not args.cpu
     settings = TrainingArguments(
@@ -108,6 +107,7 @@ def main(argv: list[str] | None = None) -> tuple[Trainer, "fusedops.hf.Report"]:
     trainer = Trainer(
         model, settings, train_dataset=rows, processing_class=tokenizer, data_collator=default_data_collator
     )
+    report = fusedops.patch(trainer)  # The only line that differs from training without fusedops.
     trainer.train()
     trainer.save_model()
     print(report)
