@@ -12,7 +12,8 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from fusedops.cli import files
-from fusedops.cli.options import RECIPES, add_arguments
+from fusedops.cli.options import RECIPES as _RECIPES
+from fusedops.cli.options import add_arguments
 from fusedops.cli.results import Comparison, InputError
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ def _recipe(job: "Job") -> Any:
     """FP8's, or None. Where 4 bits leave it no layer, the job drops it: its wide tolerances would only hide faults."""
     import fusedops
 
-    recipe = getattr(fusedops.fp8, RECIPES[job.setup.fp8])() if job.setup.fp8 else None
+    recipe = getattr(fusedops.fp8, _RECIPES[job.setup.fp8])() if job.setup.fp8 else None
     if recipe is not None and job.setup.four_bit:
         report = fusedops.hf.patch(job.model, fp8=recipe)
         fusedops.hf.unpatch(job.model)
