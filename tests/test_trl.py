@@ -197,7 +197,8 @@ def test_no_labels_at_all(device):
 def test_the_metrics_of_preference_trainers(field, model_type, changes, device):
     """With a bias, a scale and a soft cap."""
     stock, model, report = with_trls_head(small(model_type, device, **changes), temperature=0.7, outputs=(field,))
-    assert field in (expected := by_token(stock))
+    expected = by_token(stock)
+    assert field in expected
     assert_same(by_token(model), expected)
     assert losses(report) == (1, 0, 0)
 

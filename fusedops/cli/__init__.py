@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from fusedops import __version__
-from fusedops.cli import compare, info, run
+from fusedops.cli import compare, info, options, run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     summary = "train a model stock and patched from the same start, and compare loss, speed and memory"
     compare_parser = commands.add_parser("compare", help=summary, description=summary)
-    compare.add_arguments(compare_parser)
+    options.add_arguments(compare_parser)
     compare_parser.set_defaults(run=compare.run)
 
     summary = "print what a bug report needs: the build, the libraries and the GPUs"

@@ -12,14 +12,11 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from fusedops.cli import files
-from fusedops.cli.options import RECIPES as _RECIPES
-from fusedops.cli.options import add_arguments
+from fusedops.cli.options import RECIPES
 from fusedops.cli.results import Comparison, InputError
 
 if TYPE_CHECKING:
     from fusedops.cli.workload import Job
-
-__all__ = ["add_arguments", "run"]
 
 
 def run(args: argparse.Namespace) -> int:
@@ -101,7 +98,7 @@ def _recipe(job: "Job") -> Any:
     """FP8's, or None. Where 4 bits leave it no layer, the job drops it: its wide tolerances would only hide faults."""
     import fusedops
 
-    recipe = getattr(fusedops.fp8, _RECIPES[job.setup.fp8])() if job.setup.fp8 else None
+    recipe = getattr(fusedops.fp8, RECIPES[job.setup.fp8])() if job.setup.fp8 else None
     if recipe is not None and job.setup.four_bit:
         report = fusedops.hf.patch(job.model, fp8=recipe)
         fusedops.hf.unpatch(job.model)
@@ -118,6 +115,7 @@ def _record(comparison: Comparison) -> dict[str, Any]:
         "counts": report.counts,
         "left": [block._asdict() for block in report.left],
         "kept": [block._asdict() for block in report.kept],
+        "heavy": [block._asdict() for block in report.heavy],
         "calls": {kind: {"fused": calls.fused, "fell_back": calls.fell_back} for kind, calls in report.calls.items()},
         "joined": dict(report.joins.joined),
         "logits_built": report.logits_built,

@@ -15,7 +15,7 @@ from typing import Any
 
 import fusedops
 from fusedops import registration
-from fusedops.cli.compare import _RECIPES as RECIPES
+from fusedops.cli.options import RECIPES
 
 _KINDS = {
     "mlp": "gated MLPs",

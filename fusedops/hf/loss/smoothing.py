@@ -54,7 +54,8 @@ def is_stock(smoother: Any) -> bool:
 
 
 def _obstacle(stock: Any, logits: Any, labels: Any, options: dict[str, Any]) -> str | None:
-    guard = _probed(type(stock), type(stock).__call__)
+    kind: Any = type(stock)
+    guard = _probed(kind, kind.__call__)
     if reason := guard if isinstance(guard, str) else guard.changed():
         return reason
     if options.keys() - {"num_items_in_batch"} or not 0 <= stock.epsilon <= 1:
