@@ -6,6 +6,7 @@ A release of torch that drops one then disables one feature, and `patch`'s repor
 
 import functools
 import gc
+import operator
 import pkgutil
 import sys
 from types import FunctionType
@@ -127,6 +128,20 @@ def hooks_of(module: Any) -> list[Any]:
     return [hook for table in (*own, *(getattr(_this, name[1:]) for name in _GLOBAL_HOOKS)) for hook in table.values()]
 
 
+def forward_hooks(module: Any) -> tuple[Any, Any]:
+    """The tables of those that run before its forward, and after it."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+# A table or None, of those that run once a parameter has its gradient. No Python call, as each layer asks.
+gradient_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
+
+
+def function_of(node: Any) -> type | None:
+    """The custom autograd Function that made `node`, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
 def is_compiled(module: Any) -> bool:
     """By `module.compile()`, or by `torch.compile` of it or of its forward."""
     attributes = vars(module)
@@ -175,6 +190,7 @@ def arguments_of(op: Any) -> Any:
 
 COLLECTIVES = "torch.distributed._functional_collectives"  # the home of AsyncCollectiveTensor
 # The attributes under which torch's wrappers hold a module.
-WRAPPED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
+FSDP1_WRAPPED = "_fsdp_wrapped_module"
+WRAPPED = ("_checkpoint_wrapped_module", FSDP1_WRAPPED, "_orig_mod")
 
 _this = sys.modules[__name__]  # A plain global would not reach `__getattr__`.

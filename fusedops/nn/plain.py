@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedops import _torch
+from fusedops.nn import zero
 
 # Tokens x hidden x intermediate. With less on a GPU, an MLP calls its projections instead of `gated_mlp`.
 LEAST_GPU_WORK: float = 0
@@ -28,7 +29,8 @@ def is_plain(tensor: object) -> TypeGuard[Tensor]:
 
 def has_linear_forward(module: nn.Module) -> bool:
     """Whether its class's forward is torch's own nn.Linear's, down to the function that it calls."""
-    return type(module).forward is _LINEAR_FORWARD and nn.functional.linear is _torch.linear
+    linear = nn.functional.linear
+    return type(module).forward is _LINEAR_FORWARD and (linear is _torch.linear or zero.is_linear(linear))
 
 
 def dense_parameters(*modules: Any) -> list[Any] | None:

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from fusedops import _torch
 from fusedops.arrays.dlpack import is_dtensor_type
-from fusedops.hf.core import Guard, UnrecognisedError, unsupported_gemm
+from fusedops.hf.core import UnrecognisedError, unsupported_gemm
 from fusedops.hf.core.parallel import InnerPatch
 from fusedops.hf.core.patch import FORWARD_REPLACED
+from fusedops.hf.linear.guard import LinearGuard
 from fusedops.hf.mlp.patch import MLPPatch
 from fusedops.hf.report import CallCounter
 from fusedops.nn.plain import has_linear_forward
@@ -35,7 +36,7 @@ class ProjectionPatch(InnerPatch):
             raise UnrecognisedError(reason)
         if not has_linear_forward(module):
             raise UnrecognisedError("its forward is not that of torch.nn.Linear")
-        super().__init__(module, counter, Guard(module))
+        super().__init__(module, counter, LinearGuard(module))
         if not self.has_stock_forward():
             raise UnrecognisedError(FORWARD_REPLACED)
 

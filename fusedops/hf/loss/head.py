@@ -9,11 +9,13 @@ from torch import nn
 
 from fusedops import _torch
 from fusedops.arrays.torch import is_capturing
-from fusedops.hf.core import Guard, unsupported_gemm
+from fusedops.hf.core import unsupported_gemm
 from fusedops.hf.core.patch import Patch, forward_slot, patch_of
+from fusedops.hf.linear.guard import LinearGuard
 from fusedops.hf.loss.lazy_logits import defer, is_fsdp_hook
 from fusedops.hf.loss.logit_sources import Call
 from fusedops.hf.report import CallCounter
+from fusedops.nn import zero
 from fusedops.nn.plain import has_linear_forward
 
 
@@ -66,11 +68,11 @@ class HeadPatch(Patch):
 
     def _must_be_called(self, module: nn.Module) -> str | None:
         attributes = vars(module)
-        if nn.functional.linear is not _torch.linear:
+        if nn.functional.linear is not _torch.linear and not zero.is_linear(nn.functional.linear):
             return "`F.linear` has been replaced"
         if self.guard.changed(module) or attributes.get(forward_slot(module)) != self.forward:
             return "something else has replaced the head's forward"
-        if type(module).__call__ is not _torch.module_call or not all(map(is_fsdp_hook, _torch.hooks_of(module))):
+        if type(module).__call__ is not _torch.module_call or not all(map(_only_shards, _torch.hooks_of(module))):
             return "the head has hooks"
         if "parametrizations" in module._modules:
             return "the head's weight is parametrized"
@@ -83,12 +85,22 @@ class HeadPatch(Patch):
 def head_of(model: Any) -> nn.Module | None:
     head = model.get_output_embeddings()
     head = head if isinstance(head, nn.Module) else model._modules.get("lm_head")
-    return _active_copy(head) if head is not None and "modules_to_save" in head._modules else head
+    head = _within_fsdp1(head)
+    return _within_fsdp1(_active_copy(head)) if head is not None and "modules_to_save" in head._modules else head
+
+
+def _within_fsdp1(head: Any) -> Any:
+    """FSDP1 gives a head that is its own unit a wrapper, which does what FSDP2's hooks do."""
+    return head if head is None or _torch.has_hooks(head) else head._modules.get(_torch.FSDP1_WRAPPED, head)
+
+
+def _only_shards(hook: Any) -> bool:
+    return is_fsdp_hook(hook) or zero.is_module_hook(hook)
 
 
 def _active_copy(wrapper: Any) -> nn.Module:
     """The head to which PEFT's `modules_to_save` passes a call."""
-    if _torch.has_hooks(wrapper):
+    if type(wrapper).__call__ is not _torch.module_call or not all(map(zero.is_module_hook, _torch.hooks_of(wrapper))):
         return wrapper
     copies, names = wrapper.modules_to_save, () if wrapper.disable_adapters else wrapper.active_adapters
     return copies[names[0]] if names and names[0] in copies else wrapper.original_module
@@ -108,7 +120,7 @@ def take_head(head: nn.Module | None, counter: CallCounter) -> str | None:
         return None
     if head is None or not has_linear_forward(head) or patch_of(head) is not None:
         return f"the head is a {type(head).__module__}.{type(head).__name__}, not a plain torch.nn.Linear"
-    patch = HeadPatch(head, counter, Guard(head))
+    patch = HeadPatch(head, counter, LinearGuard(head))
     if not patch.has_stock_forward():
         return "something else has replaced the head's forward"
     patch.install()

@@ -7,6 +7,7 @@ therefore torch's own, and are right whether or not the values exist yet.
 import copy
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from fusedops.autograd.function import cast_for_gemm, first_order
 from fusedops.functional.losses import cross_entropy
 from fusedops.hf.loss.logit_plan import Plan, aten, replay
 from fusedops.hf.loss.logit_sources import Call, HeadSource, Operands, RealSource, Source, inside_function
+from fusedops.nn import zero
 
 # Methods that reach the memory without an ATen operation, or that must give a tensor that stays valid.
 _NEED_MEMORY = {
@@ -29,6 +31,7 @@ _NEED_MEMORY = {
 }
 # Without autograd, as under inference_mode, these arrive whole instead of as the steps that a plan knows.
 _COMPOSITE = (aten.to, aten.type_as, aten.contiguous, aten.reshape, aten.flatten, aten.view_as, aten.narrow)
+_RESCALINGS = "fusedops"  # in a node's metadata: the hooks that only scale its gradient
 _NO_MEMORY = "fusedops: lazy logits have no memory to point to. Pass `logits.clone()`, which is a plain tensor"
 
 
@@ -50,11 +53,17 @@ class LazyLogits(Tensor):
 
     @property
     def grad_fn(self) -> Any:  # type: ignore[override]
-        """Whoever has the node can hook it or ask for its gradient. DDP and Dynamo only check that there is one."""
-        reader = sys._getframe(1).f_globals.get("__name__", "")
-        if not reader.startswith("torch.") or reader.startswith("torch.autograd"):
+        """Whoever has the node can hook it or ask for its gradient. DDP, Dynamo and ZeRO only check for one."""
+        reader = (caller := sys._getframe(1)).f_globals.get("__name__", "")
+        if not (reader.startswith("torch.") or zero.is_hooking_outputs(caller)) or reader.startswith("torch.autograd"):
             _observe(self)
         return _node(self)
+
+    def detach(self) -> Tensor:
+        """ZeRO-3 detaches each module's output inside a Function, whose result takes its place. That can stay lazy."""
+        if zero.is_marking_output(sys._getframe(1)) and not self.plan.built:
+            return LazyLogits(self.plan, self.operands)
+        return Tensor.detach(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(real(self, "deepcopy"), memo)
@@ -67,6 +76,9 @@ class LazyLogits(Tensor):
             if func is nn.functional.cross_entropy:
                 if (loss := _cross_entropy(*args, **kwargs)) is not None:
                     return loss
+            elif func is Tensor.register_hook and zero.is_output_hook(args[1]):
+                args[0].plan.source.rescaled = True
+                _node(args[0]).metadata.setdefault(_RESCALINGS, []).append(args[1])
             elif func is Tensor.register_hook and not is_fsdp_hook(args[1]):
                 _observe(args[0])
             elif func is torch.autograd.grad:
@@ -133,7 +145,13 @@ class _Route(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dloss: Tensor | None) -> Any:
-        if dloss is None or not _is_observed(ctx.source):
+        if dloss is None:
+            return None, None, None, None
+        if not _is_observed(ctx.source):
+            # The logits' gradient is linear in the loss's, so a hook that would scale that one can scale this.
+            for node in _nodes_from(ctx.next_functions[1][0]) if ctx.source.rescaled else ():
+                for hook in node.metadata.get(_RESCALINGS, ()):
+                    dloss = hook(dloss)
             return dloss, None, None, None
         logits = replay(ctx.source, ctx.steps, "the logits' gradient was asked for").requires_grad_()
         with torch.enable_grad():
@@ -195,9 +213,19 @@ def _gradient_follows_plan(lazy: LazyLogits) -> bool:
     source, node = lazy.plan.source, _node(lazy)
     if node is None:
         return not (torch.is_grad_enabled() and any(each.requires_grad for each in source.inputs))
-    while node is not None and not isinstance(node, BackwardCFunction):
+    *steps, last = _nodes_from(node)
+    for marker in filter(zero.is_marker, steps):
+        marker.set_materialize_grads(False)  # or it would turn the loss's None into zeros as large as the logits
+    return getattr(last, "source", None) is source
+
+
+def _nodes_from(node: Any) -> Iterator[Any]:
+    """Towards the head, as far as the first custom Function that may change the gradient."""
+    while node is not None:
+        yield node
+        if isinstance(node, BackwardCFunction) and not zero.is_marker(node):
+            return
         node = node.next_functions[0][0] if node.next_functions else None
-    return getattr(node, "source", None) is source
 
 
 def _cross_entropy(

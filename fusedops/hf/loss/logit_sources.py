@@ -91,6 +91,7 @@ class Source:
         self.pinned: Operands | None = None
         self.backward_to_come = True
         self.observed = False  # whether somebody may look at the logits' gradient
+        self.rescaled = False  # whether a hook of DeepSpeed's may scale that gradient
         self.logits: list[weakref.ref[Tensor]] = []
         call.borrowed.add(operands)
 

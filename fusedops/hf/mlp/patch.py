@@ -4,6 +4,7 @@ Plain projections make one `gated_mlp`. Any others are called as modules, so tha
 sharding keep working, and only the activation and plain LoRA are fused.
 """
 
+import functools
 import re
 from typing import Any
 
@@ -17,6 +18,7 @@ from fusedops.hf.core.parallel import InnerPatch
 from fusedops.hf.linear import dense
 from fusedops.hf.mlp.graph import Structure
 from fusedops.hf.report import JoinCounter
+from fusedops.nn import zero
 from fusedops.nn.plain import is_observed, mlp_weights
 
 _NAMES = re.compile(r"(MLP|Mlp|FeedForward|FFN)$")
@@ -41,6 +43,8 @@ class MLPPatch(InnerPatch):
         return bool(_NAMES.search(type(module).__name__)) or any(names <= module._modules.keys() for names in _CHILDREN)
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if zero.MARK in module.__dict__ and (hooked := zero.hooked(module.children())):
+            return zero.gathered(hooked, functools.partial(self.run, module, kwargs=kwargs), args)
         mlp, x = self.mlp, args[0]
         if reason := mlp.activation_changed(module):
             return self.fall_back(reason, module, args, kwargs)

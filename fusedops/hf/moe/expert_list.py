@@ -26,6 +26,7 @@ from fusedops.hf.moe import speed
 from fusedops.hf.moe.experts import in_interface
 from fusedops.hf.moe.llama4 import LLAMA4_CHILDREN
 from fusedops.hf.moe.probe import HIDDEN, TOKENS, WIDTH
+from fusedops.nn import zero
 from fusedops.ops.gemm import Gate
 
 _OTHER_FORM = "it is not a softmax router and the weighted sum of a list of experts"
@@ -66,6 +67,8 @@ class ExpertListPatch(Patch):
         return None if is_covered else cls(module, cache)
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if zero.MARK in module.__dict__ and (hooked := zero.hooked(module.children())):
+            return zero.gathered(hooked, functools.partial(self.run, module, kwargs=kwargs), args)
         x = args[0]
         weights = unsupported(x) or self._weights(module.experts, x)
         if isinstance(weights, str):
@@ -94,7 +97,7 @@ class ExpertListPatch(Patch):
             if own is None or own[-1].ndim != 2:
                 return "a projection has an adapter, hooks or a bias, or is quantised or sharded"
             if not weights:  # Decided at the first expert, since checking them all takes time too.
-                rows = x.numel() // x.shape[-1] * self.routing.top_k
+                rows = speed.rows_to_judge(expert, x.numel() // x.shape[-1] * self.routing.top_k)
                 if self.fp8 is None and (reason := speed.slower_reason(rows, len(experts), tuple(own), "list")):
                     return reason
             elif [(each.shape, each.dtype) for each in own] != [(each.shape, each.dtype) for each in weights[:3]]:
@@ -145,6 +148,7 @@ def _only_chosen(weights: list[Tensor], index: Tensor) -> list[Tensor]:
     return [weight if chosen[place // 3] else weight.data for place, weight in enumerate(weights)]
 
 
+@zero.torch_linear()
 def _probe_block(module: Any) -> tuple[_Routing, bool, set[str]]:
     """The routing, whether the block skips the experts that have no tokens, and the settings that it reads."""
     top_k = getattr(module, "top_k", None)

@@ -1,5 +1,6 @@
 """Modules of transformers' experts interface, reached by `patch` or by `experts_implementation="fusedops"`."""
 
+import functools
 import inspect
 import sys
 from typing import Any
@@ -9,11 +10,13 @@ from torch import Tensor, nn
 
 from fusedops import _torch, registration
 from fusedops.functional.linear import moe_experts
-from fusedops.hf.core import Guard, Patch, ProbeCache, UnrecognisedError, probe, unsupported, unsupported_gemm
+from fusedops.hf.core import Patch, ProbeCache, UnrecognisedError, probe, unsupported, unsupported_gemm
 from fusedops.hf.core.parallel import InnerPatch
+from fusedops.hf.linear.guard import LinearGuard
 from fusedops.hf.moe import gate, speed
 from fusedops.hf.moe import probe as moe_probe
 from fusedops.hf.moe.probe import HIDDEN, TOKENS, WIDTH
+from fusedops.nn import zero
 from fusedops.ops.gemm import Gate
 
 _FLAGS = {"has_gate", "has_bias", "is_transposed"}
@@ -37,23 +40,27 @@ class ExpertsPatch(InnerPatch):
     def __init__(self, module: nn.Module, cache: ProbeCache) -> None:
         if getattr(module, "has_post_expert_norm", False):  # Older releases have no such flag.
             raise UnrecognisedError(_NORMED)
-        found = gate.gate_of(module, bool(module.has_gate))
+        with zero.hooks_hidden(zero.hooked(module.children())):
+            found = gate.gate_of(module, bool(module.has_gate))
         if isinstance(found, str):
             raise UnrecognisedError(found)
         read = cache.once((probe.fingerprint(module), found), lambda: _probe_experts(module, found))
-        super().__init__(module, cache.counter, Guard(module, read, [inspect.unwrap(type(module).forward)]))
+        super().__init__(module, cache.counter, LinearGuard(module, read, [inspect.unwrap(type(module).forward)]))
 
     @classmethod
     def recognise(cls, module: nn.Module, cache: ProbeCache) -> Patch | None:
         return cls(module, cache) if in_interface(module) else None
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if zero.MARK in module.__dict__ and (hooked := zero.hooked(module.children())):
+            return zero.gathered(hooked, functools.partial(self.run, module, kwargs=kwargs), args)
         implementation = module.config._experts_implementation
         call = _other_implementation(implementation) or _prepare(module, args, kwargs)
         if isinstance(call, str):
             return self.fall_back(call, module, args, kwargs)
         x, index, scores, weights, found = call
-        reason = speed.slower_reason(index.numel(), weights[0].shape[0], weights[:2], implementation)
+        rows = speed.rows_to_judge(module, index.numel())
+        reason = speed.slower_reason(rows, weights[0].shape[0], weights[:2], implementation)
         if reason and self.fp8 is None and implementation != registration.NAME:
             return self.fall_back(reason, module, args, kwargs)
         self.counter.count_fused()
@@ -76,6 +83,8 @@ def _other_implementation(name: str | None) -> str | None:
 
 def selected_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """The forward for `experts_implementation="fusedops"`. The user chose it, so it raises rather than fall back."""
+    if zero.MARK in module.__dict__ and (hooked := zero.hooked(module.children())):
+        return zero.gathered(hooked, functools.partial(selected_forward, module, kwargs=kwargs), args)
     call = _prepare(module, args, kwargs)
     if isinstance(call, str):
         raise ValueError(f'experts_implementation="{registration.NAME}" cannot run {type(module).__name__}: {call}')
@@ -128,6 +137,7 @@ def _compute(
     return y if y.dtype == x.dtype else y.to(x.dtype)
 
 
+@zero.torch_linear()
 def _probe_experts(module: nn.Module, found: Gate) -> set[str]:
     """Checks that the class's own loop computes what its `_FLAGS` declare. Returns the settings that it reads."""
     if (count := len(probe.forward_parameters(module))) != 3:

@@ -1,16 +1,19 @@
 """Llama 4's MoE block. Stock runs every token through every expert; this runs each through those that it chose."""
 
+import functools
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fusedops.hf.core import Guard, Patch, ProbeCache, UnrecognisedError, probe, unsupported_gemm
+from fusedops.hf.core import Patch, ProbeCache, UnrecognisedError, probe, unsupported_gemm
+from fusedops.hf.linear.guard import LinearGuard
 from fusedops.hf.moe import gate, speed
 from fusedops.hf.moe import probe as moe_probe
 from fusedops.hf.moe.experts import expert_counts
 from fusedops.hf.moe.probe import HIDDEN, TOKENS, WIDTH
+from fusedops.nn import zero
 from fusedops.nn.llama4 import routed_experts
 from fusedops.nn.plain import is_observed
 from fusedops.ops.gemm import Gate
@@ -27,20 +30,23 @@ class Llama4Patch(Patch):
         experts, router = module.experts, module.router
         if not hasattr(experts, "gate_up_proj"):
             raise UnrecognisedError(f"its experts are a {type(experts).__name__}, with no `gate_up_proj`")
-        found = gate.gate_of(experts, gated=False)
+        with zero.hooks_hidden(zero.hooked(module.children())):
+            found = gate.gate_of(experts, gated=False)
         if isinstance(found, str):
             raise UnrecognisedError(found)
         key = (*map(probe.fingerprint, (module, experts, router)), found)
         read = cache.once(key, lambda: _probe_block(module, found.activation))
-        super().__init__(module, cache.counter, Guard(module, read["block"]))
+        super().__init__(module, cache.counter, LinearGuard(module, read["block"]))
         # The experts' forward is bypassed, and the router's is trusted to score no more than `top_k` of them.
-        self.children = ("experts", Guard(experts, read["experts"])), ("router", Guard(router, read["router"]))
+        self.children = tuple((name, LinearGuard(getattr(module, name), read[name])) for name in ("experts", "router"))
 
     @classmethod
     def recognise(cls, module: nn.Module, cache: ProbeCache) -> Patch | None:
         return cls(module, cache) if module._modules.keys() == LLAMA4_CHILDREN else None
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if zero.MARK in module.__dict__ and (hooked := zero.hooked(module.children())):
+            return zero.gathered(hooked, functools.partial(self.run, module, kwargs=kwargs), args)
         if isinstance(call := self._prepare(module, args[0]), str):
             return self.fall_back(call, module, args, kwargs)
         self.counter.count_fused()
@@ -70,6 +76,7 @@ class Llama4Patch(Patch):
         if isinstance(found, str):
             return found
         weights, count, tokens = (gate_up.mT, down.mT), down.shape[0], x.numel() // down.shape[-1]
+        tokens = speed.rows_to_judge(module, tokens)
         reason = speed.slower_reason(tokens * module.router.top_k, count, weights, "bmm", stock_rows=tokens * count)
         return reason if reason and self.fp8 is None else (x, *weights, found.activation)
 
@@ -87,6 +94,7 @@ def _compute(block: Any, x: Tensor, gate_up: Tensor, down: Tensor, activation: s
     return routed_experts(*arguments, activation=activation, addend=shared), logits
 
 
+@zero.torch_linear()
 def _probe_block(module: Any, activation: str) -> dict[str, set[str]]:
     """Probes the block, its router and its experts together. Returns the settings that each reads."""
     count = module.router.top_k + 2

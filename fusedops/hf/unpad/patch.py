@@ -23,6 +23,7 @@ from fusedops.hf.report import UnpadCounter
 from fusedops.hf.unpad import backbone as backbones
 from fusedops.hf.unpad.backbone import BackboneStage, Request
 from fusedops.hf.unpad.probe import refusal
+from fusedops.nn import zero
 
 _BY_TOKEN = ("input_ids", "attention_mask", "position_ids", "labels", "shift_labels")
 _HARMLESS = ("use_cache", "return_dict", "output_router_logits", "router_aux_loss_coef", "num_items_in_batch", FLAG)
@@ -102,7 +103,7 @@ class UnpadStage(Stage):
         if not any(each.requires_grad for each in text.parameters()):
             return "its backbone is frozen, so a gradient at dropped tokens would go unnoticed"
         structure = [model.loss_function, model.config.get_text_config()._attn_implementation, type(model).forward]
-        structure.append(getattr(model.get_output_embeddings(), "bias", None) is None)
+        structure.append(_has_bias(model.get_output_embeddings()))
         modules, attributes = list(model.children()), [vars(model).items()]
         for module in modules:  # The GPU is idle meanwhile, and `model.modules()` takes several times as long.
             if ("forward" in module.__dict__ or _torch.has_hooks(module)) and (reason := _would_notice(module)):
@@ -115,8 +116,16 @@ class UnpadStage(Stage):
                 structure += type(module), type(module).forward
                 attributes.append(module.__dict__.items())
         if structure != self.probed[0] or not all(map(operator.le, self.switches, attributes)):
-            self.probed, self.switches = (structure, refusal(model)), [_switches(each) for each in attributes]
+            with zero.torch_linear():
+                self.probed, self.switches = (structure, refusal(model)), [_switches(each) for each in attributes]
         return self.probed[1]
+
+
+def _has_bias(head: Any) -> bool:
+    """ZeRO-3 gathers a parameter that is read as an attribute, which ranks with no padding would not do."""
+    if isinstance(head, nn.Module) and any(each._parameters.get("bias") is not None for each in head.modules()):
+        return True
+    return getattr(head, "bias", None) is not None
 
 
 def _switches(attributes: ItemsView[str, Any]) -> ItemsView[str, Any]:
@@ -164,7 +173,7 @@ def _misfit(mask: Tensor, ids: Any, positions: Any) -> str | None:
 def _would_notice(module: nn.Module) -> str | None:
     """What would see this module's shapes change, or would run code that the probe has not."""
     for hook in _torch.hooks_of(module) if _torch.has_hooks(module) else ():
-        is_blind = str(getattr(hook, "__module__", "")).startswith(_BLIND_HOOKS)
+        is_blind = str(getattr(hook, "__module__", "")).startswith(_BLIND_HOOKS) or zero.is_module_hook(hook)
         if not (is_blind or getattr(hook, "__name__", "").startswith("make_inputs_require_grad")):
             return "a hook would see other shapes"
     patch, forward = patch_of(module), vars(module).get("forward")
