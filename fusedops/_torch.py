@@ -142,6 +142,13 @@ def function_of(node: Any) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
+def flattened_parameters(module: Any) -> list[tuple[Any, ...]]:
+    """The owner, name, shape and dtype of each that `module` has flattened, if that is FSDP1's wrapper."""
+    flat = getattr(module, "_flat_param", None) if FSDP1_WRAPPED in module._modules else None
+    pairs = zip(getattr(flat, "_param_infos", ()), getattr(flat, "_shapes", ()), strict=False)
+    return [(info.module, info.param_name, shape, flat.dtype) for info, shape in pairs]  # type: ignore[union-attr]
+
+
 def is_compiled(module: Any) -> bool:
     """By `module.compile()`, or by `torch.compile` of it or of its forward."""
     attributes = vars(module)

@@ -41,6 +41,8 @@ def dense_parameters(*modules: Any) -> list[Any] | None:
         if type(module) is not nn.Linear or "forward" in module.__dict__:
             return None
         weight, bias = module._parameters.get("weight"), module._parameters.get("bias", ...)
+        if weight is None or bias is ...:  # FSDP1 makes them attributes in forward, but not always in a recomputation.
+            weight, bias = module.__dict__.get("weight", weight), module.__dict__.get("bias", bias)
         if type(weight) not in _PLAIN or weight.layout != torch.strided or not (bias is None or is_plain(bias)):
             return None
         parameters += [weight, bias]

@@ -28,7 +28,9 @@ def project(counter: JoinCounter, layer: Any, x: Any, copies: dict[int, Tensor] 
     if is_dynamo_compiling() or not weights.is_lora(layer):
         return layer(x)
     if zero.MARK in layer.__dict__ and (hooked := zero.hooked([layer])):  # Each layer then gets an x of its own.
-        return zero.gathered(hooked, lambda args: project(counter, layer, args[0], None if copies is None else {}), (x,))
+        return zero.gathered(
+            hooked, lambda args: project(counter, layer, args[0], None if copies is None else {}), (x,)
+        )
     y = lora.fused(layer, x, copies)
     counter.count(lora.KIND, y is not None)
     return layer(x) if y is None else y

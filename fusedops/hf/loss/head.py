@@ -110,8 +110,10 @@ def is_called_directly(head: nn.Module | None, model: nn.Module) -> bool:
     """Whether the head returns straight to the model's forward, with no hook between, such as FSDP's that frees it."""
     if head is None or _torch.has_hooks(head):
         return False
-    children = model._modules
-    return head in children.values() or "modules_to_save" in getattr(children.get("lm_head"), "_modules", ())
+    wrapper: Any = model._modules.get("lm_head")
+    if "modules_to_save" in getattr(wrapper, "_modules", ()) and not _torch.has_hooks(wrapper):
+        return head is _active_copy(wrapper)
+    return head in model._modules.values()
 
 
 def take_head(head: nn.Module | None, counter: CallCounter) -> str | None:

@@ -26,7 +26,7 @@ TRAINING_ROWS = 2**13  # Stands for any rank's batch.
 
 
 def rows_to_judge(block: nn.Module, rows: int) -> int:
-    """The block's own code gives its gradients in another order than ours, so under ZeRO all ranks must choose alike."""
+    """A block's own code gives its gradients in another order than ours, so under ZeRO all ranks must choose alike."""
     return TRAINING_ROWS if torch.is_grad_enabled() and zero.reduces_on_arrival(block) else rows
 
 

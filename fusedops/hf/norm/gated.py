@@ -11,6 +11,7 @@ from fusedops.autograd.function import snapshot
 from fusedops.functional.elementwise import gated_activation, rms_norm
 from fusedops.hf.core import DTYPES, Guard, Patch, ProbeCache, UnrecognisedError, activation, probe, unsupported
 from fusedops.hf.norm import probe as norm_probe
+from fusedops.hf.norm.flattened import as_in_a_call
 from fusedops.ops.gated_activation import ACTIVATIONS
 
 _SHAPING = {"ndim", "dim", "view", "reshape", "flatten", "unflatten", "squeeze"}
@@ -56,12 +57,13 @@ class GatedNormPatch(Patch):
 
     def __init__(self, module: nn.Module, cache: ProbeCache, names: tuple[str, ...]) -> None:
         self.names = names  # of the forward's arguments
-        shapes = {name: probe.full_shape(each) for name, each in module.named_parameters(recurse=False)}
+        probed = as_in_a_call(module, cache)
+        shapes = {name: probe.full_shape(each) for name, each in probed.named_parameters(recurse=False)}
         if [len(shape) for shape in shapes.values()] != [1]:
             raise UnrecognisedError("it takes two inputs, and its parameters are not one weight")
         ((self.weight_name, self.shape),) = shapes.items()
         self.formula, self.ranks, self.cases, read = cache.once(
-            probe.fingerprint(module), lambda: _probe_gated_norm(module, self.weight_name, self.shape[0])
+            probe.fingerprint(probed), lambda: _probe_gated_norm(probed, self.weight_name, self.shape[0])
         )
         super().__init__(module, cache.counter, Guard(module, read))
 

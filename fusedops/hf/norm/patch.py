@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fusedops.hf.core import DTYPES, Guard, Patch, ProbeCache, UnrecognisedError, probe, unless_sharded, unsupported
 from fusedops.hf.core.parallel import InnerPatch
 from fusedops.hf.norm import probe as norm_probe
+from fusedops.hf.norm.flattened import as_in_a_call, note_shapes
 from fusedops.hf.norm.gated import GatedNormPatch
 from fusedops.hf.norm.probe import Formula
 from fusedops.hf.report import CallCounter
@@ -28,12 +29,13 @@ class NormPatch(InnerPatch):
     kind = "norm"
 
     def __init__(self, module: nn.Module, cache: ProbeCache) -> None:
+        probed = as_in_a_call(module, cache)
         self.input_name = probe.input_name(module)
-        finding = cache.once(probe.fingerprint(module), lambda: norm_probe.probe_norm(module))
+        finding = cache.once(probe.fingerprint(probed), lambda: norm_probe.probe_norm(probed))
         self.shapes, self.width, self.cases, read, self.contiguous = finding
         super().__init__(module, cache.counter, Guard(module, read))
         self.is_rms_norm = any(formula.op == "rms_norm" for formula, *_ in self.cases.values())
-        for dtype in {parameter.dtype for parameter in module.parameters()}.intersection(DTYPES):
+        for dtype in {parameter.dtype for parameter in probed.parameters()}.intersection(DTYPES):
             if (dtype, dtype, None) not in self.cases:
                 raise UnrecognisedError(f"in {dtype} it rounds where no kernel does")
 
@@ -41,6 +43,7 @@ class NormPatch(InnerPatch):
     def recognise(cls, module: nn.Module, cache: ProbeCache) -> Patch | None:
         if "parametrizations" in module._modules:
             raise UnrecognisedError("its weight is parametrized")
+        note_shapes(module, cache)
         return None if module._modules else GatedNormPatch.recognise(module, cache) or cls(module, cache)
 
     @classmethod
