@@ -1,10 +1,9 @@
 """Everything that fusedops knows of DeepSpeed's ZeRO. It never imports DeepSpeed.
 
-ZeRO-3 hooks each module, gathers its weights around its forward, and again around its backward. A fused block runs
-inside those same hooks (`gathered`), so ZeRO itself still decides when to gather, prefetch and free.
-
-Ranks match their collectives by order alone: that of the hooked calls, and that in which gradients arrive. So no choice
-that changes either order may depend on a rank's batch.
+ZeRO-3 hooks each module, to gather its weights around its forward and again around its backward. And from stage 2,
+ranks fill their buckets with gradients as those arrive. Only order matches one rank's collectives with another's, yet
+a rank's batch or hooks can decide which code a block runs. So a patched block runs in `run_block`, which makes both
+orders the same whatever happens inside. ZeRO itself still decides when to gather, prefetch and free.
 """
 
 import sys
@@ -15,7 +14,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from fusedops import _torch
@@ -25,9 +24,11 @@ MARK = "ds_id"  # ZeRO-3 sets it on each module that it hooks, and on each param
 _STAGE_3 = "deepspeed.runtime.zero.parameter_offload"
 _STAGE_3_OPTIMIZER = "deepspeed.runtime.zero.stage3"  # It reduces a leaf block's gradients in a backward hook.
 _PROFILED = "deepspeed.utils.nvtx"  # Its wrappers hide a function's name.
+_COMMUNICATION = "deepspeed.comm.comm"
 _LINEAR = "deepspeed.runtime.zero.linear"
 _OUTPUT_HOOKS = "deepspeed.runtime.utils"
 
+_entered: set[int] = set()  # the ids of the blocks that are within `run_block`
 _probing = threading.RLock()
 
 
@@ -49,25 +50,76 @@ def hooked(modules: Iterable[nn.Module]) -> list[nn.Module]:
     return found
 
 
-@torch.compiler.disable(reason="ZeRO-3 gathers weights here")
-def gathered(modules: list[nn.Module], run: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...]) -> Any:
-    """`run(args)`, as if that were the forward of all these `hooked` modules at once.
+@torch.compiler.assume_constant_result
+def is_started() -> bool:
+    """Importing DeepSpeed, as accelerate does whenever it is installed, does not start it."""
+    return getattr(sys.modules.get(_COMMUNICATION), "cdb", None) is not None
 
-    Meanwhile they have their whole weights and none of ZeRO's hooks, so `run` may read them or call them, and ZeRO sees
-    the same either way. As in a module's call, an exception skips the later hooks: a checkpoint's early stop relies on
-    the weights staying.
+
+def must_enter(block: nn.Module) -> bool:
+    """Whether this call has yet to go through `run_block`. A compiled graph's gradients arrive together."""
+    if is_dynamo_compiling():
+        return bool(hooked(block.children()))
+    return id(block) not in _entered and (torch.is_grad_enabled() or MARK in block.__dict__)
+
+
+@torch.compiler.disable(reason="ZeRO-3 gathers weights here")
+def run_block(
+    run: Callable[..., Any], block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], outside: bool = False
+) -> Any:
+    """`run(block, args, kwargs)`, which may read the block's weights or call its children: ZeRO sees the same.
+
+    ZeRO-3 takes it for the forward of all of them at once, and of the block too if this is `outside` its call. As in a
+    module's call, an exception skips the later hooks: a checkpoint's early stop relies on the weights staying.
     """
-    modules = list(dict.fromkeys(modules))
+    modules = list(dict.fromkeys(hooked([block] if outside else block.children())))
     owners = [each for each in modules if _has_weights(each)]
+    inputs = [*args, *kwargs.values()]
+    # The block's backward ends at its first activation. The other inputs may be masks or caches.
+    at = next((at for at, each in enumerate(inputs) if isinstance(each, Tensor) and each.is_floating_point()), None)
+    first = () if at is None else (inputs[at],)
     for module in owners:
         for hook in filter(is_module_hook, _torch.forward_hooks(module)[0].values()):
-            args = args if (changed := hook(module, args)) is None else changed
-    with hooks_hidden(modules):
-        output = run(args)
+            first = hook(module, first) or first
+    if at is not None:
+        inputs[at] = _ordering_gradients(block, *first)
+    _entered.add(id(block))
+    try:
+        with hooks_hidden(modules):
+            output = run(block, tuple(inputs[: len(args)]), dict(zip(kwargs, inputs[len(args) :], strict=True)))
+    finally:
+        _entered.discard(id(block))
     for module in reversed(owners):
         for hook in filter(is_module_hook, _torch.forward_hooks(module)[1].values()):
-            output = output if (changed := hook(module, args, output)) is None else changed
+            output = output if (changed := hook(module, first, output)) is None else changed
     return output
+
+
+class _Turn(torch.autograd.Function):
+    """Passes x on. Autograd accumulates the parameter's gradient only once this node has run too, and then at once."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, parameter: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, dx: Tensor | None) -> Any:
+        return dx, None
+
+
+def _ordering_gradients(block: nn.Module, x: Tensor) -> Tensor:
+    """x, behind a chain of nodes that gives ZeRO the block's gradients at its end, in a fixed order."""
+    parameters = list(filter(is_reduced_on_arrival, block.parameters())) if torch.is_grad_enabled() else []
+    for parameter in parameters if len(parameters) > 1 else ():
+        x = _Turn.apply(x, parameter)
+    return x
+
+
+def is_reduced_on_arrival(parameter: Tensor) -> bool:
+    """Whether ZeRO may put its gradient in a bucket as soon as that arrives."""
+    hooks = (_torch.gradient_hooks(parameter) or {}).values() if parameter.requires_grad else ()
+    return any(str(getattr(hook, "__module__", "")).startswith("deepspeed.") for hook in hooks)
 
 
 def _has_weights(module: nn.Module) -> bool:
@@ -95,14 +147,6 @@ def hooks_hidden(modules: list[nn.Module]) -> Iterator[None]:
 def kept_for_backward(parameter: Any) -> Any:
     """For a gathered parameter that is read outside its module's call: a view, which keeps what ZeRO-3 lets go of."""
     return parameter.view_as(parameter) if hasattr(parameter, MARK) else parameter
-
-
-def reduces_on_arrival(module: nn.Module) -> bool:
-    """Whether ZeRO may fill its buckets with this module's gradients in the order in which they arrive."""
-    if is_dynamo_compiling() or _STAGE_3 not in sys.modules:  # A graph's gradients arrive together.
-        return False
-    hooks = [hook for each in module.parameters() for hook in (_torch.gradient_hooks(each) or {}).values()]
-    return any(str(getattr(hook, "__module__", "")).startswith("deepspeed.") for hook in hooks)
 
 
 def is_linear(function: Any) -> bool:

@@ -57,6 +57,7 @@ MODELS = {
     "two layers": tiny,
     "tied": lambda: small("qwen3", tie_word_embeddings=True),
     "capped": lambda: small("gemma2", final_logit_softcapping=3.0),
+    "biases": lambda: small("phi"),
     "packed projections": lambda: small("phi3"),
     "leaf experts": lambda: small(
         "qwen2_moe", num_experts=4, moe_intermediate_size=24, shared_expert_intermediate_size=32
@@ -273,7 +274,7 @@ def test_other_hooks_within_a_block_still_run():
 
 
 def test_a_head_with_a_bias_is_not_gathered_by_the_padded_rank_alone():
-    report = compare(lambda: small("phi"), config_of(3), functools.partial(train, layouts=MIXED), strict=False)
+    report = compare(MODELS["biases"], config_of(3), functools.partial(train, layouts=MIXED), strict=False)
     assert losses(report) == (CALLS, 0, 0)
     assert report.calls["unpad"].reasons == {"its head would not give zeros for dropped tokens": CALLS // 2}
 
@@ -293,7 +294,7 @@ def test_attention_that_is_fused_on_one_rank_only():
 
 
 @pytest.mark.parametrize("name", ["sinks", "llama 4"])
-def test_ranks_choose_the_experts_kernel_alike(name):
+def test_experts_that_are_fused_on_one_rank_only(name):
     """On some GPUs the number of tokens decides."""
     with mock.patch.object(speed, "slower_reason", lambda rows, *_, **__: "few rows" if rows < 30 else None):
 
@@ -303,7 +304,46 @@ def test_ranks_choose_the_experts_kernel_alike(name):
             return full_gradients(engine)
 
         report = compare(MODELS[name], config_of(2) | {"gradient_accumulation_steps": 1}, work, strict=False)
-    assert (report.calls["moe"].fused, report.calls["moe"].fell_back) == (1, 0), report
+    assert (report.calls["moe"].fused, report.calls["moe"].fell_back) == (1 - dist.get_rank(), dist.get_rank()), report
+
+
+@pytest.mark.parametrize(
+    ("stage", "name", "hooked"),
+    [
+        *[(2, "llama", "mlp.up_proj"), (3, "llama", "mlp.act_fn"), (3, "llama 4", "experts")],
+        *[(3, "lora", "q_proj.base_layer"), (2, "biases", "lm_head")],
+    ],
+)
+def test_a_hook_on_one_rank_only(stage, name, hooked):
+    """That rank runs the block's own code, which computes the gradients in another order."""
+
+    def work(engine):
+        (module,) = [each for path, each in engine.named_modules() if path.endswith(hooked)]
+        if dist.get_rank():
+            module.register_forward_hook(lambda *_: None)
+        engine.backward(engine(**batch_at(0)).loss)
+        return full_gradients(engine)
+
+    report = compare(MODELS[name], config_of(stage) | {"gradient_accumulation_steps": 1}, work, strict=False)
+    assert dist.get_rank() or not any(counter.fell_back for counter in report.calls.values()), report
+    assert report.calls["loss"].fused, report
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_parameter_that_a_block_does_not_use(stage):
+    def make():
+        (model := small()).model.layers[0].mlp.spare = torch.nn.Linear(4, 4)
+        return model
+
+    def work(engine):
+        found = {}
+        for step in range(CALLS):
+            found[step] = (loss := engine(**batch_at(step)).loss).detach()
+            loss.backward() if step % 2 else engine.backward(loss)
+            engine.step()
+        return found
+
+    assert_fused(compare(make, config_of(stage) | {"gradient_accumulation_steps": 1}, work))
 
 
 def test_another_replacement_of_linear_is_still_noticed():

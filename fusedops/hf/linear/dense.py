@@ -27,10 +27,9 @@ def project(counter: JoinCounter, layer: Any, x: Any, copies: dict[int, Tensor] 
         return layer(x) if outputs is None else outputs[0]
     if is_dynamo_compiling() or not weights.is_lora(layer):
         return layer(x)
-    if zero.MARK in layer.__dict__ and (hooked := zero.hooked([layer])):  # Each layer then gets an x of its own.
-        return zero.gathered(
-            hooked, lambda args: project(counter, layer, args[0], None if copies is None else {}), (x,)
-        )
+    if zero.MARK in layer.__dict__ and zero.hooked([layer]):  # Each layer then gets an x of its own.
+        own: Any = None if copies is None else {}
+        return zero.run_block(lambda _, args, __: project(counter, layer, args[0], own), layer, (x,), {}, outside=True)
     y = lora.fused(layer, x, copies)
     counter.count(lora.KIND, y is not None)
     return layer(x) if y is None else y
@@ -50,7 +49,7 @@ def shared_parameters(x: Any, layers: Sequence[Any], *others: Any, width: int | 
     if (parameters := plain.dense_parameters(*layers)) is None or not plain.is_plain(x) or x.is_nested or not x.ndim:
         return None
     # The batch decides whether attention's node takes its output layer, which would reorder the gradients.
-    if width and _torch.gradient_hooks(parameters[0]) and zero.reduces_on_arrival(layers[0]):
+    if width and _torch.gradient_hooks(parameters[0]) and zero.is_reduced_on_arrival(parameters[0]):
         return None
     given, inputs, outputs = parameters[::2], width or x.shape[-1], 0
     for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):

@@ -51,6 +51,8 @@ class HeadPatch(Patch):
         scope = state.scope
         if scope is None or scope.head is not module:
             return type(module).forward(module, *args, **kwargs)
+        if zero.is_started() and zero.must_enter(module):
+            return zero.run_block(self.run, module, args, kwargs)
         reason = "the head's call has further arguments" if len(args) != 1 or kwargs else self._must_be_called(module)
         if (reason := reason or scope.call.refusal()) is None:
             weight, bias = module.weight, module.bias

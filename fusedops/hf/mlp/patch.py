@@ -4,7 +4,6 @@ Plain projections make one `gated_mlp`. Any others are called as modules, so tha
 sharding keep working, and only the activation and plain LoRA are fused.
 """
 
-import functools
 import re
 from typing import Any
 
@@ -43,8 +42,8 @@ class MLPPatch(InnerPatch):
         return bool(_NAMES.search(type(module).__name__)) or any(names <= module._modules.keys() for names in _CHILDREN)
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if zero.MARK in module.__dict__ and (hooked := zero.hooked(module.children())):
-            return zero.gathered(hooked, functools.partial(self.run, module, kwargs=kwargs), args)
+        if zero.is_started() and zero.must_enter(module):
+            return zero.run_block(self.run, module, args, kwargs)
         mlp, x = self.mlp, args[0]
         if reason := mlp.activation_changed(module):
             return self.fall_back(reason, module, args, kwargs)

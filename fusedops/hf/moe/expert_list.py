@@ -67,8 +67,8 @@ class ExpertListPatch(Patch):
         return None if is_covered else cls(module, cache)
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if zero.MARK in module.__dict__ and (hooked := zero.hooked(module.children())):
-            return zero.gathered(hooked, functools.partial(self.run, module, kwargs=kwargs), args)
+        if zero.is_started() and zero.must_enter(module):
+            return zero.run_block(self.run, module, args, kwargs)
         x = args[0]
         weights = unsupported(x) or self._weights(module.experts, x)
         if isinstance(weights, str):
@@ -97,7 +97,7 @@ class ExpertListPatch(Patch):
             if own is None or own[-1].ndim != 2:
                 return "a projection has an adapter, hooks or a bias, or is quantised or sharded"
             if not weights:  # Decided at the first expert, since checking them all takes time too.
-                rows = speed.rows_to_judge(expert, x.numel() // x.shape[-1] * self.routing.top_k)
+                rows = x.numel() // x.shape[-1] * self.routing.top_k
                 if self.fp8 is None and (reason := speed.slower_reason(rows, len(experts), tuple(own), "list")):
                     return reason
             elif [(each.shape, each.dtype) for each in own] != [(each.shape, each.dtype) for each in weights[:3]]:

@@ -1,6 +1,5 @@
 """Modules of transformers' experts interface, reached by `patch` or by `experts_implementation="fusedops"`."""
 
-import functools
 import inspect
 import sys
 from typing import Any
@@ -52,15 +51,14 @@ class ExpertsPatch(InnerPatch):
         return cls(module, cache) if in_interface(module) else None
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if zero.MARK in module.__dict__ and (hooked := zero.hooked(module.children())):
-            return zero.gathered(hooked, functools.partial(self.run, module, kwargs=kwargs), args)
+        if zero.is_started() and zero.must_enter(module):
+            return zero.run_block(self.run, module, args, kwargs)
         implementation = module.config._experts_implementation
         call = _other_implementation(implementation) or _prepare(module, args, kwargs)
         if isinstance(call, str):
             return self.fall_back(call, module, args, kwargs)
         x, index, scores, weights, found = call
-        rows = speed.rows_to_judge(module, index.numel())
-        reason = speed.slower_reason(rows, weights[0].shape[0], weights[:2], implementation)
+        reason = speed.slower_reason(index.numel(), weights[0].shape[0], weights[:2], implementation)
         if reason and self.fp8 is None and implementation != registration.NAME:
             return self.fall_back(reason, module, args, kwargs)
         self.counter.count_fused()
@@ -83,8 +81,8 @@ def _other_implementation(name: str | None) -> str | None:
 
 def selected_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """The forward for `experts_implementation="fusedops"`. The user chose it, so it raises rather than fall back."""
-    if zero.MARK in module.__dict__ and (hooked := zero.hooked(module.children())):
-        return zero.gathered(hooked, functools.partial(selected_forward, module, kwargs=kwargs), args)
+    if zero.is_started() and zero.must_enter(module):
+        return zero.run_block(selected_forward, module, args, kwargs)
     call = _prepare(module, args, kwargs)
     if isinstance(call, str):
         raise ValueError(f'experts_implementation="{registration.NAME}" cannot run {type(module).__name__}: {call}')

@@ -1,6 +1,5 @@
 """Llama 4's MoE block. Stock runs every token through every expert; this runs each through those that it chose."""
 
-import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -45,8 +44,8 @@ class Llama4Patch(Patch):
         return cls(module, cache) if module._modules.keys() == LLAMA4_CHILDREN else None
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if zero.MARK in module.__dict__ and (hooked := zero.hooked(module.children())):
-            return zero.gathered(hooked, functools.partial(self.run, module, kwargs=kwargs), args)
+        if zero.is_started() and zero.must_enter(module):
+            return zero.run_block(self.run, module, args, kwargs)
         if isinstance(call := self._prepare(module, args[0]), str):
             return self.fall_back(call, module, args, kwargs)
         self.counter.count_fused()
@@ -76,7 +75,6 @@ class Llama4Patch(Patch):
         if isinstance(found, str):
             return found
         weights, count, tokens = (gate_up.mT, down.mT), down.shape[0], x.numel() // down.shape[-1]
-        tokens = speed.rows_to_judge(module, tokens)
         reason = speed.slower_reason(tokens * module.router.top_k, count, weights, "bmm", stock_rows=tokens * count)
         return reason if reason and self.fp8 is None else (x, *weights, found.activation)
 

@@ -1,12 +1,11 @@
 """Where a model's own code is expected to be faster than the expert kernels. The MLPs' threshold is in nn/plain.py."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fusedops import _torch
 from fusedops.arrays.torch import DIRECT, capability, is_hopper
-from fusedops.nn import zero
 from fusedops.ops.routing import MOST_EXPERTS
 
 # Where the portable kernel still wins, because launches and passes over memory set the stock time, not the GEMMs.
@@ -21,13 +20,6 @@ TILE_ROWS = 128  # The kernel pays for at least so many rows of each expert that
 
 # Stacking this many bytes of weights, forward and backward, takes as long as a Python loop spends on one expert.
 VISIT_BYTES = 2**26
-
-TRAINING_ROWS = 2**13  # Stands for any rank's batch.
-
-
-def rows_to_judge(block: nn.Module, rows: int) -> int:
-    """A block's own code gives its gradients in another order than ours, so under ZeRO all ranks must choose alike."""
-    return TRAINING_ROWS if torch.is_grad_enabled() and zero.reduces_on_arrival(block) else rows
 
 
 def slower_reason(
