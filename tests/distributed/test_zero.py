@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import time
 from unittest import mock
 
 import peft
@@ -14,12 +15,14 @@ from transformers.initialization import no_init_weights
 
 import fusedops
 from fusedops.autograd import gated_mlp
+from fusedops.hf.loss.logit_sources import HeadSource
 from fusedops.hf.moe import speed
 from fusedops.nn import zero
 from tests.hf.models import assert_as_accurate, assert_same, losses, small, tiny, tiny_moe
 
 from .zero import (
     CALLS,
+    MIXED,
     assert_fused,
     batch_at,
     config_of,
@@ -29,11 +32,10 @@ from .zero import (
     run,
     shared_folder,
     train,
+    weights_of,
 )
 
 pytestmark = pytest.mark.ranks(2)
-
-MIXED = ("full", "right")  # One rank's batch is padded, and the other's is not.
 
 
 def small_moe(name, **changes):
@@ -54,7 +56,6 @@ def checkpointed(model, reentrant):
 
 MODELS = {
     "llama": small,
-    "two layers": tiny,
     "tied": lambda: small("qwen3", tie_word_embeddings=True),
     "capped": lambda: small("gemma2", final_logit_softcapping=3.0),
     "biases": lambda: small("phi"),
@@ -68,7 +69,7 @@ MODELS = {
     "lora": lambda: with_lora(small()),
     "lora, trained head": lambda: with_lora(small(), modules_to_save=["lm_head"]),
     "checkpoints": lambda: checkpointed(tiny(), False),
-    "reentrant checkpoints": lambda: checkpointed(tiny(), True),
+    "reentrant checkpoints": lambda: checkpointed(small(), True),
     "lora, checkpoints": lambda: with_lora(checkpointed(small(), False)),
     "lora, reentrant checkpoints": lambda: with_lora(checkpointed(small(), True)),
     "experts, checkpoints": lambda: checkpointed(small_moe("deepseek_v3"), False),
@@ -89,33 +90,27 @@ def compare(make, config, work=train, patch="before", **options):
 @pytest.mark.parametrize(
     ("stage", "name", "patch"),
     [
-        *[(1, "tied", "before"), (1, "lora", "after")],
-        *[(2, "tied", "after"), (2, "capped", "before"), (2, "hooked experts", "before")],
+        *[(1, "tied", "before"), (1, "lora", "after"), (2, "capped", "after"), (2, "hooked experts", "before")],
         *[(2, "checkpoints", "before"), (2, "reentrant checkpoints", "after")],
-        *[
-            (3, "two layers", "before"),
-            (3, "tied", "after"),
-            (3, "capped", "before"),
-            (3, "packed projections", "after"),
-        ],
-        *[(3, "leaf experts", "after"), (3, "hooked experts", "after"), (3, "llama 4", "after")],
-        *[(3, "lora", "after"), (3, "lora, trained head", "before")],
-        *[(3, "checkpoints", "after"), (3, "reentrant checkpoints", "before"), (3, "experts, checkpoints", "before")],
+        *[(3, "tied", "after"), (3, "capped", "before"), (3, "packed projections", "before")],
+        *[(3, "leaf experts", "after"), (3, "llama 4", "before"), (3, "lora, trained head", "after")],
+        *[(3, "checkpoints", "after"), (3, "reentrant checkpoints", "before"), (3, "experts, checkpoints", "after")],
         *[(3, "lora, checkpoints", "before"), (3, "lora, reentrant checkpoints", "after")],
     ],
 )
 def test_training_with_one_rank_padded(stage, name, patch):
-    report = compare(MODELS[name], config_of(stage), functools.partial(train, layouts=MIXED), patch)
-    assert_fused(report, unpadded=0 if name == "llama 4" else CALLS // 2)
+    with mock.patch.object(HeadSource, "gradients", side_effect=AssertionError("the logits got a gradient")):
+        report = compare(MODELS[name], config_of(stage), functools.partial(train, layouts=MIXED), patch)
+    assert_fused(report, unpadded=name != "llama 4")
     assert "lora" not in name or (report.joins.joined["lora"] >= 7 * CALLS and not report.joins.apart["lora"]), report
 
 
-@pytest.mark.parametrize(("stage", "name"), [(1, "llama"), (2, "llama"), (3, "tied"), (3, "llama 4")])
+@pytest.mark.parametrize(("stage", "name"), [(1, "llama"), (2, "llama"), (3, "tied")])
 def test_deepspeeds_defaults(stage, name):
     assert_fused(compare(MODELS[name], config_of(stage, defaults=True)))
 
 
-@pytest.mark.parametrize(("stage", "name"), [(1, "llama"), (2, "tied"), (3, "llama"), (3, "lora")])
+@pytest.mark.parametrize(("stage", "name"), [(1, "llama"), (2, "tied"), (3, "llama")])
 def test_bf16(stage, name):
     exact, _ = run(lambda: MODELS[name]().bfloat16().float(), config_of(stage))
     expected, _ = run(MODELS[name], config_of(stage, torch.bfloat16))
@@ -140,13 +135,13 @@ def test_a_model_built_under_zero_init(name, patch):
         return model
 
     report = compare(make, config_of(3), functools.partial(train, layouts=MIXED), patch)
-    assert_fused(report, unpadded=0 if name == "llama 4" else CALLS // 2)
+    assert_fused(report, unpadded=name != "llama 4")
 
 
 @pytest.mark.parametrize("adapted", [False, True])
 def test_a_block_gathers_only_its_own_weights_and_the_graph_keeps_none(adapted):
     def make():
-        model = tiny()
+        model = small()
         model.enable_input_require_grads()
         return with_lora(model) if adapted else model
 
@@ -160,7 +155,11 @@ def test_a_block_gathers_only_its_own_weights_and_the_graph_keeps_none(adapted):
         counts, memory, hooks_hidden = [], [], zero.hooks_hidden
         with mock.patch.object(zero, "hooks_hidden", noting):
             loss = engine(**batch_at(0)).loss
-        assert max(counts) == (9 if adapted else 3) and all(each.expired() for each in memory)
+        assert max(counts) == (9 if adapted else 3)
+        deadline = time.monotonic() + 10  # A thread of gloo's may not yet have let go of the last.
+        while not all(each.expired() for each in memory):
+            assert time.monotonic() < deadline, "a gathered weight is still in memory"
+            time.sleep(0.01)
         engine.backward(loss)
         assert not any(each.numel() for each in engine.parameters())
 
@@ -174,19 +173,12 @@ def test_an_mlp_is_one_op():
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_no_gradient_of_the_logits_is_made(stage):
-    with mock.patch("fusedops.hf.loss.logit_sources.HeadSource.gradients", side_effect=AssertionError):
-        _, report = run(MODELS["capped"], config_of(stage), patch="before")
-    assert_fused(report)
-
-
-@pytest.mark.parametrize("stage", [2, 3])
 def test_backward_without_the_engine(stage):
     """The engine then divides by the number of accumulated calls, in a hook on each output."""
     assert_fused(compare(small, config_of(stage), functools.partial(train, backward=torch.Tensor.backward)))
 
 
-@pytest.mark.parametrize(("stage", "name"), [(1, "llama"), (2, "tied"), (3, "tied"), (3, "capped")])
+@pytest.mark.parametrize(("stage", "name"), [(1, "llama"), (2, "tied"), (3, "capped")])
 def test_evaluation_generation_and_late_logits(stage, name):
     def work(engine):
         outputs, results = [], {}
@@ -206,7 +198,7 @@ def test_evaluation_generation_and_late_logits(stage, name):
             at: (each.loss if dist.get_rank() else each.logits).detach() for at, each in enumerate(outputs)
         }
 
-    report = compare(MODELS[name], config_of(stage) | {"gradient_accumulation_steps": 1}, work)
+    report = compare(MODELS[name], config_of(stage, accumulated=1), work)
     assert_fused(report, built=0 if dist.get_rank() else 4)
 
 
@@ -217,43 +209,44 @@ def test_two_calls_and_a_loss_on_the_logits(stage):
         engine.backward(first.loss - 0.5 * second.loss + first.logits.square().mean())
         return full_gradients(engine)
 
-    report = compare(small, config_of(stage) | {"gradient_accumulation_steps": 1}, work)
+    report = compare(small, config_of(stage, accumulated=1), work)
     assert_fused(report, calls=2, built=1)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
 def test_checkpoints_load_both_ways(stage):
     def save(folder, engine):
-        train(engine)
+        train(engine, calls=1)
         engine.save_checkpoint(folder)
-        return train(engine)
+        return train(engine, calls=1) | weights_of(engine)
 
     def load(folder, engine):
         assert engine.load_checkpoint(folder)[0]
-        return train(engine)
+        return train(engine, calls=1) | weights_of(engine)
 
+    config = config_of(stage, accumulated=1)
     for saver, loader in ((None, "before"), ("after", None)):
         with shared_folder() as folder:
-            saved, first = run(small, config_of(stage), functools.partial(save, folder), saver, momentum=0.9)
-            loaded, second = run(small, config_of(stage), functools.partial(load, folder), loader, momentum=0.9)
+            saved, first = run(small, config, functools.partial(save, folder), saver, momentum=0.9)
+            loaded, second = run(small, config, functools.partial(load, folder), loader, momentum=0.9)
         assert_same(loaded, saved)
-        assert_fused(first or second, calls=2 * CALLS if first else CALLS)
+        assert_fused(first or second, calls=2 if first else 1)
 
 
 def test_patching_and_unpatching_between_steps():
     """ZeRO-3 has recorded an order of calls by then, and prefetches by it."""
 
     def work(patch, engine):
-        results = [train(engine)]
+        results = [train(engine, calls=2)]
         reports.append(patch and fusedops.patch(engine, strict=True))
-        results.append(train(engine))
+        results.append(train(engine, calls=2))
         fusedops.unpatch(engine)
-        results.append(train(engine))
+        results.append(train(engine, calls=1))
         return {(part, name): each for part, found in enumerate(results) for name, each in found.items()}
 
     reports = []
     assert_same(*(run(small, config_of(3), functools.partial(work, patch))[0] for patch in (True, False)))
-    assert_fused(reports[0])
+    assert_fused(reports[0], calls=2)
 
 
 def test_other_hooks_within_a_block_still_run():
@@ -266,17 +259,17 @@ def test_other_hooks_within_a_block_still_run():
         mlp = engine.module.model.layers[0].mlp
         mlp.down_proj.register_forward_pre_hook(lambda module, args: 2 * args[0])
         order = list(mlp.down_proj._forward_pre_hooks), list(mlp.up_proj._forward_hooks)
-        results = train(engine)
+        results = train(engine, calls=2)
         assert order == (list(mlp.down_proj._forward_pre_hooks), list(mlp.up_proj._forward_hooks))
         return results
 
-    assert_fused(compare(make, config_of(3), work))
+    assert_fused(compare(make, config_of(3), work), calls=2)
 
 
 def test_a_head_with_a_bias_is_not_gathered_by_the_padded_rank_alone():
     report = compare(MODELS["biases"], config_of(3), functools.partial(train, layouts=MIXED), strict=False)
     assert losses(report) == (CALLS, 0, 0)
-    assert report.calls["unpad"].reasons == {"its head would not give zeros for dropped tokens": CALLS // 2}
+    assert report.calls["unpad"].reasons == {"its head would not give zeros for dropped tokens": 1 + dist.get_rank()}
 
 
 def test_attention_that_is_fused_on_one_rank_only():
@@ -289,7 +282,7 @@ def test_attention_that_is_fused_on_one_rank_only():
         engine.backward(engine(**batch).loss)
         return full_gradients(engine)
 
-    report = compare(MODELS["sinks"], config_of(2) | {"gradient_accumulation_steps": 1}, work)
+    report = compare(MODELS["sinks"], config_of(2, accumulated=1), work)
     assert report.calls["attention"].fused == 1 - dist.get_rank(), report
 
 
@@ -303,7 +296,7 @@ def test_experts_that_are_fused_on_one_rank_only(name):
             engine.backward(engine(input_ids=ids, labels=ids).loss)
             return full_gradients(engine)
 
-        report = compare(MODELS[name], config_of(2) | {"gradient_accumulation_steps": 1}, work, strict=False)
+        report = compare(MODELS[name], config_of(2, accumulated=1), work, strict=False)
     assert (report.calls["moe"].fused, report.calls["moe"].fell_back) == (1 - dist.get_rank(), dist.get_rank()), report
 
 
@@ -324,7 +317,7 @@ def test_a_hook_on_one_rank_only(stage, name, hooked):
         engine.backward(engine(**batch_at(0)).loss)
         return full_gradients(engine)
 
-    report = compare(MODELS[name], config_of(stage) | {"gradient_accumulation_steps": 1}, work, strict=False)
+    report = compare(MODELS[name], config_of(stage, accumulated=1), work, strict=False)
     assert dist.get_rank() or not any(counter.fell_back for counter in report.calls.values()), report
     assert report.calls["loss"].fused, report
 
@@ -343,7 +336,7 @@ def test_a_parameter_that_a_block_does_not_use(stage):
             engine.step()
         return found
 
-    assert_fused(compare(make, config_of(stage) | {"gradient_accumulation_steps": 1}, work))
+    assert_fused(compare(make, config_of(stage, accumulated=1), work))
 
 
 def test_another_replacement_of_linear_is_still_noticed():

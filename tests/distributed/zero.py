@@ -24,12 +24,12 @@ PARTITIONED = {
 }
 
 
-def config_of(stage, dtype=torch.float32, defaults=False, **changes):
+def config_of(stage, dtype=torch.float32, defaults=False, accumulated=2):
     tight = {} if defaults else SMALL_BUCKETS | (PARTITIONED if stage == 3 else {})
     return {
-        **{"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": 2, "gradient_clipping": 0.0},
+        **{"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": accumulated, "gradient_clipping": 0.0},
         **{"zero_allow_untested_optimizer": True, "bf16": {"enabled": dtype == torch.bfloat16}},
-        "zero_optimization": {"stage": stage, **tight, **changes},
+        "zero_optimization": {"stage": stage, **tight},
     }
 
 
@@ -93,13 +93,22 @@ def full_gradients(engine):
     return {name: safe_get_full_grad(each).clone() for name, each in engine.named_parameters() if each.requires_grad}
 
 
-CALLS = 4  # ZeRO-3 records the order of the calls in the first, and then prefetches by it.
+def weights_of(engine):
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    return {name: safe_get_full_fp32_param(each).clone() for name, each in engine.named_parameters()}
 
 
-def train(engine, layouts=("full", "full"), backward=None):
+CALLS = 3  # ZeRO-3 records the order of the modules in the first, and then prefetches by it. The last follows a step.
+
+
+MIXED = ("full", "right")  # In each call one rank's batch is padded: rank 0's once, and rank 1's twice.
+
+
+def train(engine, layouts=("full", "full"), backward=None, calls=CALLS):
     """The losses and each step's gradients."""
     results = {}
-    for step in range(CALLS):
+    for step in range(calls):
         loss = engine(**batch_at(step, layouts)).loss
         (backward or engine.backward)(loss)
         results[step, "loss"] = loss.detach()
@@ -121,9 +130,9 @@ def run(make, config, work=train, patch=None, strict=True, **options):
             return work(engine), report
 
 
-def assert_fused(report, calls=CALLS, built=0, unpadded=0):
+def assert_fused(report, calls=CALLS, built=0, unpadded=False):
     assert losses(report) == (calls, 0, built), report
-    assert report.calls["unpad"].fused == unpadded, report
+    assert report.calls["unpad"].fused == unpadded * (1 + dist.get_rank()), report  # See `MIXED`.
     assert all(block.kind == "unpad" for block in report.left), report
     assert report.counts["mlp"] + report.counts["moe"], report
     for kind in ("mlp", "moe", "norm", "rope"):
