@@ -199,7 +199,7 @@ def test_evaluation_generation_and_late_logits(stage, name):
         }
 
     report = compare(MODELS[name], config_of(stage, accumulated=1), work)
-    assert_fused(report, built=0 if dist.get_rank() else 4)
+    assert_fused(report, calls=4, built=0 if dist.get_rank() else 4)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
