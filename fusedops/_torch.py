@@ -6,6 +6,7 @@ A release of torch that drops one then disables one feature, and `patch`'s repor
 
 import functools
 import gc
+import operator
 import pkgutil
 import sys
 from types import FunctionType
@@ -129,6 +130,27 @@ def hooks_of(module: Any) -> list[Any]:
     return [hook for table in (*own, *(getattr(_this, name[1:]) for name in _GLOBAL_HOOKS)) for hook in table.values()]
 
 
+def forward_hooks(module: Any) -> tuple[Any, Any]:
+    """The tables of those that run before its forward, and after it."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+# A table or None, of those that run once a parameter has its gradient. No Python call, as each layer asks.
+gradient_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
+
+
+def function_of(node: Any) -> type | None:
+    """The custom autograd Function that made `node`, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def flattened_parameters(module: Any) -> list[tuple[Any, ...]]:
+    """The owner, name, shape and dtype of each that `module` has flattened, if that is FSDP1's wrapper."""
+    flat = getattr(module, "_flat_param", None) if FSDP1_WRAPPED in module._modules else None
+    pairs = zip(getattr(flat, "_param_infos", ()), getattr(flat, "_shapes", ()), strict=False)
+    return [(info.module, info.param_name, shape, flat.dtype) for info, shape in pairs]  # type: ignore[union-attr]
+
+
 def is_compiled(module: Any) -> bool:
     """By `module.compile()`, or by `torch.compile` of it or of its forward."""
     attributes = vars(module)
@@ -177,6 +199,7 @@ def arguments_of(op: Any) -> Any:
 
 COLLECTIVES = "torch.distributed._functional_collectives"  # the home of AsyncCollectiveTensor
 # The attributes under which torch's wrappers hold a module.
-WRAPPED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
+FSDP1_WRAPPED = "_fsdp_wrapped_module"
+WRAPPED = ("_checkpoint_wrapped_module", FSDP1_WRAPPED, "_orig_mod")
 
 _this = sys.modules[__name__]  # A plain global would not reach `__getattr__`.

@@ -17,6 +17,7 @@ from fusedops.hf.core.parallel import InnerPatch
 from fusedops.hf.linear import dense
 from fusedops.hf.mlp.graph import Structure
 from fusedops.hf.report import JoinCounter
+from fusedops.nn import zero
 from fusedops.nn.plain import is_observed, mlp_weights
 
 _NAMES = re.compile(r"(MLP|Mlp|FeedForward|FFN)$")
@@ -41,6 +42,8 @@ class MLPPatch(InnerPatch):
         return bool(_NAMES.search(type(module).__name__)) or any(names <= module._modules.keys() for names in _CHILDREN)
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if zero.is_started() and zero.must_enter(module):
+            return zero.run_block(self.run, module, args, kwargs)
         mlp, x = self.mlp, args[0]
         if reason := mlp.activation_changed(module):
             return self.fall_back(reason, module, args, kwargs)
