@@ -6,7 +6,6 @@ A release of torch that drops one then disables one feature, and `patch`'s repor
 
 import functools
 import gc
-import operator
 import pkgutil
 import sys
 from types import FunctionType
@@ -135,8 +134,9 @@ def forward_hooks(module: Any) -> tuple[Any, Any]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
-# A table or None, of those that run once a parameter has its gradient. No Python call, as each layer asks.
-gradient_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
+def gradient_hooks(parameter: Any) -> Any:
+    """The table, or None, of those that run once it has its gradient."""
+    return parameter._post_accumulate_grad_hooks
 
 
 def function_of(node: Any) -> type | None:

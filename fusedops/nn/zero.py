@@ -64,15 +64,13 @@ def must_enter(block: nn.Module) -> bool:
 
 
 @torch.compiler.disable(reason="ZeRO-3 gathers weights here")
-def run_block(
-    run: Callable[..., Any], block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], outside: bool = False
-) -> Any:
+def run_block(run: Callable[..., Any], block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`run(block, args, kwargs)`, which may read the block's weights or call its children: ZeRO sees the same.
 
-    ZeRO-3 takes it for the forward of all of them at once, and of the block too if this is `outside` its call. As in a
-    module's call, an exception skips the later hooks: a checkpoint's early stop relies on the weights staying.
+    ZeRO-3 takes it for the forward of all of them at once. As in a module's call, an exception skips the later hooks: a
+    checkpoint's early stop relies on the weights staying.
     """
-    modules = list(dict.fromkeys(hooked([block] if outside else block.children())))
+    modules = list(dict.fromkeys(hooked(block.children())))
     owners = [each for each in modules if _has_weights(each)]
     inputs = [*args, *kwargs.values()]
     # The block's backward ends at its first activation. The other inputs may be masks or caches.

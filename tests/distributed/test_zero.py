@@ -155,7 +155,7 @@ def test_a_block_gathers_only_its_own_weights_and_the_graph_keeps_none(adapted):
         counts, memory, hooks_hidden = [], [], zero.hooks_hidden
         with mock.patch.object(zero, "hooks_hidden", noting):
             loss = engine(**batch_at(0)).loss
-        assert max(counts) == (9 if adapted else 3)
+        assert max(counts) == (12 if adapted else 4)
         deadline = time.monotonic() + 10  # A thread of gloo's may not yet have let go of the last.
         while not all(each.expired() for each in memory):
             assert time.monotonic() < deadline, "a gathered weight is still in memory"
@@ -305,6 +305,7 @@ def test_experts_that_are_fused_on_one_rank_only(name):
     [
         *[(2, "llama", "mlp.up_proj"), (3, "llama", "mlp.act_fn"), (3, "llama 4", "experts")],
         *[(3, "lora", "q_proj.base_layer"), (2, "biases", "lm_head")],
+        *[(2, "llama", "k_proj"), (3, "tied", "q_norm")],
     ],
 )
 def test_a_hook_on_one_rank_only(stage, name, hooked):

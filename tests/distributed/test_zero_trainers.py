@@ -1,5 +1,6 @@
 """Trainers that are given a DeepSpeed configuration, and so load their model under `zero.Init` at stage 3."""
 
+import importlib.util
 import os
 from unittest import mock
 
@@ -11,7 +12,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import fusedops
 from tests.hf.models import assert_same, losses, small
-from tests.hf.trainers import Recorder, arguments, assert_ran_fused, examples, isolated
+from tests.hf.trainers import Recorder, arguments, assert_ran_fused, examples, isolated, tokenizer
 
 from .zero import config_of, deepspeed_session, shared_folder
 
@@ -59,6 +60,26 @@ def test_trainer(stage):
     stock = small()
     expected, _ = trained(stock, stage, make_trainer, transformers.TrainingArguments, patch=False)
     ours, report = trained(stock, stage, make_trainer, transformers.TrainingArguments, patch=True)
+    assert_same(ours, expected)
+    assert losses(report) == (CALLS, 0, 0)
+    assert_ran_fused(report)
+
+
+@pytest.mark.skipif(importlib.util.find_spec("trl") is None, reason="TRL is not installed")
+@pytest.mark.parametrize("tied", [False, True])
+def test_trls_sft_head_under_zero_3(tied):
+    """TRL's own kernel gathers the head's weight again in backward."""
+    import datasets
+    import trl
+
+    def make_trainer(model, settings, rows):
+        data = datasets.Dataset.from_list(rows)
+        return trl.SFTTrainer(model, settings, train_dataset=data, eval_dataset=data, processing_class=tokenizer())
+
+    stock = small(tie_word_embeddings=tied)
+    with mock.patch("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True):  # TRL sends some.
+        expected, _ = trained(stock, 3, make_trainer, trl.SFTConfig, patch=False)
+        ours, report = trained(stock, 3, make_trainer, trl.SFTConfig, patch=True)
     assert_same(ours, expected)
     assert losses(report) == (CALLS, 0, 0)
     assert_ran_fused(report)

@@ -137,4 +137,4 @@ def assert_fused(report, calls=CALLS, built=0, unpadded=False):
     assert report.counts["mlp"] + report.counts["moe"], report
     for kind in ("mlp", "moe", "norm", "rope"):
         assert report.calls[kind].fused >= calls * report.counts[kind] and not report.calls[kind].fell_back, report
-    assert_attention_ran(report, unless="a hook may read the attention weights")
+    assert_attention_ran(report)

@@ -18,6 +18,7 @@ from fusedops.hf.attention.lazy_mask import Layout, LazyMask
 from fusedops.hf.core import unsupported, unsupported_gemm
 from fusedops.hf.linear import dense
 from fusedops.hf.report import AttentionCounter
+from fusedops.nn import zero
 from fusedops.ops.attention import make_mask, numbers
 
 _LEADING = ("module", "query", "key", "value", "attention_mask")
@@ -214,7 +215,8 @@ def _weights_seen(module: nn.Module, mask: Any) -> str | None:
     if mask is None:
         return "eager attention without a mask may have to return its weights"
     for hook in _torch.hooks_of(module):
-        if not str(getattr(hook, "__module__", "")).startswith(("transformers.", "torch.distributed.")):
+        home = str(getattr(hook, "__module__", ""))
+        if not (home.startswith(("transformers.", "torch.distributed.")) or zero.is_module_hook(hook)):
             return "a hook may read the attention weights"
     return None
 

@@ -6,14 +6,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from fusedops import _torch
 from fusedops.arrays.torch import DIRECT, backend_of
 from fusedops.autograd.dense import LinearFunction
 from fusedops.autograd.function import call, cast_for_gemm
 from fusedops.hf.core import unsupported_gemm
 from fusedops.hf.linear import lora, weights
 from fusedops.hf.report import JoinCounter
-from fusedops.nn import plain, zero
+from fusedops.nn import plain
 
 
 def project(counter: JoinCounter, layer: Any, x: Any, copies: dict[int, Tensor] | None) -> Any:
@@ -27,9 +26,6 @@ def project(counter: JoinCounter, layer: Any, x: Any, copies: dict[int, Tensor] 
         return layer(x) if outputs is None else outputs[0]
     if is_dynamo_compiling() or not weights.is_lora(layer):
         return layer(x)
-    if zero.MARK in layer.__dict__ and zero.hooked([layer]):  # Each layer then gets an x of its own.
-        own: Any = None if copies is None else {}
-        return zero.run_block(lambda _, args, __: project(counter, layer, args[0], own), layer, (x,), {}, outside=True)
     y = lora.fused(layer, x, copies)
     counter.count(lora.KIND, y is not None)
     return layer(x) if y is None else y
@@ -47,9 +43,6 @@ def shared_parameters(x: Any, layers: Sequence[Any], *others: Any, width: int | 
     With a `width`, x stands for an input of that width that is yet to be computed.
     """
     if (parameters := plain.dense_parameters(*layers)) is None or not plain.is_plain(x) or x.is_nested or not x.ndim:
-        return None
-    # The batch decides whether attention's node takes its output layer, which would reorder the gradients.
-    if width and _torch.gradient_hooks(parameters[0]) and zero.is_reduced_on_arrival(parameters[0]):
         return None
     given, inputs, outputs = parameters[::2], width or x.shape[-1], 0
     for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):

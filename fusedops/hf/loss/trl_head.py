@@ -22,6 +22,7 @@ from fusedops.hf.loss.head import Scope, state
 from fusedops.hf.loss.logit_sources import Call
 from fusedops.hf.report import LossCounter
 from fusedops.hf.rewrite.rebuild import copy_function, private_globals
+from fusedops.nn import zero
 from fusedops.ops.loss_options import make_options
 
 FLAG = "fused_lm_head"  # the keyword with which a trainer asks that forward for per-token results
@@ -144,6 +145,7 @@ class _Kernel:
         scale: float,
         fields: tuple[str, ...],
     ) -> tuple[Tensor | None, ...]:
+        weight, bias = zero.kept_for_backward(weight), zero.kept_for_backward(bias)
         results: dict[str, Tensor] = {}
         # These take no gradient. Leaving the whole call to TRL for them would round a policy unlike its reference.
         if "log_sum_sq_probs" in fields or ("mean_logits" in fields and cap is not None):
@@ -179,6 +181,4 @@ def _obstacle(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -
         return f"TRL asks for `{missing[0]}`, which has no kernel"
     if any(option is not None for option in options):
         return "TRL asks for the log-probabilities of further tokens, or among some only"
-    if hasattr(weight, "ds_id"):
-        return "ZeRO-3 frees the head's weight before backward"
     return unsupported(hidden, weight) if bias is None else unsupported(hidden, weight, bias)

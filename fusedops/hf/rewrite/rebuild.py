@@ -14,6 +14,7 @@ from fusedops.hf.core.probe import UnrecognisedError, failures_as_unrecognised
 from fusedops.hf.report import CallCounter
 from fusedops.hf.rewrite import peephole
 from fusedops.hf.rewrite.syntax import Source
+from fusedops.nn import zero
 
 
 class RebuiltForward:
@@ -55,6 +56,9 @@ class RebuiltPatch(Patch):
         self.rebuilt = rebuilt
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Not a whole layer, or ZeRO-3 would gather all its weights at once.
+        if self.kind != RebuiltPatch.kind and zero.is_started() and zero.must_enter(module):
+            return zero.run_block(self.run, module, args, kwargs)
         return self.rebuilt.forward(module, *args, **kwargs)
 
 
