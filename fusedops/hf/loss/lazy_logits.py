@@ -223,9 +223,14 @@ def _nodes_from(node: Any) -> Iterator[Any]:
     """Towards the head, as far as the first custom Function that may change the gradient."""
     while node is not None:
         yield node
-        if isinstance(node, BackwardCFunction) and not zero.is_marker(node):
+        if isinstance(node, BackwardCFunction) and not (zero.is_marker(node) or _is_ddps(node)):
             return
         node = node.next_functions[0][0] if node.next_functions else None
+
+
+def _is_ddps(node: Any) -> bool:
+    """Whether it is the node that DDP puts on a model's outputs to find unused parameters. It passes gradients on."""
+    return getattr(_torch.function_of(node), "__module__", None) == nn.parallel.DistributedDataParallel.__module__
 
 
 def _cross_entropy(

@@ -52,7 +52,8 @@ class UnpadStage(Stage):
         """It changes nothing outside a call."""
 
     def run(self, forward: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_dynamo_compiling() or not (model.training and torch.is_grad_enabled()):
+        # TRL's head returns nothing at padding, and a reference must round as its policy does.
+        if is_dynamo_compiling() or not (kwargs.get(FLAG) or (model.training and torch.is_grad_enabled())):
             return forward(model, args, kwargs)
         if (request := self._request(model, dict(zip(self.names, args, strict=False)) | kwargs)) is None:
             return forward(model, args, kwargs)
@@ -86,6 +87,8 @@ class UnpadStage(Stage):
         if not 1 < len(kept.index) < mask.numel():
             return None
         reason = _unserved(model, given) or _misfit(mask, ids, positions) or self.obstacle(model)
+        if not (reason or given.get(FLAG)) and _is_frozen(model.base_model):
+            reason = "its backbone is frozen, so a gradient at dropped tokens would go unnoticed"
         is_sdpa = model.config.get_text_config()._attn_implementation == "sdpa"
         if not reason and (is_counted > is_real).any() and not (is_sdpa and sdpa.gives_zeros(mask.device)):
             reason = "the loss counts padding, which this attention may spread over every token"
@@ -98,10 +101,6 @@ class UnpadStage(Stage):
         """Asked at every call, since adapters, hooks and wrappers can come at any time."""
         if stage_of(model.base_model, BackboneStage) is None or _torch.missing(_torch.ATTENTION):
             return "it has no backbone that takes `input_ids`, a mask and `position_ids`"
-        text = model.base_model  # A vision tower may be trained, but takes no part in the call.
-        text = text.get_decoder() if hasattr(text, "get_decoder") else text
-        if not any(each.requires_grad for each in text.parameters()):
-            return "its backbone is frozen, so a gradient at dropped tokens would go unnoticed"
         structure = [model.loss_function, model.config.get_text_config()._attn_implementation, type(model).forward]
         structure.append(_has_bias(model.get_output_embeddings()))
         modules, attributes = list(model.children()), [vars(model).items()]
@@ -126,6 +125,12 @@ def _has_bias(head: Any) -> bool:
     if isinstance(head, nn.Module) and any(each._parameters.get("bias") is not None for each in head.modules()):
         return True
     return getattr(head, "bias", None) is not None
+
+
+def _is_frozen(backbone: Any) -> bool:
+    """A vision tower may be trained, but takes no part in the call."""
+    text = backbone.get_decoder() if hasattr(backbone, "get_decoder") else backbone
+    return not any(each.requires_grad for each in text.parameters())
 
 
 def _switches(attributes: ItemsView[str, Any]) -> ItemsView[str, Any]:
