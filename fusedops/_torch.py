@@ -140,6 +140,28 @@ def state_dict_hooks(module: Any) -> list[Any]:
     return list(module._state_dict_hooks.values())
 
 
+def forward_hooks(module: Any) -> tuple[Any, Any]:
+    """The tables of those that run before its forward, and after it."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def gradient_hooks(parameter: Any) -> Any:
+    """The table, or None, of those that run once it has its gradient."""
+    return parameter._post_accumulate_grad_hooks
+
+
+def function_of(node: Any) -> type | None:
+    """The custom autograd Function that made `node`, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def flattened_parameters(module: Any) -> list[tuple[Any, ...]]:
+    """The owner, name, shape and dtype of each that `module` has flattened, if that is FSDP1's wrapper."""
+    flat = getattr(module, "_flat_param", None) if FSDP1_WRAPPED in module._modules else None
+    pairs = zip(getattr(flat, "_param_infos", ()), getattr(flat, "_shapes", ()), strict=False)
+    return [(info.module, info.param_name, shape, flat.dtype) for info, shape in pairs]  # type: ignore[union-attr]
+
+
 def is_compiled(module: Any) -> bool:
     """By `module.compile()`, or by `torch.compile` of it or of its forward."""
     attributes = vars(module)
@@ -188,6 +210,7 @@ def arguments_of(op: Any) -> Any:
 
 COLLECTIVES = "torch.distributed._functional_collectives"  # the home of AsyncCollectiveTensor
 # The attributes under which torch's wrappers hold a module.
-WRAPPED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
+FSDP1_WRAPPED = "_fsdp_wrapped_module"
+WRAPPED = ("_checkpoint_wrapped_module", FSDP1_WRAPPED, "_orig_mod")
 
 _this = sys.modules[__name__]  # A plain global would not reach `__getattr__`.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedops import _torch
+from fusedops.nn import zero
 
 # Tokens x hidden x intermediate. With less on a GPU, an MLP calls its projections instead of `gated_mlp`.
 LEAST_GPU_WORK: float = 0
@@ -33,7 +34,8 @@ def is_plain(tensor: object) -> TypeGuard[Tensor]:
 
 def has_linear_forward(module: nn.Module) -> bool:
     """Whether its class's forward is torch's own nn.Linear's, down to the function that it calls."""
-    return type(module).forward is _LINEAR_FORWARD and nn.functional.linear is _torch.linear
+    linear = nn.functional.linear
+    return type(module).forward is _LINEAR_FORWARD and (linear is _torch.linear or zero.is_linear(linear))
 
 
 def dense_parameters(*modules: Any) -> list[Any] | None:
@@ -44,6 +46,8 @@ def dense_parameters(*modules: Any) -> list[Any] | None:
         if type(module) is not nn.Linear or "forward" in module.__dict__:
             return None
         weight, bias = module._parameters.get("weight"), module._parameters.get("bias", ...)
+        if weight is None or bias is ...:  # FSDP1 makes them attributes in forward, but not always in a recomputation.
+            weight, bias = module.__dict__.get("weight", weight), module.__dict__.get("bias", bias)
         if type(weight) not in _PLAIN or weight.layout != torch.strided or not (bias is None or is_plain(bias)):
             return None
         parameters += [weight, bias]

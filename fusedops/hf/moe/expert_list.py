@@ -26,6 +26,7 @@ from fusedops.hf.moe import speed
 from fusedops.hf.moe.experts import in_interface
 from fusedops.hf.moe.llama4 import LLAMA4_CHILDREN
 from fusedops.hf.moe.probe import HIDDEN, TOKENS, WIDTH
+from fusedops.nn import zero
 from fusedops.ops.gemm import Gate
 
 _OTHER_FORM = "it is not a softmax router and the weighted sum of a list of experts"
@@ -66,6 +67,8 @@ class ExpertListPatch(Patch):
         return None if is_covered else cls(module, cache)
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if zero.is_started() and zero.must_enter(module):
+            return zero.run_block(self.run, module, args, kwargs)
         x = args[0]
         weights = unsupported(x) or self._weights(module.experts, x)
         if isinstance(weights, str):
@@ -145,6 +148,7 @@ def _only_chosen(weights: list[Tensor], index: Tensor) -> list[Tensor]:
     return [weight if chosen[place // 3] else weight.data for place, weight in enumerate(weights)]
 
 
+@zero.torch_linear()
 def _probe_block(module: Any) -> tuple[_Routing, bool, set[str]]:
     """The routing, whether the block skips the experts that have no tokens, and the settings that it reads."""
     top_k = getattr(module, "top_k", None)

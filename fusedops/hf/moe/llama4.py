@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from fusedops.hf.core import Guard, Patch, ProbeCache, UnrecognisedError, probe, unsupported_gemm
+from fusedops.hf.core import Patch, ProbeCache, UnrecognisedError, probe, unsupported_gemm
+from fusedops.hf.linear.guard import LinearGuard
 from fusedops.hf.linear.lora import base_of, is_wrapper
 from fusedops.hf.moe import frozen, gate, speed
 from fusedops.hf.moe import probe as moe_probe
 from fusedops.hf.moe.experts import expert_counts
 from fusedops.hf.moe.probe import HIDDEN, TOKENS, WIDTH
 from fusedops.hf.report import JoinCounter
+from fusedops.nn import zero
 from fusedops.nn.llama4 import routed_experts
 from fusedops.nn.plain import is_observed
 from fusedops.ops.frozen_experts import Experts
@@ -33,20 +35,25 @@ class Llama4Patch(Patch):
         experts, router = base_of(module.experts), module.router
         if not hasattr(experts, "gate_up_proj"):
             raise UnrecognisedError(f"its experts are a {type(experts).__name__}, with no `gate_up_proj`")
-        found = gate.gate_of(experts, gated=False)
+        with zero.hooks_hidden(zero.hooked(module.children())):
+            found = gate.gate_of(experts, gated=False)
         if isinstance(found, str):
             raise UnrecognisedError(found)
         key = (*map(probe.fingerprint, (module, experts, router)), found)
         read = cache.once(key, lambda: _probe_block(module, experts, found.activation))
-        super().__init__(module, cache.counter, Guard(module, read["block"]))
+        super().__init__(module, cache.counter, LinearGuard(module, read["block"]))
         # The experts' forward is bypassed, and the router's is trusted to score no more than `top_k` of them.
-        self.children = ("experts", Guard(experts, read["experts"])), ("router", Guard(router, read["router"]))
+        self.children = tuple(
+            (name, LinearGuard(x, read[name])) for name, x in (("experts", experts), ("router", router))
+        )
 
     @classmethod
     def recognise(cls, module: nn.Module, cache: ProbeCache) -> Patch | None:
         return cls(module, cache) if module._modules.keys() == LLAMA4_CHILDREN else None
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if zero.is_started() and zero.must_enter(module):
+            return zero.run_block(self.run, module, args, kwargs)
         is_adapted = is_wrapper(module.experts) and not is_dynamo_compiling()
         found = frozen.unwrapped(module.experts) if is_adapted else (module.experts, None)
         if isinstance(call := found if isinstance(found, str) else self._prepare(module, args[0], *found), str):
@@ -106,6 +113,7 @@ def _compute(block: Any, x: Tensor, weights: Any, activation: str, fp8: Any = No
     return routed_experts(*arguments, activation=activation, addend=shared), logits
 
 
+@zero.torch_linear()
 def _probe_block(module: Any, own_experts: Any, activation: str) -> dict[str, set[str]]:
     """Probes the block, its router and its experts together. Returns the settings that each reads."""
     count = module.router.top_k + 2

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from fusedops.hf.loss import smoothing
+from fusedops.hf.loss import smoothing, trl_divergence
 from fusedops.hf.patcher import Patcher, remove_patches
 from fusedops.hf.report import PatchError, Report
 from fusedops.hf.trainers import fp8_scales, reference_log_probs
@@ -56,8 +56,10 @@ class TrainerPatch:
             methods["_maybe_log_save_evaluate"] = self.after_step
         if self.options.recipe is not None:
             methods |= {"_save_rng_state": self.save_scales, "_load_optimizer_and_scheduler": self.load_scales}
-        methods = {name: _Method(trainer, name, method) for name, method in methods.items()}
         report = self.patch_new_models(models_of(trainer))
+        if "loss" in self.options.wanted and trl_divergence.distils(type(trainer)):
+            methods[trl_divergence.METHOD] = trl_divergence.FusedDivergence(type(trainer), report.calls["loss"])
+        methods = {name: _Method(trainer, name, method) for name, method in methods.items()}
         _release(trainer)
         vars(trainer).update(methods)
         reference_log_probs.refresh(trainer, (sorted(self.options.wanted), repr(self.options.recipe)))
