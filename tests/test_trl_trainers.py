@@ -33,6 +33,7 @@ class EveryMetric(Recorder):
 
 def trained(trainer):
     trainer.add_callback(recorder := EveryMetric())
+    torch.manual_seed(6)  # Some sample their completions.
     trainer.train()
     return recorder.results
 
@@ -100,7 +101,11 @@ JOBS = {
     "KTO": (kto, 2, 16),
     "GRPO": (grpo, 2, 8),
     "distillation": (lambda *given: distillation(*given, beta=0.5), 2, 4),
-    "distillation, two teachers": (lambda *given: distillation(*given, several=True), 3, 8),
+    "distillation, two teachers": (
+        lambda *given: distillation(*given, several=True, per_device_train_batch_size=1),
+        3,
+        4,
+    ),
     "SFT, smoothed": (smoothed_sft, 1, 8),  # It calls the model again for its metrics.
 }
 
