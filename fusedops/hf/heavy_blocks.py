@@ -41,28 +41,28 @@ class HeavyBlocks:
                 stock[type(module)] += 0 if is_fused else size
             for name, module, _, is_fused in blocks:
                 if not is_fused and (share := stock[type(module)] / max(total, 1)) >= _LEAST_SHARE:
-                    kind, remedy = self._remedy(module)
-                    yield Left(kind, name, type(module).__name__, f"{share:.0%} of the layers' weights; {remedy}")
+                    kind, remedy = _remedy(module)
+                    if kind in self.wanted or kind not in _KINDS:  # Otherwise the user has chosen that.
+                        yield Left(kind, name, type(module).__name__, f"{share:.0%} of the layers' weights; {remedy}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
 
-    def _remedy(self, module: nn.Module) -> tuple[str, str]:
-        if _is_layer(module):
-            return "linear", "its class multiplies by itself, where a 16-bit nn.Linear would be fused"
-        if any(isinstance(child, nn.Conv1d) for child in module.children()):
-            return "mixer", "install the packages that transformers uses for it, such as `causal-conv1d`"
-        kind = _kind_of(module)
-        if kind in _KINDS and kind not in self.wanted:
-            return kind, f"pass `{kind}=True`"
-        if patch_of(module) is None and vars(module).get(forward_slot(module)) not in (None, class_forward(module)):
-            return kind, "turn off the library or hub kernel that has replaced its forward"
-        if kind == "attention" and (config := getattr(module, "config", None)) is not None:
-            if sys.modules["transformers"].__version__.startswith("4."):
-                return kind, "upgrade to transformers 5"
-            if config._attn_implementation not in ("sdpa", "eager"):
-                return kind, 'load the model with `attn_implementation="sdpa"`'
-        return kind, "`torch.compile` would fuse the work between its GEMMs"
+
+def _remedy(module: nn.Module) -> tuple[str, str]:
+    if _is_layer(module):
+        return "linear", "its class multiplies by itself, where a 16-bit nn.Linear would be fused"
+    if any(isinstance(child, nn.Conv1d) for child in module.children()):
+        return "mixer", "install the packages that transformers uses for it, such as `causal-conv1d`"
+    kind = _kind_of(module)
+    if patch_of(module) is None and vars(module).get(forward_slot(module)) not in (None, class_forward(module)):
+        return kind, "turn off the library or hub kernel that has replaced its forward"
+    if kind == "attention" and (config := getattr(module, "config", None)) is not None:
+        if sys.modules["transformers"].__version__.startswith("4."):
+            return kind, "upgrade to transformers 5"
+        if config._attn_implementation not in ("sdpa", "eager"):
+            return kind, 'load the model with `attn_implementation="sdpa"`'
+    return kind, "`torch.compile` would fuse the work between its GEMMs"
 
 
 def _kind_of(module: nn.Module) -> str:

@@ -95,7 +95,7 @@ def test_labels_by_position_and_none(device):
     ids = tokens(device)
     assert type(model(ids).logits) is type(model(ids, labels=None).logits) is torch.Tensor
     assert type(model.lm_head(torch.ones(64, device=device))) is torch.Tensor
-    assert losses(report) == (0, 0, 0)
+    assert losses(report) == (0, 0, 2)
     model(ids, None, None, None, None, ids)
     assert losses(report) == (1, 0, 0)
 

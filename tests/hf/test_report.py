@@ -107,7 +107,11 @@ def test_heavy_blocks_come_with_a_remedy():
 
     model = tiny()
     assert not {kind for kind, *_ in heavy(model)} - {"attention"}  # which transformers 4 keeps
-    assert ("mlp", "LlamaMLP", "56% of the layers' weights; pass `mlp=True`") in heavy(model, mlp=False)
+    assert not heavy(model, mlp=False, attention=False)
+    replace_forward("model.layers.0.mlp")(model)
+    remedy = "28% of the layers' weights; turn off the library or hub kernel that has replaced its forward"
+    assert ("mlp", "LlamaMLP", remedy) in heavy(model)
+    model = tiny()
     for layer in model.model.layers:
         layer.mlp.up_proj.__class__ = Quantised
     assert ("linear", "Quantised", "19% of") in {(kind, name, text[:6]) for kind, name, text in heavy(model)}
