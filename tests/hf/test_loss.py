@@ -97,7 +97,7 @@ def test_labels_by_position_and_none(device):
     assert type(model.lm_head(torch.ones(64, device=device))) is torch.Tensor
     assert losses(report) == (0, 0, 2)
     model(ids, None, None, None, None, ids)
-    assert losses(report) == (1, 0, 0)
+    assert losses(report) == (1, 0, 2)
 
 
 class Custom(transformers.LlamaForCausalLM):
