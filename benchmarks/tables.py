@@ -52,14 +52,6 @@ _OPS = {
         "layer_norm 65536x4096": "`layer_norm` 65536 x 4096",
         "poly_norm 32768x8192": "`poly_norm` 32768 x 8192",
     },
-    "host-bound": {
-        "tiny swiglu 8x1024": "`swiglu` 8 x 1024",
-        "tiny rope 1x8": "`rope` 8 tokens",
-        "tiny rms_norm 8x4096": "`rms_norm` 8 x 4096",
-        "grouped_linear 4096 rows": "`grouped_linear` 4096 rows, 8 of 768 x 3072",
-        "batched_linear 4096 rows": "`BatchedLinear`, that size",
-        "gated_mlp 512x4096x11008": "`gated_mlp` 512 x 4096 x 11008",
-    },
     "matrix": {
         "gated_mlp 8192x4096x11008": "`gated_mlp` 8192 x 4096 x 11008",
         "gated_mlp 16384x1024x3072": "`gated_mlp` 16384 x 1024 x 3072",
@@ -144,7 +136,6 @@ _COLUMNS = {
     | {"Portable": _column("portable"), "SDPA": _column("eager"), "FlashAttention-2": _column("flash")}
     | {"Speed": _speed, "MiB": _memory},
     "memory-bound": _COMPARED | {"Of copy": lambda entry: f"{entry.get('share_of_ceiling', 0):.0%}"},
-    "host-bound": _COMPARED,
     "matrix": _WITH_MEMORY,
     "layers": _OURS | {"Against": _COMPARED["Best peer"], "Speed": _speed, "MiB": _memory},
     "steps": {
