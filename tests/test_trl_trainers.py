@@ -134,6 +134,13 @@ def test_precomputed_references_are_scored_again(device, tmp_path):
     fusedops.unpatch(trainer)
     assert list(trainer.train_dataset["ref_chosen_logps"]) == stock
 
+    # Scores that the user has changed are the user's.
+    edited = trainer.train_dataset.map(lambda row: {"ref_chosen_logps": row["ref_chosen_logps"] + 1})
+    for data in (edited, edited.to_iterable_dataset()):
+        (trainer := dpo(small(device=device), tmp_path, **options)).train_dataset = data
+        fusedops.patch(trainer)
+        assert trainer.train_dataset is data
+
     # The policy was the reference, and is no longer.
     (trainer := dpo(small(device=device), tmp_path, lora="random", **options)).train()
     stock = list(trainer.train_dataset["ref_chosen_logps"])

@@ -4,6 +4,8 @@ The script imports torch and transformers itself, since it may first set variabl
 """
 
 import argparse
+import atexit
+import builtins
 import functools
 import importlib.util
 import os
@@ -27,7 +29,7 @@ _KINDS = {
     "unpad": "padding",
 }
 _NO_TRAINER = (
-    "nothing was patched, as the script built no transformers.Trainer in this process. In a loop of your own, call "
+    "the script built no transformers.Trainer in this process. In a loop of your own, call "
     "`fusedops.patch(model)`. A launcher goes first, as in `torchrun -m fusedops run train.py`"
 )
 
@@ -52,27 +54,31 @@ def run(args: argparse.Namespace) -> int:
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[0] = os.getcwd() if args.is_module else str(Path(program[0]).resolve().parent)
     # Only the top package is looked for, which imports nothing.
-    if not (importlib.util.find_spec(program[0].split(".")[0]) if args.is_module else os.path.exists(program[0])):
+    if not (importlib.util.find_spec(program[0].split(".")[0]) if args.is_module else os.path.isfile(program[0])):
         args.error(f"there is no {'module' if args.is_module else 'file'} {program[0]}")
-    trainers, process = _Trainers(args), os.getpid()
+    trainers = _Trainers(args)
     registration.when_imported({"transformers.trainer"}, trainers.watch)
-    try:
-        if args.is_module:
-            runpy.run_module(program[0], run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(program[0], run_name="__main__")
-    finally:
-        if os.getpid() == process and trainers.is_first_rank:  # The script may have forked.
-            print(trainers.summary(), file=sys.stderr)
+    atexit.register(trainers.print_summary, os.getpid())  # after the script's own handlers and threads
+    # For good, unlike `runpy.run_path`'s: those handlers and threads may pickle the script's classes.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    if args.is_module:
+        runpy._run_module_as_main(program[0])  # type: ignore[attr-defined]
+    else:
+        main.__file__ = path = os.path.abspath(program[0])
+        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
     return 0
 
 
 class _Trainers:
-    """Patches each trainer when its own class's constructor returns. One report serves them all."""
+    """Patches each trainer when its outermost constructor returns. One report serves them all."""
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
+        self.options: Any = None
         self.report: Any = None
+        self.being_built: set[int] = set()
+        self.notice = _NO_TRAINER  # for when nothing has been patched
         self.is_first_rank = os.environ.get("RANK", "0") == "0"
 
     def watch(self, module: ModuleType) -> None:
@@ -88,23 +94,38 @@ class _Trainers:
 
         @functools.wraps(kind.__init__)
         def construct(trainer: Any, /, *args: Any, **kwargs: Any) -> None:
-            (super(kind, trainer).__init__ if own is None else own.__get__(trainer))(*args, **kwargs)  # type: ignore[misc]
-            if type(trainer) is kind:
+            is_outermost = id(trainer) not in self.being_built
+            self.being_built.add(id(trainer))
+            try:
+                (super(kind, trainer).__init__ if own is None else own.__get__(trainer))(*args, **kwargs)  # type: ignore[misc]
+            finally:
+                if is_outermost:
+                    self.being_built.remove(id(trainer))
+            if is_outermost and "callback_handler" in vars(trainer):  # A subclass may run Trainer's own later.
                 self.patch(trainer)
 
         kind.__init__ = construct
 
     def patch(self, trainer: Any) -> None:
+        from fusedops.hf.core import patch_of
         from fusedops.hf.pickles import Options
         from fusedops.hf.trainers.patch import TrainerPatch
 
-        recipe = self.args.fp8 and getattr(fusedops.fp8, RECIPES[self.args.fp8])()
-        options = Options.of({kind: getattr(self.args, kind) for kind in _KINDS}, recipe, self.args.strict)
-        self.report = TrainerPatch(options, self.report, logs_report=False).install(trainer)
+        if self.options is None:
+            recipe = self.args.fp8 and getattr(fusedops.fp8, RECIPES[self.args.fp8])()
+            self.options = Options.of({kind: getattr(self.args, kind) for kind in _KINDS}, recipe, self.args.strict)
         self.is_first_rank = trainer.is_world_process_zero()
+        earlier = {getattr(patch_of(each), "options", None) for each in trainer.model.modules()}
+        if earlier <= {None, self.options}:
+            self.report = TrainerPatch(self.options, self.report, logs_report=False).install(trainer)
+        else:  # The script may need its own options, such as `unpad=False`.
+            self.notice = "the script has patched its model itself, with other options"
 
-    def summary(self) -> str:
+    def print_summary(self, process: int) -> None:
+        if os.getpid() != process or not self.is_first_rank:  # The script may have forked.
+            return
         if self.report is None:
-            return f"fusedops: {_NO_TRAINER}."
+            print(f"fusedops run: nothing was patched, as {self.notice}.", file=sys.stderr)
+            return
         verdict = "" if any(self.report.counts.values()) else " nothing was patched, as no block was recognised."
-        return f"fusedops:{verdict}\n{self.report}"
+        print(f"fusedops run:{verdict}\n{self.report}", file=sys.stderr)

@@ -57,10 +57,11 @@ def _remedy(module: nn.Module) -> tuple[str, str]:
     kind = _kind_of(module)
     if patch_of(module) is None and vars(module).get(forward_slot(module)) not in (None, class_forward(module)):
         return kind, "turn off the library or hub kernel that has replaced its forward"
-    if kind == "attention" and (config := getattr(module, "config", None)) is not None:
+    implementation = getattr(getattr(module, "config", None), "_attn_implementation", None)
+    if kind == "attention" and implementation and "transformers" in sys.modules:
         if sys.modules["transformers"].__version__.startswith("4."):
             return kind, "upgrade to transformers 5"
-        if config._attn_implementation not in ("sdpa", "eager"):
+        if implementation not in ("sdpa", "eager"):
             return kind, 'load the model with `attn_implementation="sdpa"`'
     return kind, "`torch.compile` would fuse the work between its GEMMs"
 

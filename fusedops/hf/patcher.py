@@ -67,9 +67,9 @@ class Patcher:
             for name, module in modules.items():
                 self.join(module)
                 self.probe_unpadding(name, module)
-                if counted := kinds.get(module):
-                    parent = None if module is model else modules[name.rpartition(".")[0]]
-                    self.takeovers.watch(min(counted - LENIENT or counted), name, module, parent)
+            self.takeovers.watch(
+                modules, {module: min(each - LENIENT or each) for module, each in kinds.items() if each}
+            )
             hub_kernels.keep_patches(model)
             cast(HeavyBlocks, self.report._heavy_blocks).watch(prefix, model)
 

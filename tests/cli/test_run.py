@@ -17,7 +17,7 @@ from tests.hf.trainers import isolated, tokenizer
 
 ROOT = Path(__file__).parents[2]
 FUSEDOPS = ("-m", "fusedops")
-NOTHING = "fusedops: nothing was patched, as the script built no transformers.Trainer"
+NOTHING = "fusedops run: nothing was patched, as the script built no transformers.Trainer"
 
 
 def python(*arguments, cwd):
@@ -27,8 +27,10 @@ def python(*arguments, cwd):
 
 
 ECHO = """
-import os, sys, sibling
-print(sys.argv[1:], os.path.abspath(sys.argv[0]), sys.path[0], __name__, sys.modules["__main__"].sibling.NAME)
+import atexit, pickle, sys, sibling
+class Own: pass
+atexit.register(lambda: print(pickle.dumps(Own())))
+print(sys.argv, __file__, sys.path[0], __name__, __package__, sibling.NAME, type(__builtins__))
 print("torch" in sys.modules, "transformers" in sys.modules)
 """
 
@@ -41,7 +43,7 @@ def test_a_script_sees_what_python_gives_it(program, tmp_path):
     arguments = "--strict", "-m", "--", "--no", "a b", "", "--help", "--version", "--fp8=1", "--local_rank=3", "--"
     cwd = folder if "-m" in program else tmp_path
     ours, expected = (python(*first, *program, *arguments, cwd=cwd) for first in ((*FUSEDOPS, "run", "--no-mlp"), ()))
-    assert (ours.returncode, ours.stdout) == (0, expected.stdout) and expected.stdout.endswith("False False\n")
+    assert (ours.returncode, ours.stdout) == (0, expected.stdout) and "False False\n" in expected.stdout
     assert ours.stderr.startswith(NOTHING)
 
 
@@ -81,8 +83,8 @@ def test_a_launchers_rank_reaches_the_script(tmp_path):
 
 
 TRAIN = """
-import copy, inspect, sys, transformers
-from tests.hf.models import assert_same, small
+import copy, inspect, sys, transformers, fusedops
+from tests.hf.models import assert_same, small, tiny_moe
 from tests.hf.trainers import arguments, examples, recorded
 
 class WithTeacher:
@@ -94,14 +96,18 @@ class Mine(WithTeacher, transformers.Trainer):
     pass
 
 transformers.set_seed(0)
-model = small()
+model = tiny_moe("qwen3_moe", num_hidden_layers=1, output_router_logits=True)
 rows = examples(model)
 settings = transformers.TrainingArguments(**arguments("out", "cpu", label_smoothing_factor=0.1))
 kinds = transformers.Trainer, Mine
 ours, stock = (kind(copy.deepcopy(model), settings, train_dataset=rows, eval_dataset=rows) for kind in kinds)
 assert "forward" in vars(stock.teacher) and "train_dataset" in inspect.signature(type(ours)).parameters
-sys.modules["fusedops"].unpatch(stock)
+fusedops.unpatch(stock)
 assert_same(recorded(ours), recorded(stock))
+
+own = fusedops.patch(model, unpad=False)
+transformers.Trainer(model, transformers.TrainingArguments(**arguments("out", "cpu")), train_dataset=rows).train()
+assert own.calls["loss"].fused
 """
 
 
@@ -110,7 +116,7 @@ def test_every_trainer_on_two_ranks(tmp_path):
     launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
     done = python(*launcher, *FUSEDOPS, "run", "--no-norm", "--strict", "train.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("Patched: ") == 1 and "Patched: 3 mlp, 3 rope, 0 norm" in done.stderr
+    assert done.stderr.count("Patched: ") == 1 and "Patched: 1 mlp, 3 rope, 0 norm, 2 moe" in done.stderr
     assert "loss: 5 fused, 0 fell back\n  logits: 0 built" in done.stderr
 
 

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import transformers
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.utils import checkpoint
 
 import fusedops
@@ -29,6 +30,7 @@ from .models import (
     pickled,
     tiny,
     tokens,
+    train_step,
     twins,
 )
 from .trainers import isolated
@@ -41,6 +43,16 @@ def test_the_implementation_may_change_after_patching(device):
         each.set_attn_implementation("eager")
         each.gradient_checkpointing_enable()  # The new function is probed within a checkpoint.
     assert_like_stock(model, stock, batch_of("left", device, count_pads=True))
+    assert counts(report) == (2 * LAYERS, 0)
+
+
+@needs_5
+def test_a_checkpoint_that_fills_the_cache_twice(device):
+    """transformers turns its cache off only for checkpoints of its own."""
+    stock, model, report = twins(tiny("llama", device, model_on(device).dtype))
+    for each in (stock, model):
+        apply_activation_checkpointing(each, check_fn=lambda module: "DecoderLayer" in type(module).__name__)
+    assert_like_stock(model, stock, lambda each: train_step(each, each.device, use_cache=True))
     assert counts(report) == (2 * LAYERS, 0)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import pickle
-from types import MethodType
+from types import MethodType, SimpleNamespace
 
 import accelerate
 import pytest
@@ -45,10 +45,23 @@ def replace_mlp(model):
     model.model.layers[0].mlp = ForeignMLP(64, 64)
 
 
+def replace_layer(model):
+    model.model.layers[0] = small().model.layers[0]
+
+
+def imitate_mlp(model):
+    mlp = model.model.layers[0].mlp
+    mlp.forward = functools.wraps(mlp.forward)(lambda x: x)
+
+
 TAKEOVERS = {
-    ("mlp", "model.layers.0.mlp", "test_report.foreign_forward"): replace_forward("model.layers.0.mlp"),
-    ("rope", "model.layers.0.self_attn", "test_report.foreign_forward"): replace_forward("model.layers.0.self_attn"),
-    ("loss", "", "test_report.foreign_forward"): replace_forward(""),
+    ("layer", "model.layers.0", "LlamaDecoderLayer has taken its place"): replace_layer,
+    ("mlp", "model.layers.0.mlp", "`<lambda>` of tests.hf.test_report"): imitate_mlp,
+    ("mlp", "model.layers.0.mlp", "`foreign_forward` of tests.hf.test_report"): replace_forward("model.layers.0.mlp"),
+    ("rope", "model.layers.0.self_attn", "`foreign_forward` of tests.hf.test_report"): replace_forward(
+        "model.layers.0.self_attn"
+    ),
+    ("loss", "", "`foreign_forward` of tests.hf.test_report"): replace_forward(""),
     ("mlp", "model.layers.0.mlp", "test_report.ForeignMLP has taken its place"): replace_mlp,
 }
 
@@ -61,7 +74,7 @@ def test_a_block_that_is_taken_over(expected):
     train_step(model)
     (block,) = report.taken
     assert (block.kind, block.name) == expected[:2] and block.reason.endswith(expected[2])
-    assert report.calls[block.kind].fused == 0
+    assert report.calls.get(block.kind, report.calls["mlp"]).fused == 0
     assert "Taken over since:" in str(report) == str(pickle.loads(pickle.dumps(report)))
 
     fusedops.patch(model := small(), strict=True)
@@ -75,7 +88,21 @@ def stash(module):
     module.forward = MethodType(lambda self, x: self.stashed(x), module)
 
 
+def by_global(module):
+    exec("module.forward = lambda x: original(x)", {"module": module, "original": module.forward})
+
+
+class Timer:
+    def __init__(self, module):
+        self.original, module.forward = module.forward, self.forward
+
+    def forward(self, x):
+        return self.original(x)
+
+
 WRAPPERS = {
+    "global": by_global,
+    "method": Timer,
     "closure": lambda module: setattr(module, "forward", torch.enable_grad()(module.forward)),
     "partial": lambda module: setattr(
         module, "forward", functools.partial(checkpoint, module.forward, use_reentrant=True)
@@ -119,6 +146,17 @@ def test_heavy_blocks_come_with_a_remedy():
     report = fusedops.patch(model := tiny("mamba"))
     assert "Heavy blocks that are not fused:\n  mixer: 2 x MambaMixer" in str(report)
     assert "100% of the layers' weights; install" in str(report)
+
+
+class OwnAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.config, self.qkv, self.later = SimpleNamespace(), nn.Linear(4, 12), nn.LazyLinear(4)
+
+
+def test_a_model_of_ones_own_gets_a_report():
+    report = fusedops.patch(model := nn.Sequential(OwnAttention()))
+    assert "attention: 1 x OwnAttention (0): 100% of" in str(report) and model
 
 
 @pytest.fixture

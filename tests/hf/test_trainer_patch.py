@@ -1,6 +1,7 @@
 """`patch(trainer)` with transformers' own Trainer."""
 
 import copy
+import dataclasses
 import gc
 import inspect
 import logging
@@ -106,6 +107,22 @@ class Annealing(transformers.Trainer):
         return super().compute_loss(*args, **kwargs)
 
 
+class Distilling(transformers.Trainer):
+    """It calls another model first, and smooths with a copy of the smoother."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, **_):
+        labels = inputs.pop("labels")
+        with torch.no_grad():
+            assert type(self.teacher(**inputs).logits) is torch.Tensor
+        smoother = dataclasses.replace(copy.copy(self.label_smoother), epsilon=0.5)
+        loss = smoother(outputs := model(**inputs), labels) * self.label_smoother.epsilon
+        return (loss, outputs) if return_outputs else loss
+
+    def __init__(self, model, *args, **kwargs):
+        super().__init__(model, *args, **kwargs)
+        self.teacher = copy.deepcopy(model)
+
+
 class ReadsLogits(transformers.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, **_):
         labels = inputs.pop("labels")
@@ -114,7 +131,7 @@ class ReadsLogits(transformers.Trainer):
         return (loss, outputs) if return_outputs else loss
 
 
-@pytest.mark.parametrize(("kind", "built"), [(Annealing, 0), (ReadsLogits, CALLS)])
+@pytest.mark.parametrize(("kind", "built"), [(Annealing, 0), (Distilling, 0), (ReadsLogits, CALLS)])
 def test_label_smoothing_in_a_subclass(kind, built, device, tmp_path):
     assert losses(compared(small(device=device), tmp_path, kind=kind, **SMOOTHED)) == (CALLS, 0, built)
 
@@ -139,7 +156,8 @@ def test_a_resumed_fp8_run_has_an_unbroken_ones_bits(device, tmp_path):
     rows, checkpoint = examples(model), tmp_path / "checkpoint-2"
 
     def run(recipe="delayed", **options):
-        each = trainer(copy.deepcopy(model), rows, tmp_path, max_steps=3, save_strategy="steps", save_steps=2)
+        saving = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "epoch", "eval_on_start": True}
+        each = trainer(copy.deepcopy(model), rows, tmp_path, max_steps=3, **saving)
         report = fusedops.patch(each, fp8=RECIPES[recipe])
         each.train(**options)
         assert report.calls["fp8"].fused and not report.calls["fp8"].fell_back
@@ -182,15 +200,24 @@ def test_models_that_come_later_are_patched(tmp_path):
 
 def test_patching_again_and_unpatching(tmp_path):
     each = trainer(model := small(), examples(model), tmp_path)
-    each.compute_loss = own = lambda *args, **kwargs: 0 * transformers.Trainer.compute_loss(each, *args, **kwargs)
-    before, signature = dict(vars(each)), inspect.signature(each.train)
+    signature = inspect.signature(each.train)
     first, second = fusedops.patch(each), fusedops.patch(each, mlp=False)
-    assert inspect.signature(each.train) == signature
-    assert each.train().training_loss == 0
+    assert inspect.signature(each.train) == signature and type(each).__bases__ == (transformers.Trainer,)
+    each.train()
     assert (losses(first), losses(second), second.counts["mlp"]) == ((0, 0, 0), (4, 0, 0), 0)
     fusedops.unpatch(each)
-    assert each.compute_loss is own and not any(map(callable, map(vars(each).get, vars(each).keys() - before.keys())))
-    assert not any("forward" in vars(module) for module in model.modules())
+    assert type(each) is transformers.Trainer and not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_copy_trains_by_itself_and_a_method_keeps_its_trainer(tmp_path):
+    report = fusedops.patch(each := trainer(model := small(), examples(model), tmp_path))
+    twin = copy.copy(each)
+    twin.args = copy.copy(each.args)
+    twin.args.max_steps = 1
+    train = each.train
+    del each
+    assert (twin.train().global_step, train().global_step) == (1, 2)
+    assert losses(report) == (2 + 4, 0, 0)
 
 
 def test_patching_makes_no_cycle_that_would_hold_the_models(tmp_path):

@@ -51,6 +51,8 @@ class FusedAttention:
             self.counter.count_fallback("the call has other arguments")
             args, kwargs = _torch.tree_map_only(LazyMask, LazyMask.dense, (args, kwargs))
             return stock(*args, **kwargs), False
+        if _torch.backward_id() >= 0:
+            leading = self._without_repeated_keys(stock, options, *leading)
         if reason := self._declined(stock, options, *leading):
             self.counter.declined[reason] += 1
         elif isinstance(result := self._serve(stock, by_name, output, options, *leading), str):
@@ -59,6 +61,17 @@ class FusedAttention:
             self.counter.count_fused()
             return (result[0], None), result[1]
         return _run_stock(stock, leading, options, args, kwargs), False
+
+    def _without_repeated_keys(
+        self, stock: Any, options: dict[str, Any], module: nn.Module, q: Any, k: Any, v: Any, mask: Any
+    ) -> tuple[Any, ...]:
+        """A checkpoint from outside transformers adds them to the cache again. Causal SDPA never sees those."""
+        are_plain = type(q) is type(k) is type(v) is Tensor and q.ndim == k.ndim == v.ndim == 4 and not q.is_nested
+        if mask is None and are_plain and 1 < q.shape[2] < k.shape[2] and _is_causal(options, module):
+            formula = self.formula(stock, module)
+            if not isinstance(formula, str) and formula.is_sdpa:
+                k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
+        return module, q, k, v, mask
 
     def _declined(
         self, stock: Any, options: dict[str, Any], module: nn.Module, q: Any, k: Any, v: Any, mask: Any

@@ -35,7 +35,7 @@ class InnerPatch(Patch):
 def _holders(module: nn.Module, forward: Callable[..., Any]) -> list[tuple[Any, str]]:
     """Each (object, attribute) where a wrapper that transformers made for this one instance keeps `forward`."""
     wrapper = vars(module).get("forward")
-    if not isinstance(wrapper, FunctionType) or not wrapper.__module__.startswith("transformers."):
+    if not isinstance(wrapper, FunctionType) or not str(wrapper.__module__).startswith("transformers."):
         return []
     places: list[tuple[Any, str]] = [(cell, "cell_contents") for cell in wrapper.__closure__ or ()]
     # Expert parallelism keeps it in an object that exchanges the tokens, and that one may choose among others.

@@ -170,8 +170,8 @@ def fingerprint(module: nn.Module) -> tuple[Any, ...]:
 
 
 def full_shape(parameter: Tensor) -> tuple[int, ...]:
-    """ZeRO-3 empties a parameter between uses, and notes its shape."""
-    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+    """ZeRO-3 empties a parameter between uses, and notes its shape. A lazy module's has none yet."""
+    return () if nn.parameter.is_lazy(parameter) else tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
 def numbers_among(module: nn.Module, settings: Collection[str]) -> list[Any]:

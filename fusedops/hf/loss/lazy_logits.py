@@ -221,11 +221,13 @@ def _gradient_follows_plan(lazy: LazyLogits) -> bool:
 
 def _nodes_from(node: Any) -> Iterator[Any]:
     """Towards the head, as far as the first custom Function that may change the gradient."""
+    output = 0  # of `node`. DDP's has one for each of its inputs.
     while node is not None:
         yield node
         if isinstance(node, BackwardCFunction) and not (zero.is_marker(node) or _is_ddps(node)):
             return
-        node = node.next_functions[0][0] if node.next_functions else None
+        edges = node.next_functions[output if _is_ddps(node) else 0 :]
+        node, output = edges[0] if edges else (None, 0)
 
 
 def _is_ddps(node: Any) -> bool:

@@ -68,7 +68,7 @@ class LossStage(Stage):
         labels = args[self.position] if len(args) > self.position else kwargs.get("labels")
         if kwargs.get(FLAG) or (is_exporting() and not is_dynamo_compiling()):
             return forward(model, args, kwargs)
-        has_loss = labels is not None or smoothing.state.waiting is not None
+        has_loss = labels is not None or smoothing.state.awaited is not None
         if not has_loss and state.scope is None:
             if self.counted and model.training and torch.is_grad_enabled():
                 self.counter.count_built("a training call had no labels, so its loss is taken outside the model")
@@ -84,10 +84,9 @@ class LossStage(Stage):
     def _scoped(
         self, forward: Any, module: nn.Module, labelled: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        outer, smoother = state.scope, None
-        if not labelled:
-            smoother, smoothing.state.waiting = smoothing.state.waiting, None
-        scope = self._enter(module, labelled or smoother is not None, outer)
+        outer = state.scope
+        is_smoothed = not labelled and smoothing.claims(module)
+        scope = self._enter(module, labelled or is_smoothed, outer)
         call = None if scope is None or scope is outer else scope.call
         displaced = self.loss_function if scope is None else self._take_slot(module)
         state.scope = scope
@@ -96,8 +95,8 @@ class LossStage(Stage):
         finally:
             state.scope = outer
             self._leave(module, call, displaced)
-        if smoother is not None:
-            smoother.call = call
+        if is_smoothed:
+            smoothing.state.call = call
         elif call is not None:
             call.count()
         return output

@@ -7,7 +7,8 @@ loss, as in the stock trainer.
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,44 +22,58 @@ from fusedops.hf.report import LossCounter
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.waiting: Smoother | None = None  # for the next call of a model without labels
+        self.awaited: nn.Module | None = None  # the model whose next call without labels is for smoothing
+        self.call: Call | None = None  # that call, until its logits have been smoothed
 
 
 state = _ThreadState()
-
-
-class Smoother:
-    """Takes the place of a trainer's `label_smoother` while it computes one batch's loss."""
-
-    __slots__ = ("__dict__", "call", "stock")
-
-    def __init__(self, stock: Any) -> None:
-        self.stock = stock
-        self.call: Call | None = None
-        self.__dict__ = vars(stock)  # The trainer may read or change the settings meanwhile.
-
-    def __call__(self, model_output: Any, labels: Any, shift_labels: bool = False, **options: Any) -> Any:
-        call, self.call, loss = self.call, None, None
-        if call is not None:
-            logits = model_output["logits"] if isinstance(model_output, dict) else model_output[0]
-            if reason := _obstacle(self.stock, logits, labels, options):
-                call.obstacle = call.obstacle or reason
-            else:
-                loss = _smoothed(self.stock, call, logits, labels, shift_labels, **options)
-            call.count()
-        return self.stock(model_output, labels, shift_labels, **options) if loss is None else loss
 
 
 def is_stock(smoother: Any) -> bool:
     return (type(smoother).__module__, type(smoother).__name__) == ("transformers.trainer_pt_utils", "LabelSmoother")
 
 
-def _obstacle(stock: Any, logits: Any, labels: Any, options: dict[str, Any]) -> str | None:
-    kind: Any = type(stock)
+@contextmanager
+def fused(smoother: Any, model: nn.Module) -> Iterator[None]:
+    """For one batch's loss. It stays the same object, since the trainer may change or copy it meanwhile."""
+    stock: Any = type(smoother)
+    smoother.__class__, state.awaited = _fused_class(stock), model
+    try:
+        yield
+    finally:
+        smoother.__class__, state.awaited, state.call = stock, None, None
+
+
+@torch.compiler.disable
+def claims(model: nn.Module) -> bool:
+    """Whether this call of `model` is the awaited one."""
+    if is_awaited := state.awaited is not None and model in state.awaited.modules():
+        state.awaited = None
+    return is_awaited
+
+
+@functools.cache
+def _fused_class(stock: Any) -> type:
+    def smooth(self: Any, model_output: Any, labels: Any, shift_labels: bool = False, **options: Any) -> Any:
+        call, loss = state.call, None
+        if call is not None:
+            logits = model_output["logits"] if isinstance(model_output, dict) else model_output[0]
+            state.call = None
+            if reason := _obstacle(stock, self, logits, labels, options):
+                call.obstacle = call.obstacle or reason
+            else:
+                loss = _smoothed(self, call, logits, labels, shift_labels, **options)
+            call.count()
+        return stock.__call__(self, model_output, labels, shift_labels, **options) if loss is None else loss
+
+    return type(stock.__name__, (stock,), {"__call__": smooth})
+
+
+def _obstacle(kind: Any, settings: Any, logits: Any, labels: Any, options: dict[str, Any]) -> str | None:
     guard = _probed(kind, kind.__call__)
     if reason := guard if isinstance(guard, str) else guard.changed():
         return reason
-    if options.keys() - {"num_items_in_batch"} or not 0 <= stock.epsilon <= 1:
+    if options.keys() - {"num_items_in_batch"} or not 0 <= settings.epsilon <= 1:
         return "the label smoother has other settings"
     if not isinstance(logits, Tensor) or type(labels) is not Tensor or labels.shape != logits.shape[:-1]:
         return "the labels are not one for each row of the logits"

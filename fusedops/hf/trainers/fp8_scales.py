@@ -1,6 +1,7 @@
 """FP8 scales in a trainer's checkpoint: `fp8.state_dict` of each model, in a file for each rank."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,23 @@ def load(models: dict[str, nn.Module], folder: str, args: Any) -> None:
                 raise ValueError(f"cannot resume from {path}: {error}. Remove it to start with new scales") from error
 
 
+@contextmanager
+def kept(models: dict[str, nn.Module]) -> Iterator[None]:
+    from fusedops import fp8
+
+    saved = [(model, fp8.state_dict(model)) for model in filter(_is_in_fp8, models.values())]
+    try:
+        yield
+    finally:
+        for model, state in saved:
+            fp8.load_state_dict(model, state)
+
+
 def _files(models: dict[str, nn.Module], folder: str, args: Any) -> Iterator[tuple[nn.Module, Path]]:
     for name, model in models.items():
-        if any(getattr(patch_of(each), "fp8", None) is not None for each in model.modules()):
+        if _is_in_fp8(model):
             yield model, Path(folder, f"fp8_{name}_{args.process_index}_of_{args.world_size}.pt")
+
+
+def _is_in_fp8(model: nn.Module) -> bool:
+    return any(getattr(patch_of(each), "fp8", None) is not None for each in model.modules())

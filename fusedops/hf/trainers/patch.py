@@ -1,5 +1,6 @@
 """Patches all of a trainer's language models alike, and takes part in the few of its methods that concern them."""
 
+import functools
 import logging
 import sys
 import weakref
@@ -14,6 +15,7 @@ from fusedops.hf.report import PatchError, Report
 from fusedops.hf.trainers import fp8_scales, reference_log_probs
 
 _logger = logging.getLogger("fusedops")
+_STOCK = "_fusedops_stock_class"
 
 
 def is_trainer(value: object) -> bool:
@@ -56,10 +58,9 @@ class TrainerPatch:
             methods["_maybe_log_save_evaluate"] = self.after_step
         if self.options.recipe is not None:
             methods |= {"_save_rng_state": self.save_scales, "_load_optimizer_and_scheduler": self.load_scales}
-        methods = {name: _Method(trainer, name, method) for name, method in methods.items()}
+            methods |= {"evaluate": self.keeping_scales, "predict": self.keeping_scales}
         report = self.patch_new_models(models_of(trainer))
-        _release(trainer)
-        vars(trainer).update(methods)
+        trainer.__class__ = _subclass(_stock_class(trainer), methods)
         reference_log_probs.refresh(trainer, (sorted(self.options.wanted), repr(self.options.recipe)))
         return report
 
@@ -82,16 +83,10 @@ class TrainerPatch:
         return model
 
     def compute_loss(self, trainer: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
-        smoother = trainer.label_smoother
-        if not smoothing.is_stock(smoother) or trainer.compute_loss_func is not None:
+        if not smoothing.is_stock(trainer.label_smoother) or trainer.compute_loss_func is not None:
             return stock(*args, **kwargs)
-        trainer.label_smoother = smoothing.state.waiting = ours = smoothing.Smoother(smoother)
-        try:
+        with smoothing.fused(trainer.label_smoother, trainer.model):
             return stock(*args, **kwargs)
-        finally:
-            smoothing.state.waiting = None
-            if trainer.label_smoother is ours:
-                trainer.label_smoother = smoother
 
     def after_step(self, trainer: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
         if self.logs_report and trainer.is_world_process_zero():
@@ -99,6 +94,11 @@ class TrainerPatch:
             _logger.warning("fusedops, after the first step:\n%s", str(self.report))
         self.logs_report = False
         return stock(*args, **kwargs)
+
+    def keeping_scales(self, trainer: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
+        """Evaluation would move them, and a resumed run does not evaluate just when an unbroken one does."""
+        with fp8_scales.kept(models_of(trainer)):
+            return stock(*args, **kwargs)
 
     def save_scales(self, trainer: Any, stock: Any, folder: str) -> None:
         """Every rank saves its generators, before the checkpoint is complete and before older ones are deleted."""
@@ -114,16 +114,8 @@ class TrainerPatch:
 def unpatch(trainer: Any) -> None:
     for model in models_of(trainer).values():
         remove_patches(model)
-    _release(trainer)
+    trainer.__class__ = _stock_class(trainer)
     reference_log_probs.refresh(trainer, None)
-
-
-def _release(trainer: Any) -> None:
-    for name, method in list(vars(trainer).items()):
-        if isinstance(method, _Method):
-            delattr(trainer, name)
-            if method.own is not None:
-                setattr(trainer, name, method.own)
 
 
 def _refuse_liger(trainer: Any) -> None:
@@ -133,22 +125,25 @@ def _refuse_liger(trainer: Any) -> None:
         )
 
 
-class _Method:
-    """Stands for one method of one trainer. A strong reference would make a cycle, which would hold the models."""
+def _stock_class(trainer: Any) -> Any:
+    return vars(type(trainer)).get(_STOCK, type(trainer))
 
-    def __init__(self, trainer: Any, name: str, function: Callable[..., Any]) -> None:
-        self.owner, self.name, self.function = weakref.ref(trainer), name, function
-        own = vars(trainer).get(name)
-        self.own: Any = own.own if isinstance(own, _Method) else own  # one that the instance had already
 
-    @property
-    def __wrapped__(self) -> Any:
-        trainer = self.owner()
-        return self.own or getattr(type(trainer), self.name).__get__(trainer)
+def _subclass(stock: Any, methods: dict[str, Callable[..., Any]]) -> type:
+    """For one trainer. Methods on the instance would tie it into a cycle, which would hold its models."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.owner(), self.__wrapped__, *args, **kwargs)
+    def override(name: str) -> Callable[..., Any]:
+        @functools.wraps(getattr(stock, name))
+        def method(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return methods[name](trainer, getattr(stock, name).__get__(trainer), *args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the trainer gets its class's method."""
-        return getattr, (self.owner(), self.name)
+        return method
+
+    def reduce(trainer: Any, protocol: int) -> tuple[Any, ...]:
+        """A copy is of the stock class."""
+        return object.__new__, (stock,), *stock.__reduce_ex__(trainer, max(protocol, 2))[2:]
+
+    members = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__reduce_ex__": reduce}
+    return type(stock)(
+        stock.__name__, (stock,), {**members, _STOCK: stock} | {name: override(name) for name in methods}
+    )

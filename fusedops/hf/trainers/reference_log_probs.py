@@ -27,10 +27,21 @@ def refresh(trainer: Any, settings: Any) -> None:
     def scored(data: Any, name: str, batch_size: int) -> Any:
         if isinstance(data, dict):
             return {name: scored(each, name, batch_size) for name, each in data.items()}
-        columns = list(filter(_COLUMN.fullmatch, getattr(data, "column_names", None) or ()))
+        columns = _untouched_scores(data)
         batch_size = args.precompute_ref_batch_size or batch_size
         return trainer._precompute_ref_logps(data.remove_columns(columns), name, batch_size) if columns else data
 
     with torch.random.fork_rng(devices=()):  # A data loader draws a seed.
         trainer.train_dataset = scored(trainer.train_dataset, "train", args.per_device_train_batch_size)
         trainer.eval_dataset = scored(trainer.eval_dataset, "eval", args.per_device_eval_batch_size)
+
+
+def _untouched_scores(data: Any) -> list[str]:
+    """Their columns, if they still hold just what TRL has put in its cache."""
+    for file in getattr(data, "cache_files", ()):
+        cached = type(data).from_file(file["filename"])
+        names = cached.column_names
+        is_scores = all(_COLUMN.fullmatch(name) and name in data.column_names for name in names)
+        if is_scores and data.select_columns(names).to_dict() == cached.to_dict():
+            return names
+    return []
