@@ -67,9 +67,9 @@ class Patcher:
             for name, module in modules.items():
                 self.join(module)
                 self.probe_unpadding(name, module)
-            self.takeovers.watch(
-                modules, {module: min(each - LENIENT or each) for module, each in kinds.items() if each}
-            )
+            # A block of several kinds is listed under one that `strict` minds.
+            listed = {module: min(counted - LENIENT or counted) for module, counted in kinds.items() if counted}
+            self.takeovers.watch(modules, listed)
             hub_kernels.keep_patches(model)
             cast(HeavyBlocks, self.report._heavy_blocks).watch(prefix, model)
 

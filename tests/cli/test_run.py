@@ -22,6 +22,7 @@ NOTHING = "fusedops run: nothing was patched, as the script built no transformer
 
 def python(*arguments, cwd):
     variables = {"PYTHONPATH": str(ROOT), "HF_HUB_DISABLE_TELEMETRY": "1", "HF_DATASETS_CACHE": str(cwd / "cache")}
+    variables["GLOO_SOCKET_IFNAME"] = "lo"
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True, timeout=600)
 

@@ -144,6 +144,5 @@ def _subclass(stock: Any, methods: dict[str, Callable[..., Any]]) -> type:
         return object.__new__, (stock,), *stock.__reduce_ex__(trainer, max(protocol, 2))[2:]
 
     members = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__reduce_ex__": reduce}
-    return type(stock)(
-        stock.__name__, (stock,), {**members, _STOCK: stock} | {name: override(name) for name in methods}
-    )
+    members |= {_STOCK: stock} | {name: override(name) for name in methods}
+    return type(stock)(stock.__name__, (stock,), members)
