@@ -160,13 +160,10 @@ class _Route(torch.autograd.Function):
         return first_order(ctx, (None, dlogits), (dloss, ctx.fused))
 
 
-def defer(call: Call, *inputs: Tensor, private: int = 0) -> Tensor:
-    """Lazy logits, from real ones or from the head's input, weight and perhaps bias.
-
-    Nobody else holds the first `private` of them.
-    """
+def defer(call: Call, *inputs: Tensor) -> Tensor:
+    """Lazy logits, from real ones or from the head's input, weight and perhaps bias."""
     is_head = len(inputs) > 1
-    operands = Operands(cast_for_gemm(*inputs) if is_head else inputs, [None] * private + [*inputs[private:]])
+    operands = Operands(cast_for_gemm(*inputs) if is_head else inputs, inputs)
     source = HeadSource(call, operands, len(inputs[1])) if is_head else RealSource(call, operands, inputs[0].shape[-1])
     return _Defer.apply(source, *operands.tensors)
 
