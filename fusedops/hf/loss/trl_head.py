@@ -117,11 +117,10 @@ class _Kernel:
             rest: Any = torch.tensor([0, 1, 2, 3, 4, 0]), 0.7, 4, cap, 0.5, _FIELDS
             expected = self.stock.apply(*operands, *rest)
             self.length = len(expected)
-            ours, stock = (
-                [x * 1.0 for x in run if x is not None] for run in (self._results(*operands, *rest), expected)
-            )
-            if not probe.close(ours, stock):
-                raise UnrecognisedError("it computes something else")
+            for ours, stock in zip(self._results(*operands, *rest), expected, strict=True):
+                is_misplaced = (ours is None) != (stock is None)
+                if is_misplaced or (ours is not None and not probe.close([ours * 1.0], [stock * 1.0])):
+                    raise UnrecognisedError("it computes something else")
 
     @torch.compiler.disable
     def apply(self, *args: Any) -> Any:
