@@ -67,10 +67,9 @@ class FusedAttention:
     ) -> tuple[Any, ...]:
         """A checkpoint from outside transformers adds them to the cache again. Causal SDPA never sees those."""
         are_plain = type(q) is type(k) is type(v) is Tensor and q.ndim == k.ndim == v.ndim == 4 and not q.is_nested
-        if mask is None and are_plain and 1 < q.shape[2] < k.shape[2] and _is_causal(options, module):
-            formula = self.formula(stock, module)
-            if not isinstance(formula, str) and formula.is_sdpa:
-                k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
+        are_repeated = mask is None and are_plain and 1 < q.shape[2] < k.shape[2]
+        if are_repeated and _is_causal(options, module) and self._is_sdpa(stock, module):
+            k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
         return module, q, k, v, mask
 
     def _declined(
@@ -82,13 +81,17 @@ class FusedAttention:
         _, _, positions, width = q.shape
         if positions != k.shape[2]:
             return "its keys are not the queries' own tokens, as when a cache holds earlier ones"
-        if mask is None and self.speed.prefers_sdpa(
-            q.device, positions, width, v.shape[3], _is_causal(options, module)
+        if (
+            mask is None
+            and self.speed.prefers_sdpa(q.device, positions, width, v.shape[3], _is_causal(options, module))
+            and self._is_sdpa(stock, module)
         ):
-            formula = self.formula(stock, module)
-            if not isinstance(formula, str) and formula.is_sdpa:
-                return "SDPA is faster for so long a sequence with no mask"
+            return "SDPA is faster for so long a sequence with no mask"
         return None
+
+    def _is_sdpa(self, stock: Any, module: nn.Module) -> bool:
+        formula = self.formula(stock, module)
+        return not isinstance(formula, str) and formula.is_sdpa
 
     def _serve(
         self,

@@ -24,6 +24,11 @@ class Stage(Recogniser):
         raise NotImplementedError
 
 
+def is_backbone(module: nn.Module) -> bool:
+    """Whether it is a model of transformers' with no language head."""
+    return hasattr(type(module), "config_class") and not hasattr(type(module), "generate")
+
+
 S = TypeVar("S", bound=Stage)
 
 

@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fusedops import _torch
 from fusedops.hf.core import ProbeCache
-from fusedops.hf.core.model import Stage, stage_of
+from fusedops.hf.core.model import Stage, is_backbone, stage_of
 from fusedops.hf.report import CallCounter
 
 _PAUSED = False  # Dynamo's callback for compiling nothing new. `torch.compiler.disable` sets None instead.
@@ -57,8 +57,7 @@ class BackboneGraphStage(Stage):
 
     @classmethod
     def recognise(cls, module: nn.Module, cache: ProbeCache) -> Stage | None:
-        is_backbone = hasattr(type(module), "config_class") and not hasattr(type(module), "generate")
-        return cls(cache.counter) if is_backbone and not _torch.missing(_torch.ONE_TRACE) else None
+        return cls(cache.counter) if is_backbone(module) and not _torch.missing(_torch.ONE_TRACE) else None
 
     def run(self, forward: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_dynamo_compiling() or _state.compiler is None:

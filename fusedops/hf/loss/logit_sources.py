@@ -49,7 +49,7 @@ class Call:
 
     def count_built(self, reason: str) -> None:
         self.obstacle = self.obstacle or reason
-        self.counter.built[reason] += 1
+        self.counter.count_built(reason)
 
     def own_operands(self) -> None:
         for operands in self.borrowed:

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from fusedops.hf.attention import kept_tokens
 from fusedops.hf.attention.kept_tokens import REMEDY, KeptTokens
 from fusedops.hf.core import ProbeCache, probe
-from fusedops.hf.core.model import Stage
+from fusedops.hf.core.model import Stage, is_backbone
 from fusedops.hf.report import CallCounter
 
 _CACHES = ("cache", "past_key_values")
@@ -44,13 +44,10 @@ class BackboneStage(Stage):
 
     @classmethod
     def recognise(cls, module: nn.Module, cache: ProbeCache) -> Stage | None:
-        if not hasattr(type(module), "config_class"):
+        if not is_backbone(module):
             return None
         names = [each.name for each in probe.forward_parameters(module)]
-        is_backbone = {"input_ids", "attention_mask", "position_ids"} <= set(names) and not hasattr(
-            type(module), "generate"
-        )
-        return cls(cache.counter, names) if is_backbone else None
+        return cls(cache.counter, names) if {"input_ids", "attention_mask", "position_ids"} <= set(names) else None
 
     def run(self, forward: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_dynamo_compiling() or (request := state.request) is None or request.backbone is not model:
