@@ -47,6 +47,7 @@ class Op:
     bmm: Callable | Built | None = None
     liger: Callable | Built | None = None
     flash: Callable | Built | None = None
+    trl: Callable | Built | None = None
     variants: dict[str, Variant] = field(default_factory=dict)
     only_if_named: tuple = ()  # Contenders that take minutes to start.
     shares_inputs: bool = False  # Only where no contender overwrites them.

@@ -17,12 +17,13 @@ ROUNDS = 9
 HOST_BOUND_ROUNDS = 41
 LONG_ROUNDS, LONG_MS = 5, 100  # Fewer rounds where one round of all the contenders takes this long.
 CPU_TOKENS = 32
+_PACKAGES = {"liger": "liger_kernel", "trl": "trl"}
 
 
 def is_available(contender, device):
-    if device != "cuda":
-        return contender not in ("liger", "flash")
-    return contender != "liger" or importlib.util.find_spec("liger_kernel") is not None
+    if device != "cuda" and contender in ("liger", "flash"):
+        return False
+    return contender not in _PACKAGES or importlib.util.find_spec(_PACKAGES[contender]) is not None
 
 
 def call_of(case, contender):

@@ -15,6 +15,7 @@ NAMES = {
     "torchao": "torchao",
     "flex": "FlexAttention",
     "flash": "FlashAttention-2",
+    "trl": "TRL",
 }
 _OPS = {
     "losses": {
@@ -24,6 +25,9 @@ _OPS = {
         "loss 16384x1024x151936": "`linear_cross_entropy` 16384 x 1024 x 151936",
         "loss half ignored 16384x1024": "Half the labels ignored",
         "loss token_log_probs 16384x1024": "`token_log_probs`, that size",
+        "loss token_log_probs frozen head": "Frozen head",
+        "loss divergence 8192x1024x151936": "`linear_divergence` 8192 x 1024 x 151936, teacher 4096",
+        "loss divergence forward KL": "`beta=0`",
         "loss cross_entropy 8192x128256": "`cross_entropy` 8192 x 128256",
     },
     "attention": {
@@ -47,14 +51,6 @@ _OPS = {
         "add_rms_norm 65536x4096": "`add_rms_norm` 65536 x 4096",
         "layer_norm 65536x4096": "`layer_norm` 65536 x 4096",
         "poly_norm 32768x8192": "`poly_norm` 32768 x 8192",
-    },
-    "host-bound": {
-        "tiny swiglu 8x1024": "`swiglu` 8 x 1024",
-        "tiny rope 1x8": "`rope` 8 tokens",
-        "tiny rms_norm 8x4096": "`rms_norm` 8 x 4096",
-        "grouped_linear 4096 rows": "`grouped_linear` 4096 rows, 8 of 768 x 3072",
-        "batched_linear 4096 rows": "`BatchedLinear`, that size",
-        "gated_mlp 512x4096x11008": "`gated_mlp` 512 x 4096 x 11008",
     },
     "matrix": {
         "gated_mlp 8192x4096x11008": "`gated_mlp` 8192 x 4096 x 11008",
@@ -140,7 +136,6 @@ _COLUMNS = {
     | {"Portable": _column("portable"), "SDPA": _column("eager"), "FlashAttention-2": _column("flash")}
     | {"Speed": _speed, "MiB": _memory},
     "memory-bound": _COMPARED | {"Of copy": lambda entry: f"{entry.get('share_of_ceiling', 0):.0%}"},
-    "host-bound": _COMPARED,
     "matrix": _WITH_MEMORY,
     "layers": _OURS | {"Against": _COMPARED["Best peer"], "Speed": _speed, "MiB": _memory},
     "steps": {

@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass, field
 
 OURS = "fusedops"
-OP_PEERS = ("eager", "compile", "native", "bmm", "liger", "flash")
+OP_PEERS = ("eager", "compile", "native", "bmm", "liger", "flash", "trl")
 PEERS = (*OP_PEERS, "unsloth", "torchao", "flex")
 
 

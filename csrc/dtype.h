@@ -12,11 +12,11 @@
 #define FO_INLINE static inline __attribute__((always_inline))
 #endif
 
-typedef enum { FO_ABSENT, FO_F32, FO_BF16, FO_F16, FO_I32, FO_I64, FO_BYTE, FO_DTYPE_COUNT } fo_dtype;
+typedef enum { FO_ABSENT, FO_F32, FO_BF16, FO_F16, FO_I32, FO_I64, FO_BYTE, FO_BOOL, FO_DTYPE_COUNT } fo_dtype;
 
 FO_INLINE int fo_item_size(fo_dtype dtype) {
   if (dtype == FO_BF16 || dtype == FO_F16) return 2;
-  return dtype == FO_I64 ? 8 : dtype == FO_BYTE ? 1 : 4;
+  return dtype == FO_I64 ? 8 : dtype == FO_BYTE || dtype == FO_BOOL ? 1 : 4;
 }
 
 FO_INLINE uint32_t fo_to_bits(float value) {

@@ -7,7 +7,7 @@
 //   FO_DECLARE(scale_forward, SCALE_FORWARD)
 //
 // Dtypes: arguments with the same capital letter share one of fp32, bf16 and fp16; "f" is fp32; "i" is int32 or int64;
-// "b" is uint8.
+// "b" is uint8; "m", for a mask, is bool, int32 or int64.
 // Dimensions: equal names have equal sizes, and a number is a fixed size. A "?" after the first lets it be missing,
 // which counts as size 1. "..." stands for any leading dimensions, equal in all its users, before one named one.
 // A CHOICE lists its strings in place of dimensions, and arrives as an index into them.

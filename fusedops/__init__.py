@@ -17,7 +17,7 @@ from fusedops.functional.elementwise import (
     swiglu,
 )
 from fusedops.functional.linear import gated_mlp, grouped_linear, moe_experts, packed_gated_mlp
-from fusedops.functional.losses import cross_entropy, linear_cross_entropy, token_log_probs
+from fusedops.functional.losses import cross_entropy, linear_cross_entropy, linear_divergence, token_log_probs
 from fusedops.kernel_config import KernelConfig
 from fusedops.ops.gated_activation import ACTIVATIONS
 from fusedops.runtime import portable_kernels
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from fusedops import nn as nn
     from fusedops.hf import patch as patch
     from fusedops.hf import unpatch as unpatch
+    from fusedops.hf.moe.quantize import quantize_experts as quantize_experts
 
 __version__ = "0.1.0"
 
@@ -42,6 +43,7 @@ __all__ = [
     "grouped_linear",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_divergence",
     "moe_experts",
     "norm_rope",
     "ops",
@@ -84,4 +86,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"fusedops.{name}")
     if name in ("patch", "unpatch"):
         return getattr(importlib.import_module("fusedops.hf"), name)
+    if name == "quantize_experts":
+        return importlib.import_module("fusedops.hf.moe.quantize").quantize_experts
     raise AttributeError(f"module 'fusedops' has no attribute {name!r}")

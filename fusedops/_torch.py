@@ -22,6 +22,7 @@ RECORDING = "torch.export and make_fx"
 FP8 = "FP8"
 FP8_COMPILED = "FP8 inside torch.compile"
 FP8_PARAMETERS = "FP8 parameters"
+FOUR_BIT = "4-bit experts"
 
 _COMPILED = "_torchdynamo_orig_callable"
 _WRAPPERS = (FunctionType, functools.partial)
@@ -45,17 +46,23 @@ _NAMES: dict[str, tuple[str, ...]] = {
     "graph_break": ("torch._dynamo:graph_break", COMPILE),
     "set_eval_frame": ("torch._C:_dynamo.eval_frame.set_eval_frame", ONE_TRACE),
     "below_autograd": ("torch._C:_AutoDispatchBelowAutograd", RECORDING),
-    "no_function_modes": ("torch._C:DisableTorchFunction", "probing experts"),
+    "no_function_modes": ("torch._C:DisableTorchFunction", "probing experts", "LoRA's dropout"),
     "no_subclass_functions": ("torch._C:DisableTorchFunctionSubclass", LOSS, ATTENTION),
     "no_autocast": ("torch._C:_DisableAutocast", LOSS),
     "is_forward_ad_enabled": ("torch._C:_is_fwd_grad_enabled", LOSS),
     "backward_keeps_graph": ("torch._C:_autograd._get_current_graph_task_keep_graph", LOSS),
     "saved_tensors_hooks": ("torch._C:_autograd._top_saved_tensors_default_hooks", LOSS, FP8),
-    "make_wrapper": ("torch:Tensor._make_wrapper_subclass", LOSS, ATTENTION, FP8_PARAMETERS),
-    "storage_address": ("torch._C:_storage_address", LOSS, ATTENTION, FP8_PARAMETERS),
-    "refuse_data_pointer": ("torch._C:_set_storage_data_ptr_access_error_msg", LOSS, ATTENTION, FP8_PARAMETERS),
-    "tree_map_only": ("torch.utils._pytree:tree_map_only", LOSS, ATTENTION, FP8_PARAMETERS),
-    "tree_leaves": ("torch.utils._pytree:tree_leaves", FP8_PARAMETERS),
+    "make_wrapper": ("torch:Tensor._make_wrapper_subclass", LOSS, ATTENTION, FP8_PARAMETERS, FOUR_BIT),
+    "storage_address": ("torch._C:_storage_address", LOSS, ATTENTION, FP8_PARAMETERS, FOUR_BIT),
+    "refuse_data_pointer": (
+        "torch._C:_set_storage_data_ptr_access_error_msg",
+        LOSS,
+        ATTENTION,
+        FP8_PARAMETERS,
+        FOUR_BIT,
+    ),
+    "tree_map_only": ("torch.utils._pytree:tree_map_only", LOSS, ATTENTION, FP8_PARAMETERS, FOUR_BIT),
+    "tree_leaves": ("torch.utils._pytree:tree_leaves", FP8_PARAMETERS, FOUR_BIT),
     "foreach_types": ("torch.optim.optimizer:_foreach_supported_types", FP8_PARAMETERS),
     "backward_id": ("torch._C:_current_graph_task_id", ATTENTION, FP8),
     "pop_dispatch_mode": ("torch.utils._python_dispatch:_pop_mode_temporarily", FP8),
@@ -127,6 +134,10 @@ def has_hooks(*modules: Any) -> bool:
 def hooks_of(module: Any) -> list[Any]:
     own = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return [hook for table in (*own, *(getattr(_this, name[1:]) for name in _GLOBAL_HOOKS)) for hook in table.values()]
+
+
+def state_dict_hooks(module: Any) -> list[Any]:
+    return list(module._state_dict_hooks.values())
 
 
 def forward_hooks(module: Any) -> tuple[Any, Any]:

@@ -1,6 +1,7 @@
 """Fixtures and markers for the whole suite."""
 
 import contextlib
+import fcntl
 import gc
 import os
 
@@ -51,6 +52,15 @@ def _fixed_seed():
 def any_size_is_enough(monkeypatch):
     """On a GPU, small products would otherwise be left to the projections."""
     monkeypatch.setattr(fusedops.nn.plain, "LEAST_GPU_WORK", 0)
+
+
+@pytest.fixture
+def whole_gpu(tmp_path_factory):
+    """For tests that take up to 26 GiB each, so that pytest-xdist's workers run them one at a time."""
+    with (tmp_path_factory.getbasetemp().parent / "whole-gpu.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=CUDA)])

@@ -148,7 +148,7 @@ def _arguments_for(table):
         if not letter:
             return dims.split()[0] if role == "choice" else role == "real" and 1.0
         shape = [8 if doubled.get(name) == dim else 4 for dim in dims.split()]
-        return torch.zeros(shape, dtype=torch.int64 if letter == "i" else torch.float32)
+        return torch.zeros(shape, dtype=torch.int64 if letter in "im" else torch.float32)
 
     return {row[0]: make(*row) for row in _C.CHECKS[table]}
 
@@ -163,7 +163,7 @@ def test_an_op_s_own_table_holds_under_a_tracer_too(table, backend):
         for at, dim in enumerate(dims.split()):
             if sum(dim in row[3].split() for row in _C.CHECKS[table]) > 1:
                 faults.append((good[name].narrow(at, 0, 2), ValueError))
-        if letter in "Tf":
+        if letter in "TUf":
             faults.append((good[name].half(), TypeError))
         for value, error in faults:
             message = assert_refused(check, [backend, table, *(good | {name: value}).values()], name, error)

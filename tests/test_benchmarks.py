@@ -88,7 +88,8 @@ def test_every_contender_fills_main_grad(case):
 @pytest.mark.parametrize("case", [case for case in CASES if case.name.startswith("loss")], ids=lambda case: case.name)
 def test_the_contenders_of_a_loss_compute_the_same(case):
     inputs = _inputs(case)
-    contenders = [each for each in ("eager", "fusedops", "native") if runner.call_of(case, each)]
+    contenders = [each for each in ("eager", "fusedops", "native", "trl") if runner.call_of(case, each)]
+    contenders = [each for each in contenders if runner.is_available(each, "cpu")]
     expected, *others = (runner.function_of(case, each, inputs)(*inputs).float() for each in contenders)
     for result in others:
         torch.testing.assert_close(result, expected, rtol=0.01, atol=0)

@@ -76,7 +76,12 @@ def test_wrong_shape(kernel, wrap, reshape):
     def spoil(array):
         return np.ones(reshape(array.shape), array.dtype)
 
-    of_any_length = {"cross_entropy_forward": ["logits"], "attention_mask": []}.get(kernel, ["history", "bounds"])
+    of_any_length = {
+        "cross_entropy_forward": ["logits"],
+        "attention_mask": [],
+        "four_bit_decode": ["codes", "scales", "scale_codes", "values"],
+        "nf4_encode": ["codes", "scales", "values"],
+    }.get(kernel, ["history", "bounds"])
     assert_each_refused(kernel, wrap, INPUTS + OUTPUTS, spoil, ValueError, but=of_any_length)
 
 
@@ -88,7 +93,8 @@ def test_unsupported_dtype(kernel, wrap, dtype):
         is_right = array.dtype.kind == np.dtype(dtype).kind != "f"
         return np.ones(array.shape, "float32" if is_right else dtype)
 
-    assert_each_refused(kernel, wrap, INPUTS + OUTPUTS, spoil, TypeError)
+    masks = [name for name, _, letter, _ in _C.KERNELS[kernel] if letter == "m" and dtype == "bool"]
+    assert_each_refused(kernel, wrap, INPUTS + OUTPUTS, spoil, TypeError, but=masks)
 
 
 @each_kernel

@@ -14,7 +14,7 @@ from tests.support.manual import PAGES
 RUN_APART = ("distributed",)  # in tests/distributed/test_docs.py
 # Their examples name no device, so they run once more with CUDA as torch's default.
 ON_ANY_DEVICE = ("README", "fp8", "linear", "loss", "moe", "ops")
-OPTIONAL = ("jax", "trl")
+OPTIONAL = ("jax",)
 
 
 def runs():
@@ -26,26 +26,23 @@ def runs():
             yield pytest.param(page, "cuda", marks=pytest.mark.cuda)
 
 
-def assumed(page, block, namespace, device):
+def assumed(page, namespace, device):
     """What the page tells its readers to bring."""
     if page in ("README", "fp8", "patching", "training-tools"):
         namespace["model"] = models.small(device=device)
+    if page == "fine-tuning":
+        if models.TRANSFORMERS_4:
+            pytest.skip("its experts are not stacked")
+        namespace.update(model=models.tiny_moe("qwen3_moe"), device=device, input_ids=models.tokens(device))
     if page == "training-tools":
         settings = trainers.arguments("output", device, max_steps=1)
         rows = [{"input_ids": ids, "labels": ids} for ids in models.tokens(shape=(4, 12)).tolist()]
         namespace.update(training_args=transformers.TrainingArguments(**settings), dataset=rows)
-        if "trl" in block.text:
-            import datasets
-            import trl
-
-            dataset = datasets.Dataset.from_list(rows)
-            namespace.update(sft_config=trl.SFTConfig(**settings), dataset=dataset, tokenizer=trainers.tokenizer())
 
 
 @pytest.mark.parametrize(("page", "device"), list(runs()))
 def test_examples(page, device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # TRL sends some.
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))  # Inductor is slow.
     namespace, missing = {"__name__": "__main__"}, set()
     default = torch.device(device) if device == "cuda" and page in ON_ANY_DEVICE else contextlib.nullcontext()
@@ -54,7 +51,7 @@ def test_examples(page, device, tmp_path, monkeypatch):
             if absent := manual.missing_packages(block, OPTIONAL):
                 missing.update(absent)
             elif block.kind == "python" or device == "cuda":
-                assumed(page, block, namespace, device)
+                assumed(page, namespace, device)
                 manual.run(page, block, namespace)
     if missing:
         pytest.skip(f"the page's other examples passed, but some need {', '.join(missing)}")

@@ -33,6 +33,7 @@ class EveryMetric(Recorder):
 
 def trained(trainer):
     trainer.add_callback(recorder := EveryMetric())
+    torch.manual_seed(6)  # Some sample their completions.
     trainer.train()
     return recorder.results
 
@@ -81,6 +82,17 @@ def smoothed_sft(model, folder):
     return build("SFT", model, folder, columns, {}, label_smoothing_factor=0.2, loss_type="nll")
 
 
+def distillation(model, folder, several=False, **changes):
+    """The teachers are wider, and cap or scale their logits."""
+    torch.manual_seed(5)
+    wide = {"device": model.device, "hidden_size": 96}
+    teacher, columns = small("gemma2", final_logit_softcapping=1.5, **wide), {"prompt": texts(3, 0)}
+    if several:
+        teacher, columns["teacher_id"] = {"a": teacher, "b": small("cohere", **wide)}, ["a", "b"] * 4
+    options = {"max_completion_length": 4, "temperature": 0.8, "train_sampling_strategy": "sequential", **changes}
+    return build("Distillation", model, folder, columns, {"teacher_model": teacher}, **options)
+
+
 # name: (the trainer, the models that it has, the calls of their heads)
 JOBS = {
     "DPO": (dpo, 2, 8),
@@ -88,6 +100,12 @@ JOBS = {
     "DPO, LoRA": (lambda *given: dpo(*given, lora="random"), 1, 8),
     "KTO": (kto, 2, 16),
     "GRPO": (grpo, 2, 8),
+    "distillation": (lambda *given: distillation(*given, beta=0.5), 2, 4),
+    "distillation, two teachers": (
+        lambda *given: distillation(*given, several=True, per_device_train_batch_size=1),
+        3,
+        4,
+    ),
     "SFT, smoothed": (smoothed_sft, 1, 8),  # It calls the model again for its metrics.
 }
 
@@ -109,7 +127,7 @@ def test_it_trains_as_stock(job, device, tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"use_weighting": True}, {"bf16": True}, {"gradient_checkpointing": True}],
+    [{}, {"lora": "zeros"}, {"use_weighting": True}, {"bf16": True}, {"gradient_checkpointing": True}],
     ids=str,
 )
 def test_dpo_in_bf16_starts_at_ln_2(options, device, tmp_path):
@@ -146,3 +164,12 @@ def test_precomputed_references_are_scored_again(device, tmp_path):
     stock = list(trainer.train_dataset["ref_chosen_logps"])
     fusedops.patch(trainer)
     assert list(trainer.train_dataset["ref_chosen_logps"]) == stock
+
+
+def test_a_changed_divergence_is_obeyed(tmp_path, monkeypatch):
+    file, model = trl.trainer.distillation_trainer, small()
+    stock, ours = (distillation(copy.deepcopy(model), tmp_path, max_steps=1) for _ in range(2))
+    report, function = fusedops.patch(ours), file._chunked_divergence_loss
+    monkeypatch.setattr(file, "_chunked_divergence_loss", lambda x, *rest, **named: function(2 * x, *rest, **named))
+    assert_same(trained(ours), trained(stock))
+    assert losses(report) == (0, 2, 0) and "`_chunked_divergence_loss` changed after patching" in str(report)

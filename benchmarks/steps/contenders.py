@@ -48,6 +48,7 @@ def fusedops(job, device, folder):
         reasons += [
             f"{kind} fell back: {reason}" for kind, counter in report.calls.items() for reason in counter.reasons
         ]
+        reasons += [f"{kind} ran apart: {reason}" for kind, each in report.joins.reasons.items() for reason in each]
         return "; ".join(dict.fromkeys(reasons))
 
     return Contender(model, review)

@@ -77,6 +77,8 @@ static bool read_numpy(const char *name, PyArrayObject *object, fo_array *array,
     dtype.code = DL_INT;
   } else if (number == NPY_UINT8) {
     dtype.code = DL_UINT;
+  } else if (number == NPY_BOOL) {
+    dtype.code = DL_BOOL;
   } else if (is_bfloat16(object)) {
     dtype.code = DL_BFLOAT;
   } else {

@@ -52,7 +52,8 @@ bool fo_parse_signature(const fo_kernel *kernel, fo_signature *signature, fo_err
     if (lists > FO_MAX_LISTS) return fo_refuse(error, "the table of %s has too many lists", kernel->name);
     if (argument->role >= FO_REAL) continue;
     char letter = argument->dtype[0];
-    bool known_dtype = letter == 'b' || letter == 'f' || letter == 'i' || (letter >= 'A' && letter <= 'Z');
+    bool known_dtype =
+        letter == 'b' || letter == 'f' || letter == 'i' || letter == 'm' || (letter >= 'A' && letter <= 'Z');
     if (!known_dtype || !parse_pattern(signature, argument->dims, &signature->patterns[i])) {
       return fo_refuse(error, "the table of %s is malformed at %s", kernel->name, argument->name);
     }

@@ -45,6 +45,7 @@ static label device_label(DLDevice device) {
 static const DLDataType dtypes[FO_DTYPE_COUNT] = {
     [FO_F32] = {DL_FLOAT, 32, 1}, [FO_BF16] = {DL_BFLOAT, 16, 1}, [FO_F16] = {DL_FLOAT, 16, 1},
     [FO_I32] = {DL_INT, 32, 1},   [FO_I64] = {DL_INT, 64, 1},     [FO_BYTE] = {DL_UINT, 8, 1},
+    [FO_BOOL] = {DL_BOOL, 8, 1},
 };
 
 static fo_dtype find_dtype(DLDataType given) {
@@ -66,6 +67,10 @@ static bool check_dtype(const fo_argument *argument, DLDataType given, fo_agreed
   if (letter == 'b') {
     return dtype == FO_BYTE ||
            fo_refuse_type(error, "%s has dtype %s but must be uint8", name, dtype_label(given).text);
+  }
+  if (letter == 'm') {
+    return dtype == FO_BOOL || dtype == FO_I32 || dtype == FO_I64 ||
+           fo_refuse_type(error, "%s has dtype %s but must be bool, int32 or int64", name, dtype_label(given).text);
   }
   if (letter == 'i') {
     return dtype == FO_I32 || dtype == FO_I64 ||

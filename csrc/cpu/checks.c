@@ -34,6 +34,12 @@ bool fo_check_same_rows(const char *name, const fo_tensor *tensor, const char *o
                                                           tensor->shape[0], other_name, other->shape[0]);
 }
 
+bool fo_check_update(const fo_tensor *low, const fo_tensor *low_weight, const char *other_name, const fo_tensor *other,
+                     fo_error *error) {
+  if (fo_given(low) != fo_given(low_weight)) return fo_refuse(error, "low and low_weight must be given together");
+  return !fo_given(low) || fo_check_same_rows("low", low, other_name, other, error);
+}
+
 bool fo_check_sum_dtype(const char *name, const fo_tensor *sum, const fo_tensor *x, fo_error *error) {
   return sum->dtype == x->dtype || sum->dtype == FO_F32 ||
          fo_refuse_type(error, "%s has dtype %s but must be float32 or have x's dtype, %s", name,

@@ -16,6 +16,9 @@ bool fo_check_gemm_settings(int64_t tile_columns, int64_t cluster, int64_t band,
 bool fo_check_groups(const char *name, const fo_tensor *grouped, const fo_tensor *offsets, fo_error *error);
 bool fo_check_same_rows(const char *name, const fo_tensor *tensor, const char *other_name, const fo_tensor *other,
                         fo_error *error);
+// A low-rank update has both its factors or neither, and `low` has the rows of `other`.
+bool fo_check_update(const fo_tensor *low, const fo_tensor *low_weight, const char *other_name, const fo_tensor *other,
+                     fo_error *error);
 // A sum has its operands' dtype or is fp32.
 bool fo_check_sum_dtype(const char *name, const fo_tensor *sum, const fo_tensor *x, fo_error *error);
 // Only an fp32 gradient can be added to.

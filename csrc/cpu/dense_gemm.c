@@ -17,25 +17,14 @@ static bool dense_gradients_check(const dense_gradients_args *args, fo_error *er
          check_one_stride("dx", &args->dx, error);
 }
 
-static bool multiply(const dense_gemm_args *args) {
-  fo_gemm gemm = {
-      .a = fo_all_rows(args->x),
-      .b = fo_all_rows(args->weight),
-      .c = fo_all_rows(args->y),
-      .bias = args->bias,
-      .accumulate = args->accumulate,
-  };
-  return fo_multiply(&gemm);
-}
-
 static void dense_gemm_cpu(const dense_gemm_args *args) {
-  (void)multiply(args);
+  (void)fo_multiply_dense(args);
 }
 
 static void dense_gradients_cpu(const dense_gradients_args *args) {
   dense_gemm_args gemms[] = {fo_input_gradient_gemm(args), fo_weight_gradient_gemm(args)};
   for (int i = 0; i < 2; i++) {
-    if (gemms[i].y.shape[0] && gemms[i].y.shape[1] && !multiply(&gemms[i])) return;
+    if (gemms[i].y.shape[0] && gemms[i].y.shape[1] && !fo_multiply_dense(&gemms[i])) return;
   }
 }
 

@@ -70,6 +70,7 @@ static bool grouped_gate_forward_check(const grouped_gate_forward_args *args, fo
   }
   return check_gate((fo_gate)GATE_OF(args), &args->pre, "hidden", args->hidden.shape[1], error) &&
          fo_check_groups("weight", &args->weight, &args->offsets, error) &&
+         fo_check_update(&args->low, &args->low_weight, "pre", &args->pre, error) &&
          fo_check_same_rows("pre", &args->pre, ROWS_OF(args, x, gather), error) && CHECK_GEMM_SETTINGS(args, error);
 }
 
@@ -134,6 +135,7 @@ static bool grouped_gate_backward_check(const grouped_gate_backward_args *args, 
   }
   return check_gate((fo_gate)GATE_OF(args), &args->pre, "weight", columns, error) &&
          fo_check_groups("weight", &args->weight, &args->offsets, error) &&
+         fo_check_update(&args->low, &args->low_weight, "pre", &args->pre, error) &&
          fo_check_same_rows("pre", &args->pre, ROWS_OF(args, dy, gather), error) && CHECK_GEMM_SETTINGS(args, error);
 }
 

@@ -5,6 +5,7 @@
 static bool grouped_gemm_check(const grouped_gemm_args *args, fo_error *error) {
   return fo_check_groups("weight", &args->weight, &args->offsets, error) &&
          fo_check_same_rows(ROWS_OF(args, y, scatter), ROWS_OF(args, x, gather), error) &&
+         fo_check_update(&args->low, &args->low_weight, ROWS_OF(args, x, gather), error) &&
          CHECK_GEMM_SETTINGS(args, error);
 }
 

@@ -97,6 +97,31 @@ bool fo_multiply(const fo_gemm *gemm) {
   return done;
 }
 
+bool fo_multiply_dense(const dense_gemm_args *args) {
+  fo_gemm gemm = {
+      .a = fo_all_rows(args->x),
+      .b = fo_all_rows(args->weight),
+      .c = fo_all_rows(args->y),
+      .bias = args->bias,
+      .accumulate = args->accumulate,
+  };
+  return fo_multiply(&gemm);
+}
+
+static bool multiply_each_group(const grouped_gemm_args *args, bool accumulate) {
+  for (int64_t group = 0; group < args->weight.shape[0]; group++) {
+    fo_gemm gemm = {
+        .a = fo_group_rows(&args->x, &args->gather, &args->offsets, group),
+        .b = fo_all_rows(fo_group_part(&args->weight, group)),
+        .c = fo_group_rows(&args->y, &args->scatter, &args->offsets, group),
+        .bias = fo_group_part(&args->bias, group),
+        .accumulate = accumulate,
+    };
+    if (!fo_multiply(&gemm)) return false;
+  }
+  return true;
+}
+
 bool fo_multiply_groups(const grouped_gemm_args *args) {
   int64_t groups = args->weight.shape[0], rows = fo_indexed_rows(&args->x, &args->gather);
   int64_t end = fo_grouped_rows(&args->offsets, groups, rows);
@@ -105,16 +130,8 @@ bool fo_multiply_groups(const grouped_gemm_args *args) {
     return true;
   }
   if (args->zero_rest) fo_fill_rows((fo_rows){args->y, &args->scatter, end, rows - end}, 0.0f);
-  for (int64_t group = 0; group < groups; group++) {
-    fo_gemm gemm = {
-        .a = fo_group_rows(&args->x, &args->gather, &args->offsets, group),
-        .b = fo_all_rows(fo_group_part(&args->weight, group)),
-        .c = fo_group_rows(&args->y, &args->scatter, &args->offsets, group),
-        .bias = fo_group_part(&args->bias, group),
-    };
-    if (!fo_multiply(&gemm)) return false;
-  }
-  return true;
+  grouped_gemm_args update = fo_update_gemm(args);
+  return multiply_each_group(args, false) && (!fo_given(&args->low) || multiply_each_group(&update, true));
 }
 
 void fo_fill_rows(fo_rows rows, float value) {

@@ -36,8 +36,9 @@ typedef struct {
   float inverse_scales[2];
 } fo_gemm;
 
-// These two return false where the kernel must give up, as blas.h describes.
+// These three return false where the kernel must give up, as blas.h describes.
 bool fo_multiply(const fo_gemm *gemm);
+bool fo_multiply_dense(const dense_gemm_args *args);
 bool fo_multiply_groups(const grouped_gemm_args *args);
 
 void fo_fill_rows(fo_rows rows, float value);

@@ -56,6 +56,26 @@ static inline fo_tensor fo_gate_part(const fo_tensor *pre, int layout, bool up) 
   return part;
 }
 
+// Gate's or up's half of the outputs of a weight, [groups, outputs, inputs].
+static inline fo_tensor fo_weight_half(const fo_tensor *weight, bool up) {
+  fo_tensor half = *weight;
+  half.shape[1] /= 2;
+  if (up && half.data) half.data = (char *)half.data + half.shape[1] * half.strides[1] * fo_item_size(half.dtype);
+  return half;
+}
+
+// The GEMM whose result is to be added for a low-rank update.
+static inline grouped_gemm_args fo_update_gemm(const grouped_gemm_args *args) {
+  return (grouped_gemm_args){
+      .x = args->low,
+      .weight = args->low_weight,
+      .offsets = args->offsets,
+      .scatter = args->scatter,
+      .y = args->y,
+      COPY_GEMM_SETTINGS(args),
+  };
+}
+
 // The GEMM that makes `pre`, or with an up_weight, one half of it.
 static inline grouped_gemm_args fo_pre_gemm(const grouped_gate_forward_args *args, bool up) {
   bool halved = fo_given(&args->up_weight);
@@ -65,6 +85,8 @@ static inline grouped_gemm_args fo_pre_gemm(const grouped_gate_forward_args *arg
       .offsets = args->offsets,
       .bias = halved ? fo_gate_part(&args->bias, FO_HALVES, up) : args->bias,
       .gather = args->gather,
+      .low = args->low,
+      .low_weight = halved ? fo_weight_half(&args->low_weight, up) : args->low_weight,
       .y = halved ? fo_gate_part(&args->pre, FO_HALVES, up) : args->pre,
       COPY_GEMM_SETTINGS(args),
   };
@@ -77,6 +99,8 @@ static inline grouped_gemm_args fo_dh_gemm(const grouped_gate_backward_args *arg
       .weight = args->weight,
       .offsets = args->offsets,
       .gather = args->gather,
+      .low = args->low,
+      .low_weight = args->low_weight,
       .y = fo_gate_part(&args->dpre, args->layout, false),
       COPY_GEMM_SETTINGS(args),
   };

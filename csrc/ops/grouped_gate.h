@@ -25,6 +25,7 @@ typedef enum { FO_HALVES, FO_INTERLEAVED, FO_UNGATED } fo_gate_layout;
   ARG(OPTIONAL_IN, offsets, "i", "groups")                   \
   ARG(OPTIONAL_IN, bias, "T", "groups? pre_columns")         \
   ARG(OPTIONAL_IN, gather, "i", "rows")                      \
+  GEMM_UPDATE(ARG, "pre_columns")                            \
   ARG(OUT, pre, "T", "rows pre_columns")                     \
   ARG(OUT, hidden, "T", "rows columns")                      \
   GATE_SETTINGS(ARG)                                         \
@@ -43,6 +44,7 @@ enum { FO_DSCALE_COLUMNS = 128 };
   ARG(IN, weight, "T", "groups? columns inputs")        \
   ARG(OPTIONAL_IN, offsets, "i", "groups")              \
   ARG(OPTIONAL_IN, gather, "i", "rows")                 \
+  GEMM_UPDATE(ARG, "columns")                           \
   ARG(IN, pre, "T", "rows pre_columns")                 \
   ARG(OPTIONAL_IN, scales, "f", "rows")                 \
   ARG(OUT, dpre, "T", "rows pre_columns")               \

@@ -21,6 +21,12 @@ enum { FO_GEMM_TILE_ROWS = 128, FO_GEMM_TILE_COLUMNS = 256 };
 #define COPY_GEMM_SETTINGS(from) \
   .tile_columns = (from)->tile_columns, .cluster = (from)->cluster, .band = (from)->band, .tf32 = (from)->tf32
 
+// A low-rank update, such as LoRA's, adds low_weight[g] low[r] to a GEMM's sums. The Hopper kernel takes it as further
+// steps along K, and needs low_weight to lie in memory as the weight does. The others add it to the rounded sums.
+#define GEMM_UPDATE(ARG, outputs)         \
+  ARG(OPTIONAL_IN, low, "T", "rows rank") \
+  ARG(OPTIONAL_IN, low_weight, "T", "groups? " outputs " rank")
+
 // y[scatter[r]] = weight[g] x[gather[r]] + bias[g], for each row r of group g.
 // Rows past the last group become zeros with `zero_rest`, and are otherwise left as they are.
 #define GROUPED_GEMM(ARG)                             \
@@ -30,6 +36,7 @@ enum { FO_GEMM_TILE_ROWS = 128, FO_GEMM_TILE_COLUMNS = 256 };
   ARG(OPTIONAL_LIST_IN, bias, "T", "groups? outputs") \
   ARG(OPTIONAL_IN, gather, "i", "rows")               \
   ARG(OPTIONAL_IN, scatter, "i", "rows")              \
+  GEMM_UPDATE(ARG, "outputs")                         \
   ARG(OUT, y, "T", "y_rows outputs")                  \
   ARG(FLAG, zero_rest, "", "")                        \
   GEMM_SETTINGS(ARG)

@@ -74,6 +74,23 @@ FO_DECLARE(head_gradients_of_kept, HEAD_GRADIENTS_OF_KEPT)
   ARG(OUT, scaled, "T", "elements")
 FO_DECLARE(scale_gradient, SCALE_GRADIENT)
 
+// dhidden[token] = directions[token] * gain * dlosses[token]. A token's direction is the gradient of its own loss for
+// its row of `hidden`, which is zeros if it is ignored.
+#define SCALE_DIRECTIONS(ARG)              \
+  ARG(IN, directions, "f", "tokens width") \
+  ARG(IN, dlosses, "f", "tokens")          \
+  ARG(REAL, gain, "", "")                  \
+  ARG(IN, labels, "i", "tokens")           \
+  ARG(INTEGER, ignore_index, "", "")       \
+  ARG(OUT, dhidden, "T", "tokens width")
+FO_DECLARE(scale_directions, SCALE_DIRECTIONS)
+
+// An ignored token's incoming gradient may be NaN.
+FO_INLINE float fo_direction_scale(const scale_directions_args *args, int64_t token) {
+  bool ignored = fo_load_index(&args->labels, token) == args->ignore_index;
+  return ignored ? 0.0f : args->gain * fo_token_value(&args->dlosses, token);
+}
+
 // One chunk's share of the arrays, for the GEMMs of backward. All but `count` may be read on the host.
 typedef struct {
   fo_tensor hidden, weight;

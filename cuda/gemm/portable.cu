@@ -208,6 +208,10 @@ static int64_t most_row_tiles(const gemm_problem &problem) {
 void launch_portable(const grouped_gemm_args &args, const fo_gpu *gpu) {
   gemm_problem problem = problem_of(args);
   launch(problem, most_row_tiles(problem), 1, args.tf32, gpu);
+  if (!fo_given(&args.low)) return;
+  problem = problem_of(fo_update_gemm(&args));
+  problem.c.accumulate = true;
+  launch(problem, most_row_tiles(problem), 1, args.tf32, gpu);
 }
 
 void launch_portable(const fp8_gemm_args &args, const fo_gpu *gpu) {

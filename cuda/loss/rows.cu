@@ -129,6 +129,25 @@ void combine_parts(const fo_head_chunk &chunk, int splits, const fo_gpu *gpu) {
                    in_packets(chunk.parts, 3) && in_packets(chunk.dhidden, 2));
 }
 
+template <fo_dtype T>
+static __global__ void __launch_bounds__(THREADS)
+    scale_by_token(const __grid_constant__ scale_directions_args args, bool whole) {
+  await_previous_kernel();
+  for_each_run(0, args.dhidden.shape[0], args.dhidden.shape[1], [&](int64_t token, int64_t column, int count) {
+    float values[PACKET], scale = fo_direction_scale(&args, token);
+    load_run<FO_F32>(args.directions, {token, column, count, whole}, values);
+    for (float &value : values) value *= scale;
+    store_run<T>(args.dhidden, {token, column, count, whole}, values);
+  });
+}
+
+void scale_directions_cuda(const scale_directions_args *args, const fo_gpu *gpu) {
+  int64_t runs = args->dhidden.shape[0] * fo_ceil_div(args->dhidden.shape[1], PACKET);
+  if (runs == 0) return;
+  launch_early(FOR_DTYPE(scale_by_token, args->dhidden.dtype), {looping_blocks(runs, THREADS), THREADS}, gpu, *args,
+               in_packets(args->directions, 2) && in_packets(args->dhidden, 2));
+}
+
 // The padding lets every run of `factors` be a whole packet.
 static bool factors_in_packets(const fo_head_chunk &chunk) {
   return (uintptr_t)chunk.factors.data % 16 == 0;

@@ -13,7 +13,7 @@ from fusedops.arrays.torch import backend_of
 from fusedops.autograd.function import Function, call, cast_for_gemm, first_order, gemm_operands, mark_outputs, snapshot
 from fusedops.ops import head as chunked
 from fusedops.ops import linear_cross_entropy as op
-from fusedops.ops.head import Head, Kept
+from fusedops.ops.head import Gradients, Head, Kept
 from fusedops.ops.loss_options import Options, reduce
 
 
@@ -66,7 +66,8 @@ class LinearCrossEntropyFunction(Function):
             dhidden = chunked.kept_hidden_gradient(backend, weight, kept, incoming) if ctx.needed[0] else None
             return first_order(ctx, (dhidden, dweight, dbias), (dloss, anchor))
         divisor, anchor, *early = ctx.saved_tensors
-        gradients = chunked.finished_gradients(backend, early, anchor, ctx.options, (dloss, divisor))
+        gain = chunked.early_gain(anchor, ctx.options)
+        gradients = chunked.finished_gradients(backend, early, anchor.dtype, gain, (dloss, divisor))
         return first_order(ctx, gradients, (dloss, anchor))
 
 
@@ -74,7 +75,8 @@ class TokenLossesFunction(Function):
     """(losses, entropy, predicted), by token. `as_log_probs` negates the losses and gives the entropy a gradient.
 
     Each token's incoming gradient is needed before anything is summed over tokens, so backward makes the logits again.
-    A `guess` can avoid that: see summed_log_probs.py.
+    A `guess` can avoid that: see summed_log_probs.py. A frozen head has no such sum: forward computes each token's
+    direction, and backward scales it, unless the entropy has a gradient too.
     """
 
     @staticmethod
@@ -95,7 +97,12 @@ class TokenLossesFunction(Function):
         backend, head = backend_of(hidden), Head(hidden, weight, bias, labels)
         results = chunked.empty_results(backend, head, return_entropy, return_predicted)
         early: Sequence[Tensor | None] = ()
-        if guess is not None and guess.summed and any(needed):
+        # A tracer gives an unused entropy a gradient of zeros, so its directions would never serve.
+        ctx.directed = chunked.only_hidden(needed) and not (backend.traced and as_log_probs and return_entropy)
+        if ctx.directed:
+            chunk = chunked.chunk_size(hidden, False, chunk_tokens)
+            early = chunked.early_gradients(backend, head, options, chunk, results, needed)[:1]
+        elif guess is not None and guess.summed and any(needed):
             early = chunked.forward_of_sum(backend, head, options, chunk_tokens, results, needed)
         else:
             chunked.forward_only(backend, head, options, chunk_tokens, results)
@@ -113,18 +120,20 @@ class TokenLossesFunction(Function):
         hidden, weight, bias, labels, *early = ctx.saved_tensors
         backend, head = backend_of(hidden), Head(hidden, weight, bias, labels)
         gain, dentropy = (-1.0, dentropy) if ctx.as_log_probs else (1.0, None)
-        dloss = None if ctx.guess is None else ctx.guess.gradient_of_sum(dlosses, dentropy)
-        if dloss is None or not early:
+        dloss = None if ctx.guess is None or ctx.directed else ctx.guess.gradient_of_sum(dlosses, dentropy)
+        early_gain = chunked.early_gain(hidden, ctx.options)
+        gradients: Gradients
+        if ctx.directed and dentropy is None:
+            gain, ignored = gain / early_gain, ctx.options.ignore_index
+            gradients = (chunked.scaled_directions(backend, early[0], hidden.dtype, gain, dlosses, labels, ignored),)
+        elif dloss is None or not early:
             gradients = chunked.recomputed_gradients(
                 backend, head, ctx.options, ctx.chunk_tokens, dlosses, gain, dentropy, ctx.needed
             )
         elif ctx.kept:
-            kept, incoming = Kept(*early), (dloss, None)
-            dweight, dbias = chunked.kept_parameter_gradients(backend, hidden, weight, kept, incoming, ctx.needed)
-            dhidden = chunked.kept_hidden_gradient(backend, weight, kept, incoming) if ctx.needed[0] else None
-            gradients = dhidden, dweight, dbias
+            gradients = chunked.kept_gradients(backend, hidden, weight, Kept(*early), (dloss, None), ctx.needed)
         else:
-            gradients = chunked.finished_gradients(backend, early, hidden, ctx.options, (dloss, None))
+            gradients = chunked.finished_gradients(backend, early, hidden.dtype, early_gain, (dloss, None))
         return first_order(ctx, gradients, (dlosses, dentropy, hidden, weight, bias))
 
 
@@ -133,9 +142,13 @@ def prepared(
 ) -> tuple[Head, tuple[bool, ...]]:
     hidden, weight, bias = cast_for_gemm(hidden, weight, bias)
     head = op.checked(backend_of(hidden, name + ": hidden"), name, Head(hidden, weight, bias, labels), chunk_tokens)
+    return head, needed_gradients(head)
+
+
+def needed_gradients(head: Head) -> tuple[bool, ...]:
     if torch.jit.is_tracing():  # Later calls may need any gradient.
-        return head, (True, True, bias is not None)
-    return head, tuple([torch.is_grad_enabled() and each is not None and each.requires_grad for each in head[:3]])
+        return True, True, head.bias is not None
+    return tuple([torch.is_grad_enabled() and each is not None and each.requires_grad for each in head[:3]])
 
 
 def _for_recomputing(head: Head, needed: Sequence[bool]) -> Head:

@@ -1,7 +1,8 @@
 """Log-probabilities by token, for a caller that will probably only add them up.
 
 If every token gets the same gradient, forward can do the work of a summed loss, and backward need not make the logits
-again. Backward waits for the device to check that, so this is for eager callers that synchronise anyway.
+again. Backward waits for the device to check that, so this is for eager callers that synchronise anyway. A frozen
+head needs neither the guess nor the wait.
 """
 
 from torch import Tensor

@@ -8,7 +8,7 @@ from typing import Any
 
 from fusedops import ops
 from fusedops.arrays import Array, is_torch
-from fusedops.ops.loss_options import make_options
+from fusedops.ops.loss_options import make_divergence_options, make_options
 
 
 def _asked_for(*results: Array | None) -> Any:
@@ -95,3 +95,38 @@ def token_log_probs(
 
         return _asked_for(*adapter.linear_cross_entropy.log_probs(*arguments))
     return _asked_for(*ops.token_log_probs.forward(*arguments))
+
+
+def linear_divergence(
+    hidden: Array,
+    weight: Array,
+    teacher_hidden: Array,
+    teacher_weight: Array,
+    mask: Array | None = None,
+    *,
+    beta: float = 0.5,
+    temperature: float = 1.0,
+    reduction: str = "mean",
+    bias: Array | None = None,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    teacher_bias: Array | None = None,
+    teacher_softcap: float | None = None,
+    teacher_logit_scale: float = 1.0,
+    return_entropy: bool = False,
+    chunk_tokens: int | None = None,
+) -> Any:
+    """The divergence between two heads' distributions, over the tokens where `mask` is true or nonzero.
+
+    A `beta` of 0 is KL(teacher, student), 1 is KL(student, teacher), and between them is TRL's Jensen-Shannon. Each
+    side's logits are those of `linear_cross_entropy`, over `temperature`. With `return_entropy` the result is (loss,
+    the student's entropy by token). Only the loss is differentiable, and only for the student.
+    """
+    options = make_divergence_options(beta, temperature, softcap, logit_scale, teacher_softcap, teacher_logit_scale)
+    arrays = hidden, weight, teacher_hidden, teacher_weight, mask, bias, teacher_bias
+    arguments = *arrays, options, reduction, return_entropy, chunk_tokens
+    if is_torch(hidden):
+        import fusedops.autograd as adapter
+
+        return _asked_for(*adapter.linear_divergence.apply(*arguments))
+    return _asked_for(*ops.linear_divergence.forward(*arguments))

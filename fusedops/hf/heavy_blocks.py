@@ -13,6 +13,7 @@ from fusedops import _torch
 from fusedops.hf.attention.patch import AttentionPatch
 from fusedops.hf.core import patch_of, probe
 from fusedops.hf.core.patch import class_forward, forward_slot
+from fusedops.hf.linear import four_bit
 from fusedops.hf.mlp.patch import MLPPatch
 from fusedops.hf.report import Left
 
@@ -51,7 +52,7 @@ class HeavyBlocks:
 
 def _remedy(module: nn.Module) -> tuple[str, str]:
     if _is_layer(module):
-        return "linear", "its class multiplies by itself, where a 16-bit nn.Linear would be fused"
+        return "linear", "its class multiplies by itself, where an nn.Linear or bitsandbytes' 4 bits would be fused"
     if any(isinstance(child, nn.Conv1d) for child in module.children()):
         return "mixer", "install the packages that transformers uses for it, such as `causal-conv1d`"
     kind = _kind_of(module)
@@ -84,7 +85,7 @@ def _blocks(name: str, module: nn.Module, is_fused: bool) -> Iterator[tuple[str,
             continue
         if not _is_layer(child):
             yield from _blocks(path, child, is_fused)
-        elif is_fused and type(child).forward is not nn.Linear.forward:
+        elif is_fused and type(child).forward is not nn.Linear.forward and not four_bit.is_four_bit(child):
             yield path, child, _own_weights(child), False
         else:
             size += _own_weights(child)

@@ -104,12 +104,20 @@ class UnpadCounter(CallCounter):
 
 
 class JoinCounter:
-    """By kind of join: the `sites` rewritten, and how many of their calls ran `joined` or `apart`."""
+    """By kind of join: the `sites` rewritten, and how many of their calls ran `joined` or `apart`.
+
+    For layers with adapters or four bits, `reasons[kind]` counts the calls that ran apart by cause.
+    """
 
     def __init__(self) -> None:
         self.sites: Counter[str] = Counter()
         self.joined: Counter[str] = Counter()
         self.apart: Counter[str] = Counter()
+        self.reasons: defaultdict[str, Counter[str]] = defaultdict(Counter)
+
+    def count_apart(self, kind: str, reason: str) -> None:
+        self.apart[kind] += 1
+        self.reasons[kind][reason] += 1
 
     def count(self, kind: str, joined: bool, *fused: CallCounter) -> None:
         """`fused` are the counters of the blocks that this call served."""
@@ -123,6 +131,7 @@ class JoinCounter:
         for kind in sorted(self.sites + self.joined + self.apart):
             sites = f"{self.sites[kind]} sites; " if kind in self.sites else ""
             lines.append(f"  {kind}: {sites}{self.joined[kind]} calls joined, {self.apart[kind]} apart")
+            lines += _causes(self.reasons.get(kind, Counter()))
         return ["Joined within layers:", *lines] if lines else []
 
 

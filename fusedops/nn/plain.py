@@ -1,5 +1,6 @@
 """When a projection's weight may be read in place of calling it. Asked at every call, as wrappers can come any time."""
 
+from types import ModuleType
 from typing import Any, TypeGuard
 
 import torch
@@ -11,11 +12,15 @@ from fusedops.nn import zero
 # Tokens x hidden x intermediate. With less on a GPU, an MLP calls its projections instead of `gated_mlp`.
 LEAST_GPU_WORK: float = 0
 
-# None if another library has replaced it already.
-_LINEAR_FORWARD = (
-    nn.Linear.forward if getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear) else None
-)
 _PLAIN = (nn.Parameter, Tensor)
+
+
+def is_from(function: Any, home: ModuleType) -> bool:
+    """Whether it is that file's own, and not another library's replacement."""
+    return getattr(function, "__globals__", None) is vars(home)
+
+
+_LINEAR_FORWARD = nn.Linear.forward if is_from(nn.Linear.forward, nn.modules.linear) else None
 
 
 def is_observed(module: nn.Module) -> bool:

@@ -17,12 +17,14 @@ from fusedops.ops.gated_activation import forward_packed as packed_activation
 EPILOGUE_TOKENS: float = 512
 
 
-def uses_epilogue(backend: Backend, x: Array, gate_weight: Array, up_weight: Array | None, down_weight: Array) -> bool:
+def uses_epilogue(
+    backend: Backend, x: Array, weight: Array, up_weight: Array | None = None, down_weight: Array | None = None
+) -> bool:
     """Whether the Hopper GEMM applies the activation. Otherwise cuBLASLt multiplies, and a separate pass does."""
     if not backend.on_gpu(x) or x.dtype == backend.float32 or math.prod(x.shape[:-1]) < EPILOGUE_TOKENS:
         return False
-    first = (gate_weight,) if up_weight is None else (gate_weight, up_weight)
-    return backend.suit_hopper(first) and backend.suit_hopper((down_weight,))
+    first = (weight,) if up_weight is None else (weight, up_weight)
+    return backend.suit_hopper(first) and (down_weight is None or backend.suit_hopper((down_weight,)))
 
 
 def checked(backend: Backend, x: Array, weights: Sequence[Array], activation: str, *dy: Array) -> Sequence[Array]:

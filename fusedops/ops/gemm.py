@@ -9,6 +9,10 @@ from fusedops.kernel_config import DEFAULT, KernelConfig
 
 _DSCALE_COLUMNS = _C.DSCALE_COLUMNS
 
+# (low, low_weight): low_weight[g] @ low[r] is added to a GEMM's sums. See csrc/ops/grouped_linear.h for its layout.
+Update = tuple[Array | None, Array | None]
+NO_UPDATE = None, None
+
 
 class Gate(NamedTuple):
     """activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset), or activation(gate) if ungated."""
@@ -36,6 +40,7 @@ def grouped(
     *,
     gather: Array | None = None,
     scatter: Array | None = None,
+    update: Update = NO_UPDATE,
     zero_rest: bool = False,
     out: Array | None = None,
     config: KernelConfig = DEFAULT,
@@ -45,7 +50,7 @@ def grouped(
     if y is None:
         y = backend.empty(x, (_rows(x, gather), (weight[0] if isinstance(weight, (list, tuple)) else weight).shape[-2]))
     backend.kernels.grouped_gemm(
-        x, weight, offsets, bias, gather, scatter, y, zero_rest, *_settings(backend, x, config)
+        x, weight, offsets, bias, gather, scatter, *update, y, zero_rest, *_settings(backend, x, config)
     )
     return y
 
@@ -88,14 +93,16 @@ def gate_forward(
     up_weight: Array | None = None,
     bias: Array | None = None,
     gather: Array | None = None,
+    update: Update = NO_UPDATE,
+    pre: Array | None = None,
     config: KernelConfig = DEFAULT,
 ) -> tuple[Array, Array]:
     """(pre-activations, hidden). With `up_weight`, `weight` is the gate's alone."""
     rows, outputs = _rows(x, gather), weight.shape[-2] * (1 if up_weight is None else 2)
-    pre = backend.empty(x, (rows, outputs))
+    pre = backend.empty(x, (rows, outputs)) if pre is None else pre
     hidden = backend.empty(x, (rows, outputs if gate.layout == "ungated" else outputs // 2))
     backend.kernels.grouped_gate_forward(
-        x, weight, up_weight, offsets, bias, gather, pre, hidden, *gate, *_settings(backend, x, config)
+        x, weight, up_weight, offsets, bias, gather, *update, pre, hidden, *gate, *_settings(backend, x, config)
     )
     return pre, hidden
 
@@ -111,6 +118,7 @@ def gate_backward(
     *,
     gather: Array | None = None,
     scales: Array | None = None,
+    update: Update = NO_UPDATE,
     config: KernelConfig = DEFAULT,
 ) -> tuple[Array, Array | None, Array | None]:
     """For y = scales * (down[g] @ hidden): (dpre, scales * hidden, parts whose row sums are dscales).
@@ -122,7 +130,8 @@ def gate_backward(
     dpre = backend.empty(pre, pre.shape)
     hidden = backend.empty(pre, (rows, columns)) if needed[0] else None
     dscales = backend.empty(pre, (rows, parts), backend.float32) if needed[1] else None
+    settings = _settings(backend, dy, config)
     backend.kernels.grouped_gate_backward(
-        dy, down.mT, offsets, gather, pre, scales, dpre, hidden, dscales, *gate, *_settings(backend, dy, config)
+        dy, down.mT, offsets, gather, *update, pre, scales, dpre, hidden, dscales, *gate, *settings
     )
     return dpre, hidden, dscales

@@ -76,7 +76,7 @@ def _parts(backend: Backend, weight: Array, chunk: int, dhidden: Array, on_hoppe
     return backend.empty(weight, (splits, chunk, width), backend.float32)
 
 
-def _scratch(backend: Backend, weight: Array, chunk: int, packed: bool, dhidden: Array | None) -> tuple[Any, ...]:
+def scratch(backend: Backend, weight: Array, chunk: int, packed: bool, dhidden: Array | None) -> tuple[Any, ...]:
     """The kernels' arguments from `packed` to `tf32`."""
     classes, width = weight.shape
     # A traced call allocates what every kernel may need, so that one graph serves any token count.
@@ -90,7 +90,7 @@ def _scratch(backend: Backend, weight: Array, chunk: int, packed: bool, dhidden:
     )
 
 
-def _empty_gradients(
+def empty_gradients(
     backend: Backend, hidden: Array, weight: Array, needed: Flags, dhidden_dtype: Any, dweight_dtype: Any
 ) -> Gradients:
     return (
@@ -102,6 +102,17 @@ def _empty_gradients(
 
 def empty_results(backend: Backend, head: Head, entropy: bool = False, predicted: bool = False) -> TokenResults:
     return TokenResults(*token_results(backend, head.hidden, head.labels, entropy, predicted))
+
+
+def empty_state(backend: Backend, hidden: Array, classes: int, chunk: int) -> Kept:
+    tokens = hidden.shape[0]
+    chunks = 1 if tokens <= chunk else _ceil_div(tokens, chunk)
+    return Kept(
+        backend.empty(hidden, (tokens,), backend.int32),
+        backend.empty(hidden, (chunks + 1,), backend.int32),
+        backend.empty(hidden, (chunk, _ceil_div(classes, _FACTOR_COLUMNS) * _FACTOR_COLUMNS)),
+        backend.empty(hidden, (chunk,), backend.float32),
+    )
 
 
 def run(
@@ -119,21 +130,14 @@ def run(
 ) -> Kept:
     """Fills `results`, and the `gradients` of the sum of gain * dlosses * losses + dentropy * entropy."""
     hidden, weight = head.hidden, head.weight
-    tokens, classes = hidden.shape[0], weight.shape[0]
-    chunks = 1 if tokens <= chunk else _ceil_div(tokens, chunk)
-    state = Kept(
-        backend.empty(hidden, (tokens,), backend.int32),
-        backend.empty(hidden, (chunks + 1,), backend.int32),
-        backend.empty(hidden, (chunk, _ceil_div(classes, _FACTOR_COLUMNS) * _FACTOR_COLUMNS)),
-        backend.empty(hidden, (chunk,), backend.float32),
-    )
-    sums = None
+    classes = weight.shape[0]
+    state, sums = empty_state(backend, hidden, classes, chunk), None
     if backend.on_gpu(hidden):
         sums = backend.empty(hidden, (_ceil_div(classes, _SUM_COLUMNS) + _SPARE_SUMS, chunk), backend.float32)
-    scratch = _scratch(backend, weight, chunk, True, gradients[0])
+    room = scratch(backend, weight, chunk, True, gradients[0])
     inputs = hidden, weight, head.bias, by_token(head.labels), by_token(dlosses), None, gain, by_token(dentropy)
     outputs = [by_token(each) for each in results]
-    backend.kernels.head_loss(*inputs, *outputs, *state, keep, sums, *gradients, *scratch, *options)
+    backend.kernels.head_loss(*inputs, *outputs, *state, keep, sums, *gradients, *room, *options)
     return state
 
 
@@ -161,7 +165,7 @@ def log_probs(backend: Backend, results: TokenResults) -> Array:
     return scaled(backend, results.losses, None, -1.0)
 
 
-def _narrowed(backend: Backend, gradient: Array | None, dtype: Any) -> Array | None:
+def narrowed(backend: Backend, gradient: Array | None, dtype: Any) -> Array | None:
     return gradient if gradient is None or gradient.dtype == dtype else scaled(backend, gradient, dtype)
 
 
@@ -183,11 +187,11 @@ def kept_parameter_gradients(
     backend: Backend, hidden: Array, weight: Array, kept: Kept, incoming: Incoming, needed: Flags
 ) -> tuple[Array | None, Array | None]:
     """(dweight, dbias). A step's memory peaks here, so the scaled copy of a wide `hidden` is made a half at a time."""
-    _, dweight, dbias = _empty_gradients(backend, hidden, weight, (False, *needed[1:]), None, None)
+    _, dweight, dbias = empty_gradients(backend, hidden, weight, (False, *needed[1:]), None, None)
 
     def launch(hidden: Array, weight: Array, dweight: Array | None, dbias: Array | None) -> None:
-        scratch = _scratch(backend, weight, kept.factors.shape[0], True, None)
-        backend.kernels.head_gradients_of_kept(hidden, weight, *incoming, *kept, None, dweight, dbias, *scratch)
+        room = scratch(backend, weight, kept.factors.shape[0], True, None)
+        backend.kernels.head_gradients_of_kept(hidden, weight, *incoming, *kept, None, dweight, dbias, *room)
 
     if dweight is not None and hidden.shape[1] >= _WIDE and not backend.traced:
         half = _ceil_div(hidden.shape[1], 2 * _TILE_COLUMNS) * _TILE_COLUMNS
@@ -195,19 +199,26 @@ def kept_parameter_gradients(
         launch(hidden[:, half:], weight[:, half:], dweight[:, half:], None)
     elif needed[1] or needed[2]:
         launch(hidden, weight, dweight, dbias)
-    return dweight, _narrowed(backend, dbias, hidden.dtype)
+    return dweight, narrowed(backend, dbias, hidden.dtype)
 
 
 def kept_hidden_gradient(backend: Backend, weight: Array, kept: Kept, incoming: Incoming) -> Array:
     """dhidden. It does not read `hidden`, so the caller may free that first."""
     dhidden = backend.empty(weight, (kept.order.shape[0], weight.shape[1]))
     shaped_as_hidden = weight[:1].expand_as(dhidden)
-    scratch = _scratch(backend, weight, kept.factors.shape[0], False, dhidden)
-    backend.kernels.head_gradients_of_kept(shaped_as_hidden, weight, *incoming, *kept, dhidden, None, None, *scratch)
+    room = scratch(backend, weight, kept.factors.shape[0], False, dhidden)
+    backend.kernels.head_gradients_of_kept(shaped_as_hidden, weight, *incoming, *kept, dhidden, None, None, *room)
     return dhidden
 
 
-def _early_gain(hidden: Array, options: Options) -> float:
+def kept_gradients(
+    backend: Backend, hidden: Array, weight: Array, kept: Kept, incoming: Incoming, needed: Flags
+) -> Gradients:
+    dweight, dbias = kept_parameter_gradients(backend, hidden, weight, kept, incoming, needed)
+    return kept_hidden_gradient(backend, weight, kept, incoming) if needed[0] else None, dweight, dbias
+
+
+def early_gain(hidden: Array, options: Options) -> float:
     """What gradients are multiplied by while the loss's own is unknown. In fp16, small probabilities would underflow.
 
     A logit's gradient is at most |logit_scale| (1 + 2 z_loss |lse|), which this keeps finite for an lse up to 4000.
@@ -224,17 +235,36 @@ def early_gradients(
     backend: Backend, head: Head, options: Options, chunk: int, results: TokenResults, needed: Flags
 ) -> Gradients:
     """Fills `results`, and returns the fp32 gradients of the sum of the losses, for `finished_gradients` to scale."""
-    gradients = _empty_gradients(backend, head.hidden, head.weight, needed, backend.float32, backend.float32)
-    run(backend, head, options, chunk, results, gradients, gain=_early_gain(head.hidden, options))
+    gradients = empty_gradients(backend, head.hidden, head.weight, needed, backend.float32, backend.float32)
+    run(backend, head, options, chunk, results, gradients, gain=early_gain(head.hidden, options))
     return gradients
 
 
 def finished_gradients(
-    backend: Backend, early: Sequence[Array | None], like: Array, options: Options, incoming: Incoming
+    backend: Backend, early: Sequence[Array | None], dtype: Any, gain: float, incoming: Incoming
 ) -> Gradients:
-    """From what `early_gradients` returned. `like` has hidden's dtype."""
-    gain = 1 / _early_gain(like, options)
-    return tuple([None if each is None else scaled(backend, each, like.dtype, gain, *incoming) for each in early])
+    """From `early` ones, which are too large by `gain`."""
+    return tuple([None if each is None else scaled(backend, each, dtype, 1 / gain, *incoming) for each in early])
+
+
+def only_hidden(needed: Flags) -> bool:
+    """Then no gradient is a sum over tokens, so the early one holds each token's direction, whatever the reduction."""
+    return needed[0] and not needed[1] and not needed[2]
+
+
+def scaled_directions(
+    backend: Backend, directions: Array, dtype: Any, gain: float, dlosses: Array, labels: Array, ignore_index: int
+) -> Array:
+    """dhidden, from an early gradient and each token's incoming one."""
+    dhidden = backend.empty(directions, directions.shape, dtype)
+    backend.kernels.scale_directions(directions, by_token(dlosses), gain, by_token(labels), ignore_index, dhidden)
+    return dhidden
+
+
+def empty_late_gradients(backend: Backend, hidden: Array, weight: Array, chunk: int, needed: Flags) -> Gradients:
+    """For a pass that knows the incoming gradients. Only what is summed over chunks needs fp32."""
+    dweight_dtype = hidden.dtype if hidden.shape[0] <= chunk else backend.float32
+    return empty_gradients(backend, hidden, weight, needed, None, dweight_dtype)
 
 
 def recomputed_gradients(
@@ -250,10 +280,8 @@ def recomputed_gradients(
     """Of the sum of gain * dlosses * losses + dentropy * entropy. A term whose array is None is left out."""
     hidden = head.hidden
     chunk = chunk_size(hidden, needed[1], chunk_tokens)
-    dweight_dtype = hidden.dtype if hidden.shape[0] <= chunk else backend.float32
-    gradients = _empty_gradients(backend, hidden, head.weight, needed, None, dweight_dtype)
+    gradients = empty_late_gradients(backend, hidden, head.weight, chunk, needed)
     if any(needed):
         gain = 0.0 if dlosses is None else gain
         run(backend, head, options, chunk, TokenResults(), gradients, dlosses=dlosses, gain=gain, dentropy=dentropy)
-    dhidden, dweight, dbias = gradients
-    return dhidden, _narrowed(backend, dweight, hidden.dtype), _narrowed(backend, dbias, hidden.dtype)
+    return tuple([narrowed(backend, each, hidden.dtype) for each in gradients])

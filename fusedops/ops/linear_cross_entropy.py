@@ -1,14 +1,21 @@
 """The cross-entropy of hidden @ weight.T + bias, with only one chunk of tokens' logits in memory at a time."""
 
 from collections.abc import Sequence
-from numbers import Integral
 
 from fusedops.arrays import Array, Backend, for_any_array
 from fusedops.ops import head as chunked
 from fusedops.ops.checks import check, check_shape
 from fusedops.ops.dense import as_matrix
 from fusedops.ops.head import Gradients, Head
-from fusedops.ops.loss_options import DEFAULT, Options, by_token, check_labels, check_reduction, reduce
+from fusedops.ops.loss_options import (
+    DEFAULT,
+    Options,
+    by_token,
+    check_chunk_tokens,
+    check_labels,
+    check_reduction,
+    reduce,
+)
 
 _NAME = "linear_cross_entropy"
 
@@ -21,11 +28,7 @@ def checked(
     check_labels(op, labels, hidden, "hidden")
     hidden = as_matrix(hidden)
     check(backend, op, hidden, weight, bias, by_token(labels), by_token(dloss), by_token(dentropy))
-    if chunk_tokens is not None:
-        if not isinstance(chunk_tokens, (int, Integral)) or isinstance(chunk_tokens, bool):
-            raise TypeError(f"{op}: chunk_tokens must be an integer or None, not {type(chunk_tokens).__name__}")
-        if chunk_tokens < 1:
-            raise ValueError(f"{op}: chunk_tokens is {chunk_tokens} but must be at least 1")
+    check_chunk_tokens(op, chunk_tokens)
     return Head(hidden, weight, bias, labels)
 
 
@@ -80,5 +83,6 @@ def backward(
         chunk, results = chunked.chunk_size(head.hidden, needed[1], chunk_tokens), chunked.empty_results(backend, head)
         early = chunked.early_gradients(backend, head, options, chunk, results, needed)
         _, divisor = reduce(backend, results.losses, labels, options, reduction)
-        gradients = chunked.finished_gradients(backend, early, hidden, options, (dloss, divisor))
+        gain = chunked.early_gain(hidden, options)
+        gradients = chunked.finished_gradients(backend, early, hidden.dtype, gain, (dloss, divisor))
     return shaped_for(hidden, gradients)

@@ -22,7 +22,18 @@ class Options(NamedTuple):
     z_loss: float = 0.0
 
 
-DEFAULT = Options()
+class DivergenceOptions(NamedTuple):
+    """Likewise, from `make_divergence_options`. The caps and the scales have been divided by the temperature."""
+
+    beta: float = 0.5
+    complement: float = 0.5  # 1 - beta
+    softcap: float = 0.0
+    logit_scale: float = 1.0
+    teacher_softcap: float = 0.0
+    teacher_logit_scale: float = 1.0
+
+
+DEFAULT, DEFAULT_DIVERGENCE = Options(), DivergenceOptions()
 
 
 def _number(op: str, name: str, value: Any, least: float, most: float, wanted: str) -> float:
@@ -35,6 +46,12 @@ def _number(op: str, name: str, value: Any, least: float, most: float, wanted: s
     if not least <= number <= most:
         raise ValueError(f"{op}: {name} is {value} but must be {wanted}")
     return number
+
+
+def _cap_and_scale(op: str, side: str, softcap: float | None, logit_scale: float) -> tuple[float, float]:
+    wanted = "positive and finite, or None"
+    cap = 0.0 if softcap is None else _number(op, side + "softcap", softcap, _SMALLEST, _LARGEST, wanted)
+    return cap, _number(op, side + "logit_scale", logit_scale, -_LARGEST, _LARGEST, "finite")
 
 
 def make_options(
@@ -55,17 +72,44 @@ def make_options(
     return Options(
         int(ignore_index),
         _number(op, "label_smoothing", label_smoothing, 0.0, 1.0, "between 0 and 1"),
-        0.0
-        if softcap is None
-        else _number(op, "softcap", softcap, _SMALLEST, _LARGEST, "positive and finite, or None"),
-        _number(op, "logit_scale", logit_scale, -_LARGEST, _LARGEST, "finite"),
+        *_cap_and_scale(op, "", softcap, logit_scale),
         _number(op, "z_loss", z_loss, 0.0, _LARGEST, "finite and not negative"),
     )
+
+
+def make_divergence_options(
+    beta: float = 0.5,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    teacher_softcap: float | None = None,
+    teacher_logit_scale: float = 1.0,
+) -> DivergenceOptions:
+    op = "linear_divergence"
+    beta = _number(op, "beta", beta, 0.0, 1.0, "between 0 and 1")
+    if 0.0 < beta < _SMALLEST:  # It must not round to 0, which is another divergence.
+        beta = _SMALLEST
+    temperature = _number(op, "temperature", temperature, _SMALLEST, _LARGEST, "positive and finite")
+    sides = _cap_and_scale(op, "", softcap, logit_scale)
+    maps = (*sides, *_cap_and_scale(op, "teacher_", teacher_softcap, teacher_logit_scale))
+    for each in maps:
+        if each != 0.0 and not _SMALLEST <= abs(each) / temperature <= _LARGEST:
+            raise ValueError(f"{op}: a cap or a scale of {each} over a temperature of {temperature} is beyond fp32")
+    return DivergenceOptions(beta, 1.0 - beta, *[each / temperature for each in maps])
 
 
 def check_reduction(op: str, reduction: str) -> None:
     if not isinstance(reduction, str) or reduction not in REDUCTIONS:
         raise ValueError(f"{op}: reduction is {reduction!r} but must be 'mean', 'sum' or 'none'")
+
+
+def check_chunk_tokens(op: str, chunk_tokens: int | None) -> None:
+    if chunk_tokens is None:
+        return
+    if not isinstance(chunk_tokens, (int, Integral)) or isinstance(chunk_tokens, bool):
+        raise TypeError(f"{op}: chunk_tokens must be an integer or None, not {type(chunk_tokens).__name__}")
+    if chunk_tokens < 1:
+        raise ValueError(f"{op}: chunk_tokens is {chunk_tokens} but must be at least 1")
 
 
 def check_labels(op: str, labels: Array, rows: Array, rows_name: str) -> None:

@@ -11,7 +11,7 @@ from fusedops.arrays import Array, Backend, for_any_array
 from fusedops.kernel_config import DEFAULT, KernelConfig
 from fusedops.ops import gemm
 from fusedops.ops.checks import check
-from fusedops.ops.gemm import Gate
+from fusedops.ops.gemm import NO_UPDATE, Gate, Update
 from fusedops.ops.routing import Routing, combine, gather_rows, route, weight_gradient
 
 # (outputs, rows). From this size, a separate pass gathers a GEMM's rows: it costs little beside the GEMM, which can
@@ -43,7 +43,7 @@ def _gathers_separately(outputs: int, routing: Routing) -> bool:
     return outputs >= SEPARATE_GATHER_FROM[0] and routing.token_of_row.shape[0] >= SEPARATE_GATHER_FROM[1]
 
 
-def _expert_inputs(
+def expert_inputs(
     backend: Backend, x: Array, gate_up: Array, weights: Array | None, routing: Routing, plan: Plan
 ) -> tuple[Array, Array | None]:
     """A matrix, and the index by which a GEMM still has to gather its rows."""
@@ -60,7 +60,7 @@ def up_forward(
     backend: Backend, x: Array, gate_up: Array, bias: Array | None, weights: Array | None, routing: Routing, plan: Plan
 ) -> tuple[Array, Array]:
     """(pre-activations, hidden), a row for each slot. `weights` are the routing weights, if they scale the input."""
-    inputs, gather = _expert_inputs(backend, x, gate_up, weights, routing, plan)
+    inputs, gather = expert_inputs(backend, x, gate_up, weights, routing, plan)
     return gemm.gate_forward(
         backend, inputs, gate_up, routing.offsets, plan.gate, bias=bias, gather=gather, config=plan.forward
     )
@@ -75,12 +75,22 @@ def down_forward(
     routing: Routing,
     plan: Plan,
     out: Array,
+    update: Update = NO_UPDATE,
 ) -> Array:
     """Fills `out`. If the routing has each row's slot, the GEMM puts its rows back in the slots' order itself."""
     scatter = routing.slot_of_row
-    y = gemm.grouped(backend, hidden, down, routing.offsets, bias, scatter=scatter, config=plan.forward)
+    y = gemm.grouped(backend, hidden, down, routing.offsets, bias, scatter=scatter, update=update, config=plan.forward)
     scales = None if plan.scales_input else routing.scales
     return combine(backend, y, routing.row_of_slot, scales, out, addend=addend, scattered=scatter is not None)
+
+
+def output_gradient(
+    backend: Backend, dout: Array, down: Array, routing: Routing, plan: Plan
+) -> tuple[Array, Array | None]:
+    """As `expert_inputs`, for the incoming gradient."""
+    if plan.separate_dout or _gathers_separately(down.shape[2], routing):
+        return gather_rows(backend, dout, routing.token_of_row), None
+    return dout, routing.token_of_row
 
 
 def down_backward(
@@ -101,8 +111,7 @@ def down_backward(
     dpre = ddown = dweights = None
     dbias = gemm.bias_gradient(backend, dout, offsets, gather, scales) if needs_dbias else None
     if needs_dpre or needs_dweights:
-        if plan.separate_dout or _gathers_separately(down.shape[2], routing):
-            dy, gather = gather_rows(backend, dout, gather), None
+        dy, gather = output_gradient(backend, dout, down, routing, plan)
         wanted = needs_ddown, needs_dweights
         dpre, hidden, dscales = gemm.gate_backward(
             backend, dy, down, offsets, activations, plan.gate, wanted, gather=gather, scales=scales, config=plan.dx
@@ -130,12 +139,13 @@ def up_backward(
     routing: Routing,
     plan: Plan,
     needed: Sequence[bool],
+    update: Update = NO_UPDATE,
 ) -> Gradients:
     """(dx, dgate_up, dbias, dweights)."""
     needs_dx, needs_dgate_up, needs_dbias, needs_dweights = needed
     dx = dgate_up = dweights = None
     if needs_dx or needs_dweights:
-        dinputs = gemm.grouped(backend, dpre, gate_up.mT, routing.offsets, config=plan.dx)
+        dinputs = gemm.grouped(backend, dpre, gate_up.mT, routing.offsets, update=update, config=plan.dx)
         if needs_dweights:
             dweights = weight_gradient(backend, weights, routing.row_of_slot, None, x, dinputs)
         if needs_dx:
@@ -143,7 +153,7 @@ def up_backward(
             dx = combine(backend, dinputs, routing.row_of_slot, scales, backend.empty(x, x.shape))
         del dinputs  # before the weight's gradient is allocated
     if needs_dgate_up:
-        inputs, gather = _expert_inputs(backend, x, gate_up, weights, routing, plan)
+        inputs, gather = expert_inputs(backend, x, gate_up, weights, routing, plan)
         dgate_up = backend.empty_like(gate_up)
         gemm.weight_gradient(backend, dpre, inputs, routing.offsets, dgate_up, x_gather=gather, config=plan.dw)
     dbias = gemm.bias_gradient(backend, dpre, routing.offsets) if needs_dbias else None

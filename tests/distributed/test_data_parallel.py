@@ -28,6 +28,7 @@ from tests.hf.models import (
     tiny_moe,
     tokens,
 )
+from tests.support.adapters import ON_EXPERTS, adapted, joins, quantised
 from tests.support.fp8_training import Model, batch
 
 from .ranks import loaded, mesh_of, whole
@@ -166,14 +167,26 @@ def test_transformers_own_fsdp2_plan(name):
     assert_fused(report, 4)
 
 
-def test_fsdp2_with_lora(device):
-    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
-    stock = copy.deepcopy(model := peft.get_peft_model(MODELS["llama"](device), config).get_base_model())
+@pytest.mark.parametrize("four_bit", [False, True])
+def test_fsdp2_with_lora(four_bit, device):
+    config, base = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False), MODELS["llama"](device)
+    base = quantised(base, bnb_4bit_quant_storage=torch.float32) if four_bit else base
+    stock = copy.deepcopy(model := peft.get_peft_model(base, config).get_base_model())
     report = fusedops.patch(model, strict=True)
     shard(model, device, "own")
     assert_trains_alike(model, stock, device)
     assert_fused(report, 4)
-    assert report.joins.joined["lora"] == 4 * 7 * LAYERS
+    assert joins(report) == (4 * 7 * LAYERS, 0) and joins(report, "four_bit") == (4 * 7 * LAYERS * four_bit, 0)
+
+
+@pytest.mark.skipif(TRANSFORMERS_4, reason="its experts are not stacked")
+def test_fsdp2_with_lora_on_experts(device):
+    stock = copy.deepcopy(model := adapted(MODELS["experts"](device), **ON_EXPERTS).get_base_model())
+    report = fusedops.patch(model, strict=True)
+    shard(model, device, "own")
+    assert_trains_alike(model, stock, device)
+    assert_fused(report, 4)
+    assert joins(report, "expert_lora") == (4 * LAYERS, 0)
 
 
 @pytest.mark.parametrize("head", ["root", "own", "with the norm"])

@@ -244,6 +244,7 @@ def _refusing_calls(device):
     yield fusedops.moe_experts, (x, packed, stack, *routing)
     yield fusedops.cross_entropy, (x, labels)
     yield fusedops.linear_cross_entropy, (x, w, labels, bias)
+    yield fusedops.linear_divergence, (x, w, x, w, labels)
     yield fusedops.token_log_probs, (x, w, labels, bias)
     yield fusedops.ops.rms_norm.forward, (x, bias)
     for recipe in (None, fusedops.fp8.DelayedScaling(), fusedops.fp8.MXFP8BlockScaling()):

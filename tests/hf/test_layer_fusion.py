@@ -12,6 +12,7 @@ from transformers.models.qwen3 import modeling_qwen3
 
 import fusedops
 from fusedops.hf.core.patch import patch_of
+from tests.support.adapters import with_our_masks
 
 from .models import (
     LAYERS,
@@ -120,12 +121,12 @@ def test_head_norms_of_different_formulas(device):
     assert_all_fused(report)
 
 
-def test_lora_keeps_all_but_the_projections_joined(device):
+def test_lora_keeps_the_joins(device):
     config = peft.LoraConfig(r=4, target_modules="all-linear", lora_dropout=0.2, init_lora_weights=False)
     stock, model, report = twins(peft.get_peft_model(tiny("qwen3", device), config).train(), strict=True)
-    assert_same(step(model, device), step(stock, device))
-    # The first layer's input needs no gradient.
-    assert report.joins.joined == {**each(["add_norm", "norm_rope"]), "residual_norm": LAYERS - 1, "lora": 7 * LAYERS}
+    assert_same(step(model, device), step(with_our_masks(stock), device))
+    joined = {**each(["add_norm", "norm_rope", "qkv"]), "lora": 7 * LAYERS}
+    assert report.joins.joined == joined | {"residual_norm": LAYERS - 1}  # The first input needs no gradient.
 
 
 @pytest.mark.parametrize("trained", ["k_proj.weight", "v_proj.bias", "q_norm", "input_layernorm", "embed_tokens"])

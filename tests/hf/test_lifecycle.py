@@ -15,6 +15,7 @@ from transformers.models.llama import modeling_llama
 import fusedops
 from fusedops.hf import PatchError
 from fusedops.hf.patcher import LENIENT
+from tests.support.adapters import with_our_masks
 
 from .models import (
     LAYERS,
@@ -172,7 +173,7 @@ def test_lora(model_type, patch_first, device):
     report = report or fusedops.patch(model, strict=True)
     ours = step(model, device)
     assert any("mlp" in name and "lora_A" in name for name in ours)
-    assert_same(ours, step(stock, device))
+    assert_same(ours, step(with_our_masks(stock), device))
     assert report.counts == COUNTS
     assert_all_fused(report)
 

@@ -92,7 +92,8 @@ def test_device_hooks(offload, patch_first, device):
     ("options", "built"),
     [
         ({"target_modules": ["q_proj"]}, 0),
-        ({"target_modules": ["q_proj", "lm_head"]}, 1),
+        ({"target_modules": ["q_proj", "lm_head"]}, 0),
+        ({"target_modules": ["q_proj", "lm_head"], "use_dora": True}, 1),
         ({"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}, 0),
     ],
 )
@@ -111,7 +112,7 @@ def test_lora(options, built, patch_first, device):
     ids = tokens(device)
     with model.disable_adapter(), stock.disable_adapter():
         assert_same(*({"loss": each(ids, labels=ids).loss} for each in (model, stock)))
-    assert losses(report) == (2, 0, 2 * built)
+    assert losses(report) == (2, 0, built)
 
 
 def test_vision_language_model(device):

@@ -154,4 +154,4 @@ def test_lora_on_the_experts(model_type, patch_first, device):
     ours = step(model, device)
     assert any("experts" in name and "lora_A" in name for name in ours)
     assert_same(ours, step(stock, device))
-    assert report.calls["moe"].fused == (0 if TRANSFORMERS_4 or model_type == "llama4_text" else LAYERS)
+    assert report.calls["moe"].fused == (0 if TRANSFORMERS_4 and model_type != "llama4_text" else LAYERS)

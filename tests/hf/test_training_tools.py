@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import fusedops
+from tests.support.adapters import with_our_masks
 
 from .models import (
     LAYERS,
@@ -37,7 +38,7 @@ def with_lora(model):
 
 def patched_around(change, model, patch_first):
     """A stock twin and a patched model, both changed, and the report."""
-    stock = change(copy.deepcopy(model))
+    stock = with_our_masks(change(copy.deepcopy(model)))
     report = fusedops.patch(model, strict=True) if patch_first else None
     model = change(model)
     return stock, model, report or fusedops.patch(model, strict=True)
@@ -139,6 +140,6 @@ def test_save_pretrained_writes_the_stock_files(lora, device, tmp_path):
         files.append({path.name: path.read_bytes() for path in paths})
     assert any(name.endswith(".safetensors") for name in files[0])
     assert files[0] == files[1]
-    assert_same(train_step(model, device), train_step(stock, device))
+    assert_same(train_step(model, device), train_step(with_our_masks(stock), device))
     assert losses(report) == (2, 0, 0)
     assert_all_fused(report, passes=2)

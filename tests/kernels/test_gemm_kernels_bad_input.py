@@ -25,6 +25,19 @@ def index(count):
     return torch.zeros(count, dtype=torch.int32)
 
 
+def update_faults(outputs, short_low):
+    low, low_weight = ones(50, 4), ones(2, outputs, 4)
+    return [
+        ({"low": low}, "low and low_weight must be given together"),
+        ({"low_weight": low_weight}, "low and low_weight must be given together"),
+        ({"low": low[1:], "low_weight": low_weight}, short_low),
+        ({"low": low[:, 1:], "low_weight": low_weight}, "low_weight has 4 rank but low has 3"),
+        ({"low": low, "low_weight": low_weight[0]}, "low_weight has 1 groups but weight has 2"),
+        ({"low": low, "low_weight": low_weight[:, 1:]}, "low_weight has"),
+        ({"low": low.float(), "low_weight": low_weight}, "low has dtype float32"),
+    ]
+
+
 FAULTS = {
     "grouped_gemm": [
         ({"offsets": None}, "weight has 2 groups but there are no offsets"),
@@ -34,6 +47,7 @@ FAULTS = {
         ({"tile_columns": 64}, "tile_columns is 64"),
         ({"cluster": 3}, "cluster is 3"),
         ({"band": -1}, "band is -1"),
+        *update_faults(16, "low has 49 rows but x has 50"),
     ],
     "grouped_weight_gradient": [
         ({"offsets": None}, "dweight has 2 groups but there are no offsets"),
@@ -59,6 +73,7 @@ FAULTS = {
         ({"limit": math.nan}, "limit is nan"),
         ({"up_offset": math.inf}, "up_offset is inf"),
         ({"cluster": -1}, "cluster is -1"),
+        *update_faults(32, "pre has 50 rows but low has 49"),
     ],
     "grouped_gate_backward": [
         ({"offsets": None}, "weight has 2 groups but there are no offsets"),
@@ -67,6 +82,7 @@ FAULTS = {
         ({"dscales": torch.ones(50, 2)}, "dscales has 2 parts but weight's 16 columns make 1"),
         ({"limit": -1.0}, "limit is -1"),
         ({"tile_columns": 512}, "tile_columns is 512"),
+        *update_faults(16, "pre has 50 rows but low has 49"),
     ],
     "dense_gemm": [({"y": ones(56, 16, dtype=torch.float16)}, "y has dtype float16")],
 }

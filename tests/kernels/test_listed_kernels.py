@@ -44,6 +44,16 @@ def test_a_list_stands_for_its_stack(kernel_device, backend, batch, gap):
     assert torch.equal(torch.cat(out), dweight)
 
 
+@pytest.mark.parametrize("backend", [DIRECT, DISPATCHED], ids=["direct", "dispatched"])
+@pytest.mark.parametrize("batch", [1, 6])
+def test_a_list_takes_a_stacked_update(kernel_device, backend, batch):
+    x, weight, offsets, _ = operands(kernel_device, torch.bfloat16)
+    x, weight = x.round(), weight.round()  # Their sums are exact, however often they are rounded.
+    update = x[:, 16:], weight[..., 16:]
+    y = gemm.grouped(backend, x[:, :16], scattered(weight[..., :16], batch, 8), offsets, update=update)
+    assert torch.equal(y, gemm.grouped(DIRECT, x, weight, offsets))
+
+
 @pytest.mark.parametrize("wrap", [lambda array: array, Exporter, LegacyExporter], ids=["numpy", "dlpack", "legacy"])
 def test_other_producers_and_no_leak(wrap):
     x, weight, offsets, bias = operands()
@@ -51,7 +61,7 @@ def test_other_producers_and_no_leak(wrap):
     weights, biases = ([wrap(part[0].numpy()) for part in scattered(each, 1, 3)] for each in (weight, bias))
     before = reference_counts([weights, *weights, *biases])
     _C.grouped_gemm(
-        wrap(x.numpy()), weights, wrap(offsets.numpy()), biases, None, None, wrap(y.numpy()), False, 0, 0, 0, False
+        wrap(x.numpy()), weights, wrap(offsets.numpy()), biases, *[None] * 4, wrap(y.numpy()), False, 0, 0, 0, False
     )
     assert reference_counts([weights, *weights, *biases]) == before
     assert_same_bits(y, gemm.grouped(DIRECT, x, weight, offsets, bias))
@@ -77,7 +87,7 @@ def test_other_producers_and_no_leak(wrap):
 )
 def test_bad_lists(spoil, message):
     x, weight, offsets, _ = operands()
-    arguments = x, spoil(list(weight)), offsets, None, None, None, torch.empty(150, 40), False, 0, 0, 0, False
+    arguments = x, spoil(list(weight)), offsets, *[None] * 5, torch.empty(150, 40), False, 0, 0, 0, False
     assert message in assert_refused(_C.grouped_gemm, arguments, "weight")
 
 

@@ -1,5 +1,6 @@
 """Log-probabilities and their entropy, and the manual's examples of them."""
 
+from dataclasses import replace
 from types import FunctionType, SimpleNamespace
 
 import pytest
@@ -7,10 +8,13 @@ import torch
 
 import fusedops
 from examples import preference_losses
+from fusedops.autograd import summed_log_probs
+from fusedops.autograd.summed_log_probs import SumGuess
 from fusedops.ops import token_log_probs
+from fusedops.ops.loss_options import DEFAULT
 from tests.support.accuracy import assert_results_accurate, assert_same_results, assert_values, run
 from tests.support.array_cases import from_numpy, to_numpy
-from tests.support.head import LOG_PROBS, SIZES, placed, sample, trained_only, usual_sample
+from tests.support.head import LOG_PROBS, SIZES, TRAINABLE, count_gemms, placed, sample, trained_only, usual_sample
 from tests.support.memory import arguments_of, recorded_launches
 from tests.support.ops import check, each_dtype, random_grads
 
@@ -57,9 +61,69 @@ def test_a_frozen_head_gets_no_work(kernel_device):
     assert all(arguments_of(launch).get(name) is None for launch in launches for name in ("dweight", "dbias"))
 
 
-def test_compiled(device):
+def frozen_sample(device, dtype=torch.bfloat16):
+    return trained_only(usual_sample(device, dtype), ["hidden"])
+
+
+@each_dtype
+@pytest.mark.parametrize("chunk_tokens", [None, 20])
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_a_frozen_head_takes_two_gemms(kernel_device, dtype, chunk_tokens, options):
+    inputs = frozen_sample(kernel_device, dtype)
+    dlog_probs, *unused = random_grads(LOG_PROBS, inputs, **options)
+    with recorded_launches() as launches:
+        check(LOG_PROBS, inputs, [dlog_probs] + [None] * len(unused), chunk_tokens=chunk_tokens, **options)
+    assert count_gemms(launches) == 2
+
+
+def test_a_frozen_head_takes_one_gemm_under_no_grad(device):
+    with torch.no_grad(), recorded_launches() as launches:
+        LOG_PROBS.fused(*frozen_sample(device).values())
+    assert count_gemms(launches) == 1
+
+
+@pytest.mark.parametrize("guess", [None, SumGuess()], ids=["unguessed", "guessed"])
+def test_trls_frozen_head_takes_two_gemms(device, guess):
+    def trls(*inputs):
+        return summed_log_probs.apply(*inputs, DEFAULT, guess)[0]
+
+    with recorded_launches() as launches:
+        check(replace(LOG_PROBS, fused=trls), frozen_sample(device))
+    assert count_gemms(launches) == 2
+
+
+@each_dtype
+def test_a_frozen_heads_retained_graph_serves_any_gradients(kernel_device, dtype):
+    inputs = frozen_sample(kernel_device, dtype)
+    outputs = LOG_PROBS.fused(*inputs.values(), return_entropy=True)
+    for used in ([0], [0, 1], [1], [0]):
+        drawn = random_grads(LOG_PROBS, inputs, return_entropy=True)
+        ys, dys = ([each[index] for index in used] for each in (outputs, drawn))
+        (dhidden,) = torch.autograd.grad(ys, inputs["hidden"], dys, retain_graph=True)
+        results = {"out0": outputs[0].detach(), "out1": outputs[1].detach(), "dhidden": dhidden}
+        grads = [grad if index in used else None for index, grad in enumerate(drawn)]
+        assert_results_accurate(LOG_PROBS, results, inputs, grads, return_entropy=True)
+        dhidden.zero_()
+
+
+def test_a_frozen_head_in_fp16_keeps_small_probabilities_under_a_loss_scale(kernel_device):
+    inputs = trained_only(sample(6, 16, 30000, torch.float16, kernel_device), ["hidden"])
+    check(LOG_PROBS, inputs, [torch.logspace(-3, 4, 6, device=kernel_device)])
+
+
+def test_a_frozen_head_ignores_nan_at_ignored_tokens(kernel_device):
+    inputs = frozen_sample(kernel_device)
+    grads, ignored = random_grads(LOG_PROBS, inputs), inputs["labels"] == -100
+    expected = run(LOG_PROBS.fused, inputs, grads)
+    inputs["hidden"].detach()[ignored] = grads[0][ignored] = torch.nan
+    assert_same_results(run(LOG_PROBS.fused, inputs, grads), expected)
+    assert ignored.any() and not expected["dhidden"][ignored].any()
+
+
+@pytest.mark.parametrize("trained", [TRAINABLE, ["hidden"]], ids=["trained", "frozen"])
+def test_compiled(device, trained):
     torch.compiler.reset()
-    inputs, options = sample(9, 8, 70, torch.float16, device, bias=False), OPTIONS["all"]
+    inputs, options = trained_only(sample(9, 8, 70, torch.float16, device, bias=False), trained), OPTIONS["all"]
     grads = random_grads(LOG_PROBS, inputs, **options)
     compiled = torch.compile(lambda *tensors: LOG_PROBS.fused(*tensors, **options), fullgraph=True, backend="aot_eager")
     assert_same_results(run(compiled, inputs, grads), run(LOG_PROBS.fused, inputs, grads, **options))

@@ -1,6 +1,5 @@
 """Offsets past 2^31 elements."""
 
-import fcntl
 import itertools
 import math
 
@@ -9,7 +8,9 @@ import pytest
 import torch
 
 import fusedops
-from tests.support import head, loss_references
+from fusedops.arrays.torch import DIRECT
+from fusedops.ops.four_bit import decoded, encoded
+from tests.support import divergence, head, loss_references
 from tests.support.accuracy import assert_accurate, assert_results_accurate, run
 from tests.support.attention import ATTENTION
 from tests.support.losses import CROSS_ENTROPY
@@ -29,15 +30,6 @@ from tests.support.ops import (
 
 ROWS, WIDTH = 524289, 4096  # The last row starts at element 2^31.
 ENDS = [0, 1, -2, -1]
-
-
-@pytest.fixture
-def whole_gpu(tmp_path_factory):
-    """These tests take up to 25 GB each, so pytest-xdist's workers run them one at a time."""
-    with (tmp_path_factory.getbasetemp().parent / "large-offsets.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-        torch.cuda.empty_cache()
 
 
 def gpu_randn(*shape):
@@ -126,6 +118,17 @@ def test_cross_entropy(kernel_device, dtype):
         assert_results_accurate(CROSS_ENTROPY, part, inputs, [dlosses[rows]], reduction="none")
 
 
+@pytest.mark.cuda
+@pytest.mark.usefixtures("whole_gpu")
+@both_cuda_kernels
+def test_four_bits_and_dropout(kernel_device):
+    x = gpu_randn(ROWS, WIDTH)
+    y, expected = decoded(DIRECT, encoded(DIRECT, x)), decoded(DIRECT, encoded(DIRECT, ends_of(x)))
+    assert torch.equal(ends_of(y), expected)
+    DIRECT.kernels.dropout(x, torch.tensor([1], device=kernel_device), y, 0.0, True)
+    assert torch.equal(ends_of(y), expected + ends_of(x))
+
+
 def _eager_head(hidden, weight, labels, bias, dlosses, slices):
     """Only the softmax is taken in slices: the products' long sums round as they would in one call."""
     logits, losses = head.logits_of(hidden, weight, bias), []
@@ -173,7 +176,34 @@ def test_linear_cross_entropy(dtype):
             assert_accurate(result, *(results[name] for results in references), name=label)
 
 
-@each_of([*OPS, CROSS_ENTROPY])
+@pytest.mark.cuda
+@pytest.mark.usefixtures("whole_gpu")
+@both_cuda_kernels
+def test_linear_divergence(kernel_device):
+    tokens = 16800  # In one chunk, the logits of row 16743 cross 2^31.
+    inputs = divergence.sample(tokens, 64, 128256, torch.bfloat16, kernel_device, masked=0)
+    # Zero but for the rows compared, so that those rows alone make the parameters' gradients.
+    dlosses = torch.zeros(tokens, device=kernel_device)
+    dlosses[ENDS] = torch.randn(4, device=kernel_device)
+
+    def cut(tensors):
+        return {name: ends_of(t) if len(t) == tokens else t for name, t in tensors.items()}
+
+    ours = cut(run(divergence.fused, inputs, [dlosses], reduction="none", chunk_tokens=tokens))
+    assert_results_accurate(divergence.DIVERGENCE, ours, cut(inputs), [ends_of(dlosses)], reduction="none")
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("whole_gpu")
+def test_the_directions_of_a_frozen_head():
+    labels, dlog_probs = torch.randint(64, (ROWS,), device="cuda"), torch.randn(ROWS, device="cuda")
+    inputs = {"hidden": gpu_randn(ROWS, WIDTH).requires_grad_(), "weight": gpu_randn(64, WIDTH) / 64, "labels": labels}
+    ours = {name: ends_of(each) for name, each in run(head.LOG_PROBS.fused, inputs, [dlog_probs]).items()}
+    inputs |= {name: ends_of(inputs[name]) for name in ("hidden", "labels")}
+    assert_results_accurate(head.LOG_PROBS, ours, inputs, [ends_of(dlog_probs)])
+
+
+@each_of([*OPS, CROSS_ENTROPY, divergence.DIVERGENCE])
 def test_a_stride_past_2_to_the_31_on_the_cpu(op, tmp_path):
     stride = 2**31 + 64
     inputs = op.sample(2, 64, torch.bfloat16)

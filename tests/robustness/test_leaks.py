@@ -124,7 +124,7 @@ def test_lists():
 
     def both():
         _C.host_split_offsets(splits, offsets, 0)
-        _C.grouped_gemm(x, (weights, 2, False), offsets, biases, None, None, y, True, 0, 0, 0, False)
+        _C.grouped_gemm(x, (weights, 2, False), offsets, biases, None, None, None, None, y, True, 0, 0, 0, False)
 
     assert_steady(both, CALLS // 2, [weights, biases, splits, *weights, *biases, *SINGLETONS])
 

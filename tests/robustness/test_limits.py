@@ -130,6 +130,13 @@ def test_the_head_s_sizes(device, function, name):
     assert_refused_at_once(rf"2147483648 {name}.*2\^31", function, *inputs(2**31))
 
 
+@pytest.mark.parametrize("name", ["tokens", "classes", "columns"])
+def test_a_teacher_s_sizes(device, name):
+    tokens, classes, columns = ({"tokens": 2, "classes": 2, "columns": 2} | {name: 2**31}).values()
+    inputs = [vast(device, rows, width) for width in (2, columns) for rows in (tokens, classes)]
+    assert_refused_at_once(rf"2147483648 {name}.*2\^31", fusedops.linear_divergence, *inputs)
+
+
 def test_the_classes_of_logits(device):
     ignored = torch.full((2,), -100, device=device)
     assert fusedops.cross_entropy(vast(device, 2, 2**31 - 1), ignored, reduction="sum") == 0

@@ -154,7 +154,7 @@ import fusedops
 x, y = np.ones((512, 512), np.float32), np.zeros((512, 512), np.float32)
 products = (
     lambda: fusedops._C.dense_gemm(x, x, None, y, None, False, False),
-    lambda: fusedops._C.grouped_gemm(x, x, None, None, None, None, y, False, 0, 0, 0, False),
+    lambda: fusedops._C.grouped_gemm(x, x, None, None, None, None, None, None, y, False, 0, 0, 0, False),
     lambda: fusedops._C.grouped_weight_gradient(x, x, None, None, None, y, False, 0, 0, 0, False),
 )
 limits = resource.getrlimit(resource.RLIMIT_AS)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.sanitize.checks import MARKS
-from tests.support.gemm_checks import GEMM_KERNELS, check_call, launch
+from tests.support.gemm_checks import GEMM_KERNELS, UPDATED_KERNELS, check_call, launch
 from tests.support.gemm_draws import LAYOUTS, GemmDraw
 from tests.support.ops import each_dtype
 
@@ -35,6 +35,20 @@ def test_unaligned(kernel_device, kernel, dtype):
         kernel, kernel_device, 0, fast=False, dtype=dtype, sizes=(3, 0, 130), inputs=75, outputs=131
     )
     check_call(kernel, call, references_on="cpu")
+
+
+@pytest.mark.parametrize("kernel", UPDATED_KERNELS)
+def test_a_low_rank_update(kernel_device, kernel):
+    for seed, rank in enumerate((8, 72, 72, 16, 3)):
+        fixed = {"gathered": seed % 2 == 1, "transposed": seed >= 2, "layout": LAYOUTS[seed % 3], "rank": rank}
+        fixed |= {"updated": True, "crossed": False, "fast": True, "dtype": torch.bfloat16}
+        check_call(kernel, tightly_allocated(kernel, kernel_device, seed, **fixed), references_on="cpu")
+
+
+@pytest.mark.parametrize("rows", [70, 515])
+def test_lora_gemm(kernel_device, rows):
+    fixed = {"sizes": [rows], "grouped": False, "rank": 16, "crossed": False, "fast": True, "dtype": torch.bfloat16}
+    check_call("lora_gemm", tightly_allocated("lora_gemm", kernel_device, 0, **fixed), references_on="cpu")
 
 
 def test_a_sum_in_several_segments(kernel_device):

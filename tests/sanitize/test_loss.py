@@ -5,7 +5,7 @@ import torch
 
 import fusedops
 from tests.sanitize.checks import MARKS, check_on
-from tests.support import loss_references
+from tests.support import divergence, loss_references
 from tests.support.head import LOG_PROBS, LOSS, MODES, mode_options, sample, trained_only
 from tests.support.ops import Op, each_dtype
 
@@ -78,3 +78,26 @@ def test_many_tokens_and_few_that_count(kernel_device):
         for chunk_tokens in (None, 1000):
             inputs = sample(tokens, 16, 70, torch.bfloat16, ignored=ignored)
             check_on(kernel_device, LOSS, inputs, reduction="sum", chunk_tokens=chunk_tokens)
+
+
+@each_dtype
+def test_the_directions_of_a_frozen_head(kernel_device, dtype):
+    for width in (41, 72):
+        check_on(kernel_device, LOG_PROBS, trained_only(sample(140, width, 300, dtype), ["hidden"]), chunk_tokens=60)
+
+
+@each_dtype
+@pytest.mark.parametrize(("tokens", "width", "classes"), [(140, 41, 203), (140, 72, 4099), (5, 8, 40001)])
+def test_divergence(kernel_device, dtype, tokens, width, classes):
+    """A row for a warp, several, and a whole block."""
+    inputs = divergence.sample(tokens, width, classes, dtype, masked=0.3)
+    for mode, beta in zip(MODES, (0.5, 0, 1, 0.5), strict=True):
+        for options in ({}, divergence.ALL_OPTIONS):
+            check_on(
+                kernel_device,
+                divergence.DIVERGENCE,
+                inputs,
+                beta=beta,
+                **options,
+                **divergence.mode_options(mode, inputs),
+            )

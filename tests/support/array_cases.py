@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import attention, head
+from tests.support import attention, divergence, head
 from tests.support.accuracy import assert_results_accurate
 from tests.support.linear_ops import GROUPED_LINEAR, MLPS
 from tests.support.losses import ALL_OPTIONS, CROSS_ENTROPY
@@ -76,7 +76,7 @@ class Case(NamedTuple):
     def draw(self, dtype=torch.float32, device="cpu", size=SIZES["fast"]):
         """With int32 indices, as JAX has by default."""
         inputs = self.sample(*size, dtype, device)
-        inputs = {name: each if each.is_floating_point() else each.int() for name, each in inputs.items()}
+        inputs = {name: each.int() if each.dtype == torch.int64 else each for name, each in inputs.items()}
         return Drawn(self, inputs, random_grads(self.op, inputs, **self.options))
 
 
@@ -86,18 +86,22 @@ def _case(op, variant="", sample=None, **options):
 
 
 def _batched(sample):
-    """The first input and the labels get two leading dimensions, which the op has to take views of."""
+    """The first input and the others by token get two leading dimensions, which the op has to take views of."""
 
     def batched(rows, *arguments):
         inputs = sample(2 * rows, *arguments)
-        first = next(iter(inputs))
-        return inputs | {name: inputs[name].unflatten(0, (2, rows)) for name in {first, "labels"} & inputs.keys()}
+        names = {next(iter(inputs)), "labels", "teacher_hidden", "mask"} & inputs.keys()
+        return inputs | {name: inputs[name].unflatten(0, (2, rows)) for name in names}
 
     return batched
 
 
 def _head(tokens, width, dtype, device):
     return head.sample(tokens, width, head.SIZES[device][2], dtype, device)
+
+
+def _two_heads(tokens, width, dtype, device):
+    return divergence.sample(tokens, width, head.SIZES[device][2], dtype, device)
 
 
 def _biased_experts(tokens, width, dtype, device):
@@ -115,5 +119,7 @@ CASES = [
     _case(head.LOSS, sample=_head),
     _case(head.LOSS, "-chunks", _batched(_head), reduction="none", chunk_tokens=48, softcap=20.0),
     _case(head.LOG_PROBS, sample=_batched(_head), return_entropy=True),
+    _case(divergence.DIVERGENCE, sample=_two_heads),
+    _case(divergence.DIVERGENCE, "-chunks", _batched(_two_heads), reduction="none", chunk_tokens=48, beta=0.0),
 ]
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

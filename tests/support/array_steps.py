@@ -7,7 +7,7 @@ import numpy as np
 
 import fusedops
 from fusedops import ops
-from fusedops.ops.loss_options import make_options
+from fusedops.ops.loss_options import make_divergence_options, make_options
 
 
 def give(library, array):
@@ -52,6 +52,14 @@ def _linear_cross_entropy(*arrays, reduction="mean", chunk_tokens=None, **formul
     return ops.linear_cross_entropy.backward(*arrays, make_options("test", **formula), reduction, chunk_tokens)
 
 
+def _linear_divergence(*arrays, reduction="mean", chunk_tokens=None, **formula):
+    return ops.linear_divergence.backward(*arrays, make_divergence_options(**formula), reduction, chunk_tokens)
+
+
+def _distil(*arrays, **options):
+    return fusedops.linear_divergence(*arrays[:5], bias=arrays[5], teacher_bias=arrays[6], **options)
+
+
 # Each takes the incoming gradients, the inputs and the public function's options, and returns the inputs' gradients.
 BACKWARD = {
     "swiglu": ops.swiglu.backward,
@@ -70,10 +78,12 @@ BACKWARD = {
     "moe_experts": _with_biases(ops.moe_experts.backward),
     "cross_entropy": _cross_entropy,
     "linear_cross_entropy": _linear_cross_entropy,
+    "linear_divergence": _linear_divergence,
     "token_log_probs": lambda *arrays, return_entropy: ops.token_log_probs.backward(*arrays),
 }
 FORWARD = {name: getattr(fusedops, name) for name in BACKWARD} | {
     "moe_experts": _with_biases(fusedops.moe_experts),
+    "linear_divergence": _distil,
     "attention": lambda *arrays, **mask: fusedops.attention(*arrays[:3], sinks=arrays[3], cu_seqlens=arrays[4], **mask),
 }
 

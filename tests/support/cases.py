@@ -10,11 +10,14 @@ import pytest
 import torch
 
 from fusedops import fp8, nn
-from fusedops.autograd.lora import lora_linear
+from fusedops.arrays.torch import DIRECT
+from fusedops.autograd import lora
 from fusedops.fp8.experts import fp8_experts
 from fusedops.kernel_config import CANDIDATES
+from fusedops.ops import four_bit
 from fusedops.ops.gemm import Gate
-from tests.support import attention, head, layers
+from fusedops.ops.lora import Adapter, Layer
+from tests.support import attention, divergence, head, layers
 from tests.support.accuracy import as_tuple
 from tests.support.fp8_reference import RECIPES
 from tests.support.linear_ops import GROUPED_LINEAR, LINEAR, MLPS, force_epilogue
@@ -24,6 +27,7 @@ from tests.support.ops import OPS, randn
 
 GROUPS = 4
 _LOGGED = {"return_entropy": True, "return_predicted": True}
+_DISTILLED = {"beta": 1.0, "return_entropy": True, **divergence.ALL_OPTIONS}
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,14 @@ def _head(tokens, width, dtype, device):
     return head.sample(tokens, width, 203, dtype, device, ignored=0.1 + 0.6 * torch.rand(()).item())
 
 
+def _frozen_head(*arguments):
+    return head.trained_only(_head(*arguments), ["hidden"])
+
+
+def _two_heads(tokens, width, dtype, device):
+    return divergence.sample(tokens, width, 203, dtype, device, masked=0.1 + 0.6 * torch.rand(()).item())
+
+
 def _gpt_oss(*arguments):
     return transposed(sample_moe(*arguments, bias=True))
 
@@ -128,7 +140,13 @@ def _adapted(tokens, width, dtype, device):
 
 
 def _lora(x, weight, bias, a, b):
-    return lora_linear(x, weight, bias, a, None, b, 0.5)
+    return lora.project(x, [Layer(weight, bias, [Adapter(a, b, 0.5)])])
+
+
+def _qlora(x, weight, bias, a, b):
+    """With a dropout that drops all, and so the same whatever the seed."""
+    adapters = [Adapter(a, b, 0.5), Adapter(a, b, 0.5, 1.0)]
+    return lora.project(x, [Layer(four_bit.encoded(DIRECT, weight), bias, adapters)])
 
 
 def _configured(module, **options):
@@ -183,8 +201,12 @@ CASES = [
     _function("linear_cross_entropy", head.LOSS, _head),
     _function("linear_cross_entropy-chunks", head.LOSS, _head, chunk_tokens=16, **ALL_OPTIONS, **_LOGGED),
     _function("linear_cross_entropy-unreduced", head.LOSS, _head, reduction="none"),
+    _function("linear_divergence", divergence.DIVERGENCE, _two_heads),
+    _function("linear_divergence-chunks", divergence.DIVERGENCE, _two_heads, chunk_tokens=16, **_DISTILLED),
+    _function("token_log_probs-frozen", head.LOG_PROBS, _frozen_head),
     _function("token_log_probs", head.LOG_PROBS, _head, chunk_tokens=16, softcap=20.0, return_entropy=True),
-    Case("lora_linear", lambda width: _lora, _adapted, compiles=False),  # Compiled models call PEFT's own layer.
+    Case("lora", lambda width: _lora, _adapted, compiles=False),  # Compiled models call PEFT's own layer.
+    Case("lora-four_bit", lambda width: _qlora, _adapted, compiles=False),
     Case("RMSNorm", nn.RMSNorm, _batch),
     Case("LayerNorm", nn.LayerNorm, _batch),
     Case("PolyNorm", lambda width: nn.PolyNorm(), _batch),

@@ -21,6 +21,7 @@ GEMM_KERNELS = (
     "grouped_gate_backward",
     "dense_gemm",
 )
+UPDATED_KERNELS = ("grouped_gemm", "grouped_gate_forward", "grouped_gate_backward")
 ALL = slice(None)
 
 
@@ -84,8 +85,12 @@ def _grouped(precision, x, weight, offsets, bias, gather):
     return precision.rounded(torch.cat(parts), dtype)
 
 
-def grouped_gemm(precision, x, weight, offsets, bias, gather, scatter, y, zero_rest, **settings):
-    values = _grouped(precision, x, weight, offsets, bias, gather)
+def _updated(precision, values, offsets, low, low_weight):
+    return values if low is None else values + _grouped(precision, low, low_weight, offsets, None, None)
+
+
+def grouped_gemm(precision, x, weight, offsets, bias, gather, scatter, low, low_weight, y, zero_rest, **settings):
+    values = _updated(precision, _grouped(precision, x, weight, offsets, bias, gather), offsets, low, low_weight)
     if zero_rest:
         values = F.pad(values, (0, 0, 0, len(y if scatter is None else scatter) - len(values)))
     if scatter is None:
@@ -115,17 +120,19 @@ def _gate(pre, activation, layout, limit, up_offset, **settings):
     return references.gated_hidden(pre, activation, layout, limit, up_offset)
 
 
-def grouped_gate_forward(precision, x, weight, up_weight, offsets, bias, gather, pre, hidden, **gate):
+def grouped_gate_forward(precision, x, weight, up_weight, offsets, bias, gather, low, low_weight, pre, hidden, **gate):
     if up_weight is not None:
         weight = torch.cat((_with_groups(weight, 3), _with_groups(up_weight, 3)), dim=1)
-    values = _grouped(precision, x, weight, offsets, bias, gather)
+    values = _updated(precision, _grouped(precision, x, weight, offsets, bias, gather), offsets, low, low_weight)
     rows = slice(len(values))
     # Backward makes hidden again from the stored pre, so that is what it must agree with.
     return {"pre": (values, rows), "hidden": (precision.linear(_gate(precision.given(pre[rows]), **gate)), rows)}
 
 
-def grouped_gate_backward(precision, dy, weight, offsets, gather, pre, scales, dpre, scaled_hidden, dscales, **gate):
-    dh = _grouped(precision, dy, weight, offsets, None, gather)
+def grouped_gate_backward(
+    precision, dy, weight, offsets, gather, low, low_weight, pre, scales, dpre, scaled_hidden, dscales, **gate
+):
+    dh = _updated(precision, _grouped(precision, dy, weight, offsets, None, gather), offsets, low, low_weight)
     rows = slice(len(dh))
     scales = 1.0 if scales is None else precision.linear(scales[rows, None])
     leaf = precision.given(pre[rows]).detach().requires_grad_()
@@ -144,6 +151,10 @@ def dense_gemm(precision, x, weight, bias, y, accumulate, **settings):
     values = precision.product(precision.linear(x), precision.linear(weight).T)
     values = values if bias is None else values + precision.linear(bias)
     return {"y": _sums(precision, [values], y, y if accumulate else None)}
+
+
+def lora_gemm(precision, x, weight, bias, low, low_weight, **settings):
+    return {"y": (_updated(precision, _grouped(precision, x, weight, None, bias, None), None, low, low_weight), ALL)}
 
 
 def outputs_of(kernel, call):

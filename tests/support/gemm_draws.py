@@ -12,6 +12,7 @@ from tests.support.draws import Draw
 GROUP_SIZES = (0, 1, 63, 64, 65, 128, 129, 300)
 ALIGNED_WIDTHS = (8, 24, 64, 72, 128, 136, 256, 264, 392, 520)
 RAGGED_WIDTHS = (3, 17, 33, 123, 130, 257, 515)
+ALIGNED_RANKS, RAGGED_RANKS = (8, 16, 64, 72, 200), (1, 3, 16, 67)
 LAYOUTS = ("halves", "interleaved", "ungated")
 _SETTINGS = {"tile_columns": 0, "cluster": 0, "band": 0, "tf32": False}
 _GUARD = 256  # Elements. It keeps the alignment.
@@ -22,6 +23,8 @@ class GemmDraw(Draw):
 
     Whatever a kernel must not use is NaN: the memory around each array, the rows outside the groups, and idle groups'
     weights. Outputs start as all ones, which is a NaN that no arithmetic makes.
+
+    With `updated=True`, a call that can have a low-rank update has one, and is otherwise the same.
     """
 
     def __new__(cls, seed, device, **fixed):
@@ -108,6 +111,15 @@ class GemmDraw(Draw):
             values[torch.tensor(self.sizes) == 0] = math.nan
         return self.place(values, either_order=len(shape) == 2)
 
+    def _update(self, weight, outputs):
+        """low_weight is in the weight's order unless they are `crossed`."""
+        if not self.fixed.get("updated"):
+            return {"low": None, "low_weight": None}
+        rank = self.pick("rank", ALIGNED_RANKS if self.fast else RAGGED_RANKS)
+        crossed = self.pick("crossed", (False, False, False, True))
+        self.fixed = self.fixed | {"transposed": (weight.stride(-2) < weight.stride(-1)) != crossed}
+        return {"low": self.operand(rank, False)[0], "low_weight": self.parameter(outputs, rank)}
+
     def scales(self):
         return self.place(torch.randn(self.rows), torch.float32) if self.pick("scaled", (True, True, False)) else None
 
@@ -125,7 +137,7 @@ class GemmDraw(Draw):
         x, gather = self.operand(self.inputs, self.pick("gathered"))
         scattered = self.pick("scattered")
         y = self.empty((self.rows + 9 * scattered, self.outputs))
-        return {
+        call = {
             "x": x,
             "weight": self.parameter(self.outputs, self.inputs),
             "offsets": self.offsets(),
@@ -134,7 +146,8 @@ class GemmDraw(Draw):
             "scatter": self._spoiled(torch.randperm(len(y))[: self.rows], len(y)) if scattered else None,
             "y": y,
             "zero_rest": self.pick("zero_rest"),
-        } | _SETTINGS
+        }
+        return call | self._update(call["weight"], self.outputs) | _SETTINGS
 
     def grouped_weight_gradient(self):
         gathered = self.pick("gathered") and self.pick("side", ("dy", "x"))
@@ -167,7 +180,7 @@ class GemmDraw(Draw):
             "pre": self.empty((self.rows, pre_columns)),
             "hidden": self.empty((self.rows, self.outputs)),
         }
-        return arrays | gate | _SETTINGS
+        return arrays | self._update(arrays["weight"], pre_columns) | gate | _SETTINGS
 
     def grouped_gate_backward(self):
         gate, pre_columns = self._gate()
@@ -184,7 +197,7 @@ class GemmDraw(Draw):
             "scaled_hidden": self.empty((self.rows, self.outputs)) if needs_hidden else None,
             "dscales": self.empty((self.rows, -(-self.outputs // 128)), torch.float32) if needs_dscales else None,
         }
-        return arrays | gate | _SETTINGS
+        return arrays | self._update(arrays["weight"], self.outputs) | gate | _SETTINGS
 
     def dense_gemm(self):
         rows = -(-self.rows // 8) * 8 if self.fast else self.rows
@@ -197,5 +210,21 @@ class GemmDraw(Draw):
             "y": self._sum((rows, self.outputs), accumulate, self.pick("wide", (False, False, True))),
             "workspace": self.empty((2**18,), torch.float32) if self.pick("workspace", (True, True, False)) else None,
             "accumulate": accumulate,
+            "tf32": False,
+        }
+
+    def lora_gemm(self):
+        """Of a draw with one group and no offsets."""
+        self.fixed = self.fixed | {"updated": True}
+        weight = self.parameter(self.outputs, self.inputs)
+        low, low_weight = self._update(weight, self.outputs).values()
+        return {
+            "x": self.operand(self.inputs, False)[0],
+            "weight": weight[0] if weight.ndim == 3 else weight,
+            "bias": self.place(torch.randn(self.outputs)) if self.pick("biased") else None,
+            "low": low,
+            "low_weight": low_weight[0] if low_weight.ndim == 3 else low_weight,
+            "y": self.empty((self.rows, self.outputs)),
+            "workspace": self.empty((2**18,), torch.float32) if self.pick("workspace", (True, True, False)) else None,
             "tf32": False,
         }

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import fusedops
 from tests.support import loss_references
+from tests.support.memory import arguments_of
 from tests.support.ops import Op
 
 # (tokens, width, classes). On the GPU: several ragged tiles each way, and enough classes to split dhidden's sums.
@@ -133,3 +134,10 @@ def grads_for(inputs, reduction="mean", return_entropy=False, **unused):
     labels = inputs["labels"]
     first = torch.randn(labels.shape if reduction == "none" else ()).to(labels.device)
     return [first, None] if return_entropy else [first]
+
+
+def count_gemms(launches):
+    """Those that the head's kernels among `recorded_launches` run for each chunk."""
+    for_logits = {"head_loss": 1, "head_divergence": 2, "head_gradients_of_kept": 0}
+    heads = [(for_logits[launch[0]], arguments_of(launch)) for launch in launches if launch[0] in for_logits]
+    return sum(count + (given["dhidden"] is not None) + (given["dweight"] is not None) for count, given in heads)

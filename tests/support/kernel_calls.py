@@ -9,7 +9,7 @@ import torch
 import fusedops
 from fusedops import _C
 from fusedops.arrays.torch import DIRECT
-from fusedops.ops import fp8, gate_pass, routing
+from fusedops.ops import four_bit, fp8, gate_pass, routing
 from fusedops.ops.gemm import Gate
 from tests.support import attention
 from tests.support.accuracy import run
@@ -68,6 +68,9 @@ def _take_losses():
     fusedops.cross_entropy(hidden, labels, **logged)[0].backward()
     for chunk_tokens in (None, 3):
         fusedops.linear_cross_entropy(hidden, weight, labels, bias, chunk_tokens=chunk_tokens, **logged)[0].backward()
+    teacher, biases = (torch.randn(9, 16), torch.randn(64, 16)), {"bias": bias, "teacher_bias": torch.randn(64)}
+    fusedops.linear_divergence(hidden, weight, *teacher, labels + 1, **biases, chunk_tokens=3, return_entropy=True)
+    DIRECT.kernels.scale_directions(torch.randn(9, 8), torch.randn(9), -1.0, labels, -100, torch.empty(9, 8))
 
 
 def _attend():
@@ -75,11 +78,24 @@ def _attend():
     attention.fused(**attention.sample_packed(9, 8, sequences=1), key_ranges=ranges).sum().backward()
 
 
+def _adapt():
+    x, weight, bias, low, low_weight = (torch.randn(shape) for shape in ((9, 8), (4, 8), (4,), (9, 2), (4, 2)))
+    DIRECT.kernels.lora_slots(x, torch.empty(9, 2), 2, 0.5, False)
+    DIRECT.kernels.lora_gemm(x, weight, bias, low, low_weight, torch.empty(9, 4), None, False)
+    DIRECT.kernels.dropout(x, torch.tensor([5]), torch.empty_like(x), 0.25, False)
+
+
+def _encode_and_decode_four_bits():
+    weight = four_bit.encoded(DIRECT, torch.randn(9, 8))
+    twice = {"scale_codes": weight.codes[:2].clone(), "scale_levels": torch.rand(256), "scale_offset": torch.ones(1)}
+    four_bit.decoded(DIRECT, weight._replace(scales=torch.ones(1), scale_block=8, **twice))
+
+
 def _gemm_call(kernel):
     """Every row of every output is written."""
-    fixed = dict.fromkeys(("gathered", "biased", "scaled", "separate", "all_outputs"), True)
+    fixed = dict.fromkeys(("gathered", "biased", "scaled", "separate", "all_outputs", "updated"), True)
     fixed |= dict.fromkeys(("scattered", "accumulate", "bad_indices", "workspace"), False)
-    sizes = {"sizes": (4, 5), "rest": 0, "inputs": 8, "outputs": 16}
+    sizes = {"sizes": (4, 5), "rest": 0, "inputs": 8, "outputs": 16, "rank": 3}
     call = getattr(GemmDraw(0, "cpu", **fixed, **sizes, dtype=torch.float32, layout="halves"), kernel)()
     arguments = [call[name] for name, *_ in _C.KERNELS[kernel]]
     arguments = [arg.contiguous() if torch.is_tensor(arg) else arg for arg in arguments]
@@ -101,7 +117,8 @@ def valid_calls():
         _pass_through_a_gate()
         _take_losses()
         _attend()
+        _adapt()
+        _encode_and_decode_four_bits()
         dy, x, weight = torch.randn(9, 4), torch.randn(9, 8), torch.randn(4, 8)
         DIRECT.kernels.dense_gradients(dy, x, weight, torch.empty_like(x), torch.empty_like(weight), None, False, False)
-        DIRECT.kernels.lora_slots(torch.randn(9, 8), torch.empty(9, 2), 2, 0.5, False)
     return dict(launches) | {kernel: _gemm_call(kernel) for kernel in GEMM_KERNELS}

@@ -14,7 +14,7 @@ bool launch_on_hopper(const grouped_gate_backward_args &args, const fo_gpu *gpu)
       .scales = (const float *)args.scales.data,
   };
   return set_left(args.dy, args.gather, args.offsets, &problem) && set_weights(args.weight, NULL, &problem) &&
-         view_rows(args.pre, &epilogue.pre) && view_rows(args.dpre, &problem.out) &&
-         view_rows(args.scaled_hidden, &epilogue.scaled_hidden) &&
+         set_update(args.low, args.low_weight, &problem) && view_rows(args.pre, &epilogue.pre) &&
+         view_rows(args.dpre, &problem.out) && view_rows(args.scaled_hidden, &epilogue.scaled_hidden) &&
          launch_gemm(problem, epilogue, args.dy.dtype, {COPY_GEMM_SETTINGS(&args)}, gpu);
 }

@@ -16,8 +16,8 @@ bool launch_on_hopper(const grouped_gemm_args &args, const fo_gpu *gpu) {
   gemm_problem problem = {.zero_rest = args.zero_rest, .out_rows = (uint32_t)args.y.shape[0]};
   rows_epilogue epilogue = {};
   return set_left(args.x, args.gather, args.offsets, &problem) && set_weights(args.weight, NULL, &problem) &&
-         view_bias(args.bias, &problem) && view_rows(args.y, &problem.out) &&
-         view_indices(args.scatter, &epilogue.scatter) &&
+         set_update(args.low, args.low_weight, &problem) && view_bias(args.bias, &problem) &&
+         view_rows(args.y, &problem.out) && view_indices(args.scatter, &epilogue.scatter) &&
          launch_rows(problem, epilogue, args.x.dtype, {COPY_GEMM_SETTINGS(&args)}, gpu);
 }
 

@@ -1,5 +1,6 @@
 #include "gemm/hopper/operands.h"
 
+#include "ops/gemm.h"
 #include "sm90/tensor_map.h"
 
 enum { MOST_ELEMENTS = 1 << 28 };  // along any dimension, so that a few times it fits in an int
@@ -112,12 +113,12 @@ bool set_left(const fo_tensor &matrix, const fo_tensor &gather, const fo_tensor 
   problem->height = problem->depth = (int)view.columns;
   problem->gathered = view.data;
   problem->gathered_rows = (uint32_t)view.rows, problem->gathered_pitch = (uint32_t)(view.pitch / 16);
-  return problem->gather ? view.rows * (view.pitch / 16) < UINT32_MAX : encode_map(view, &problem->left);
+  return problem->gather ? view.rows * (view.pitch / 16) < UINT32_MAX : encode_map(view, &problem->maps.left);
 }
 
 static bool set_right(const dense_view &view, gemm_problem *problem) {
-  bool encoded = encode_map(view, &problem->right[0]);
-  problem->right[1] = problem->right[0];
+  bool encoded = encode_map(view, &problem->maps.right[0]);
+  problem->maps.right[1] = problem->maps.right[0];
   return encoded;
 }
 
@@ -130,7 +131,22 @@ bool set_weights(const fo_tensor &given, const fo_tensor *up, gemm_problem *prob
   problem->groups = (int)given.shape[0], problem->width = (int)first.shape[1];
   problem->right_k_major = !view.transposed, problem->paired = up != NULL;
   return !up || (view_matrices(*up, &up_view) && up_view.transposed == view.transposed &&
-                 encode_map(up_view, &problem->right[1]));
+                 encode_map(up_view, &problem->maps.right[1]));
+}
+
+bool set_update(const fo_tensor &low, const fo_tensor &low_weight, gemm_problem *problem) {
+  if (!fo_given(&low)) return true;
+  dense_view view;
+  operand_maps *maps = &problem->update_maps;
+  if (problem->weight_numbers.listed || !view_matrix(low, &view) || !encode_map(view, &maps->left)) return false;
+  problem->update_k = (int)fo_ceil_div(problem->depth, BOX) * BOX;
+  problem->update_depth = problem->update_k - problem->depth + (int)view.columns;
+  for (int half = 0; half < 2; half++) {
+    fo_tensor weight = problem->paired ? fo_weight_half(&low_weight, half) : low_weight;
+    if (!view_matrices(weight, &view) || view.transposed == problem->right_k_major) return false;
+    if (!encode_map(view, &maps->right[half])) return false;
+  }
+  return true;
 }
 
 bool set_right_rows(const fo_tensor &matrix, gemm_problem *problem) {

@@ -15,4 +15,6 @@ fo_tensor as_pairs(const fo_tensor &codes, int last);
 // These fill in `problem`'s operands and sizes.
 bool set_left(const fo_tensor &matrix, const fo_tensor &gather, const fo_tensor &offsets, gemm_problem *problem);
 bool set_weights(const fo_tensor &given, const fo_tensor *up, gemm_problem *problem);
+// This one comes after those two. With `problem->paired`, low_weight has gate's outputs and then up's.
+bool set_update(const fo_tensor &low, const fo_tensor &low_weight, gemm_problem *problem);
 bool set_right_rows(const fo_tensor &matrix, gemm_problem *problem);

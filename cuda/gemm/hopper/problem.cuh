@@ -43,6 +43,13 @@ static __device__ __forceinline__ int64_t number_of(const group_numbers &numbers
 
 typedef struct {
   CUtensorMap left, right[2];  // a map for each half of a tile's columns
+} operand_maps;
+
+typedef struct {
+  operand_maps maps;
+  // A low-rank update's operands follow along K, from the first whole stage past `depth`. TMA fills the gap with zeros.
+  operand_maps update_maps;
+  int update_k, update_depth;  // where they start, and how much they and the gap add to a tile's depth
   fo_tensor offsets;
   int groups, rows;          // `rows` is what the groups divide
   int height, width, depth;  // M, N and K; the one that the groups divide is unused

@@ -13,17 +13,26 @@ DEVICE void load_boxes(int count, uint32_t to, const CUtensorMap *map, int first
   }
 }
 
+// Whether the stage that starts at k holds a low-rank update's operands, which are never gathered.
+template <bool OVER_ROWS>
+DEVICE bool is_update(const gemm_problem &problem, int k) {
+  return OVER_ROWS && problem.update_depth > 0 && k >= problem.update_k;
+}
+
 // Issues one stage's TMA loads. Where a cluster's tiles share their columns, each block multicasts half of `right`.
 template <int TILE, bool OVER_ROWS, bool RIGHT_K_MAJOR, bool GATHERS>
 DEVICE void request_boxes(const gemm_problem &problem, const gemm_tile &tile, int k, int rank, uint32_t stage,
                           uint32_t full) {
   constexpr int half = TILE / 2 / BOX;
-  int left_boxes = GATHERS ? 0 : tile.rows > BOX ? 2 : 1, group = OVER_ROWS ? tile.group : 0;
+  bool updates = is_update<OVER_ROWS>(problem, k);
+  const operand_maps *maps = updates ? &problem.update_maps : &problem.maps;
+  k -= updates ? problem.update_k : 0;
+  int left_boxes = GATHERS && !updates ? 0 : tile.rows > BOX ? 2 : 1, group = OVER_ROWS ? tile.group : 0;
   int apart = problem.paired ? 0 : TILE / 2;
   mbarrier_arrive_expect_tx(full, (left_boxes + 2 * half) * BOX_BYTES);
   auto load_half = [&](auto load, int which) {
-    load(half, stage + (2 + which * half) * BOX_BYTES, &problem.right[which], tile.first_column + which * apart, k,
-         group, full);
+    load(half, stage + (2 + which * half) * BOX_BYTES, &maps->right[which], tile.first_column + which * apart, k, group,
+         full);
   };
   if (tile.shares_right) {
     load_half(load_boxes<RIGHT_K_MAJOR, true>, rank);
@@ -33,7 +42,7 @@ DEVICE void request_boxes(const gemm_problem &problem, const gemm_tile &tile, in
 #pragma unroll
   for (int box = 0; box < 2; box++) {
     if (box >= left_boxes) break;
-    load_boxes<OVER_ROWS || RIGHT_K_MAJOR, false>(1, stage + box * BOX_BYTES, &problem.left, tile.first_row + box * BOX,
+    load_boxes<OVER_ROWS || RIGHT_K_MAJOR, false>(1, stage + box * BOX_BYTES, &maps->left, tile.first_row + box * BOX,
                                                   k, 0, full);
   }
 }
@@ -59,9 +68,10 @@ DEVICE void fill_stages(const gemm_problem &problem, gemm_shared<TILE> &shared, 
       request_boxes<TILE, OVER_ROWS, RIGHT_K_MAJOR, gathers>(problem, tile, tile.first_k + step * BOX, rank, stage,
                                                              full);
     }
-    if (gathers && gatherer.all_inside) {
+    bool copies = gathers && !is_update<OVER_ROWS>(problem, step * BOX);
+    if (copies && gatherer.all_inside) {
       gatherer.template copy<false>(problem, tile, step, stage);
-    } else if (gathers) {
+    } else if (copies) {
       gatherer.template copy<true>(problem, tile, step, stage);
     }
     if (gathers || (LOADING == LOAD_NOTHING && problem.gather)) mbarrier_arrive_after_copies(full);

@@ -82,7 +82,7 @@ DEVICE gemm_tile tile_of_item(const gemm_problem &problem, uint32_t item, int ra
 
   gemm_tile tile = {.group = group, .bad_offsets = !schedule->valid};
   tile.first_k = OVER_ROWS ? 0 : begin;
-  tile.depth = !OVER_ROWS ? end - begin : group < problem.groups ? problem.depth : 0;
+  tile.depth = !OVER_ROWS ? end - begin : group < problem.groups ? problem.depth + problem.update_depth : 0;
   if (!OVER_ROWS && problem.in_fp8) {
     tile.first_k = (int)(fo_fp8_first_place(group, begin) / 2);
     tile.depth = (tile.depth + FO_FP8_RUN - 1) / FO_FP8_RUN * BOX;

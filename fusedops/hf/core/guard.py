@@ -23,6 +23,7 @@ from fusedops.hf.core.probe import UnrecognisedError
 
 _IMMUTABLE = (type(None), type(...), int, float, complex, str, bytes)
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "fusedops"}
+_KERNELS = ("bitsandbytes.functional", "bitsandbytes.autograd._functions")  # These fill caches as they run.
 # What these return can change while every object stays the same.
 _STATEFUL = {"os", "random", "time", "numpy.random", "numpy.random.mtrand"}
 # Attributes that a call reaches although no bytecode names them.
@@ -260,7 +261,7 @@ def _home(value: Any) -> str:
 def _is_library(name: str) -> bool:
     """Its functions are compared but not followed. torch's own layers, such as nn.SiLU, are model code."""
     is_layer = name.startswith("torch.nn.modules.") and name != nn.Module.__module__
-    return name.partition(".")[0] in _LIBRARIES and not is_layer
+    return (name.partition(".")[0] in _LIBRARIES and not is_layer) or name in _KERNELS
 
 
 @functools.lru_cache(maxsize=1024)

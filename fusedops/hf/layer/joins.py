@@ -1,6 +1,7 @@
 """What a rewritten forward calls. Each helper runs its blocks as one op if it can, or else as they were written."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from fusedops.hf.attention.rope import FusedRotation
 from fusedops.hf.core import patch_of, unsupported
 from fusedops.hf.layer import qkv_rope
 from fusedops.hf.linear import dense, weights
+from fusedops.hf.moe.experts import call_experts
 from fusedops.hf.norm import probe as norm_probe
 from fusedops.hf.norm.patch import NormCall, NormPatch
 from fusedops.hf.report import JoinCounter
@@ -31,6 +33,7 @@ class Joins:
         self.counter = counter
         self.linear = functools.partial(dense.project, counter)
         self.qkv_rope = functools.partial(qkv_rope.run, counter)
+        self.experts = functools.partial(call_experts, counter)
         self.attend = attend_and_project
 
     def add_norm(self, a: Any, b: Any, module: Any) -> tuple[Any, Any]:
@@ -60,7 +63,7 @@ class Joins:
         norm = _norm_call(module, x)
         if norm is None or x.ndim != 4:
             return module(x), None
-        return x.clone() if norm.needs_copy and weights.read(projection) is None else x, norm
+        return x.clone() if norm.needs_copy and isinstance(weights.read(projection), str) else x, norm
 
     def norm_rope(
         self, rotation: FusedRotation, for_q: Deferred, for_k: Deferred, q: Any, k: Any, /, *args: Any, **kwargs: Any
@@ -75,9 +78,9 @@ class Joins:
         self.counter.count("norm_rope", False)
         return rotation(_apply_deferred(q_norm, q), _apply_deferred(k_norm, k), *args, **kwargs)
 
-    def project(self, x: Any, *projections: Any) -> tuple[Tensor, ...] | None:
+    def project(self, x: Any, *projections: Any) -> Sequence[Tensor] | None:
         """Each projection of x, or None to have the forward call them itself."""
-        outputs = dense.project_together(x, projections)
+        outputs = dense.project_together(self.counter, x, projections)
         self.counter.count("qkv", outputs is not None)
         return outputs
 

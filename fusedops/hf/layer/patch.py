@@ -6,6 +6,8 @@ from fusedops.hf.core import Patch, ProbeCache, UnrecognisedError, patch_of
 from fusedops.hf.layer.joins import Joins
 from fusedops.hf.linear import lora
 from fusedops.hf.mlp.patch import MLPPatch
+from fusedops.hf.moe.experts import ExpertsPatch
+from fusedops.hf.moe.llama4 import Llama4Patch
 from fusedops.hf.norm.patch import NormPatch
 from fusedops.hf.report import CallCounter, JoinCounter
 from fusedops.hf.rewrite.peephole import LEAST_PROJECTIONS, Children
@@ -22,13 +24,17 @@ class Joiner:
     def join(self, module: nn.Module) -> Patch | None:
         """A patch to install, for a module that has none yet."""
         owner, block, counter = type(module), patch_of(module), self.helpers.counter
-        if isinstance(block, MLPPatch):
+        if isinstance(block, MLPPatch | Llama4Patch):
             block.joins = counter
         if not (block is None or isinstance(block, RebuiltPatch)):
             return None
         rotations, registries = ({}, {}) if block is None else (block.rebuilt.rotations, block.rebuilt.registries)
         children = _children(module, self.attention, bool(rotations))
-        if not (children.norms or children.may_adapt) or _is_model(module):
+        if (
+            not (children.norms or children.may_adapt or children.experts)
+            or _is_model(module)
+            or lora.is_wrapper(module)
+        ):
             return None
         try:
             # One forward for all the layers that are alike, so that torch.compile can share one graph between them.
@@ -47,17 +53,19 @@ class Joiner:
 
 
 def _children(module: nn.Module, attention: bool, rotates: bool) -> Children:
-    norms, projections = set(), set()
+    norms, projections, experts = set(), set(), set()
     for name, child in module._modules.items():
         if child is None:
             continue
         patch = patch_of(child)
         if isinstance(patch, NormPatch) and patch.is_rms_norm and type(child).__call__ is nn.Module.__call__:
             norms.add(name)
-        elif isinstance(child._modules.get("base_layer", child), nn.Linear):
+        elif isinstance(base := lora.base_of(child), nn.Linear):
             projections.add(name)
+        elif isinstance(patch_of(base), ExpertsPatch):
+            experts.add(name)
     share_input = attention and len(projections) >= LEAST_PROJECTIONS
-    return Children(frozenset(norms), frozenset(projections), share_input, share_input or rotates)
+    return Children(frozenset(norms), frozenset(projections), share_input, share_input or rotates, frozenset(experts))
 
 
 def _is_model(module: nn.Module) -> bool:

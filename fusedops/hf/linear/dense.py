@@ -10,31 +10,34 @@ from fusedops.arrays.torch import DIRECT, backend_of
 from fusedops.autograd.dense import LinearFunction
 from fusedops.autograd.function import call, cast_for_gemm
 from fusedops.hf.core import unsupported_gemm
-from fusedops.hf.linear import lora, weights
+from fusedops.hf.linear import frozen, lora
 from fusedops.hf.report import JoinCounter
 from fusedops.nn import plain
 
 
-def project(counter: JoinCounter, layer: Any, x: Any, copies: dict[int, Tensor] | None) -> Any:
-    """layer(x). A fused adapter may have to save a copy of x, in case x is written to before backward.
-
-    The projections of one x share those `copies`, keyed by x's version. Pass None if nothing can write to x.
-    """
+def project(counter: JoinCounter, layer: Any, x: Any, is_private: bool = False) -> Any:
+    """layer(x). If x `is_private`, nothing can write to it."""
     if type(layer) is nn.Linear:
         # Alone, a GEMM of ours only saves host time, which a tracer or a dispatch mode would not.
-        outputs = project_together(x, (layer,)) if type(x) is Tensor and backend_of(x) is DIRECT else None
-        return layer(x) if outputs is None else outputs[0]
-    if is_dynamo_compiling() or not weights.is_lora(layer):
+        parameters = shared_parameters(x, (layer,)) if type(x) is Tensor and backend_of(x) is DIRECT else None
+        return layer(x) if parameters is None else call(LinearFunction, *cast_for_gemm(x, *parameters))[0]
+    if is_dynamo_compiling() or not (kinds := frozen.kinds_of(layer)):
         return layer(x)
-    y = lora.fused(layer, x, copies)
-    counter.count(lora.KIND, y is not None)
-    return layer(x) if y is None else y
+    if not isinstance(outputs := frozen.project(counter, x, (layer,), is_private), str):
+        return outputs[0]
+    for kind in kinds:
+        counter.count_apart(kind, outputs)
+    lora.take_dropouts(layer)
+    return layer(x)
 
 
-def project_together(x: Any, layers: Sequence[Any]) -> tuple[Tensor, ...] | None:
-    """Each layer's result from one autograd node, or None if they have to be called."""
-    parameters = shared_parameters(x, layers)
-    return None if parameters is None else call(LinearFunction, *cast_for_gemm(x, *parameters))
+def project_together(counter: JoinCounter, x: Any, layers: Sequence[Any]) -> Sequence[Tensor] | None:
+    """Each layer's result from one autograd node, or None if they have to run one by one."""
+    if (parameters := shared_parameters(x, layers)) is not None:
+        return call(LinearFunction, *cast_for_gemm(x, *parameters))
+    if is_dynamo_compiling() or not any(map(frozen.kinds_of, layers)):
+        return None
+    return None if isinstance(outputs := frozen.project(counter, x, layers), str) else outputs
 
 
 def shared_parameters(x: Any, layers: Sequence[Any], *others: Any, width: int | None = None) -> list[Any] | None:

@@ -1,5 +1,6 @@
 """The head of a language model, which returns lazy logits while the model is being called with labels."""
 
+import functools
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +11,16 @@ from torch import nn
 from fusedops import _torch
 from fusedops.arrays.torch import is_capturing
 from fusedops.hf.core import unsupported_gemm
-from fusedops.hf.core.patch import Patch, forward_slot, patch_of
+from fusedops.hf.core.patch import Patch, class_forward, forward_slot, patch_of
 from fusedops.hf.linear.guard import LinearGuard
+from fusedops.hf.loss.adapted_heads import ReplacingLinear, inner_modules, is_adapted, lora_operands
 from fusedops.hf.loss.lazy_logits import defer, is_fsdp_hook
 from fusedops.hf.loss.logit_sources import Call
 from fusedops.hf.report import CallCounter
 from fusedops.nn import zero
 from fusedops.nn.plain import has_linear_forward
+
+_REPLACED = "something else has replaced the head's forward"
 
 
 @dataclass
@@ -55,33 +59,52 @@ class HeadPatch(Patch):
             return zero.run_block(self.run, module, args, kwargs)
         reason = "the head's call has further arguments" if len(args) != 1 or kwargs else self._must_be_called(module)
         if (reason := reason or scope.call.refusal()) is None:
-            weight, bias = module.weight, module.bias
-            inputs = (args[0], weight) if bias is None else (args[0], weight, bias)
-            reason = unsupported_gemm(*inputs) or _misfit(*inputs)
-            if reason is None and is_capturing(weight):
-                reason = "each replay of the CUDA graph must write the logits"
-            if reason is None:
-                logits = defer(scope.call, *inputs)
-                if not scope.undisturbed:
-                    scope.call.own_operands()
-                return logits
+            if not is_adapted(module):
+                return _linear(scope, args[0], module.weight, module.bias)
+            if (found := lora_operands(module, args[0])) is None:
+                with ReplacingLinear(functools.partial(_linear, scope)):
+                    return type(module).forward(module, *args)
+            if not isinstance(found, str):
+                return _linear(scope, found[0], found[1], found[2], private=2)
+            reason = found
         scope.call.count_built(reason)
         return type(module).forward(module, *args, **kwargs)
 
     def _must_be_called(self, module: nn.Module) -> str | None:
-        attributes = vars(module)
         if nn.functional.linear is not _torch.linear and not zero.is_linear(nn.functional.linear):
             return "`F.linear` has been replaced"
-        if self.guard.changed(module) or attributes.get(forward_slot(module)) != self.forward:
-            return "something else has replaced the head's forward"
-        if type(module).__call__ is not _torch.module_call or not all(map(_only_shards, _torch.hooks_of(module))):
-            return "the head has hooks"
-        if "parametrizations" in module._modules:
-            return "the head's weight is parametrized"
-        hook = attributes.get("_hf_hook")
+        if self.guard.changed(module):
+            return _REPLACED
+        for each in (module, *inner_modules(module)):
+            attributes, patch = vars(each), patch_of(each)
+            own = patch.forward if isinstance(patch, HeadPatch) else class_forward(each)
+            if attributes.get(forward_slot(each), class_forward(each)) != own:
+                return _REPLACED
+            if type(each).__call__ is not _torch.module_call or not all(map(_only_shards, _torch.hooks_of(each))):
+                return "the head has hooks"
+            if each is not module and (_torch.has_hooks(each) or "_hf_hook" in attributes):
+                return "the head's base layer has hooks"
+            if "parametrizations" in each._modules:
+                return "the head's weight is parametrized"
+        hook = vars(module).get("_hf_hook")
         if hook is not None and any(getattr(each, "offload", False) for each in getattr(hook, "hooks", (hook,))):
             return "the head's weight is offloaded"
         return None
+
+
+def _linear(scope: Scope, input: Any, weight: Any, bias: Any = None, private: int = 0) -> torch.Tensor:
+    """`F.linear`, put off if it can be."""
+    inputs = (input, weight) if bias is None else (input, weight, bias)
+    reason = unsupported_gemm(*inputs) or _misfit(*inputs)
+    if reason is None and is_capturing(weight):
+        reason = "each replay of the CUDA graph must write the logits"
+    if reason is not None:
+        scope.call.count_built(reason)
+        return _torch.linear(*inputs)
+    logits = defer(scope.call, *inputs, private=private)
+    if not scope.undisturbed:
+        scope.call.own_operands()
+    return logits
 
 
 def head_of(model: Any) -> nn.Module | None:
@@ -122,11 +145,11 @@ def take_head(head: nn.Module | None, counter: CallCounter) -> str | None:
     """Patch `head` unless it is patched, or say why not. Resizing or merging adapters gives a model a new head."""
     if head is not None and isinstance(patch_of(head), HeadPatch):
         return None
-    if head is None or not has_linear_forward(head) or patch_of(head) is not None:
+    if head is None or not (has_linear_forward(head) or is_adapted(head)) or patch_of(head) is not None:
         return f"the head is a {type(head).__module__}.{type(head).__name__}, not a plain torch.nn.Linear"
-    patch = HeadPatch(head, counter, LinearGuard(head))
+    patch = HeadPatch(head, counter, None if is_adapted(head) else LinearGuard(head))
     if not patch.has_stock_forward():
-        return "something else has replaced the head's forward"
+        return _REPLACED
     patch.install()
     return None
 

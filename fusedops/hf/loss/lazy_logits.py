@@ -160,10 +160,13 @@ class _Route(torch.autograd.Function):
         return first_order(ctx, (None, dlogits), (dloss, ctx.fused))
 
 
-def defer(call: Call, *inputs: Tensor) -> Tensor:
-    """Lazy logits, from real ones or from the head's input, weight and perhaps bias."""
+def defer(call: Call, *inputs: Tensor, private: int = 0) -> Tensor:
+    """Lazy logits, from real ones or from the head's input, weight and perhaps bias.
+
+    Nobody else holds the first `private` of them.
+    """
     is_head = len(inputs) > 1
-    operands = Operands(cast_for_gemm(*inputs) if is_head else inputs, inputs)
+    operands = Operands(cast_for_gemm(*inputs) if is_head else inputs, [None] * private + [*inputs[private:]])
     source = HeadSource(call, operands, len(inputs[1])) if is_head else RealSource(call, operands, inputs[0].shape[-1])
     return _Defer.apply(source, *operands.tensors)
 

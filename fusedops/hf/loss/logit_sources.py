@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fusedops import _torch
 from fusedops.functional.losses import cross_entropy, linear_cross_entropy
 from fusedops.hf.report import LossCounter
+from fusedops.nn.plain import is_from
 
 Rows = Callable[[Tensor], Tensor]
 
@@ -43,7 +44,7 @@ class Call:
         if _region() != self.region:  # Backward will run it again outside this call, and it must do the same then.
             return CHECKPOINTED
         # torch would hand a replacement to `__torch_function__` from within itself, and so run it twice.
-        if getattr(nn.functional.cross_entropy, "__globals__", None) is not vars(nn.functional):
+        if not is_from(nn.functional.cross_entropy, nn.functional):
             return "`F.cross_entropy` has been replaced"
         return None
 
@@ -68,7 +69,7 @@ class Call:
 class Operands:
     """What lazy logits are computed from. Only they hold it, not their graph, so it is freed with the outputs."""
 
-    def __init__(self, tensors: Sequence[Tensor], given: Sequence[Tensor]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], given: Sequence[Tensor | None]) -> None:
         self.tensors = tensors
         self.shared: Sequence[bool] = list(map(operator.is_, tensors, given))  # What autocast cast is a copy already.
         self.differentiable = torch.is_grad_enabled()

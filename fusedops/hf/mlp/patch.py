@@ -1,20 +1,21 @@
 """Gated MLPs.
 
-Plain projections make one `gated_mlp`. Any others are called as modules, so that adapters, hooks, quantisation and
-sharding keep working, and only the activation and plain LoRA are fused.
+Plain projections make one `gated_mlp`, and frozen ones with LoRA or four bits make its like. Any others run one by one,
+so that hooks, sharding and other adapters and formats keep working, and the activation is fused between them.
 """
 
 import re
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from fusedops.autograd import gated_mlp as mlp_function
 from fusedops.autograd.function import cast_for_gemm, snapshot
 from fusedops.functional.elementwise import gated_activation, packed_gated_activation
 from fusedops.hf.core import Patch, ProbeCache, probe, unless_sharded, unsupported, unsupported_gemm
 from fusedops.hf.core.parallel import InnerPatch
-from fusedops.hf.linear import dense
+from fusedops.hf.linear import dense, frozen, lora
 from fusedops.hf.mlp.graph import Structure
 from fusedops.hf.report import JoinCounter
 from fusedops.nn import zero
@@ -51,20 +52,28 @@ class MLPPatch(InnerPatch):
             self.counter.count_fused()
             return y
         # In the stock order, so that adapters with dropout draw the same random numbers.
-        copies: dict[int, Tensor] = {}
         projected = []
         for name in mlp.inputs:
             projection = getattr(module, name)
-            y = dense.project(self.joins, projection, x, copies)
+            y = dense.project(self.joins, projection, x)
             # The stock ReLU saves its result and not its input, so a hook that keeps that input may write to it.
             projected.append(snapshot(y) if mlp.activation in ("relu", "relu2") and is_observed(projection) else y)
-        return dense.project(self.joins, getattr(module, mlp.down), self._activate(module, *projected), None)
+        return dense.project(self.joins, getattr(module, mlp.down), self._activate(module, *projected), True)
+
+    def fall_back(self, reason: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for child in () if is_dynamo_compiling() else module.children():
+            lora.take_dropouts(child)
+        return super().fall_back(reason, module, args, kwargs)
 
     def _whole(self, module: nn.Module, x: Any) -> Tensor | None:
-        """The result, if the projections are plain and there is enough work."""
+        """The result, if the projections' weights can be read and there is enough work."""
         children = module._modules
-        found: Any = mlp_weights(x, *map(children.get, self.mlp.inputs), children.get(self.mlp.down))
-        if found is None or unsupported_gemm(x, *found):
+        projections = [*map(children.get, self.mlp.inputs), children.get(self.mlp.down)]
+        found: Any = mlp_weights(x, *projections)
+        if found is None:
+            is_frozen = self.mlp.gate_first and not is_dynamo_compiling() and any(map(frozen.kinds_of, projections))
+            return frozen.mlp(self.joins, x, projections, self.mlp.activation) if is_frozen else None
+        if unsupported_gemm(x, *found):
             return None
         gate, up, down = (found[0], None, found[1]) if len(found) == 2 else found
         if not self.mlp.gate_first:

@@ -6,17 +6,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from fusedops import _torch, registration
 from fusedops.functional.linear import moe_experts
-from fusedops.hf.core import Patch, ProbeCache, UnrecognisedError, probe, unsupported, unsupported_gemm
+from fusedops.hf.core import Patch, ProbeCache, UnrecognisedError, patch_of, probe, unsupported, unsupported_gemm
 from fusedops.hf.core.parallel import InnerPatch
 from fusedops.hf.linear.guard import LinearGuard
-from fusedops.hf.moe import gate, speed
+from fusedops.hf.linear.lora import is_wrapper
+from fusedops.hf.moe import frozen, gate, speed
 from fusedops.hf.moe import probe as moe_probe
 from fusedops.hf.moe.probe import HIDDEN, TOKENS, WIDTH
+from fusedops.hf.report import JoinCounter
 from fusedops.nn import zero
+from fusedops.ops.frozen_experts import Experts
 from fusedops.ops.gemm import Gate
+from fusedops.ops.moe_experts import default_plan
 
 _FLAGS = {"has_gate", "has_bias", "is_transposed"}
 _KEYWORDS = (("hidden_states",), ("top_k_index", "router_indices"), ("top_k_weights", "routing_weights"))
@@ -53,20 +58,49 @@ class ExpertsPatch(InnerPatch):
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if zero.is_started() and zero.must_enter(module):
             return zero.run_block(self.run, module, args, kwargs)
+        y = self.serve(module, args, kwargs)
+        return self.fall_back(y, module, args, kwargs) if isinstance(y, str) else y
+
+    def serve(
+        self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], adapters: frozen.Adapters | None = None
+    ) -> Tensor | str:
+        """The result, or why the kernels cannot give it."""
         implementation = module.config._experts_implementation
-        call = _other_implementation(implementation) or _prepare(module, args, kwargs)
+        call = _other_implementation(implementation) or _prepare(module, args, kwargs, adapters)
         if isinstance(call, str):
-            return self.fall_back(call, module, args, kwargs)
+            return call
         x, index, scores, weights, found = call
-        reason = speed.slower_reason(index.numel(), weights[0].shape[0], weights[:2], implementation)
-        if reason and self.fp8 is None and implementation != registration.NAME:
-            return self.fall_back(reason, module, args, kwargs)
+        if isinstance(weights, Experts):
+            reason = None if self.fp8 is None else frozen.IN_FP8
+        elif self.fp8 is None and implementation != registration.NAME:
+            reason = speed.slower_reason(index.numel(), weights[0].shape[0], weights[:2], implementation)
+        else:
+            reason = None
+        if reason:
+            return reason
         self.counter.count_fused()
         return _compute(x, index, scores, weights, found, self.fp8)
 
     @staticmethod
     def gemm_counts(module: Any) -> list[int]:
         return expert_counts(module.down_proj)
+
+
+def call_experts(counter: JoinCounter, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For a rewritten forward: module(*args, **kwargs), where PEFT may have wrapped the experts."""
+    if not is_wrapper(module) or is_dynamo_compiling():
+        return module(*args, **kwargs)
+    y: Any = frozen.unwrapped(module)
+    if not isinstance(y, str):
+        experts, adapters = y
+        patch, y = patch_of(experts), "its experts have hooks, or have changed since they were patched"
+        if isinstance(patch, ExpertsPatch) and patch.is_whole_call(experts):
+            y = patch.serve(experts, args, kwargs, adapters)
+    if isinstance(y, str):
+        counter.count_apart(frozen.KIND, y)
+        return module(*args, **kwargs)
+    counter.count(frozen.KIND, True)
+    return y
 
 
 @torch.compiler.assume_constant_result
@@ -99,8 +133,8 @@ def _as_kernels_take(module: nn.Module, stored: list[Tensor]) -> tuple[Tensor, .
 
 
 def _prepare(
-    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Tensor, Tensor, Tensor, tuple[Tensor, ...], Gate] | str:
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], adapters: frozen.Adapters | None = None
+) -> tuple[Tensor, Tensor, Tensor, tuple[Tensor, ...] | Experts, Gate] | str:
     """The arguments of `_compute`, or why it cannot serve this call."""
     named = [kwargs[name] for names in _KEYWORDS[len(args) :] for name in names if name in kwargs]
     if len(args) + len(named) != 3 or len(named) != len(kwargs):
@@ -109,20 +143,31 @@ def _prepare(
         return _NORMED
     x, index, scores = *args, *named
     # Read at every call, and once: sharding puts other tensors under these names, and a parametrization computes them.
-    stored = [getattr(module, name) for name in _weight_names(module)]
-    if reason := unsupported(x, scores, stored[0]) or unsupported_gemm(*stored):
+    names = _weight_names(module)
+    stored = [getattr(module, name) for name in names]
+    is_frozen = frozen.applies(stored, adapters)
+    reason = unsupported(x, scores) if is_frozen else unsupported(x, scores, stored[0]) or unsupported_gemm(*stored)
+    if reason:
         return reason
     if type(index) is not Tensor or x.ndim != 2 or index.ndim != 2 or index.shape != scores.shape:
         return "the routing is not a [tokens, top k] pair of plain tensors"
     if stored[0].ndim != 3 or stored[1].ndim != 3:
         return "the weights are not gathered"
     found = gate.gate_of(module, bool(module.has_gate))
-    return found if isinstance(found, str) else (x, index, scores, _as_kernels_take(module, stored), found)
+    if isinstance(found, str):
+        return found
+    if not is_frozen:
+        return x, index, scores, _as_kernels_take(module, stored), found
+    by_name = dict(zip(names, stored, strict=True))
+    experts = frozen.read(x, by_name, adapters, bool(module.is_transposed), default_plan(found))
+    return experts if isinstance(experts, str) else (x, index, scores, experts, found)
 
 
 def _compute(
-    x: Tensor, index: Tensor, scores: Tensor, weights: tuple[Tensor, ...], found: Gate, fp8: Any = None
+    x: Tensor, index: Tensor, scores: Tensor, weights: tuple[Tensor, ...] | Experts, found: Gate, fp8: Any = None
 ) -> Tensor:
+    if isinstance(weights, Experts):
+        return frozen.compute(x, index, scores, weights)
     gate_up, down = weights[:2]
     biases: dict[str, Any] = {"gate_up_bias": weights[2], "down_bias": weights[3]} if len(weights) == 4 else {}
     # As transformers' default: the GEMMs have the weights' dtype, and the result has the input's.

@@ -26,7 +26,6 @@ from fusedops.hf.rewrite.syntax import (
 HELPERS = "_fusedops_joins"  # the global through which rewritten code reaches them
 
 _DEFERRED = "_fusedops_deferred_"  # before a variable's name: what `defer_norm` returned for it
-_COPIES = "_fusedops_copies"  # of the input that several adapters share
 _SEE_LOCALS = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe"}
 _RESHAPES = {"view", "reshape", "transpose", "unflatten", "contiguous", "size"}
 _SIMPLE = (ast.Name, ast.Constant, ast.Attribute, ast.Tuple, ast.Starred, ast.Subscript, ast.Slice, ast.keyword)
@@ -58,6 +57,7 @@ class Children(NamedTuple):
     projections: frozenset[str]
     share_input: bool  # whether projections of one input are to be joined
     may_adapt: bool  # whether projections are to be called through the helper that fuses their adapters
+    experts: frozenset[str]  # patched as stacked experts, which are always called through such a helper
 
 
 def rewrite(
@@ -83,8 +83,7 @@ def rewrite(
             while index < len(block):
                 rule(block, index)
                 index += 1
-    if children.may_adapt:
-        rules.adapters(definition)
+    rules.adapters(definition)
     return rules.sites
 
 
@@ -98,7 +97,6 @@ class _Rules:
         # An inner function could read or rebind a variable between two statements.
         self.private = set(code.co_varnames) - set(code.co_cellvars)
         self.exposures = exposures(definition)
-        self.sharing: set[ast.AST] = set()  # the calls of projections that have one input
         self.sites: Counter[str] = Counter()
 
     def add_norm(self, block: list[ast.stmt], index: int) -> None:
@@ -219,7 +217,11 @@ class _Rules:
             statement = block[at]
             if not self._is_inert_statement(statement):
                 break
-            calls += [(at, call) for call, name in self._projection_calls(statement) if name == x]
+            # No projection may overtake another, since their adapters' dropouts draw in turn.
+            found = [node for node in ast.walk(statement.value) if self._calls(node, self.children.projections)]
+            if not all(is_name(call.args[0], x) for call in found):
+                break
+            calls += [(at, call) for call in sorted(found, key=lambda call: (call.lineno, call.col_offset))]
             if any(mentions(target, x) for target in statement.targets):
                 break
         if len(calls) < LEAST_PROJECTIONS:
@@ -227,20 +229,24 @@ class _Rules:
         for place, (at, call) in enumerate(calls):
             text = f"... if _fusedops_projected is None else _fusedops_projected[{place}]"
             replace(block[at], call, expression(text, call, call))
-            self.sharing.add(call)
         last = calls[-1][0]
-        block[last + 1 : last + 1] = statements(f"del _fusedops_projected, {_COPIES}", block[last])
+        block[last + 1 : last + 1] = statements("del _fusedops_projected", block[last])
         modules = ", ".join(ast.unparse(call.func) for _, call in calls)
-        text = f"_fusedops_projected = {HELPERS}.project({x}, {modules}); {_COPIES} = {{}}"
+        text = f"_fusedops_projected = {HELPERS}.project({x}, {modules})"
         block[index:index] = statements(text, block[index])
         self.sites["qkv"] += 1
 
     def adapters(self, definition: ast.FunctionDef) -> None:
-        """self.projection(x), wherever it stands."""
-        for node in list(ast.walk(definition)):
-            if self._calls(node, self.children.projections):
-                copies = expression(_COPIES if node in self.sharing else "{}", node)
-                node.func, node.args = expression(f"{HELPERS}.linear", node), [node.func, *node.args, copies]
+        """self.projection(x) and self.experts(...), wherever they stand."""
+        for node in [each for each in ast.walk(definition) if isinstance(each, ast.Call)]:
+            if self.children.may_adapt and self._calls(node, self.children.projections):
+                helper = "linear"
+            elif isinstance(child := node.func, ast.Attribute) and is_name(child.value, self.self_name):
+                helper = "experts" if child.attr in self.children.experts else ""
+            else:
+                continue
+            if helper:
+                node.func, node.args = expression(f"{HELPERS}.{helper}", node), [node.func, *node.args]
                 self.sites["lora"] += 1
 
     def _is_fixed(self, node: ast.AST, assigned: set[str]) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from fusedops.hf.loss import smoothing
+from fusedops.hf.loss import smoothing, trl_divergence
 from fusedops.hf.patcher import Patcher, remove_patches
 from fusedops.hf.report import PatchError, Report
 from fusedops.hf.trainers import fp8_scales, reference_log_probs
@@ -60,7 +60,10 @@ class TrainerPatch:
             methods |= {"_save_rng_state": self.save_scales, "_load_optimizer_and_scheduler": self.load_scales}
             methods |= {"evaluate": self.keeping_scales, "predict": self.keeping_scales}
         report = self.patch_new_models(models_of(trainer))
-        trainer.__class__ = _subclass(_stock_class(trainer), methods)
+        stock = _stock_class(trainer)
+        if "loss" in self.options.wanted and trl_divergence.distils(stock):
+            methods[trl_divergence.METHOD] = trl_divergence.FusedDivergence(stock, report.calls["loss"])
+        trainer.__class__ = _subclass(stock, methods)
         reference_log_probs.refresh(trainer, (sorted(self.options.wanted), repr(self.options.recipe)))
         return report
 

@@ -8,27 +8,21 @@ miss, such as a count of tokens or a branch on the last position.
 import functools
 import math
 import sys
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Sequence
-from types import MethodType
+from collections import deque
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fusedops import _torch
 from fusedops.hf.attention import interface, kept_tokens
 from fusedops.hf.attention.interface import FusedAttention
 from fusedops.hf.attention.key_ranges import MASKING
-from fusedops.hf.attention.masks import MaskStage
-from fusedops.hf.attention.patch import AttentionPatch, Registry
-from fusedops.hf.core import UnrecognisedError, patch_of, probe
-from fusedops.hf.core.model import stage_of
-from fusedops.hf.moe.experts import ExpertsPatch
+from fusedops.hf.core import UnrecognisedError, probe
 from fusedops.hf.report import AttentionCounter
-from fusedops.hf.rewrite.rebuild import with_globals
 from fusedops.hf.unpad import backbone
-from fusedops.hf.unpad.backbone import BackboneStage, Request
+from fusedops.hf.unpad.backbone import Request
+from fusedops.hf.unpad.outline import outline
 
 _OPERATIONS = {
     *(probe.ARITHMETIC | probe.CASTS | probe.POWERS),
@@ -42,8 +36,6 @@ _OPERATIONS = {
     *("eq", "ne", "gt", "ge", "lt", "le", "and", "or", "invert", "where", "masked_fill"),
 }
 _TRUSTED = (MASKING, "transformers.cache_utils", interface.__name__, kept_tokens.__name__)
-_NOT_COPIED = ("forward", "_output_capturing_hooks_installed")
-_CONTAINERS = (list, dict, set, deque, defaultdict, OrderedDict, Counter)
 _WEIGHTS = ("_parameters", "_buffers")
 _POOLING = ("mean", "sum", "norm", "matmul")
 _MASK = [[1] * 5 + [0] * 5, [0] * 2 + [1] * 8, [1] * 10]
@@ -87,7 +79,7 @@ class _Run(NamedTuple):
 
 def _run(model: nn.Module, batch: dict[str, Tensor], kept: kept_tokens.KeptTokens | None) -> _Run:
     mask, counter = batch["attention_mask"], AttentionCounter("attention", strict=False)
-    copy = _outline(model, FusedAttention(counter))
+    copy = outline(model, FusedAttention(counter))
     if kept is not None:
         backbone.state.request = Request(copy.base_model, batch["input_ids"], mask, kept)
     # A stock call may number the positions itself.
@@ -134,73 +126,6 @@ def _shapes(value: Any) -> Any:
     if hasattr(value, "layers"):  # a cache
         return type(value), [{name: _shapes(each) for name, each in vars(layer).items()} for layer in value.layers]
     return value.shape if isinstance(value, Tensor) else type(value)
-
-
-def _outline(module: Any, fused: FusedAttention) -> Any:
-    """A copy with no hooks or wrappers, no patches but attention's, and weights that take no memory."""
-    for name in _torch.WRAPPED:
-        if name in module._modules:
-            return _outline(module._modules[name], fused)
-    if hasattr(type(module), "__del__"):  # A copy's would release what it shares with the module.
-        raise UnrecognisedError(f"{type(module).__name__} has a `__del__`, so it cannot be copied for a trial")
-    copy: Any = object.__new__(type(module))
-    nn.Module.__init__(copy)
-    own = vars(copy)
-    for name, value in vars(module).items():
-        if name not in own and name not in _NOT_COPIED:
-            own[name] = _stand_in(value).clone() if isinstance(value, Tensor) else _own_containers(value)
-    if "gradient_checkpointing" in own:
-        own["gradient_checkpointing"] = False
-    copy._parameters.update({name: _stand_in(each) for name, each in module._parameters.items()})
-    copy._buffers.update({name: x if x is None else _stand_in(x).clone() for name, x in module._buffers.items()})
-    copy._modules.update({name: x if x is None else _outline(x, fused) for name, x in module._modules.items()})
-    if (forward := _forward(module, fused)) is not None:
-        own["forward"] = MethodType(forward, copy)
-    return copy
-
-
-def _own_containers(value: Any) -> Any:
-    """Copies of them at any depth, since a forward may add to them."""
-    if type(value) not in _CONTAINERS:
-        return value
-    copy = value.copy()
-    for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-        if type(each) in _CONTAINERS:
-            copy[key] = _own_containers(each)
-    return copy
-
-
-def _stand_in(tensor: Any) -> Any:
-    if tensor is None or not tensor.is_floating_point():
-        return tensor if tensor is None else tensor.cpu()
-    shape = probe.full_shape(tensor)
-    return (0.5 * probe.noise((sum(shape) + 1,), len(shape))).as_strided(shape, (1,) * len(shape))
-
-
-def _forward(module: nn.Module, fused: FusedAttention) -> Callable[..., Any] | None:
-    patch = patch_of(module)
-    if isinstance(patch, ExpertsPatch):  # They have been shown to take each token by itself.
-        return lambda _, *args, **kwargs: _experts(*args, *kwargs.values())
-    if isinstance(patch, AttentionPatch):
-        for registry in patch.rebuilt.registries.values():  # They need not be probed again.
-            fused.formulas.update(registry.fused.formulas)
-        registries = {name: _NoDropout(each.stock, fused) for name, each in patch.rebuilt.registries.items()}
-        return with_globals(type(module).forward, registries)
-    masks, stage = stage_of(module, MaskStage), stage_of(module, BackboneStage)
-    forward = type(module).forward if masks is None else masks.forward
-    if stage is None:
-        return None if masks is None else forward
-    return lambda copy, *args, **kwargs: stage.run(lambda m, a, k: forward(m, *a, **k), copy, args, kwargs)
-
-
-def _experts(x: Tensor, index: Tensor, scores: Tensor) -> Tensor:
-    return x * (scores * index.cos()).sum(-1, keepdim=True)
-
-
-class _NoDropout(Registry):
-    def get_interface(self, attn_implementation: str, default: Callable[..., Any]) -> Callable[..., Any]:
-        function = super().get_interface(attn_implementation, default)
-        return lambda *args, **kwargs: function(*args, **kwargs | {"dropout": 0.0})
 
 
 class _Operations(probe.OnlyOperations):
