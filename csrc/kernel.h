@@ -15,7 +15,11 @@
 // A LIST role takes one array, or a list of arrays of one dtype, shape and strides, as if they were joined along the
 // first dimension, which they may lack; see `listed` in tensor.h. For an OPTIONAL_LIST_IN, an empty list is as None.
 // In place of a list, (list, batch, transposed) splits each array's rows into `batch` groups, and may swap the last two
-// dimensions: making such views costs the caller more than a launch.
+// dimensions: making such views costs the caller more than a launch. For the same reason any array may be given
+// as a window, (array, rows, columns, transposed), where `rows` and `columns` are slices of its last two dimensions.
+//
+// `_C.launch_each(kernel, calls)` takes a list of argument tuples, whose arrays may differ in all but their device. It
+// checks them all before it runs any. No call may read or write what another writes.
 #pragma once
 
 #include <stddef.h>
@@ -79,10 +83,11 @@ typedef struct fo_kernel {
   const char *name;
   const fo_argument *arguments;
   int argument_count;
+  size_t args_bytes;
   bool (*check)(void *args, fo_error *error);  // what the table cannot say; may also put `args` into a normal form
   bool (*check_values)(const void *args, fo_error *error);  // reads indices before `cpu` runs; may be NULL
   void (*cpu)(const void *args);
-  void (*cuda)(const void *args, const fo_gpu *gpu);  // NULL in a build without CUDA
+  void (*cuda)(const void *calls, int64_t count, const fo_gpu *gpu);  // NULL in a build without CUDA
   struct fo_kernel *next;
 } fo_kernel;
 
@@ -118,19 +123,29 @@ FO_EXTERN bool fo_refuse_index(fo_error *error, const char *format, ...) __attri
 #define FO_ROW(role, name, dtype, dims) {#name, FO_##role, dtype, dims, offsetof(args_type, name)},
 
 // In csrc/ops/<op>.h: declares `<kernel>_args` and the CUDA launcher.
-#define FO_DECLARE(kernel, TABLE) \
-  typedef struct {                \
-    TABLE(FO_FIELD)               \
-  } kernel##_args;                \
-  FO_EXTERN void kernel##_cuda(const kernel##_args *args, const fo_gpu *gpu);
+#define FO_DECLARE(kernel, TABLE)                                                                       \
+  typedef struct {                                                                                      \
+    TABLE(FO_FIELD)                                                                                     \
+  } kernel##_args;                                                                                      \
+  FO_EXTERN void kernel##_cuda(const kernel##_args *args, const fo_gpu *gpu);                           \
+  static inline void kernel##_cuda_each(const kernel##_args *calls, int64_t count, const fo_gpu *gpu) { \
+    for (int64_t i = 0; i < count; i++) kernel##_cuda(calls + i, gpu);                                  \
+  }
+
+// The same for a launcher that takes all the calls of `launch_each` at once, so that it can share launches among them.
+#define FO_DECLARE_BATCHED(kernel, TABLE) \
+  typedef struct {                        \
+    TABLE(FO_FIELD)                       \
+  } kernel##_args;                        \
+  FO_EXTERN void kernel##_cuda_each(const kernel##_args *calls, int64_t count, const fo_gpu *gpu);
 
 #ifdef FO_WITH_CUDA
-#define FO_CUDA_ENTRY(kernel)                                          \
-  static void kernel##_cuda_any(const void *args, const fo_gpu *gpu) { \
-    kernel##_cuda(args, gpu);                                          \
+#define FO_CUDA_ENTRY(kernel)                                                          \
+  static void kernel##_cuda_any(const void *calls, int64_t count, const fo_gpu *gpu) { \
+    kernel##_cuda_each(calls, count, gpu);                                             \
   }
 #else
-#define FO_CUDA_ENTRY(kernel) static void (*const kernel##_cuda_any)(const void *, const fo_gpu *) = NULL;
+#define FO_CUDA_ENTRY(kernel) static void (*const kernel##_cuda_any)(const void *, int64_t, const fo_gpu *) = NULL;
 #endif
 
 // In csrc/cpu/<op>.c, for a size that Python needs too: makes the integer `FO_<name>` `fusedops._C.<name>`.
@@ -151,20 +166,20 @@ FO_EXTERN bool fo_refuse_index(fo_error *error, const char *format, ...) __attri
   }                                                                          \
   FO_REGISTER_ENTRY(op, kernel, TABLE, kernel##_check_values_any)
 
-#define FO_REGISTER_ENTRY(op, kernel, TABLE, values)                                                                 \
-  static bool kernel##_check_any(void *args, fo_error *error) {                                                      \
-    return kernel##_check(args, error);                                                                              \
-  }                                                                                                                  \
-  static void kernel##_cpu_any(const void *args) {                                                                   \
-    kernel##_cpu(args);                                                                                              \
-  }                                                                                                                  \
-  FO_CUDA_ENTRY(kernel)                                                                                              \
-  __attribute__((constructor)) static void kernel##_register(void) {                                                 \
-    typedef kernel##_args args_type;                                                                                 \
-    static const fo_argument table[] = {TABLE(FO_ROW)};                                                              \
-    enum { count = sizeof table / sizeof table[0] };                                                                 \
-    _Static_assert(count - FO_MAX_ARGUMENTS <= 0 && sizeof(args_type) <= FO_MAX_ARGS_BYTES, #kernel);                \
-    static fo_kernel entry = {#op, #kernel, table, count, kernel##_check_any, values, kernel##_cpu_any, NULL, NULL}; \
-    entry.cuda = kernel##_cuda_any;                                                                                  \
-    fo_register(&entry);                                                                                             \
+#define FO_REGISTER_ENTRY(op, kernel, TABLE, values)                                                       \
+  static bool kernel##_check_any(void *args, fo_error *error) {                                            \
+    return kernel##_check(args, error);                                                                    \
+  }                                                                                                        \
+  static void kernel##_cpu_any(const void *args) {                                                         \
+    kernel##_cpu(args);                                                                                    \
+  }                                                                                                        \
+  FO_CUDA_ENTRY(kernel)                                                                                    \
+  __attribute__((constructor)) static void kernel##_register(void) {                                       \
+    typedef kernel##_args args_type;                                                                       \
+    static const fo_argument table[] = {TABLE(FO_ROW)};                                                    \
+    enum { count = sizeof table / sizeof table[0] };                                                       \
+    _Static_assert(count - FO_MAX_ARGUMENTS <= 0 && sizeof(args_type) <= FO_MAX_ARGS_BYTES, #kernel);      \
+    static fo_kernel entry = {#op, #kernel, table, count, sizeof(args_type), .check = kernel##_check_any}; \
+    entry.check_values = values, entry.cpu = kernel##_cpu_any, entry.cuda = kernel##_cuda_any;             \
+    fo_register(&entry);                                                                                   \
   }

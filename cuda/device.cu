@@ -141,7 +141,7 @@ static CUcontext callers_context(const device_state *state) {
 }
 
 // cudaSetDevice would not do: on a thread with no context yet, putting "device 0" back creates one there.
-bool fo_cuda_run(const fo_kernel *kernel, const void *args, int device, fo_gpu *gpu, fo_error *error) {
+bool fo_cuda_run(const fo_kernel *kernel, const void *calls, int64_t count, int device, fo_gpu *gpu, fo_error *error) {
   if (device < 0 || device >= MAX_DEVICES) return fo_refuse(error, "there is no device cuda:%d", device);
   const device_state *state = &devices[device];
   if (!__atomic_load_n(&state->context, __ATOMIC_ACQUIRE)) {
@@ -158,7 +158,7 @@ bool fo_cuda_run(const fo_kernel *kernel, const void *args, int device, fo_gpu *
   gpu->primary = context == state->context;
   // It fails only in a context that is broken, and then the launch says why.
   if (id_of_context(context, &gpu->context) != CUDA_SUCCESS) gpu->context = (uintptr_t)context;
-  kernel->cuda(args, gpu);
+  kernel->cuda(calls, count, gpu);
   cudaError_t status = cudaGetLastError();
   if (!callers) pop_context(&context);
   return succeeded(status, error);

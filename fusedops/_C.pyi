@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 ARCHITECTURES: str
 CHECKS: dict[str, tuple[tuple[str, str, str, str], ...]]
@@ -25,6 +25,7 @@ NORM_ROPE_MOST_CHANNELS: int
 SPARE_SUMS: int
 SUM_COLUMNS: int
 
+def launch_each(kernel: Callable[..., None], calls: Iterable[tuple[object, ...]], /) -> None: ...
 def set_portable(flag: bool, /) -> bool: ...
 def use_producers(describe: Callable[..., object], export: Callable[..., object], /) -> None: ...
 def get_portable() -> bool: ...

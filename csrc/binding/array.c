@@ -199,3 +199,31 @@ bool fo_split_rows(const char *name, int64_t batch, bool transposed, fo_array *a
   tensor->ndim = rank + 1, tensor->shape = array->shape, tensor->strides = array->strides;
   return true;
 }
+
+bool fo_cut_window(const char *name, PyObject *const *slices, bool transposed, fo_array *array, fo_error *error) {
+  DLTensor *tensor = &array->view.tensor;
+  int rank = tensor->ndim;
+  if (rank < 2 || rank > FO_MAX_DIMS || !tensor->shape) {
+    return fo_refuse(error, "%s is a window on an array of %d dimensions", name, rank);
+  }
+  int64_t shape[FO_MAX_DIMS], strides[FO_MAX_DIMS], elements = 1;
+  bool possible = true;
+  for (int dim = rank - 1; dim >= 0; dim--) {
+    shape[dim] = tensor->shape[dim], strides[dim] = tensor->strides ? tensor->strides[dim] : elements;
+    possible &= shape[dim] >= 0 && !__builtin_mul_overflow(elements, shape[dim], &elements);
+  }
+  if (!possible) return fo_refuse(error, "%s reports an impossible shape", name);
+  uint64_t skipped = 0;  // Unsigned, as strides are yet to be checked.
+  for (int dim = 0; dim < rank; dim++) {
+    int side = dim - (rank - 2), to = side >= 0 && transposed ? rank - 1 - side : dim;
+    Py_ssize_t start = 0, stop = shape[dim], step = 1;
+    if (side >= 0 && PySlice_Unpack(slices[side], &start, &stop, &step) < 0) return false;
+    if (step != 1) return fo_refuse(error, "%s is a window whose slices must have no step", name);
+    array->shape[to] = PySlice_AdjustIndices(shape[dim], &start, &stop, step), array->strides[to] = strides[dim];
+    skipped += (uint64_t)start * (uint64_t)strides[dim];
+  }
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  if (tensor->data) tensor->data = (void *)((uintptr_t)tensor->data + skipped * (tensor->dtype.bits / 8u));
+  tensor->shape = array->shape, tensor->strides = array->strides;
+  return true;
+}

@@ -6,7 +6,7 @@
 typedef struct {
   fo_view view;  // valid until Python code runs again
   const DLPackExchangeAPI *exchange;
-  int64_t shape[FO_MAX_RANK], strides[FO_MAX_RANK];  // what the view points at, for NumPy and for split rows
+  int64_t shape[FO_MAX_RANK], strides[FO_MAX_RANK];  // what the view points at, for NumPy, split rows and windows
 } fo_array;
 
 // Returns false with a Python exception set.
@@ -20,6 +20,9 @@ bool fo_read_array(const char *name, PyObject *object, bool written, fo_call *ca
 
 // Views a vector or matrix as `batch` of them, one below another, each transposed if asked.
 bool fo_split_rows(const char *name, int64_t batch, bool transposed, fo_array *array, fo_error *error);
+
+// Narrows the last two dimensions to two slices, and then swaps them if asked.
+bool fo_cut_window(const char *name, PyObject *const *slices, bool transposed, fo_array *array, fo_error *error);
 
 // Whether the pending exception may be blamed on an argument. An interrupt or a lack of memory may not.
 bool fo_is_refusal(void);

@@ -23,38 +23,82 @@ void fo_export(fo_constant *constant) {
 FO_EXPORT(MAX_GROUPS)
 FO_EXPORT(MAX_LISTED_GROUPS)
 
-static bool run(const fo_kernel *kernel, const void *args, const fo_call *call) {
-  if (!call->agreed.writes) return true;  // an empty array's other dimensions may be too long to loop over
+// Takes only calls that write something: an empty array's other dimensions may be too long to loop over.
+static bool run(const fo_kernel *kernel, const char *calls, int64_t count, const fo_call *call) {
+  if (count == 0) return true;
   fo_error error = {.message = FO_NO_CUDA_BUILD};
   bool done = false;
   if (call->agreed.device.device_type == DL_CUDA) {
 #ifdef FO_WITH_CUDA
     fo_gpu gpu = {.stream = call->stream, .portable = portable};
     PyThreadState *thread = PyEval_SaveThread();  // a launch blocks while the GPU's queue is full
-    done = fo_cuda_run(kernel, args, call->agreed.device.device_id, &gpu, &error);
+    done = fo_cuda_run(kernel, calls, count, call->agreed.device.device_id, &gpu, &error);
     PyEval_RestoreThread(thread);
 #endif
   } else {
-    PyThreadState *thread = PyEval_SaveThread();
-    kernel->cpu(args);
-    PyEval_RestoreThread(thread);
+    for (int64_t i = 0; i < count && !PyErr_Occurred(); i++) {
+      PyThreadState *thread = PyEval_SaveThread();
+      kernel->cpu(calls + (size_t)i * kernel->args_bytes);
+      PyEval_RestoreThread(thread);
+    }
     return !PyErr_Occurred();  // see blas.h
   }
   if (!done) PyErr_Format(PyExc_RuntimeError, "%s: %s", kernel->op, error.message);
   return done;
 }
 
+static bool check_count(const fo_kernel *kernel, Py_ssize_t count) {
+  if (count == kernel->argument_count) return true;
+  PyErr_Format(PyExc_TypeError, "%s takes %d arguments but got %zd", kernel->name, kernel->argument_count, count);
+  return false;
+}
+
 static PyObject *call_kernel(PyObject *capsule, PyObject *const *objects, Py_ssize_t count) {
   const fo_signature *signature = PyCapsule_GetPointer(capsule, NULL);
   const fo_kernel *kernel = signature->kernel;
-  if (count != kernel->argument_count) {
-    return PyErr_Format(PyExc_TypeError, "%s takes %d arguments but got %zd", kernel->name, kernel->argument_count,
-                        count);
-  }
+  if (!check_count(kernel, count)) return NULL;
   _Alignas(max_align_t) char args[FO_MAX_ARGS_BYTES];
   int64_t room[FO_MAX_LISTS * FO_MAX_LISTED_GROUPS];
   fo_call call = {.room = room};
-  bool done = fo_unpack(signature, objects, &call, args) && run(kernel, args, &call);
+  bool done = fo_unpack(signature, objects, &call, args) && run(kernel, args, call.agreed.writes, &call);
+  fo_release(&call);
+  return done ? Py_NewRef(Py_None) : NULL;
+}
+
+// Of the earlier calls, a later one must agree only with the device.
+static bool unpack_next(const fo_signature *signature, PyObject *arguments, fo_call *call, void *args) {
+  if (!PyTuple_Check(arguments)) {
+    PyErr_Format(PyExc_TypeError, "%s: each call must be a tuple of arguments", signature->kernel->name);
+    return false;
+  }
+  if (!check_count(signature->kernel, PyTuple_Size(arguments))) return false;
+  PyObject *objects[FO_MAX_ARGUMENTS];
+  for (int i = 0; i < signature->kernel->argument_count; i++) objects[i] = PyTuple_GetItem(arguments, i);
+  call->agreed = (fo_agreed){.device_by = call->agreed.device_by, .device = call->agreed.device};
+  return fo_unpack(signature, objects, call, args);
+}
+
+static PyObject *launch_each(PyObject *module, PyObject *arguments) {
+  (void)module;
+  PyObject *function = NULL, *given = NULL;
+  if (!PyArg_ParseTuple(arguments, "O!O", &PyCFunction_Type, &function, &given)) return NULL;
+  bool is_kernel = PyCFunction_GetFunction(function) == (PyCFunction)(void (*)(void))call_kernel;
+  const fo_signature *signature = is_kernel ? PyCapsule_GetPointer(PyCFunction_GetSelf(function), NULL) : NULL;
+  if (!signature || signature->lists > 0 || !signature->kernel->cpu) {
+    return PyErr_Format(PyExc_TypeError, "launch_each needs a kernel that takes no lists, not %R", function);
+  }
+  fo_call call = {0};
+  PyObject *calls = PySequence_Tuple(given);
+  if (!fo_hold(&call, calls)) return fo_release(&call), NULL;
+  size_t bytes = signature->kernel->args_bytes, kept = 0;
+  char *unpacked = PyMem_Calloc((size_t)PyTuple_Size(calls), bytes);
+  bool done = unpacked || PyErr_NoMemory();
+  for (Py_ssize_t i = 0; done && i < PyTuple_Size(calls); i++) {
+    done = unpack_next(signature, PyTuple_GetItem(calls, i), &call, unpacked + kept * bytes);
+    kept += call.agreed.writes;
+  }
+  done = done && run(signature->kernel, unpacked, (int64_t)kept, &call);
+  PyMem_Free(unpacked);
   fo_release(&call);
   return done ? Py_NewRef(Py_None) : NULL;
 }
@@ -126,6 +170,7 @@ static PyObject *get_portable(PyObject *module, PyObject *unused) {
 }
 
 static PyMethodDef methods[] = {
+    {"launch_each", launch_each, METH_VARARGS, "Run a kernel for each tuple of arguments, in few launches if it can."},
     {"set_portable", set_portable, METH_O, "Force the portable CUDA kernels, or stop. Returns the setting before."},
     {"get_portable", get_portable, METH_NOARGS, "Whether the portable CUDA kernels are forced."},
     {"use_producers", fo_use_producers, METH_VARARGS, "Set the functions that describe and export arrays."},

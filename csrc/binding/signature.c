@@ -45,11 +45,10 @@ static bool parse_pattern(fo_signature *signature, const char *text, fo_pattern 
 
 bool fo_parse_signature(const fo_kernel *kernel, fo_signature *signature, fo_error *error) {
   *signature = (fo_signature){.kernel = kernel};
-  int lists = 0;
   for (int i = 0; i < kernel->argument_count; i++) {
     const fo_argument *argument = &kernel->arguments[i];
-    lists += fo_is_list(argument->role) || argument->role == FO_INTEGERS;
-    if (lists > FO_MAX_LISTS) return fo_refuse(error, "the table of %s has too many lists", kernel->name);
+    signature->lists += fo_is_list(argument->role) || argument->role == FO_INTEGERS;
+    if (signature->lists > FO_MAX_LISTS) return fo_refuse(error, "the table of %s has too many lists", kernel->name);
     if (argument->role >= FO_REAL) continue;
     char letter = argument->dtype[0];
     bool known_dtype =

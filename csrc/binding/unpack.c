@@ -113,15 +113,28 @@ static bool unpack_list(const fo_signature *signature, int index, PyObject *list
   return true;
 }
 
+static bool is_window(PyObject *object) {
+  return PyTuple_CheckExact(object) && PyTuple_Size(object) == 4 && PySlice_Check(PyTuple_GetItem(object, 1)) &&
+         PySlice_Check(PyTuple_GetItem(object, 2)) && PyBool_Check(PyTuple_GetItem(object, 3));
+}
+
+static bool read_window(const fo_argument *argument, PyObject *window, fo_call *call, fo_array *array,
+                        fo_error *error) {
+  PyObject *slices[] = {PyTuple_GetItem(window, 1), PyTuple_GetItem(window, 2)};
+  return read_array(argument, PyTuple_GetItem(window, 0), call, array, error) &&
+         fo_cut_window(argument->name, slices, PyTuple_GetItem(window, 3) == Py_True, array, error);
+}
+
 static bool unpack_array(const fo_signature *signature, int index, PyObject *object, fo_call *call, fo_tensor *tensor,
                          fo_error *error) {
   const fo_argument *argument = &signature->kernel->arguments[index];
   if (object == Py_None && fo_is_optional(argument->role)) return true;
-  if (fo_is_list(argument->role) && is_list(object)) {
+  bool windowed = is_window(object);
+  if (fo_is_list(argument->role) && is_list(object) && !windowed) {
     return unpack_list(signature, index, object, call, tensor, error);
   }
   fo_array array;
-  return read_array(argument, object, call, &array, error) &&
+  return (windowed ? read_window : read_array)(argument, object, call, &array, error) &&
          fo_validate(signature, index, &array.view, 1, &call->agreed, tensor, error);
 }
 

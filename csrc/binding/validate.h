@@ -29,7 +29,7 @@ typedef struct {
   const fo_kernel *kernel;
   fo_pattern patterns[FO_MAX_ARGUMENTS];
   fo_word names[FO_MAX_NAMES];
-  int name_count;
+  int name_count, lists;
 } fo_signature;
 
 // What the arguments so far have settled. Each `by` is the argument that did, or NULL. Starts zeroed.

@@ -44,7 +44,7 @@ bool fo_check_clamp(float limit, float up_offset, fo_error *error);
     static const fo_argument table[] = {TABLE(FO_ROW)};                                             \
     enum { count = sizeof table / sizeof table[0] };                                                \
     _Static_assert(count - FO_MAX_ARGUMENTS <= 0 && sizeof(args_type) <= FO_MAX_ARGS_BYTES, #name); \
-    static fo_kernel entry = {#op, #name, table, count, name##_rules, NULL, NULL, NULL, NULL};      \
+    static fo_kernel entry = {#op, #name, table, count, sizeof(args_type), .check = name##_rules};  \
     fo_register(&entry);                                                                            \
   }
 

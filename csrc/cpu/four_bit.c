@@ -17,7 +17,17 @@ static bool check_covers(const char *name, const fo_tensor *vector, int64_t coun
                    fo_ceil_div(count, block));
 }
 
-static bool four_bit_decode_check(const four_bit_decode_args *args, fo_error *error) {
+static bool flatten(const char *name, fo_tensor *matrix, fo_error *error) {
+  int64_t rows = matrix->shape[0], columns = matrix->shape[1], stride = matrix->strides[columns == 1 ? 0 : 1];
+  if (matrix->folds > 0 || (rows > 1 && columns > 1 && matrix->strides[0] != columns * stride)) {
+    return fo_refuse(error, "%s has dimensions that do not merge; make it contiguous", name);
+  }
+  *matrix = (fo_tensor){.data = matrix->data, .dtype = matrix->dtype, .shape = {rows * columns}, .strides = {stride}};
+  return true;
+}
+
+static bool four_bit_decode_check(four_bit_decode_args *args, fo_error *error) {
+  if (!flatten("codes", &args->codes, error) || !flatten("values", &args->values, error)) return false;
   int64_t count = args->values.shape[0];
   bool twice = fo_given(&args->scale_codes);
   if (fo_given(&args->scale_levels) != twice || fo_given(&args->scale_offset) != twice) {

@@ -9,9 +9,10 @@
 
 #include "kernel.h"
 
-// Arrays but `values` may be longer than they need be. Blocks are powers of two.
+// Arrays but `values` may be longer than they need be. Blocks are powers of two. `codes` and `values` reach the back
+// ends as vectors, so their elements must be evenly spaced.
 #define FOUR_BIT_DECODE(ARG)                        \
-  ARG(IN, codes, "b", "bytes")                      \
+  ARG(IN, codes, "b", "rows? bytes")                \
   ARG(IN, scales, "S", "scales")                    \
   ARG(OPTIONAL_IN, scale_codes, "b", "scale_codes") \
   ARG(OPTIONAL_IN, scale_levels, "f", "256")        \
@@ -19,7 +20,7 @@
   ARG(INTEGER, block, "", "")                       \
   ARG(INTEGER, scale_block, "", "")                 \
   ARG(CHOICE, format, "", "nf4 fp4")                \
-  ARG(OUT, values, "T", "elements")
+  ARG(OUT, values, "T", "... elements")
 FO_DECLARE(four_bit_decode, FOUR_BIT_DECODE)
 
 enum { FO_NF4_BLOCK = 64 };

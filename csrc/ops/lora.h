@@ -19,7 +19,7 @@ enum { FO_LORA_PARTS = 3, FO_LORA_SLOTS = 4 };
   ARG(INTEGER, rank, "", "")                       \
   ARG(REAL, scale, "", "")                         \
   ARG(FLAG, swapped, "", "")
-FO_DECLARE(lora_slots, LORA_SLOTS)
+FO_DECLARE_BATCHED(lora_slots, LORA_SLOTS)
 
 // y = x weight^T + bias + low low_weight^T. `workspace` is as in dense_gemm.h.
 #define LORA_GEMM(ARG)                      \

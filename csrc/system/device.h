@@ -14,7 +14,8 @@ typedef struct {
 // Runs a kernel's launcher in the thread's context if that is on `device`, and otherwise in the device's primary one.
 // It leaves the thread's context as it was.
 // `gpu` brings the stream and the portable switch; the rest is filled in here.
-FO_EXTERN bool fo_cuda_run(const fo_kernel *kernel, const void *args, int device, fo_gpu *gpu, fo_error *error);
+FO_EXTERN bool fo_cuda_run(const fo_kernel *kernel, const void *calls, int64_t count, int device, fo_gpu *gpu,
+                           fo_error *error);
 
 // These create no context.
 FO_EXTERN bool fo_cuda_count(int *count, fo_error *error);

@@ -9,6 +9,7 @@ from fusedops import _C
 Array = Any  # a torch tensor, a NumPy, CuPy or JAX array, or another mutable DLPack array
 
 DLPACK_CUDA_DEVICES = (2, 13)
+ALL = slice(None)
 
 
 @dataclass
@@ -30,6 +31,20 @@ class Backend:
     dense_rows: Callable[[Array], Array] = lambda array: array
     # Whether the Hopper kernel would take these 16-bit GPU matrices as the weights of one launch.
     suit_hopper: Callable[[Sequence[Array]], bool] = lambda weights: False
+
+    def window(self, array: Array, rows: slice, columns: slice, transposed: bool) -> Any:
+        """A view of the last two dimensions, for a kernel alone. The binding makes one faster than a library does."""
+        if self.kernels is _C:
+            return array, rows, columns, transposed
+        return array[..., rows, columns].mT if transposed else array[..., rows, columns]
+
+    def launch_each(self, kernel: str, calls: Sequence[tuple[Any, ...]]) -> None:
+        """For calls that do not depend on one another."""
+        if self.kernels is _C:
+            _C.launch_each(getattr(_C, kernel), calls)
+            return
+        for arguments in calls:
+            getattr(self.kernels, kernel)(*arguments)
 
 
 def promoted(backend: Backend, array: Array, other: Array | None) -> Any:
