@@ -72,11 +72,15 @@ class AttentionCounter(CallCounter):
 
 
 class LossCounter(CallCounter):
-    """`built` also counts, by cause, the times that real logits were computed for a call that trains or has labels."""
+    """`built` also counts, by cause, the times that real logits were computed for a call that trains or has labels.
+
+    `held` counts the fused calls whose outputs hold their logits, since a copy of the head would be larger.
+    """
 
     def __init__(self, kind: str, strict: bool) -> None:
         super().__init__(kind, strict)
         self.built: Counter[str] = Counter()
+        self.held = 0
 
     def count_built(self, reason: str) -> None:
         if is_dynamo_compiling():
@@ -85,7 +89,8 @@ class LossCounter(CallCounter):
             self.built[reason] += 1
 
     def lines(self) -> list[str]:
-        return [*super().lines(), f"  logits: {self.built.total()} built", *_causes(self.built)]
+        held = [f"  logits: {self.held} held in place of a larger copy of the head"] if self.held else []
+        return [*super().lines(), f"  logits: {self.built.total()} built", *_causes(self.built), *held]
 
 
 class UnpadCounter(CallCounter):

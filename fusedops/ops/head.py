@@ -178,7 +178,8 @@ def forward_of_sum(
 ) -> Kept | Gradients:
     """Fills `results`, and returns what spares the backward pass of their sum from computing the logits again."""
     chunk = chunk_size(head.hidden, needed[1], chunk_tokens)
-    if not any(needed) or (head.hidden.shape[0] <= chunk and not is_fp16(head.hidden)):
+    # A frozen head's only gradient is far smaller than a chunk, which would be held until backward.
+    if not any(needed) or (head.hidden.shape[0] <= chunk and not is_fp16(head.hidden) and not only_hidden(needed)):
         return run(backend, head, options, chunk, results, keep=any(needed))
     return early_gradients(backend, head, options, chunk, results, needed)
 

@@ -157,6 +157,40 @@ def test_a_read_after_the_weights_changed(change, models):
     assert_same({"logits": output.logits}, {"logits": call(stock).logits})
 
 
+def call_with_few_tokens(model):
+    model.lm_head.requires_grad_(False)
+    ids = tokens(model.device, (1, 7))
+    return model(ids, labels=ids, use_cache=False)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_few_logits_are_held_in_place_of_a_frozen_head(change, models):
+    stock, model, report = models
+    output, expected = call_with_few_tokens(model), call_with_few_tokens(stock)
+    assert [each.shape for each in output.logits.operands.tensors] == [expected.logits.shape]
+    for each in (output, expected):
+        each.loss.backward()
+    assert_same(gradients(model), gradients(stock))
+    CHANGES[change](model)
+    assert losses(report) == (1, 0, 0) and "logits: 1 held in place of a larger copy" in str(report)
+    assert_same({"logits": output.logits}, {"logits": expected.logits})
+
+
+@pytest.mark.parametrize("use", ["z-loss", "hook", "second loss"])
+def test_held_logits_have_stock_gradients(use, models):
+    stock, model, report = models
+    for each in (stock, model):
+        if use == "second loss":
+            first = each.loss_function
+            each.loss_function = lambda *given, first=first, **more: first(*given, **more) + 2 * first(*given, **more)
+        output = call_with_few_tokens(each)
+        if use == "hook":
+            output.logits.register_hook(lambda gradient: 0.1 * gradient)
+        (output.loss + (z_loss(output.logits) if use == "z-loss" else 0)).backward()
+    assert_same(gradients(model), gradients(stock))
+    assert report.calls["loss"].fused == 1
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_read_after_the_hidden_states_and_the_bias_changed(autocast, mode, device):

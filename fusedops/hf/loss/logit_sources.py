@@ -81,6 +81,17 @@ class Operands:
                 self.tensors = [x.clone() if shared else x for x, shared in zip(self.tensors, self.shared, strict=True)]
             self.shared = ()
 
+    def own_logits(self) -> bool:
+        """Puts the logits in the place of a frozen head, if they need at most half the memory of its copy."""
+        if not any(self.shared[1:2]):
+            return False
+        hidden, weight = self.tensors[:2]
+        if weight.requires_grad or 2 * hidden.shape[:-1].numel() > weight.shape[1]:
+            return False
+        with torch.inference_mode(False), torch.set_grad_enabled(self.differentiable), _torch.no_autocast():
+            self.tensors, self.shared = [_torch.linear(*self.tensors)], ()
+        return True
+
 
 class Source:
     """Shared by lazy logits, those derived from them and their graph. It holds the operands weakly, until `pin`."""
@@ -137,11 +148,11 @@ class RealSource(Source):
         return cross_entropy(logits if classes == self.shape[-1] else logits[:, :classes], labels, **options)
 
 
-class HeadSource(Source):
-    """`linear(hidden, weight, bias)`."""
+class HeadSource(RealSource):
+    """`linear(hidden, weight, bias)`. Its operands may turn into those logits: see `Operands.own_logits`."""
 
     def compute(self, reason: str) -> Tensor:
-        logits = _torch.linear(*self.inputs)
+        logits = _torch.linear(*self.inputs) if len(self.inputs) > 1 else super().compute(reason)
         self.call.count_built(reason)
         return logits
 
@@ -161,8 +172,12 @@ class HeadSource(Source):
 
     def loss(self, rows: Rows, classes: int, labels: Tensor, **options: Any) -> Tensor:
         hidden, *parameters = self.inputs
+        if not parameters:
+            return super().loss(rows, classes, labels, **options)
         weight, *biases = parameters if classes == self.shape[-1] else [each[:classes] for each in parameters]
         with _torch.no_autocast():  # The operands have the dtype of the head's call.
             loss = linear_cross_entropy(rows(hidden), weight, labels, *biases, **options)
-        self.call.own_operands()  # Only now, so that the copies can take the memory of the loss's scratch.
+        # Only now, so that the copies can take the memory of the loss's scratch.
+        self.call.counter.held += self.operands().own_logits()  # type: ignore[union-attr]
+        self.call.own_operands()
         return loss
