@@ -4,6 +4,7 @@ A release of torch that drops one then disables one feature, and `patch`'s repor
 `nn.Module` has (`_modules`, `_parameters` and `_buffers`) and the names of ATen operators are used outside this file.
 """
 
+import contextlib
 import functools
 import gc
 import pkgutil
@@ -79,6 +80,8 @@ _SUBSTITUTES: dict[str, Any] = {
     "in_func_transform": lambda: False,
     "is_zero_tensor": lambda tensor: False,
     "top_dispatch_mode": lambda: None,
+    "saved_tensors_hooks": lambda ignore_tracing: None,
+    "no_subclass_functions": contextlib.nullcontext,
     "linear": None,
     "module_call": None,
     "function_modes": lambda: [],
@@ -129,6 +132,12 @@ def has_hooks(*modules: Any) -> bool:
     if _this.global_forward_hooks or _this.global_forward_pre_hooks:
         return True
     return bool(_this.global_backward_hooks or _this.global_backward_pre_hooks)
+
+
+def discards_saved() -> bool:
+    """Whether this is the first pass of a checkpoint that is not reentrant."""
+    hooks = _this.saved_tensors_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook.")
 
 
 def hooks_of(module: Any) -> list[Any]:

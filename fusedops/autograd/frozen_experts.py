@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fusedops.arrays.torch import DIRECT
-from fusedops.autograd.function import Function, first_order
+from fusedops.autograd.function import Function, copy_to_save, first_order
 from fusedops.autograd.lora import join_weights, split_weights
 from fusedops.ops import frozen_experts as op
 from fusedops.ops.frozen_experts import Experts, Factors
@@ -27,7 +27,9 @@ class _FrozenExpertsFunction(Function):
         ctx.experts, ctx.matrices = experts._replace(up=layers[0], down=layers[1]), matrices
         # Eager experts save the rows that they gather, so the caller may write to x and to the weights.
         reads_x = ctx.needed[2] or (needed[2] and experts.plan.scales_input)
-        ctx.save_for_backward(x.clone() if reads_x else x.data, weights.data, pre, *up, *down, *routing[:4], *dense)
+        ctx.save_for_backward(
+            copy_to_save(x) if reads_x else x.data, weights.data, pre, *up, *down, *routing[:4], *dense
+        )
         return DIRECT.empty(x, x.shape, dtype)
 
     @staticmethod
@@ -50,5 +52,5 @@ def frozen_experts(
     matrices = [adapter[factor] for layer in experts[:2] for factor in (0, 1) for adapter in layer.adapters]
     call: list[Any] = [experts, routing, dtype]
     out = _FrozenExpertsFunction.apply_in_c(call, x, weights, addend, *matrices)
-    op.down_forward(DIRECT, call[3], experts, call[4], addend, routing, out.detach())
+    op.down_forward(DIRECT, call[3], experts, call[4], addend, routing, out)
     return out

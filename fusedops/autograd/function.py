@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fusedops import _torch
 from fusedops.arrays.dlpack import NO_DTENSORS, is_dtensor_type
-from fusedops.arrays.torch import is_recording
+from fusedops.arrays.torch import DIRECT, backend_of, is_recording
 from fusedops.autograd import checkpoint_tags, recorded
 
 
@@ -124,6 +124,11 @@ def snapshot(tensor: Any, *others: Any) -> Any:
     if tensor is None or not torch.is_grad_enabled():
         return tensor
     return tensor.clone() if any([getattr(each, "requires_grad", False) for each in (tensor, *others)]) else tensor
+
+
+def copy_to_save(tensor: Tensor) -> Tensor:
+    """`snapshot` for a Function's forward. A checkpoint's first pass discards what is saved, and so needs none."""
+    return tensor if backend_of(tensor) is DIRECT and _torch.discards_saved() else tensor.clone()
 
 
 def unwatched(*tensors: Tensor | None) -> list[Tensor | None]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedops.arrays.torch import DIRECT
-from fusedops.autograd.function import Function, first_order, mark_outputs
+from fusedops.autograd.function import Function, copy_to_save, first_order, mark_outputs
 from fusedops.ops import lora
 from fusedops.ops.dense import as_matrix
 from fusedops.ops.four_bit import FourBit
@@ -33,11 +33,11 @@ def join_weights(layers: Sequence[Layer], dense: Sequence[Tensor | None]) -> lis
 
 
 def draw_seeds(like: Tensor, wanted: Sequence[Any]) -> Tensor:
-    """One by one, so that an adapter's mask does not depend on which others are fused with it."""
-    seeds = like.new_zeros(len(wanted), dtype=torch.int64)
-    for index, is_wanted in enumerate(wanted):
+    """A row for each, drawn alone so that an adapter's mask does not depend on which others are fused with it."""
+    seeds = (like.new_empty if all(wanted) else like.new_zeros)((len(wanted), 1), dtype=torch.int64)
+    for seed, is_wanted in zip(seeds.unbind(), wanted, strict=True):
         if is_wanted:
-            seeds[index].random_()
+            seed.random_()
     return seeds
 
 
@@ -48,12 +48,14 @@ class _Call:
         splits = x.dtype is torch.bfloat16 and not torch.is_autocast_enabled(x.device.type)
         self.layout = lora.layout_of(layers, torch.float32 if splits else None)
         self.x, self.layers, self.gate, self.copies_x = x, layers, gate, copies_x
+        self.leading = x.shape[:-1]
         self.matrices = [matrix for part in self.layout.parts for matrix in part.adapter[:2]]
         self.factors: Factors | None = None
+        self.results: Sequence[Tensor] = ()  # as matrices, for the caller to fill
 
     def begin(self, ctx: Any, saved: Tensor | None) -> None:
         """The adapters are not saved, since backward reads their slots, so they may be updated before it."""
-        self.x, layout = DIRECT.dense_rows(as_matrix(self.x.detach())), self.layout
+        self.x, layout = DIRECT.dense_rows(as_matrix(self.x)), self.layout
         if layout.parts:
             seeds = draw_seeds(self.x, [part.adapter.dropout for part in layout.parts]) if layout.drops else None
             self.factors = lora.factors_of(DIRECT, self.x, layout, seeds)
@@ -77,13 +79,16 @@ class _ProjectionsFunction(Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, x: Tensor, *matrices: Tensor) -> tuple[Tensor, ...]:
         needed, layout, ctx.x_shape = ctx.needs_input_grad, call.layout, x.shape
-        call.begin(ctx, None if not any(needed[2::2]) else x.clone() if call.copies_x else x)
+        call.begin(ctx, None if not any(needed[2::2]) else copy_to_save(x) if call.copies_x else x)
         if call.gate is not None:
             return (DIRECT.empty(x, (call.x.shape[0], layout.outputs[-1].stop)),)
-        ys = tuple([DIRECT.empty(x, (*x.shape[:-1], each.stop - each.start)) for each in layout.outputs])
-        if len(ys) > 1:
+        ys = tuple([DIRECT.empty(x, (*call.leading, each.stop - each.start)) for each in layout.outputs])
+        call.results = [*map(as_matrix, ys)]
+        if len(ys) > 1 and needed[1]:
+            ctx.materialize_grads = False
+        elif len(ys) > 1:
             trained = {part.layer for at, part in enumerate(layout.parts) if any(needed[2 * at + 2 : 2 * at + 4])}
-            mark_outputs(ctx, ys, [needed[1] or layer in trained for layer in range(len(ys))])
+            mark_outputs(ctx, ys, [layer in trained for layer in range(len(ys))])
         return ys
 
     @staticmethod
@@ -109,8 +114,9 @@ class _DownFunction(Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, pre: Tensor, *matrices: Tensor) -> Tensor:
-        y = DIRECT.empty(pre, (*call.x.shape[:-1], call.layout.outputs[0].stop))
+        y = DIRECT.empty(pre, (*call.leading, call.layout.outputs[0].stop))
         call.begin(ctx, pre)
+        call.results = [as_matrix(y)]
         return y
 
     @staticmethod
@@ -131,7 +137,7 @@ def project(x: Tensor, layers: Sequence[Layer], copies_x: bool = False) -> tuple
     """Each layer's result. With `copies_x`, x may be written to before backward."""
     call = _Call(x, layers, None, copies_x)
     ys = _ProjectionsFunction.apply_in_c(call, x, *call.matrices)
-    lora.forward(DIRECT, call.x, layers, call.layout, call.factors, [as_matrix(y.detach()) for y in ys])
+    lora.forward(DIRECT, call.x, layers, call.layout, call.factors, call.results)
     return ys
 
 
@@ -139,9 +145,10 @@ def mlp(x: Tensor, layers: Sequence[Layer], activation: str, copies_x: bool = Fa
     """The gated MLP of (gate, up, down) or (gate_up, down)."""
     up = _Call(x, layers[:-1], gate := Gate(activation), copies_x)
     (pre,) = _ProjectionsFunction.apply_in_c(up, x, *up.matrices)
-    hidden = lora.forward_up(DIRECT, up.x, up.layers, up.layout, up.factors, pre.detach(), gate)
-    down = _Call(hidden.view(*x.shape[:-1], hidden.shape[1]), layers[-1:], gate)
+    hidden = lora.forward_up(DIRECT, up.x, up.layers, up.layout, up.factors, pre, gate)
+    down = _Call(hidden, layers[-1:], gate)
+    down.leading = up.leading
     y = _DownFunction.apply_in_c(down, pre, *down.matrices)
     del pre  # Without a graph, nothing else holds it.
-    lora.forward(DIRECT, hidden, down.layers, down.layout, down.factors, [as_matrix(y.detach())])
+    lora.forward(DIRECT, hidden, down.layers, down.layout, down.factors, down.results)
     return y

@@ -35,6 +35,6 @@ def decoded(backend: Backend, weight: Array | FourBit) -> Array:
     """A dense weight is returned as it is."""
     if type(weight) is not FourBit:
         return weight
-    values = backend.empty(weight.codes, (math.prod(weight.shape),), weight.dtype)
+    values = backend.empty(weight.codes, weight.shape, weight.dtype)
     backend.kernels.four_bit_decode(*weight[:8], values)
-    return values.reshape(weight.shape)
+    return values

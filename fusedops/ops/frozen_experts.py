@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fusedops.arrays import Array, Backend
+from fusedops.arrays.backend import ALL
 from fusedops.ops import gemm, moe_experts
 from fusedops.ops.four_bit import decoded
 from fusedops.ops.gemm import NO_UPDATE, Update
@@ -45,9 +46,11 @@ def _factors(
     shapes = (layout.columns[0].stop, x.shape[1]), (outputs, layout.columns[0].stop)
     # The Hopper kernel needs them to lie as the weight does.
     a, b = (backend.empty(x, (count, n, m)).mT if transposed else backend.empty(x, (count, m, n)) for m, n in shapes)
+    window, calls = backend.window, []
     for adapter, _, rank, columns, scale in layout.parts:
-        backend.kernels.lora_slots(adapter.a.mT, a[:, columns].mT, rank, 1.0, False)
-        backend.kernels.lora_slots(adapter.b, b[:, :, columns], rank, scale, False)
+        calls.append((window(adapter.a, ALL, ALL, True), window(a, columns, ALL, True), rank, 1.0, False))
+        calls.append((adapter.b, window(b, ALL, columns, False), rank, scale, False))
+    backend.launch_each("lora_slots", calls)
     return Factors(a, b, gemm.grouped(backend, x, a, routing.offsets, gather=gather))
 
 
@@ -80,7 +83,9 @@ def down_forward(
 def _low_gradient(backend: Backend, dy: Array, gather: Array | None, factors: Factors, routing: Routing) -> Update:
     if factors.a is None:
         return NO_UPDATE
-    return gemm.grouped(backend, dy, factors.b.mT, routing.offsets, gather=gather), factors.a.mT
+    return gemm.grouped(backend, dy, factors.b.mT, routing.offsets, gather=gather), backend.window(
+        factors.a, ALL, ALL, True
+    )
 
 
 def _factor_gradients(
@@ -92,8 +97,8 @@ def _factor_gradients(
     gemm.weight_gradient(backend, matrix, low, routing.offsets, terms, dy_gather=gather)
     for adapter, _, rank, columns, scale in layout_of([layer]).parts:
         gradients.append(gradient := backend.empty_like(adapter[factor]))
-        slots = gradient if factor else gradient.mT
-        backend.kernels.lora_slots(terms[:, :, columns], slots, rank, scale if factor else 1.0, False)
+        own = backend.window(terms, ALL, columns, False), backend.window(gradient, ALL, ALL, not factor)
+        backend.kernels.lora_slots(*own, rank, scale if factor else 1.0, False)
     return gradients
 
 

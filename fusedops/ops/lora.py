@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from fusedops import _C
 from fusedops.arrays import Array, Backend
+from fusedops.arrays.backend import ALL
 from fusedops.ops import dense, gated_mlp, gemm
 from fusedops.ops.four_bit import FourBit, decoded
 from fusedops.ops.gated_activation import forward_packed as packed_activation
@@ -17,6 +18,7 @@ from fusedops.ops.gemm import NO_UPDATE, Gate, Update
 from fusedops.ops.routing import gather_rows
 
 PACKET = 8  # 16-bit values. Slots start at multiples of it, as TMA needs.
+NONE = slice(0)
 
 
 class Adapter(NamedTuple):
@@ -79,42 +81,57 @@ def layout_of(layers: Sequence[Layer], split_dtype: Any = None) -> Layout:
 def _inputs(backend: Backend, x: Array, layout: Layout, seeds: Any) -> Iterator[tuple[slice, Array]]:
     """Columns of the slots, and what their adapters see of x. Each matrix is overwritten by the next."""
     if not layout.drops:
-        yield slice(None), x
+        yield ALL, x
         return
     dropped = backend.empty(x, x.shape)
-    for index, part in enumerate(layout.parts):
-        backend.kernels.dropout(x, seeds[index : index + 1], dropped, part.adapter.dropout, False)
+    for part, seed in zip(layout.parts, seeds, strict=True):
+        backend.kernels.dropout(x, seed, dropped, part.adapter.dropout, False)
         yield part.columns, dropped
 
 
 def _low_slots(backend: Backend, terms: Array, like: Array, parts: Sequence[Part]) -> Array:
-    slots = backend.empty(like, terms.shape)
-    for part in parts:
-        backend.kernels.lora_slots(terms[:, part.columns], slots[:, part.columns], part.rank, part.scale, False)
+    slots, window = backend.empty(like, terms.shape), backend.window
+    calls = [
+        (window(terms, ALL, columns, False), window(slots, ALL, columns, False), rank, scale, False)
+        for _, _, rank, columns, scale in parts
+    ]
+    backend.launch_each("lora_slots", calls)
     return slots
 
 
 def factors_of(backend: Backend, x: Array, layout: Layout, seeds: Any) -> Factors:
-    width = layout.columns[-1].stop
-    a, b = backend.empty(x, (width, x.shape[1])), backend.empty(x, (layout.outputs[-1].stop, width))
-    if len(layout.outputs) > 1:
-        b[:] = 0  # One GEMM can then serve several layers.
+    (rows, inputs), width, window, calls = x.shape, layout.columns[-1].stop, backend.window, []
+    a, b = backend.empty(x, (width, inputs)), backend.empty(x, (layout.outputs[-1].stop, width))
     for adapter, layer, rank, columns, _ in layout.parts:
-        backend.kernels.lora_slots(adapter.a.T, a[columns].T, rank, 1.0, True)
-        backend.kernels.lora_slots(adapter.b, b[layout.outputs[layer], columns], rank, 1.0, True)
-    terms = backend.empty(x, (x.shape[0], width), backend.float32)
-    for columns, inputs in _inputs(backend, x, layout, seeds):
-        dense.gemm(backend, inputs, a[columns], terms[:, columns])
+        calls.append((window(adapter.a, ALL, ALL, True), window(a, columns, ALL, True), rank, 1.0, True))
+        calls.append((adapter.b, window(b, layout.outputs[layer], columns, False), rank, 1.0, True))
+    if len(layout.outputs) == 2:  # With zeros for the other's adapters, one GEMM can serve gate and up.
+        for outputs, others in zip(layout.outputs, layout.columns[::-1], strict=True):
+            calls.append((window(b, outputs, NONE, False), window(b, outputs, others, False), width, 1.0, False))
+    backend.launch_each("lora_slots", calls)
+    terms, (room, tf32) = backend.empty(x, (rows, width), backend.float32), dense.scratch(backend, x, rows * width)
+    for columns, seen in _inputs(backend, x, layout, seeds):
+        own = window(a, columns, ALL, False), None, window(terms, ALL, columns, False)
+        backend.kernels.dense_gemm(seen, *own, room, False, tf32)
     return Factors(a, b, _low_slots(backend, terms, x, layout.parts), seeds)
 
 
 def _multiply(
-    backend: Backend, x: Array, weight: Array, bias: Array | None, update: Update, y: Array, accumulate: bool = False
+    backend: Backend,
+    x: Array,
+    weight: Array,
+    transposed: bool,
+    bias: Array | None,
+    update: Update,
+    y: Array,
+    accumulate: bool,
+    scratch: tuple[Array | None, bool],
 ) -> None:
-    room, tf32 = dense.scratch(backend, x, math.prod(y.shape))
-    if weight.dtype != x.dtype:
+    (room, tf32), is_narrower = scratch, weight.dtype != x.dtype
+    if is_narrower:
         x = gather_rows(backend, x, None, None, weight.dtype)
-    elif update is not NO_UPDATE and not accumulate:
+    weight = backend.window(weight, ALL, ALL, transposed)
+    if update is not NO_UPDATE and not accumulate and not is_narrower:
         backend.kernels.lora_gemm(x, weight, bias, *update, y, room, tf32)
         return
     backend.kernels.dense_gemm(x, weight, bias, y, room, accumulate, tf32)
@@ -125,32 +142,39 @@ def _multiply(
 def forward(
     backend: Backend, x: Array, layers: Sequence[Layer], layout: Layout, factors: Factors | None, ys: Sequence[Array]
 ) -> None:
+    scratch, window = dense.scratch(backend, x, x.shape[0] * layout.outputs[-1].stop), backend.window
     for layer, outputs, columns, y in zip(layers, layout.outputs, layout.columns, ys, strict=True):
-        update = (factors.low[:, columns], factors.b[outputs, columns]) if factors and layer.adapters else NO_UPDATE
-        _multiply(backend, x, decoded(backend, layer.weight), layer.bias, update, y)
+        update = NO_UPDATE
+        if factors and layer.adapters:
+            update = window(factors.low, ALL, columns, False), window(factors.b, outputs, columns, False)
+        _multiply(backend, x, decoded(backend, layer.weight), False, layer.bias, update, y, False, scratch)
 
 
 def forward_up(
     backend: Backend, x: Array, layers: Sequence[Layer], layout: Layout, factors: Factors | None, pre: Array, gate: Gate
 ) -> Array:
     """Fills `pre` from gate and up, or from one layer that packs both, and returns their activation."""
-    layers = [layer._replace(weight=decoded(backend, layer.weight)) for layer in layers]
-    weight, up_weight = layers[0].weight, layers[1].weight if len(layers) > 1 else None
-    if all([layer.bias is None for layer in layers]) and gated_mlp.uses_epilogue(backend, x, weight, up_weight):
+    weights = [decoded(backend, layer.weight) for layer in layers]
+    weight, up_weight = weights[0], weights[1] if len(layers) > 1 else None
+    if layers[0].bias is None and layers[-1].bias is None and gated_mlp.uses_epilogue(backend, x, weight, up_weight):
         update = NO_UPDATE if factors is None else (factors.low, factors.b)
         return gemm.gate_forward(backend, x, weight, None, gate, up_weight=up_weight, update=update, pre=pre)[1]
-    forward(backend, x, layers, layout, factors, [pre[:, outputs] for outputs in layout.outputs])
+    layers = [Layer(each, *layer[1:]) for each, layer in zip(weights, layers, strict=True)]
+    forward(backend, x, layers, layout, factors, [backend.window(pre, ALL, each, False) for each in layout.outputs])
     return packed_activation.on(backend, pre, gate.activation)
 
 
 def low_gradient(backend: Backend, dys: Sequence[Array | None], layout: Layout, factors: Factors) -> Array:
     """The gradient of dropout(x) @ a.T, as slots."""
-    terms = backend.empty(factors.low, factors.low.shape, backend.float32)
+    (rows, width), window = factors.low.shape, backend.window
+    terms = backend.empty(factors.low, (rows, width), backend.float32)
+    room, tf32 = dense.scratch(backend, factors.low, rows * width)
     for dy, outputs, columns in zip(dys, layout.outputs, layout.columns, strict=True):
         if dy is None:
             terms[:, columns] = 0
         elif columns.start < columns.stop:
-            dense.gemm(backend, dy, factors.b[outputs, columns].T, terms[:, columns])
+            own = window(factors.b, outputs, columns, True), None, window(terms, ALL, columns, False)
+            backend.kernels.dense_gemm(dy, *own, room, False, tf32)
     return _low_slots(backend, terms, factors.low, layout.parts)
 
 
@@ -170,16 +194,18 @@ def input_gradient(
     dlow: Any,
     dx: Array,
 ) -> Array:
-    update, accumulate = NO_UPDATE if factors is None or layout.drops else (dlow, factors.a.T), False
+    scratch, window, accumulate = dense.scratch(backend, dx, math.prod(dx.shape)), backend.window, False
+    update = NO_UPDATE if factors is None or layout.drops else (dlow, window(factors.a, ALL, ALL, True))
     for dy, layer in zip(dys, layers, strict=True):
         if dy is not None:
-            _multiply(backend, dy, _backward_weight(backend, layer).T, None, update, dx, accumulate)
+            _multiply(backend, dy, _backward_weight(backend, layer), True, None, update, dx, accumulate, scratch)
             update, accumulate = NO_UPDATE, True
     if factors is not None and layout.drops:
-        unmasked = backend.empty(dx, dx.shape)
-        for index, part in enumerate(layout.parts):
-            dense.gemm(backend, dlow[:, part.columns], factors.a[part.columns].T, unmasked)
-            backend.kernels.dropout(unmasked, factors.seeds[index : index + 1], dx, part.adapter.dropout, True)
+        unmasked, (room, tf32) = backend.empty(dx, dx.shape), scratch
+        for part, seed in zip(layout.parts, factors.seeds, strict=True):
+            own = window(dlow, ALL, part.columns, False), window(factors.a, part.columns, ALL, True)
+            backend.kernels.dense_gemm(*own, None, unmasked, room, False, tf32)
+            backend.kernels.dropout(unmasked, seed, dx, part.adapter.dropout, True)
     return dx
 
 
@@ -217,19 +243,26 @@ def adapter_gradients(
 ) -> list[Array | None]:
     """Each part's da and db in turn. Only a da needs x and dlow."""
     gradients: list[Array | None] = [None] * len(needed)
-    if x is not None:
-        a_terms = backend.empty(x, (x.shape[1], dlow.shape[1]), backend.float32)
-        for columns, inputs in _inputs(backend, x, layout, factors.seeds):
-            dense.gemm(backend, inputs.T, dlow[:, columns].T, a_terms[:, columns])
+    (width, inputs), window, calls = factors.a.shape, backend.window, []
+    terms = backend.empty(factors.a, (inputs + layout.outputs[-1].stop, width), backend.float32)  # da's, then db's
+    (room, tf32), a_rows = dense.scratch(backend, factors.a, math.prod(terms.shape)), slice(inputs)
+
+    def add_up(long: Array, short: Array, rows: slice, columns: slice) -> None:
+        operands = window(long, ALL, ALL, True), window(short, ALL, columns, True)
+        backend.kernels.dense_gemm(*operands, None, window(terms, rows, columns, False), room, False, tf32)
+
+    for columns, seen in () if x is None else _inputs(backend, x, layout, factors.seeds):
+        add_up(seen, dlow, a_rows, columns)
     for index, (adapter, layer, rank, columns, _) in enumerate(layout.parts):
         if (dy := dys[layer]) is None:
             continue
         if needed[2 * index]:
             gradients[2 * index] = da = backend.empty_like(adapter.a)
-            backend.kernels.lora_slots(a_terms[:, columns], da.T, rank, 1.0, False)
+            calls.append((window(terms, a_rows, columns, False), window(da, ALL, ALL, True), rank, 1.0, False))
         if needed[2 * index + 1]:
-            terms = backend.empty(dy, (dy.shape[1], columns.stop - columns.start), backend.float32)
-            dense.gemm(backend, dy.T, factors.low[:, columns].T, terms)
+            b_rows = slice(inputs + layout.outputs[layer].start, inputs + layout.outputs[layer].stop)
+            add_up(dy, factors.low, b_rows, columns)
             gradients[2 * index + 1] = db = backend.empty_like(adapter.b)
-            backend.kernels.lora_slots(terms, db, rank, 1.0, False)
+            calls.append((window(terms, b_rows, columns, False), db, rank, 1.0, False))
+    backend.launch_each("lora_slots", calls)
     return gradients

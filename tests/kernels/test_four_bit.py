@@ -190,7 +190,7 @@ def some_bytes(count):
     ("twice", "fault", "message"),
     [
         (False, {"codes": some_bytes(64)}, "codes has 64 elements but needs 65"),
-        (False, {"codes": some_bytes(65)[:, None]}, "codes has shape [65, 1]"),
+        (False, {"codes": some_bytes(140).view(2, 70)[:, :35]}, "codes has dimensions that do not merge"),
         (False, {"scales": torch.ones(16)}, "scales has 16 elements but needs 17"),
         (False, {"block": 4}, "block is 4 but must be a power of two from 8 to 1048576"),
         (False, {"block": 48}, "block is 48 but"),

@@ -54,7 +54,8 @@ def trained_only(inputs, names):
 
 
 def logits_of(hidden, weight, bias):
-    """From a matrix: for other layouts, `F.linear` may round once more before it adds the bias."""
+    """From dense operands: for other layouts, `F.linear` may round once more before it adds the bias."""
+    weight, bias = weight.contiguous(), None if bias is None else bias.contiguous()
     rows, (classes, width) = hidden.reshape(-1, hidden.shape[-1]), weight.shape
     logits = F.linear(rows, weight, bias)
     if logits.is_cuda and logits.itemsize == 2 and classes % 8 and not width % 8:

@@ -58,7 +58,7 @@ class Guard:
         if rebuilt is not None:
             found.note_function(rebuilt)
         found.search([*([self.forward] if replaced is None else replaced), *(value for _, value in self.settings)])
-        self.methods = tuple(found.methods.items())
+        self.methods, self.method_names = tuple(found.methods.items()), frozenset(found.methods)
         names = sorted(name for name in found.names | _OPERATORS | {"__neg__", "__getitem__"} if hasattr(Tensor, name))
         self.read_tensor_methods = operator.attrgetter(*(name for name in names if name != "__call__"))
         self.tensor_methods = self.read_tensor_methods(Tensor)
@@ -210,6 +210,8 @@ class _Dependencies:
             # Not getattr, which may import something or warn.
             if name in vars(holder) or (name in self.optional_names and not _is_library(holder.__name__)):
                 self.visit(self.note_entry(vars(holder), name))
+        elif isinstance(holder, type) and name == "__dict__":  # a live view, which always equals itself
+            return
         elif isinstance(holder, type):
             bases = [base for base in holder.__mro__ if not _is_library(base.__module__)]  # all, for `super()`
             if name in self.optional_names or any(name in vars(base) for base in bases):

@@ -30,7 +30,7 @@ class DropoutPatch(Patch):
             mask = x.new_ones(x.shape) if x.ndim and not unsupported(x) else None
             if mask is not None:
                 rows = as_matrix(mask)
-                backend_of(mask).kernels.dropout(rows, draw_seeds(x, [True]), rows, module.p, False)
+                backend_of(mask).kernels.dropout(rows, draw_seeds(x, [True])[0], rows, module.p, False)
         return type(module).forward(module, x) if mask is None else x * mask * (module.p < 1 and 1 / (1 - module.p))
 
 

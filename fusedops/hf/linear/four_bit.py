@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedops import _torch
 from fusedops.arrays.torch import DIRECT
 from fusedops.hf.core import DTYPES, class_probe
 from fusedops.hf.core.probe import noise
@@ -18,6 +19,7 @@ KIND = "four_bit"
 LEAST_INFERENCE_ROWS = 64
 
 _HOME = "bitsandbytes.nn.modules"
+_SHARDED = "its weight is sharded or wrapped"
 
 
 def is_four_bit(layer: Any) -> bool:
@@ -30,10 +32,10 @@ def state_of(layer: Any) -> Any:
     return layer.quant_state if state is None else state
 
 
-def weight_of(layer: Any) -> FourBit | str:
+def weight_of(layer: Any, unchanged: set[type] | None = None) -> FourBit | str:
     """With the dtype that the weight had before it was quantised; or why it cannot be read."""
     weight = _stored(layer)
-    return weight if isinstance(weight, str) else class_probe.refusal(layer, _passes_probe) or weight
+    return weight if isinstance(weight, str) else class_probe.refusal(layer, _passes_probe, unchanged) or weight
 
 
 def compute_dtype(layer: Any, x: Tensor) -> Any:
@@ -48,8 +50,12 @@ def _stored(layer: Any) -> FourBit | str:
     weight, state = layer._parameters.get("weight"), state_of(layer)
     if state is None:
         return "its weight has yet to be quantised"
-    if not (type(weight).__module__ == _HOME or is_plain(weight)) or not (data := weight.data).is_contiguous():
-        return "its weight is sharded or wrapped"
+    if type(weight).__module__ != _HOME and not is_plain(weight):
+        return _SHARDED
+    with _torch.no_subclass_functions():  # That of bitsandbytes is slow, and concerns only `chunk` and `split`.
+        data = weight.data
+    if not data.is_contiguous():
+        return _SHARDED
     if getattr(state, "packing_format_for_cpu", False) or state.quant_type not in ("nf4", "fp4"):
         return "its weight is in another format"
     if len(state.shape) != 2 or data.nbytes != (state.shape[0] * state.shape[1] + 1) // 2 or state.dtype not in DTYPES:
@@ -60,7 +66,8 @@ def _stored(layer: Any) -> FourBit | str:
     if state.nested:
         scales = outer.absmax, state.absmax, outer.code, state.offset
     blocks = state.blocksize, outer.blocksize if state.nested else 0
-    return FourBit(data.view(-1).view(torch.uint8), *scales, *blocks, state.quant_type, state.shape, state.dtype)
+    codes = data if data.dtype is torch.uint8 and data.ndim == 2 else data.view(-1).view(torch.uint8)
+    return FourBit(codes, *scales, *blocks, state.quant_type, state.shape, state.dtype)
 
 
 def _passes_probe(layer: Any) -> bool:

@@ -1,11 +1,12 @@
 """Runs projections of one input as one op, where some have adapters or four bits. Their own weights must be frozen."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusedops import _torch
 from fusedops.arrays.torch import DIRECT, backend_of
 from fusedops.autograd import lora as lora_function
 from fusedops.hf.core import DTYPES, unsupported
@@ -18,10 +19,7 @@ TRAINED = "its own weight or bias is trained"
 TRACED = "a tracer or a dispatch mode has to see its own ops"
 MISFIT = "its shapes do not fit"
 
-
-class _Dtypes(NamedTuple):
-    compute: torch.dtype
-    result: torch.dtype
+Dtypes = tuple[torch.dtype, torch.dtype]  # of the GEMMs, and of the result
 
 
 def kinds_of(module: Any) -> list[str]:
@@ -68,50 +66,54 @@ def _is_copied(x: Tensor, layers: Sequence[Layer]) -> bool:
     return any(copies) and torch.is_grad_enabled()
 
 
-def _read_all(x: Any, modules: Sequence[Any]) -> tuple[list[Layer], _Dtypes] | str:
-    if reason := unsupported(x) or (MISFIT if not x.ndim else None if backend_of(x) is DIRECT else TRACED):
-        return reason
-    kind = x.device.type
-    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    layers, dtypes = [], set()
+def _read_all(x: Any, modules: Sequence[Any]) -> tuple[list[Layer], Dtypes] | str:
+    linears, tensors, unchanged = [], [], set[type]()
     for module in modules:
-        if isinstance(found := _read(x, module, autocast), str):
+        if isinstance(linear := weights.read(module, unchanged), str):
+            return linear
+        weight, bias, in_fp8, adapters = linear
+        if in_fp8:
+            return "its base layer runs in FP8"
+        frozen = weight.scales if type(weight) is FourBit else weight
+        if frozen.requires_grad or (bias is not None and bias.requires_grad):
+            return TRAINED
+        tensors += [frozen] if bias is None else [frozen, bias]
+        for adapter in adapters:
+            tensors += adapter[:2]
+        linears.append(linear)
+    if reason := unsupported(x, *tensors) or (MISFIT if not x.ndim else None if backend_of(x) is DIRECT else TRACED):
+        return reason
+    autocast = None
+    if _torch.is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+        autocast = torch.get_autocast_dtype(x.device.type)
+    layers, dtypes = [], set()
+    for module, linear in zip(modules, linears, strict=True):
+        if isinstance(found := _cast(x, module, linear, autocast), str):
             return found
         layers.append(found[0])
         dtypes.add(found[1])
     return (layers, dtypes.pop()) if len(dtypes) == 1 else "the layers differ in dtype"
 
 
-def _read(x: Tensor, module: Any, autocast: Any) -> tuple[Layer, _Dtypes] | str:
-    if isinstance(linear := weights.read(module), str):
-        return linear
-    weight, bias, in_fp8, adapters = linear
-    if in_fp8:
-        return "its base layer runs in FP8"
-    is_packed, backward_dtype = type(weight) is FourBit, None
-    tensors = [weight.scales if is_packed else weight, *([] if bias is None else [bias])]
-    if any([each.requires_grad for each in tensors]):
-        return TRAINED
-    if reason := unsupported(x, *tensors, *[matrix for each in adapters for matrix in each[:2]]):
-        return reason
-    if is_packed:
+def _cast(x: Tensor, module: Any, linear: weights.Linear, autocast: Any) -> tuple[Layer, Dtypes] | str:
+    (weight, bias, _, adapters), given, backward_dtype = linear, x.dtype, None
+    if type(weight) is FourBit:
         base = lora.base_of(module)
         if not base.training and x.is_cuda and x.numel() < four_bit.LEAST_INFERENCE_ROWS * x.shape[-1]:
             return "bitsandbytes is faster on so few tokens"
         dtype = four_bit.compute_dtype(base, x)
-        if dtype not in DTYPES or (autocast and x.dtype not in (autocast, torch.float32)):
+        if dtype not in DTYPES or (autocast and given not in (autocast, torch.float32)):
             return "the operands differ in dtype"
         dtype = autocast or dtype
-        dtypes = _Dtypes(autocast or torch.promote_types(x.dtype, dtype), x.dtype)
-        if dtype is torch.float32 is not weight.dtype:
-            backward_dtype = weight.dtype
-        weight = weight._replace(dtype=dtype)
-    elif autocast is None and any([each.dtype is not x.dtype for each in tensors]):
+        dtypes = autocast or (given if given is dtype else torch.promote_types(given, dtype)), given
+        if dtype is not weight.dtype:
+            weight, backward_dtype = weight._replace(dtype=dtype), weight.dtype if dtype is torch.float32 else None
+    elif autocast is None and (weight.dtype is not given or (bias is not None and bias.dtype is not given)):
         return "the operands differ in dtype"
     else:
-        dtype = autocast or x.dtype
-        weight, dtypes = weight if weight.dtype is dtype else weight.to(dtype), _Dtypes(dtype, dtype)
-    if reason := misfit(weight.shape, bias, adapters) or (None if autocast else inexact(dtypes.compute, adapters)):
+        dtype = autocast or given
+        weight, dtypes = weight if weight.dtype is dtype else weight.to(dtype), (dtype, dtype)
+    if reason := misfit(weight.shape, bias, adapters) or (None if autocast else inexact(dtypes[0], adapters)):
         return reason
     return Layer(weight, None if bias is None else bias.to(dtype), adapters, backward_dtype), dtypes
 
@@ -119,8 +121,11 @@ def _read(x: Tensor, module: Any, autocast: Any) -> tuple[Layer, _Dtypes] | str:
 def misfit(shape: Sequence[int], bias: Tensor | None, adapters: Sequence[Adapter]) -> str | None:
     if len(shape) != 2 or (bias is not None and bias.shape != shape[:1]):
         return MISFIT
-    fits = [a.shape[1:] == shape[1:] and b.shape == (shape[0], a.shape[0]) and a.shape[0] for a, b, _, _ in adapters]
-    return None if all(fits) else MISFIT
+    for a, b, _, _ in adapters:
+        rank = a.shape[0]
+        if not rank or a.shape != (rank, shape[1]) or b.shape != (shape[0], rank):
+            return MISFIT
+    return None
 
 
 def inexact(dtype: torch.dtype, adapters: Sequence[Adapter]) -> str | None:

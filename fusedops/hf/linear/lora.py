@@ -26,11 +26,11 @@ def base_of(layer: Any) -> Any:
     return base_of(layer._modules["base_layer"]) if is_wrapper(layer) else layer
 
 
-def adapters_of(layer: Any) -> list[Adapter] | str:
+def adapters_of(layer: Any, unchanged: set[type] | None = None) -> list[Adapter] | str:
     """Those that a linear layer's wrapper would apply, or why it has to be called. Its own hooks are not looked at."""
     if not _is_linear(layer):
         return f"it is a {type(layer).__module__}.{type(layer).__name__}"
-    return class_probe.refusal(layer, _passes_probe) or active_adapters(layer)
+    return class_probe.refusal(layer, _passes_probe, unchanged) or active_adapters(layer)
 
 
 def active_adapters(layer: Any) -> list[Adapter] | str:
@@ -40,7 +40,8 @@ def active_adapters(layer: Any) -> list[Adapter] | str:
         return []
     if not getattr(layer, "cast_input_dtype_enabled", True):
         return "its casts are switched off"
-    adapters, tables = [], [layer._modules[key]._modules for key in ("lora_A", "lora_B", "lora_dropout")]
+    adapters, children = [], layer._modules
+    tables = children["lora_A"]._modules, children["lora_B"]._modules, children["lora_dropout"]._modules
     for name in layer.active_adapters:
         if name not in tables[0]:
             continue
@@ -53,7 +54,7 @@ def active_adapters(layer: Any) -> list[Adapter] | str:
             return "its adapter has a bias"
         if rate is None:
             return "its dropout has hooks, works in place or is not torch's"
-        if not isinstance(scale := layer.scaling[name], int | float):
+        if not isinstance(scale := layer.scaling[name], (int, float)):
             return "its scale is not a number"
         adapters.append(Adapter(matrices[0], matrices[2], scale, rate))
     return adapters

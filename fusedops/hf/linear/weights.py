@@ -26,24 +26,25 @@ class Linear(NamedTuple):
     adapters: Sequence[Adapter] = ()
 
 
-def read(layer: Any) -> Linear | str:
-    """Or why the layer has to be called."""
-    if (parameters := plain.dense_parameters(layer)) is not None:
-        return Linear(*parameters)
+def read(layer: Any, unchanged: set[type] | None = None) -> Linear | str:
+    """Or why the layer has to be called. `unchanged` is as for `class_probe.refusal`."""
     if type(layer) is nn.Linear:
+        if (parameters := plain.dense_parameters(layer)) is not None:
+            return Linear(*parameters)
         patch = patch_of(layer)
         if patch is not None and patch.fp8 is not None and patch.is_whole_call(layer) and plain.is_plain(layer.weight):
             return Linear(layer.weight, layer.bias, in_fp8=True)
         return "it has hooks or a forward of its own, or its weight is sharded or wrapped"
-    if is_dynamo_compiling() or not (lora.is_wrapper(layer) or four_bit.is_four_bit(layer)):
+    if is_dynamo_compiling() or not ((is_packed := four_bit.is_four_bit(layer)) or lora.is_wrapper(layer)):
         return f"it is a {type(layer).__name__}"
     if plain.is_observed(layer):
         return OBSERVED
-    if four_bit.is_four_bit(layer):
-        return weight if isinstance(weight := four_bit.weight_of(layer), str) else Linear(weight, layer.bias)
-    if isinstance(adapters := lora.adapters_of(layer), str):
+    if is_packed:
+        weight = four_bit.weight_of(layer, unchanged)
+        return weight if isinstance(weight, str) else Linear(weight, layer.bias)
+    if isinstance(adapters := lora.adapters_of(layer, unchanged), str):
         return adapters
-    if isinstance(base := read(layer._modules["base_layer"]), str):
+    if isinstance(base := read(layer._modules["base_layer"], unchanged), str):
         return f"in its base layer, {base}"
     return Linear(*base[:3], [*base.adapters, *adapters])
 
