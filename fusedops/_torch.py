@@ -24,6 +24,7 @@ FP8 = "FP8"
 FP8_COMPILED = "FP8 inside torch.compile"
 FP8_PARAMETERS = "FP8 parameters"
 FOUR_BIT = "4-bit experts"
+GRAPHS = "replaying layers from CUDA graphs"
 
 _COMPILED = "_torchdynamo_orig_callable"
 _WRAPPERS = (FunctionType, functools.partial)
@@ -48,11 +49,11 @@ _NAMES: dict[str, tuple[str, ...]] = {
     "set_eval_frame": ("torch._C:_dynamo.eval_frame.set_eval_frame", ONE_TRACE),
     "below_autograd": ("torch._C:_AutoDispatchBelowAutograd", RECORDING),
     "no_function_modes": ("torch._C:DisableTorchFunction", "probing experts", "LoRA's dropout"),
-    "no_subclass_functions": ("torch._C:DisableTorchFunctionSubclass", LOSS, ATTENTION),
+    "no_subclass_functions": ("torch._C:DisableTorchFunctionSubclass", LOSS, ATTENTION, GRAPHS),
     "no_autocast": ("torch._C:_DisableAutocast", LOSS),
     "is_forward_ad_enabled": ("torch._C:_is_fwd_grad_enabled", LOSS),
     "backward_keeps_graph": ("torch._C:_autograd._get_current_graph_task_keep_graph", LOSS),
-    "saved_tensors_hooks": ("torch._C:_autograd._top_saved_tensors_default_hooks", LOSS, FP8),
+    "saved_tensors_hooks": ("torch._C:_autograd._top_saved_tensors_default_hooks", LOSS, FP8, GRAPHS),
     "make_wrapper": ("torch:Tensor._make_wrapper_subclass", LOSS, ATTENTION, FP8_PARAMETERS, FOUR_BIT),
     "storage_address": ("torch._C:_storage_address", LOSS, ATTENTION, FP8_PARAMETERS, FOUR_BIT),
     "refuse_data_pointer": (
@@ -64,6 +65,7 @@ _NAMES: dict[str, tuple[str, ...]] = {
     ),
     "tree_map_only": ("torch.utils._pytree:tree_map_only", LOSS, ATTENTION, FP8_PARAMETERS, FOUR_BIT),
     "tree_leaves": ("torch.utils._pytree:tree_leaves", FP8_PARAMETERS, FOUR_BIT),
+    "scaled_copies": ("torch:_foreach_mul", GRAPHS),
     "foreach_types": ("torch.optim.optimizer:_foreach_supported_types", FP8_PARAMETERS),
     "backward_id": ("torch._C:_current_graph_task_id", ATTENTION, FP8),
     "pop_dispatch_mode": ("torch.utils._python_dispatch:_pop_mode_temporarily", FP8),

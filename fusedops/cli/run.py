@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     for kind, what in _KINDS.items():
         add(f"--no-{kind}", dest=kind, action="store_false", help=f"leave {what} to the model")
+    add("--graphs", action="store_true", help="replay the layers from CUDA graphs")
     add("--fp8", choices=RECIPES, metavar="RECIPE", help=f"multiply in FP8: {', '.join(RECIPES)}")
     add("--strict", action="store_true", help="stop at a block or a call that cannot be fused")
     add("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
@@ -113,7 +114,9 @@ class _Trainers:
 
         if self.options is None:
             recipe = self.args.fp8 and getattr(fusedops.fp8, RECIPES[self.args.fp8])()
-            self.options = Options.of({kind: getattr(self.args, kind) for kind in _KINDS}, recipe, self.args.strict)
+            self.options = Options.of(
+                {kind: getattr(self.args, kind) for kind in (*_KINDS, "graphs")}, recipe, self.args.strict
+            )
         self.is_first_rank = trainer.is_world_process_zero()
         earlier = {getattr(patch_of(each), "options", None) for each in trainer.model.modules()}
         if earlier <= {None, self.options}:

@@ -33,6 +33,7 @@ def patch(
     *,
     attention: bool = True,
     unpad: bool = True,
+    graphs: bool = False,
     fp8: "Recipe | None" = None,
     strict: bool = False,
 ) -> Report:
@@ -51,12 +52,14 @@ def patch(
     with labels drops the padding that no loss sees, whose logits are then zeros. `strict` allows whatever these two
     leave to the model.
 
+    With `graphs`, which needs both of those, a training call of up to 8192 tokens replays its layers from CUDA graphs.
+
     With a recipe as `fp8`, the attention and MLP projections and the experts multiply in FP8. Patching again with
     an equal recipe keeps their scales.
     """
     kinds = {"mlp": mlp, "rope": rope, "norm": norm, "moe": moe, "loss": loss, "attention": attention, "unpad": unpad}
     _require_model("patch", model)
-    options = Options.of(kinds, fp8, strict)
+    options = Options.of(kinds | {"graphs": graphs}, fp8, strict)
     if trainers.is_trainer(model):
         return trainers.TrainerPatch(options, None, logs_report=True).install(model)
     patcher = Patcher(options)

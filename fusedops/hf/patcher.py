@@ -14,6 +14,7 @@ from fusedops.hf.core import hub_kernels, patch_of
 from fusedops.hf.core.model import ModelPatch, Stage, stage_of
 from fusedops.hf.core.patch import FORWARD_REPLACED, Patch, ProbeCache, Recogniser
 from fusedops.hf.core.probe import UnrecognisedError, neutral_state
+from fusedops.hf.graphs.patch import GraphStage
 from fusedops.hf.heavy_blocks import HeavyBlocks
 from fusedops.hf.layer.patch import Joiner
 from fusedops.hf.linear.projection import ProjectionPatch, linear_layers
@@ -31,9 +32,9 @@ from fusedops.hf.unpad.patch import UnpadStage
 
 # Stages come from the innermost outwards.
 KINDS: list[type[Recogniser]] = [MLPPatch, RoPEPatch, NormPatch, ExpertsPatch, Llama4Patch, ExpertListPatch]
-KINDS += [AttentionPatch, MaskStage, BackboneStage, BackboneGraphStage, LossStage, UnpadStage]
+KINDS += [AttentionPatch, MaskStage, BackboneStage, BackboneGraphStage, LossStage, GraphStage, UnpadStage]
 # What these cannot take is reported, but `strict` allows it. A report has them only if they were asked for.
-LENIENT = frozenset({"attention", "unpad"})
+LENIENT = frozenset({"attention", "unpad", "graphs"})
 
 
 class Patcher:

@@ -33,6 +33,8 @@ class Options:
             from fusedops import fp8
 
             fp8.recipe.recipe_or_default("patch: fp8", recipe)
+        if kinds.get("graphs") and not (kinds["attention"] and kinds["unpad"]):
+            raise ValueError("patch: graphs=True needs attention and unpad, with which a batch becomes one row")
         wanted = {kind for kind in kinds if kinds[kind] and (kind != "unpad" or kinds["attention"])}
         return cls(frozenset(wanted), recipe, bool(strict))
 

@@ -108,6 +108,18 @@ class UnpadCounter(CallCounter):
         return [*super().lines(), f"  tokens: {self.share_saved:.0%} of {self.tokens} dropped as padding"]
 
 
+class GraphCounter(CallCounter):
+    """Of layers' calls, or of a model's where no layer was looked at. `captured` counts the pairs of graphs made."""
+
+    def __init__(self, kind: str, strict: bool) -> None:
+        super().__init__(kind, strict)
+        self.captured = 0
+
+    def lines(self) -> list[str]:
+        counts = f"{self.captured} captured, {self.fused} calls replayed, {self.fell_back} ran eagerly"
+        return [f"  {self.kind}: {counts}", *_causes(self.reasons)]
+
+
 class JoinCounter:
     """By kind of join: the `sites` rewritten, and how many of their calls ran `joined` or `apart`.
 

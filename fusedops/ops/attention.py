@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from fusedops.arrays import Array, Backend, for_any_array
 from fusedops.ops.checks import check, shape_of
 
-_NO_WINDOW = 2**31
+NO_WINDOW = 2**31
 
 
 class Mask(NamedTuple):
@@ -32,7 +32,7 @@ def make_mask(
         tokens, bounds = (1, math.prod(tokens)), backend.empty(like, (cu_seqlens.shape[0] + 1,), backend.int32)
         key_ranges = _joined(key_ranges)
     spans = backend.empty(like, (*tokens, 4), backend.int32)
-    window = _NO_WINDOW if window is None else window
+    window = NO_WINDOW if window is None else window
     backend.kernels.attention_mask(cu_seqlens, key_ranges, spans, bounds, causal, window)
     return Mask(spans, bounds)
 

@@ -1,12 +1,15 @@
 """CUDA graphs, and a stand-in for them on the CPU."""
 
 import contextlib
+import itertools
+import weakref
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedops.arrays.torch import DIRECT, DISPATCHED
+from fusedops.hf.graphs import pool
 
 _WAIT_FOR_THE_DEVICE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -38,7 +41,8 @@ class _CpuGraph(KernelMode):
             results = args[0]
         else:
             results = op(*args, **(kwargs or {}))
-        self.calls.append((op, args, kwargs or {}, results))
+        # Aliases, since autograd does not see a replay's writes.
+        self.calls.append(tree_map_only(torch.Tensor, lambda each: each.data, (op, args, kwargs or {}, results)))
         return results
 
     @torch.no_grad()
@@ -78,3 +82,24 @@ def no_synchronisation():
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+class CpuPool(pool.Pool):
+    """Lets `patch(graphs=True)` run on the CPU. Its graphs share no memory."""
+
+    device_type = "cpu"
+
+    def __init__(self, device):
+        self.clock, self.buffers, self.waiting = itertools.count(), {}, weakref.WeakSet()
+        self.generator = torch.default_generator
+
+    def join_stream(self):
+        pass
+
+    def rehearsal(self):
+        return contextlib.nullcontext()
+
+    def capture(self, function):
+        with self.drawing_from(self.generator.get_state()):
+            graph, results = capture(function, "cpu")
+        return pool.Graph(graph.replay, [each if each is None else each.data for each in results], next(self.clock))

@@ -1,0 +1,134 @@
+"""All that a layer's graphs have built in: its modules' attributes, its weights' addresses and its code."""
+
+import inspect
+import itertools
+import operator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from fusedops import _torch
+from fusedops.hf.attention.patch import registry_of
+from fusedops.hf.core import Guard, patch_of, probe
+from fusedops.hf.core.patch import Patch, class_forward
+
+_describe = operator.attrgetter("dtype", "shape", "requires_grad")
+
+
+class Snapshot:
+    """`guards` has one for each class of module, and is shared among layers."""
+
+    def __init__(self, layer: nn.Module, guards: dict[type, Guard]) -> None:
+        self.refusal: str | None = None
+        self.views: list[Iterable[Any]] = []  # of the values of each container
+        self.tensors: list[Tensor] = []
+        modules, seen = list(layer.modules()), set[int]()
+        self.examples = {type(each): each for each in modules[1:]}
+        self.guards = {type(each): _guard_of(each, guards) for each in modules}
+        self.is_causal = all(getattr(each, "is_causal", True) for each in modules)
+        self.names = [each.name for each in probe.forward_parameters(layer)]
+        self.places = [(each._parameters, name) for each in modules for name in each._parameters]
+        self.trained = [each for each in layer.parameters() if each.requires_grad]
+        for module in modules:
+            self.refusal = self.refusal or _refusal(module)
+            if (name := registry_of(type(module))) is not None:
+                registry = inspect.unwrap(type(module).forward).__globals__[name]
+                self._visit(registry, seen)
+                self._visit(getattr(registry, "_global_mapping", None), seen)
+        self._visit(layer, seen)
+        self.contents, self.addresses = list(itertools.chain.from_iterable(self.views)), self._addresses()
+        with _torch.no_subclass_functions():
+            self.versions = list(map(_torch.version_of, self.tensors))
+            self.descriptions = list(map(_describe, self.tensors))
+            if len({each.device for each in self.tensors}) > 1:
+                self.refusal = "its tensors are on several devices"
+        if sum(each[2] for each in self.descriptions) != len(self.trained):
+            self.refusal = self.refusal or "it trains a tensor that is not a plain parameter"
+
+    def _visit(self, value: Any, seen: set[int]) -> None:
+        if id(value) in seen or isinstance(value, (type, ModuleType, Patch)) or inspect.isroutine(value):
+            return
+        seen.add(id(value))
+        if isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__:
+            self.tensors.append(value)
+        elif isinstance(value, (Tensor, np.ndarray)) and not type(value).__module__.startswith("fusedops."):
+            self.refusal = self.refusal or f"it holds a {type(value).__name__}, as when its weights are sharded"
+            return
+        if isinstance(value, (dict, list, set, tuple)):
+            self.views.append(dict.values(value) if isinstance(value, dict) else value)
+            parts = list(self.views[-1])
+        else:
+            parts = [vars(value)] if hasattr(value, "__dict__") else []
+        for part in parts:
+            self._visit(part, seen)
+
+    def _addresses(self) -> list[int]:
+        with _torch.no_subclass_functions():
+            return list(map(Tensor.data_ptr, self.tensors))
+
+    def has_moved(self) -> bool:
+        return self._addresses() != self.addresses
+
+    def was_written_to(self) -> bool:
+        with _torch.no_subclass_functions():
+            return list(map(_torch.version_of, self.tensors)) != self.versions
+
+    def holds(self, layer: nn.Module, unchanged: set[Guard]) -> bool:
+        """The layers of one call share `unchanged`, so that each class's code is compared once."""
+        contents = list(itertools.chain.from_iterable(self.views))  # A layer has thousands, so no loop is Python's.
+        if len(contents) != len(self.contents) or not all(map(operator.is_, contents, self.contents)):
+            return False
+        with _torch.no_subclass_functions():
+            if list(map(_describe, self.tensors)) != self.descriptions or self.has_moved():
+                return False
+        if not unchanged.issuperset(self.guards.values()):
+            if any(_has_changed(self.examples.get(kind, layer), kind, each) for kind, each in self.guards.items()):
+                return False
+            unchanged.update(self.guards.values())
+        return type(layer) in self.guards
+
+    @contextmanager
+    def aliased(self) -> Iterator[list[Tensor]]:
+        """Gives the layer other leaves over its trained weights: those have their own stream, and no hooks."""
+        leaves = {id(each): nn.Parameter(each.data) for each in self.trained}
+        taken = [(table, name, table[name]) for table, name in self.places if id(table.get(name)) in leaves]
+        for table, name, parameter in taken:
+            table[name] = leaves[id(parameter)]
+        try:
+            yield list(leaves.values())
+        finally:
+            for table, name, parameter in taken:
+                table[name] = parameter
+
+
+def _has_changed(module: nn.Module, kind: type, guard: Guard) -> bool:
+    return type(module) is not kind or guard.changed(module) is not None
+
+
+def _guard_of(module: nn.Module, guards: dict[type, Guard]) -> Guard:
+    """Attention reaches every back end, some of which cannot be guarded. Then only its own globals are."""
+    kind = type(module)
+    if kind not in guards or guards[kind].changed(module):
+        patch, whole = patch_of(module), probe.in_own_thread(lambda: Guard(module))
+        replaced = [each.stock for each in getattr(getattr(patch, "rebuilt", None), "rotations", {}).values()]
+        guards[kind] = Guard(module, (), replaced, inspect.unwrap(kind.forward)) if isinstance(whole, str) else whole
+    return guards[kind]
+
+
+def _refusal(module: nn.Module) -> str | None:
+    patch, own = patch_of(module), vars(module).get("forward")
+    if _torch.hooks_of(module):
+        return "it has hooks"
+    if own is not None and own != (class_forward(module) if patch is None else patch.forward):
+        return "something else has replaced a forward within it"
+    if _torch.is_compiled(module):
+        return "it is compiled"
+    if patch is not None and patch.fp8 is not None:
+        return "it runs in FP8"
+    if any(each.requires_grad and type(each) is not nn.Parameter for each in module.parameters(recurse=False)):
+        return "it trains a tensor that is not a plain parameter"
+    return None
