@@ -19,7 +19,7 @@ from .models import LAYERS, VOCAB, assert_as_accurate, assert_same, gradients, p
 
 @pytest.fixture(autouse=True)
 def _graphs_on_the_cpu(request, monkeypatch):
-    if "device" not in request.fixturenames or request.getfixturevalue("device") == "cpu":
+    if request.node.get_closest_marker("cuda") is None:
         monkeypatch.setattr(pool, "Pool", CpuPool)
 
 
@@ -106,7 +106,7 @@ def test_experts(model_type):
             each.zero_grad()
             step(each, shape=(1, 128), seed=seed)  # With no token added, both route alike.
         torch.testing.assert_close(gradients(model), gradients(eager), atol=2e-3, rtol=2e-2)
-    assert report.calls["graphs"].fused >= 2 * LAYERS, report
+    assert report.calls["graphs"].fused >= 2 * LAYERS, str(report)
 
 
 @pytest.mark.parametrize("name", ["llama", "checkpointed"])
@@ -318,7 +318,8 @@ def test_a_layer_that_waits_for_the_gpu_is_never_replayed():
     report = fusedops.patch(model, moe=False, graphs=True)
     for _ in range(4):
         assert step(model).isfinite()
-    assert not report.calls["graphs"].fused and torch.rand(1, device="cuda") < 1, report
+    assert not report.calls["graphs"].fused and torch.rand(1, device="cuda") < 1, str(report)
+    assert "not on a GPU" not in str(report)
 
 
 def test_the_graphs_are_bounded(monkeypatch):

@@ -1,6 +1,7 @@
 """Decides for each call of a layer whether it is replayed."""
 
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable
@@ -129,6 +130,7 @@ class _Step:
         self.thread: int | None = threading.get_ident()
         self.unchanged: set[Guard] = set()
         self.batches: dict[torch.device, Batch | None] = {}  # None where an earlier call still needs the buffers
+        self.safe: dict[torch.device, range] = {}  # see `Captured.sparing`
         self.settings = _settings()
 
     def run(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -172,9 +174,11 @@ class _Step:
             captured = known.kinds[key] = self._captured(call, hidden)
         if isinstance(captured, str):
             raise UnrecognisedError(captured)
-        if any([each.captured.is_exposed_to(captured.forward) for each in call.pool.waiting]):
+        safe = self.safe.get(hidden.device, range(sys.maxsize))
+        if captured.forward.time not in safe:
             raise UnrecognisedError("its graph shares memory with an earlier layer's")
-        call.captured = captured
+        call.captured, call.safe = captured, safe
+        self.safe[hidden.device] = captured.sparing(safe)
         return call, hidden
 
     def _batch(self, hidden: Tensor) -> tuple[pools.Pool, Batch]:

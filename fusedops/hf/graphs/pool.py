@@ -40,8 +40,11 @@ class Pool:
             self.last_stream = stream
 
     @contextmanager
-    def drawing_from(self, state: Tensor) -> Iterator[None]:
-        """Repeats earlier draws, and leaves the generator as it was."""
+    def drawing_from(self, state: Tensor | None) -> Iterator[None]:
+        """Repeats earlier draws, if there were any, and leaves the generator as it was."""
+        if state is None:
+            yield
+            return
         later = self.generator.get_state()
         self.generator.set_state(state)
         try:

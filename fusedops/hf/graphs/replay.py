@@ -3,7 +3,6 @@
 Results are copied out of the pool at once, so no later replay can overwrite an output or a gradient.
 """
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -36,7 +35,7 @@ class Call:
     """`given` has the layer's arguments after the first, and `staged` what stands for them in `batch`."""
 
     captured: "Captured"
-    random_state: Tensor
+    safe: range  # the times of the graphs that spare the earlier layers' activations
 
     def __init__(
         self, layer: nn.Module, snapshot: Snapshot, mode: Mode, pool: Pool, batch: Batch, given: dict[str, Any]
@@ -62,9 +61,10 @@ class Call:
         return Tape(y, [x, *leaves] if self.mode.needs_dx else leaves)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        self.random_state = self.pool.generator.get_state()
+        self.random_state = self.pool.generator.get_state() if self.captured.draws else None
         self.batch.fill("hidden", hidden)
         self.captured.forward.replay()
+        self.time = next(self.pool.clock)
         self.pool.waiting.add(self)
         return self.batch.of_row(self.captured.forward.results[0]).clone()  # type: ignore[arg-type]
 
@@ -74,10 +74,11 @@ class Call:
             return self._recomputed(hidden, dy)
         self.pool.waiting.discard(self)
         graph = self.captured.backward_of(self.pool, self.batch.fill("gradient", dy))
-        self.pool.waiting -= {each for each in self.pool.waiting if each.captured.is_exposed_to(graph)}
+        if graph.time not in self.safe or any([each.time > self.time for each in self.pool.waiting]):
+            self.pool.waiting.clear()
         if self.mode.recomputes:
             self.batch.fill("hidden", hidden)
-        with self.pool.drawing_from(self.random_state) if self.mode.recomputes else contextlib.nullcontext():
+        with self.pool.drawing_from(self.random_state if self.mode.recomputes else None):
             graph.replay()
         return self._copied(graph.results)
 
@@ -102,8 +103,9 @@ class Captured:
 
     def __init__(self, call: Call, hidden: Tensor) -> None:
         pool, row, self.keeps = call.pool, call.batch.fill("hidden", hidden), not call.mode.recomputes
-        with pool.drawing_from(pool.generator.get_state()), pool.rehearsal():
+        with pool.drawing_from(random_state := pool.generator.get_state()), pool.rehearsal():
             tape = call.run(row, True)
+            self.draws = not torch.equal(pool.generator.get_state(), random_state)
             tape.gradients(dy := call.batch.fill("gradient", torch.zeros_like(hidden, dtype=tape.y.dtype)))
             del tape
             if call.mode.recomputes:
@@ -124,10 +126,12 @@ class Captured:
             gradients = self.backward = pool.capture(lambda function=gradients: function(dy))  # type: ignore[misc]
         return gradients
 
-    def is_exposed_to(self, graph: Graph) -> bool:
-        """Whether its activations were not yet, or no longer, in the pool when `graph` was captured."""
-        last = self.backward.time if isinstance(self.backward, Graph) else graph.time + 1
-        return self.keeps and not self.forward.time < graph.time < last
+    def sparing(self, times: range) -> range:
+        """Those `times` at which its activations were in the pool, so that a graph of then leaves them alone."""
+        if not self.keeps:
+            return times
+        last = self.backward.time if isinstance(self.backward, Graph) else times.stop
+        return range(max(times.start, self.forward.time + 1), min(times.stop, last))
 
 
 class ReplayFunction(Function):

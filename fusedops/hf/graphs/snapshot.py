@@ -25,6 +25,7 @@ class Snapshot:
     def __init__(self, layer: nn.Module, guards: dict[type, Guard]) -> None:
         self.refusal: str | None = None
         self.views: list[Iterable[Any]] = []  # of the values of each container
+        self.empty: list[Any] = []  # the other containers, most of which are tables of hooks
         self.tensors: list[Tensor] = []
         modules, seen = list(layer.modules()), set[int]()
         self.examples = {type(each): each for each in modules[1:]}
@@ -59,8 +60,8 @@ class Snapshot:
             self.refusal = self.refusal or f"it holds a {type(value).__name__}, as when its weights are sharded"
             return
         if isinstance(value, (dict, list, set, tuple)):
-            self.views.append(dict.values(value) if isinstance(value, dict) else value)
-            parts = list(self.views[-1])
+            parts = list(view := dict.values(value) if isinstance(value, dict) else value)
+            self.views.append(view) if parts else self.empty.append(value)
         else:
             parts = [vars(value)] if hasattr(value, "__dict__") else []
         for part in parts:
@@ -80,10 +81,16 @@ class Snapshot:
     def holds(self, layer: nn.Module, unchanged: set[Guard]) -> bool:
         """The layers of one call share `unchanged`, so that each class's code is compared once."""
         contents = list(itertools.chain.from_iterable(self.views))  # A layer has thousands, so no loop is Python's.
-        if len(contents) != len(self.contents) or not all(map(operator.is_, contents, self.contents)):
+        if (
+            any(self.empty)
+            or len(contents) != len(self.contents)
+            or not all(map(operator.is_, contents, self.contents))
+        ):
             return False
         with _torch.no_subclass_functions():
-            if list(map(_describe, self.tensors)) != self.descriptions or self.has_moved():
+            if list(map(_describe, self.tensors)) != self.descriptions:
+                return False
+            if list(map(Tensor.data_ptr, self.tensors)) != self.addresses:
                 return False
         if not unchanged.issuperset(self.guards.values()):
             if any(_has_changed(self.examples.get(kind, layer), kind, each) for kind, each in self.guards.items()):
