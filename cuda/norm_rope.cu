@@ -63,8 +63,9 @@ static unsigned launch_pass(const norm_rope_problem &problem, const fo_gpu *gpu)
 template <fo_dtype T>
 static unsigned launch_for_dtypes(const norm_rope_problem &problem, const fo_gpu *gpu) {
   fo_dtype y = problem.sides[fo_given(&problem.sides[0].y) ? 0 : 1].y.dtype;
-  if (problem.normed == FO_F32) return y == FO_F32 ? launch_pass<T, FO_F32, FO_F32>(problem, gpu) : 0;
+  if (problem.normed == FO_F32 && y == FO_F32) return launch_pass<T, FO_F32, FO_F32>(problem, gpu);
   if constexpr (T != FO_F32) {
+    if (problem.normed == FO_F32) return y == T ? launch_pass<T, FO_F32, T>(problem, gpu) : 0;
     if (y == FO_F32) return launch_pass<T, T, FO_F32>(problem, gpu);
     bool in_pairs = problem.cos.dtype == T && !problem.compute_in_fp32;
     if (y == T) return in_pairs ? launch_pass<T, T, T, true>(problem, gpu) : launch_pass<T, T, T>(problem, gpu);

@@ -13,6 +13,7 @@ static bool dense_gemm_check(const dense_gemm_args *args, fo_error *error) {
 
 static bool dense_gradients_check(const dense_gradients_args *args, fo_error *error) {
   if (fo_given(&args->dweight) && !fo_given(&args->x)) return fo_refuse(error, "dweight needs x");
+  if (fo_given(&args->dweight) && !fo_check_sum_dtype("dweight", &args->dweight, &args->x, error)) return false;
   return check_one_stride("dy", &args->dy, error) && check_one_stride("x", &args->x, error) &&
          check_one_stride("dx", &args->dx, error);
 }

@@ -136,14 +136,15 @@ static void backward_row(const fo_norm_math *math, const fo_norm_backward *norm,
     read_centered(&norm->x, row, start, count, mean, x);
     fo_read_row(&norm->dy, row, start, count, g);
     if (partials) add_column_gradients(math, norm, factors, start, count, x, g, partials);
-    if (!fo_given(&norm->dx)) continue;
+    if (!fo_given(&norm->dx) && !fo_given(&norm->dx_copy)) continue;
     weigh_gradient(math, norm, start, count, g);
     math->backward_values(factors, count, x, g);
     if (fo_given(&norm->dsum)) {
       fo_read_row(&norm->dsum, row, start, count, x);
       fo_add_span(count, x, g);
     }
-    fo_write_row(&norm->dx, row, start, count, g);
+    if (fo_given(&norm->dx)) fo_write_row(&norm->dx, row, start, count, g);
+    if (fo_given(&norm->dx_copy)) fo_write_row(&norm->dx_copy, row, start, count, g);
   }
 }
 

@@ -16,13 +16,13 @@
 FO_DECLARE(dense_gemm, DENSE_GEMM)
 
 // dx = dy weight, or with `accumulate`, dx += that; and dweight = dy^T x. One call spares the caller three transposed
-// views, each of which costs about as much as a launch.
+// views, each of which costs about as much as a launch. dweight has the operands' dtype or is fp32.
 #define DENSE_GRADIENTS(ARG)                        \
   ARG(IN, dy, "T", "... outputs")                   \
   ARG(OPTIONAL_IN, x, "T", "... inputs")            \
   ARG(IN, weight, "T", "outputs inputs")            \
   ARG(OPTIONAL_OUT, dx, "T", "... inputs")          \
-  ARG(OPTIONAL_OUT, dweight, "T", "outputs inputs") \
+  ARG(OPTIONAL_OUT, dweight, "G", "outputs inputs") \
   ARG(OPTIONAL_OUT, workspace, "f", "room")         \
   ARG(FLAG, accumulate, "", "")                     \
   ARG(FLAG, tf32, "", "")

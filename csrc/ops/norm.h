@@ -41,7 +41,7 @@ typedef struct {
 // it, and those are added in a fixed order: no atomics, so the same bits on every run. More rows allow more blocks.
 // Without it one block does everything, in memory of its own: that saves a small input an allocation and a launch.
 typedef struct {
-  fo_tensor x, weight, dy, dsum, dx, dweight, dbias, partials;
+  fo_tensor x, weight, dy, dsum, dx, dx_copy, dweight, dbias, partials;
   float eps, offset;
 } fo_norm_backward;
 

@@ -157,7 +157,7 @@ static __global__ __launch_bounds__(NORM_MAX_THREADS,
     keep_row_packed<T, PACKETS>(x);
     keep_row_packed<Y, PACKETS>(dy);
 
-    int64_t offset = fo_row_offset(&norm.dx, row);
+    int64_t offset = fo_row_offset(&norm.dx, row), copy_offset = fo_row_offset(&norm.dx_copy, row);
     FOR_EACH_PACKET(p, column, columns) {
       weighted(dy[p], p, g);
       FOR_EACH_ELEMENT(i) {
@@ -168,6 +168,13 @@ static __global__ __launch_bounds__(NORM_MAX_THREADS,
         if (has_dsum && fo_given(&norm.dsum)) g[i] += element(dsum[p], i);
       }
       if (fo_given(&norm.dx)) store_packet(norm.dx.data, offset + column, pack<T>(g));
+      if (has_dsum && T == FO_F32 && fo_given(&norm.dx_copy)) {
+        if (norm.dx_copy.dtype == FO_BF16) {
+          store_packet(norm.dx_copy.data, copy_offset + column, pack<FO_BF16>(g));
+        } else {
+          store_packet(norm.dx_copy.data, copy_offset + column, pack<FO_F16>(g));
+        }
+      }
     }
   }
 

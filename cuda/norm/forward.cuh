@@ -11,6 +11,21 @@ static __device__ __forceinline__ void load_row(const fo_tensor &matrix, uint32_
   FOR_EACH_PACKET(p, column, columns) values[p] = load_packet<T>(matrix.data, offset + column);
 }
 
+// Adds the residual, of dtype R, to x, and stores the sum.
+template <fo_dtype T, fo_dtype R, int PACKETS>
+static __device__ __forceinline__ void add_residual(const fo_norm_forward &norm, uint32_t row, int columns,
+                                                    packet<T> *x) {
+  packet<R> residual[PACKETS];
+  load_row<R, PACKETS>(norm.residual, row, columns, residual);
+  int64_t offset = fo_row_offset(&norm.sum, row);
+  FOR_EACH_PACKET(p, column, columns) {
+    float sum[PACKET];
+    FOR_EACH_ELEMENT(i) sum[i] = element(x[p], i) + element(residual[p], i);
+    x[p] = pack<T>(sum);
+    store_packet(norm.sum.data, offset + column, x[p]);
+  }
+}
+
 // values *= weight + offset, with the sum rounded to `dtype`.
 static __device__ __forceinline__ void apply_weight(const fo_tensor &weight, float offset, fo_dtype dtype, int column,
                                                     float *values) {
@@ -53,14 +68,12 @@ __launch_bounds__(NORM_MAX_THREADS, resident_blocks(forward_registers<Math, T, P
   packet<T> x[PACKETS];
   load_row<T, PACKETS>(norm.x, row, columns, x);
   if (Math::traits & FO_NORM_RESIDUAL) {
-    packet<T> residual[PACKETS];
-    load_row<T, PACKETS>(norm.residual, row, columns, residual);
-    int64_t offset = fo_row_offset(&norm.sum, row);
-    FOR_EACH_PACKET(p, column, columns) {
-      float sum[PACKET];
-      FOR_EACH_ELEMENT(i) sum[i] = element(x[p], i) + element(residual[p], i);
-      x[p] = pack<T>(sum);
-      store_packet(norm.sum.data, offset + column, x[p]);
+    if (T != FO_F32 || norm.residual.dtype == FO_F32) {
+      add_residual<T, T, PACKETS>(norm, row, columns, x);
+    } else if (norm.residual.dtype == FO_BF16) {
+      add_residual<T, FO_BF16, PACKETS>(norm, row, columns, x);
+    } else {
+      add_residual<T, FO_F16, PACKETS>(norm, row, columns, x);
     }
   }
   fo_norm_row constants = fo_norm_row_of(Math::traits, norm.x.shape[1], norm.eps, &norm.weight, &norm.bias);

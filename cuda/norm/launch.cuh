@@ -27,16 +27,26 @@ static inline bool matches(const fo_tensor &tensor, const fo_tensor &x) {
   return !fo_given(&tensor) || (tensor.dtype == x.dtype && in_packets(tensor, 2));
 }
 
+// Whether it is absent, or is a 16-bit term of an fp32 sum or that term's gradient, which the fast kernels also take.
+static inline bool is_narrow_term(const fo_tensor &tensor, const fo_tensor &x) {
+  return !fo_given(&tensor) || (x.dtype == FO_F32 && tensor.dtype != FO_F32 && in_packets(tensor, 2));
+}
+
 template <class Math>
 static bool parameter_in_packets(const fo_tensor &parameter) {
   return (Math::traits & FO_NORM_SCALARS) || in_packets(parameter, 1);
 }
 
+// Only an RMSNorm is asked for a 16-bit result of fp32 rows. The other norms repeat a pair, which adds no kernel.
+template <class Math, fo_dtype Y>
+constexpr fo_dtype narrowed = (Math::traits & ~FO_NORM_RESIDUAL) ? FO_F32 : Y;
+
 // The mixed pairs come from fp32 weights and from autocast.
-#define FOR_ANY_DTYPE_PAIR(launch, Math, ...)                                                  \
-  (launch<Math, FO_BF16, FO_BF16>(__VA_ARGS__) || launch<Math, FO_F16, FO_F16>(__VA_ARGS__) || \
-   launch<Math, FO_F32, FO_F32>(__VA_ARGS__) || launch<Math, FO_BF16, FO_F32>(__VA_ARGS__) ||  \
-   launch<Math, FO_F16, FO_F32>(__VA_ARGS__))
+#define FOR_ANY_DTYPE_PAIR(launch, Math, ...)                                                                 \
+  (launch<Math, FO_BF16, FO_BF16>(__VA_ARGS__) || launch<Math, FO_F16, FO_F16>(__VA_ARGS__) ||                \
+   launch<Math, FO_F32, FO_F32>(__VA_ARGS__) || launch<Math, FO_BF16, FO_F32>(__VA_ARGS__) ||                 \
+   launch<Math, FO_F16, FO_F32>(__VA_ARGS__) || launch<Math, FO_F32, narrowed<Math, FO_BF16>>(__VA_ARGS__) || \
+   launch<Math, FO_F32, narrowed<Math, FO_F16>>(__VA_ARGS__))
 
 // Two packets a thread keep less in flight, which suits the memory. Four halve the cost of the row's sums, which
 // matters more to the norms that have several.
@@ -64,7 +74,8 @@ static bool launch_fast_forward(const fo_norm_forward &norm, const fo_gpu *gpu) 
 template <class Math>
 static void launch_forward(const fo_norm_forward &norm, const fo_gpu *gpu) {
   if (norm.x.shape[0] == 0 || norm.x.shape[1] == 0) return;
-  bool packets = !gpu->portable && in_packets(norm.x, 2) && in_packets(norm.y, 2) && matches(norm.residual, norm.x) &&
+  bool packets = !gpu->portable && in_packets(norm.x, 2) && in_packets(norm.y, 2) &&
+                 (matches(norm.residual, norm.x) || is_narrow_term(norm.residual, norm.x)) &&
                  matches(norm.sum, norm.x) && parameter_in_packets<Math>(norm.weight) &&
                  parameter_in_packets<Math>(norm.bias);
   if (packets && FOR_ANY_DTYPE_PAIR(launch_fast_forward, Math, norm, gpu)) return;
@@ -109,7 +120,8 @@ template <class Math>
 static void launch_backward(const fo_norm_backward &norm, const fo_gpu *gpu) {
   if (norm.x.shape[0] == 0 || norm.x.shape[1] == 0) return launch_add_up_partials(norm, 0, gpu);
   bool packets = !gpu->portable && in_packets(norm.x, 2) && in_packets(norm.dy, 2) && matches(norm.dsum, norm.x) &&
-                 matches(norm.dx, norm.x) && parameter_in_packets<Math>(norm.weight);
+                 matches(norm.dx, norm.x) && is_narrow_term(norm.dx_copy, norm.x) &&
+                 parameter_in_packets<Math>(norm.weight);
   if (packets && FOR_ANY_DTYPE_PAIR(launch_fast_backward, Math, norm, gpu)) return;
   unsigned threads = portable_threads(norm.x.shape[1]);
   int blocks = backward_blocks(norm, norm.x.shape[0], PORTABLE_MAX_THREADS / threads * gpu->multiprocessors);

@@ -82,7 +82,7 @@ static __global__ __launch_bounds__(PORTABLE_MAX_THREADS) void norm_backward_por
   float dscalars[FO_NORM_SCALAR_COUNT] = {};
   for (int64_t row = blockIdx.x; row < norm.x.shape[0]; row += gridDim.x) {
     row_view x = view_row(norm.x, row), dy = view_row(norm.dy, row);
-    row_view dsum = view_row(norm.dsum, row), dx = view_row(norm.dx, row);
+    row_view dsum = view_row(norm.dsum, row), dx = view_row(norm.dx, row), dx_copy = view_row(norm.dx_copy, row);
     float mean = mean_of<Math>(x, &buffers, &turn), sums[Math::backward_sums] = {}, factors[FO_NORM_MAX_FACTORS];
     FOR_EACH_COLUMN(column, columns) {
       Math::backward_terms(get(x, column) - mean,
@@ -98,10 +98,13 @@ static __global__ __launch_bounds__(PORTABLE_MAX_THREADS) void norm_backward_por
       if (fo_norm_per_column(Math::traits, &norm.dweight))
         accumulate(column, incoming * Math::forward_value(factors, centered));
       if (fo_norm_per_column(Math::traits, &norm.dbias)) accumulate(fo_norm_bias_slot(&norm, column), incoming);
-      if (!fo_given(&norm.dx)) continue;
+      bool copies = (Math::traits & FO_NORM_RESIDUAL) && fo_given(&norm.dx_copy);
+      if (!fo_given(&norm.dx) && !copies) continue;
       float value =
           Math::backward_value(factors, centered, incoming * column_scale<Math>(norm.weight, norm.offset, column));
-      put(dx, column, fo_given(&norm.dsum) ? value + get(dsum, column) : value);
+      if (fo_given(&norm.dsum)) value += get(dsum, column);
+      if (fo_given(&norm.dx)) put(dx, column, value);
+      if (copies) put(dx_copy, column, value);
     }
   }
 #pragma unroll

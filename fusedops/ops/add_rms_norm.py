@@ -1,6 +1,7 @@
 """summed = x + residual, and y = rms_norm(summed)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from fusedops.arrays import Array, Backend, for_any_array, promoted
 from fusedops.ops.norm_gradients import allocate
@@ -16,10 +17,13 @@ def forward(
     *,
     offset: float = 0.0,
     weight_in_fp32: bool = False,
+    dtype: Any = None,
 ) -> tuple[Array, Array]:
-    """(y, summed)."""
+    """(y, summed). Given a `dtype`, y is rounded to that."""
     summed = backend.empty_like(x, dtype=promoted(backend, x, residual))
-    y = backend.empty_like(summed, dtype=None if weight_in_fp32 else promoted(backend, summed, weight))
+    y = backend.empty_like(
+        summed, dtype=dtype if weight_in_fp32 or dtype is not None else promoted(backend, summed, weight)
+    )
     backend.kernels.add_rms_norm_forward(x, residual, weight, y, summed, eps, offset, weight_in_fp32)
     return y, summed
 
@@ -38,5 +42,23 @@ def backward(
 ) -> tuple[Array | None, Array | None]:
     """(dx, dweight). dx is the residual's gradient too, and has summed's dtype."""
     dx, dweight, _, partials = allocate(backend, "add_rms_norm", summed, weight, None, needed)
-    backend.kernels.add_rms_norm_backward(summed, weight, dy, dsum, dx, dweight, partials, eps, offset)
+    backend.kernels.add_rms_norm_backward(summed, weight, dy, dsum, dx, None, dweight, partials, eps, offset)
     return dx, dweight
+
+
+def backward_mixed(
+    backend: Backend,
+    dy: Array,
+    dsum: Array | None,
+    summed: Array,
+    weight: Array | None,
+    eps: float,
+    offset: float,
+    needed: Sequence[bool],
+    dtype: Any,
+) -> tuple[Array | None, Array, Array | None]:
+    """`backward` for a sum with one term of another `dtype`: (dx, dx in that dtype, dweight)."""
+    dx, dweight, _, partials = allocate(backend, "add_rms_norm", summed, weight, None, needed)
+    dx_copy = backend.empty_like(summed, dtype=dtype)
+    backend.kernels.add_rms_norm_backward(summed, weight, dy, dsum, dx, dx_copy, dweight, partials, eps, offset)
+    return dx, dx_copy, dweight
