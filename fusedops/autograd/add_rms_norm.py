@@ -1,5 +1,6 @@
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusedops.arrays.torch import backend_of
@@ -19,12 +20,20 @@ class AddRMSNormFunction(Function):
         eps: float = 1e-6,
         offset: float = 0.0,
         weight_in_fp32: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, Tensor]:
         y, summed = add_rms_norm.forward.on(
-            backend_of(x, "add_rms_norm: x"), x, residual, weight, eps, offset=offset, weight_in_fp32=weight_in_fp32
+            backend_of(x, "add_rms_norm: x"),
+            x,
+            residual,
+            weight,
+            eps,
+            offset=offset,
+            weight_in_fp32=weight_in_fp32,
+            dtype=dtype,
         )
         ctx.save_for_backward(summed, weight)
-        ctx.eps, ctx.offset = eps, offset
+        ctx.eps, ctx.offset, ctx.dtypes = eps, offset, (x.dtype, residual.dtype)
         mark_outputs(ctx, (y, summed), (True, x.requires_grad or residual.requires_grad))
         return y, summed
 
@@ -32,11 +41,19 @@ class AddRMSNormFunction(Function):
     def backward(ctx: Any, dy: Tensor | None, dsum: Tensor | None) -> Any:
         summed, weight = ctx.saved_tensors
         needs_x, needs_residual, needs_weight = ctx.needs_input_grad[:3]
-        dx, dweight = dsum, None
-        if dy is not None:
+        dx, dresidual, dweight = dsum, dsum, None
+        narrow = 0 if ctx.dtypes[0] != summed.dtype else 1  # the term whose gradient autograd might have to cast
+        if dy is not None and ctx.dtypes[narrow] != summed.dtype and ctx.needs_input_grad[narrow]:
+            needed = (ctx.needs_input_grad[1 - narrow], needs_weight)
+            wide, copy, dweight = add_rms_norm.backward_mixed(
+                backend_of(summed), dy, dsum, summed, weight, ctx.eps, ctx.offset, needed, ctx.dtypes[narrow]
+            )
+            dx, dresidual = (wide, copy) if narrow else (copy, wide)
+        elif dy is not None:
             needed = (needs_x or needs_residual, needs_weight)
             dx, dweight = add_rms_norm.backward.on(
                 backend_of(summed), dy, dsum, summed, weight, ctx.eps, offset=ctx.offset, needed=needed
             )
-        gradients = (dx if needs_x else None, dx if needs_residual else None, dweight)
+            dresidual = dx
+        gradients = (dx if needs_x else None, dresidual if needs_residual else None, dweight)
         return first_order(ctx, gradients, (dy, dsum, summed, weight))

@@ -1,9 +1,10 @@
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusedops.arrays.torch import backend_of
-from fusedops.autograd.function import Function, call, cast_for_gemm, first_order
+from fusedops.autograd.function import Casts, Function, call, cast_for_gemm, first_order
 from fusedops.ops import attention, dense
 from fusedops.ops.attention import Forward, Mask
 from fusedops.ops.checks import check
@@ -50,12 +51,14 @@ class ModelAttentionFunction(Function):
         k: Tensor,
         v: Tensor,
         sinks: Tensor | None,
+        casts: Casts,
         weight: Tensor | None,
         bias: Tensor | None,
         scale: float,
         softcap: float,
         mask: Mask,
     ) -> Tensor:
+        (weight, bias), ctx.dtype = casts or (weight, bias), torch.float32 if casts else None
         backend, inputs = backend_of(q), (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), sinks)
         y, log_sums, _ = attention.forward_masked(backend, *inputs, scale, softcap, mask)
         ctx.save_for_backward(q, k, v, sinks, weight, y, log_sums, *mask)
@@ -68,12 +71,12 @@ class ModelAttentionFunction(Function):
         backend, needed, sources = backend_of(dy), ctx.needs_input_grad, (dy, q, k, v, sinks, weight)
         dparameters: list[Any] = []
         if weight is not None:
-            dx, *dparameters = dense.backward(backend, (dy,), y.flatten(2), (weight,), (True, *needed[4:6]))
+            dx, *dparameters = dense.backward(backend, (dy,), y.flatten(2), (weight,), (True, *needed[5:7]), ctx.dtype)
             dy = dx.view_as(y)  # type: ignore[union-attr]
         inputs = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), sinks, ctx.scale, ctx.softcap
         *found, dsinks = attention.backward_masked(backend, dy, inputs, Forward(y, log_sums, Mask(*mask)), needed)
         dqkv = [None if each is None else each.transpose(1, 2) for each in found]
-        return first_order(ctx, (*dqkv, dsinks, *dparameters), sources)
+        return first_order(ctx, (*dqkv, dsinks, None, *dparameters), sources)
 
 
 def apply(

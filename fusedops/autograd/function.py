@@ -6,13 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from fusedops import _torch
 from fusedops.arrays.dlpack import NO_DTENSORS, is_dtensor_type
 from fusedops.arrays.torch import DIRECT, backend_of, is_recording
 from fusedops.autograd import checkpoint_tags, recorded
+
+# What `cast_with_masters` made of a Function's parameters. In a tuple they get no gradient, but are still part of the
+# graph once saved, so that a second derivative raises.
+Casts = tuple[Any, ...] | None
 
 
 class Sharding(NamedTuple):
@@ -109,6 +113,24 @@ def cast_for_gemm(*operands: Any) -> tuple[Any, ...]:
         return operands
     dtype = torch.get_autocast_dtype(device_type)
     return tuple(each.to(dtype) if _is_cast(each) else each for each in operands)
+
+
+def cast_with_masters(x: Any, *parameters: Any) -> tuple[Any, ...]:
+    """`cast_for_gemm` as (x, casts, *parameters), for a Function that can write its parameters' gradients in fp32.
+
+    If it should, the parameters come back as they are, to take those gradients, and its GEMMs read `casts`. Otherwise
+    they come back cast, and `casts` is None. That includes fp16, whose overflows `GradScaler` counts on.
+    """
+    if not _torch.is_any_autocast_enabled():
+        return x, None, *parameters
+    x, *casts = cast_for_gemm(x, *parameters)
+    if type(x) is Tensor and x.dtype == torch.bfloat16 and backend_of(x) is DIRECT:
+        pairs = [(each, cast) for each, cast in zip(parameters, casts, strict=True) if each is not None]
+        if all(
+            [type(each) in (Tensor, nn.Parameter) and each.dtype == torch.float32 != cast.dtype for each, cast in pairs]
+        ):
+            return x, tuple(casts), *parameters
+    return x, None, *casts
 
 
 def _is_cast(operand: Any) -> bool:

@@ -1,5 +1,6 @@
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusedops.arrays.torch import backend_of
@@ -26,6 +27,7 @@ class NormRoPEFunction(Function):
         unsqueeze_dim: int = 1,
         interleaved: bool = False,
         compute_in_fp32: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, Tensor]:
         options: dict[str, Any] = {
             "eps": eps,
@@ -35,7 +37,9 @@ class NormRoPEFunction(Function):
             "interleaved": interleaved,
             "compute_in_fp32": compute_in_fp32,
         }
-        outputs = norm_rope.forward.on(backend_of(q, "norm_rope: q"), q, k, q_weight, k_weight, cos, sin, **options)
+        outputs = norm_rope.forward.on(
+            backend_of(q, "norm_rope: q"), q, k, q_weight, k_weight, cos, sin, **options, dtype=dtype
+        )
         refuse_learned_tables("norm_rope", cos, sin)
         ctx.save_for_backward(q, k, q_weight, k_weight, cos, sin)
         ctx.options = options

@@ -5,15 +5,16 @@ The kernels are those of the separate ops. What it saves is host time: their nod
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusedops.arrays.torch import DIRECT, backend_of
-from fusedops.autograd.function import Function, first_order
+from fusedops.autograd.function import Casts, Function, first_order
 from fusedops.ops import dense, norm_rope, rope
 
 
 class QKVRoPEFunction(Function):
-    """(q, k, v), each [batch, heads, tokens, width], for plain tensors of one dtype and no tracer.
+    """(q, k, v), each [batch, heads, tokens, width], in x's dtype, for plain tensors and no tracer.
 
     `parameters` are the weight and bias of each projection. Without `q_weight` there are no norms.
     """
@@ -28,8 +29,10 @@ class QKVRoPEFunction(Function):
         sin: Tensor,
         width: int,
         options: dict[str, Any],
+        casts: Casts,
         *parameters: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
+        parameters, ctx.dtype = casts or parameters, torch.float32 if casts else None
         q, k, v = projected = dense.forward(DIRECT, x, parameters)
         for each in projected:  # In place, since a result that is a view could not be written to.
             batch, tokens, columns = each.shape
@@ -38,7 +41,7 @@ class QKVRoPEFunction(Function):
         ctx.save_for_backward(x, *parameters[::2], *normed, cos, sin)
         ctx.options, ctx.materialize_grads = options, False
         if normed:
-            return *norm_rope.forward.on(DIRECT, *normed, cos, sin, **options), v
+            return *norm_rope.forward.on(DIRECT, *normed, cos, sin, **options, dtype=x.dtype), v
         return *rope.forward.on(DIRECT, q, k, cos, sin, **options), v
 
     @staticmethod
@@ -53,5 +56,5 @@ class QKVRoPEFunction(Function):
             wanted = True, True, needed[1], needed[2]
             dq, dk, *dnorms = norm_rope.backward.on(backend, dq, dk, *saved[4:], **ctx.options, needed=wanted)
         dys = [None if each is None else each.transpose(1, 2).flatten(2) for each in (dq, dk, dv)]
-        dx, *dparameters = dense.backward(backend, dys, saved[0], saved[1:4], (needed[0], *needed[7:]))
-        return first_order(ctx, (dx, *dnorms, None, None, None, None, *dparameters), sources)
+        dx, *dparameters = dense.backward(backend, dys, saved[0], saved[1:4], (needed[0], *needed[8:]), ctx.dtype)
+        return first_order(ctx, (dx, *dnorms, None, None, None, None, None, *dparameters), sources)

@@ -1,5 +1,6 @@
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusedops.arrays.torch import backend_of
@@ -18,10 +19,19 @@ class ResidualNormFunction(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, eps: float, offset: float, weight_in_fp32: bool, copy: bool = False
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        eps: float,
+        offset: float,
+        weight_in_fp32: bool,
+        copy: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, ...]:
         outputs = (
-            rms_norm.forward.on(backend_of(x), x, weight, eps, offset=offset, weight_in_fp32=weight_in_fp32),
+            rms_norm.forward.on(
+                backend_of(x), x, weight, eps, offset=offset, weight_in_fp32=weight_in_fp32, dtype=dtype
+            ),
             x.view_as(x),
         )
         kept = x.clone() if copy else x

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from fusedops.arrays import Array, Backend
 
@@ -45,9 +46,17 @@ def forward(backend: Backend, x: Array, parameters: Sequence[Array | None]) -> l
 
 
 def backward(
-    backend: Backend, dys: Sequence[Array | None], x: Array | None, weights: Sequence[Array], needed: Sequence[bool]
+    backend: Backend,
+    dys: Sequence[Array | None],
+    x: Array | None,
+    weights: Sequence[Array],
+    needed: Sequence[bool],
+    dtype: Any = None,
 ) -> list[Array | None]:
-    """dx, then each layer's dweight and dbias. dx is summed inside the GEMMs, and only the dweights need x."""
+    """dx, then each layer's dweight and dbias. dx is summed inside the GEMMs, and only the dweights need x.
+
+    The parameters' gradients have their dtype, unless `dtype` is fp32.
+    """
     gradients: list[Array | None] = [None] * (1 + 2 * len(weights))
     x, room, tf32, is_first = None if x is None else backend.dense_rows(x), None, False, True
     for index, dy in enumerate(dys):
@@ -58,10 +67,10 @@ def backward(
             shape = (*dy.shape[:-1], weight.shape[1])
             gradients[0] = backend.empty(dy, shape) if needed[0] else None
             room, tf32 = scratch(backend, dy, max(math.prod(shape), math.prod(weight.shape)))
-        dweight = gradients[1 + 2 * index] = backend.empty_like(weight) if needed[1 + 2 * index] else None
+        dweight = gradients[1 + 2 * index] = backend.empty_like(weight, dtype=dtype) if needed[1 + 2 * index] else None
         backend.kernels.dense_gradients(dy, x, weight, gradients[0], dweight, room, not is_first, tf32)
         if needed[2 + 2 * index]:
-            gradients[2 + 2 * index] = dbias = backend.empty(dy, dy.shape[-1:])
+            gradients[2 + 2 * index] = dbias = backend.empty(dy, dy.shape[-1:], dtype)
             backend.kernels.grouped_bias_gradient(as_matrix(dy), None, None, None, dbias)
         is_first = False
     return gradients

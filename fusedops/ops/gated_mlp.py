@@ -6,6 +6,7 @@ Backward makes `hidden` again from `pre`. In the stages, an `up_weight` of None 
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from fusedops.arrays import Array, Backend, for_any_array
 from fusedops.ops import dense, gemm
@@ -57,9 +58,16 @@ def forward_up(
 
 
 def backward_down(
-    backend: Backend, dy: Array, pre: Array, down_weight: Array, activation: str, epilogue: bool, needed: Sequence[bool]
+    backend: Backend,
+    dy: Array,
+    pre: Array,
+    down_weight: Array,
+    activation: str,
+    epilogue: bool,
+    needed: Sequence[bool],
+    dtype: Any = None,
 ) -> tuple[Array | None, Array | None]:
-    """(dpre, ddown_weight)."""
+    """(dpre, ddown_weight). `dtype` is as for `dense.backward`."""
     dy = backend.dense_rows(as_matrix(dy))
     dpre = hidden = None
     if epilogue and needed[0]:
@@ -69,7 +77,7 @@ def backward_down(
         hidden = packed_activation.on(backend, pre, activation)
     shape = pre.shape[0], down_weight.shape[1]
     room, tf32 = dense.scratch(backend, dy, max(math.prod(shape), math.prod(down_weight.shape)))
-    if (ddown := backend.empty_like(down_weight) if needed[1] else None) is not None:
+    if (ddown := backend.empty_like(down_weight, dtype=dtype) if needed[1] else None) is not None:
         backend.kernels.dense_gradients(dy, hidden, down_weight, None, ddown, room, False, tf32)
     if needed[0] and dpre is None:
         del hidden  # Its gradient can take its memory.
@@ -87,14 +95,15 @@ def backward_up(
     gate_weight: Array,
     up_weight: Array | None,
     needed: Sequence[bool],
+    dtype: Any = None,
 ) -> tuple[Array | None, ...]:
-    """(dx, dgate_weight, dup_weight). Only the weights' gradients need x."""
+    """(dx, dgate_weight, dup_weight). Only the weights' gradients need x. `dtype` is as for `dense.backward`."""
     dx = backend.empty(dpre, x_shape) if needed[0] else None
     x, rows = None if x is None else backend.dense_rows(as_matrix(x)), None if dx is None else as_matrix(dx)
     room, tf32 = dense.scratch(backend, dpre, max(math.prod(x_shape), math.prod(gate_weight.shape)))
     dweights: list[Array | None] = [None, None]
     for index, (weight, dpart) in enumerate(_parts(dpre, gate_weight, up_weight)):
-        dweights[index] = backend.empty_like(weight) if needed[1 + index] else None
+        dweights[index] = backend.empty_like(weight, dtype=dtype) if needed[1 + index] else None
         backend.kernels.dense_gradients(dpart, x, weight, rows, dweights[index], room, index > 0, tf32)
     return dx, *dweights
 

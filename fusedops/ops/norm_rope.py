@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from fusedops.arrays import Array, Backend, for_any_array, promoted
 from fusedops.ops.norm_gradients import allocate_partials, gradient_for
@@ -24,10 +25,13 @@ def forward(
     unsqueeze_dim: int = 1,
     interleaved: bool = False,
     compute_in_fp32: bool = False,
+    dtype: Any = None,
 ) -> tuple[Array, Array]:
-    dtype = q.dtype if weight_in_fp32 else promoted(backend, q, q_weight)
-    if dtype == q.dtype and not compute_in_fp32:
-        dtype = promoted(backend, q, cos)
+    """The results have `dtype`, or else the one that the two ops would give."""
+    if dtype is None:
+        dtype = q.dtype if weight_in_fp32 else promoted(backend, q, q_weight)
+        if dtype == q.dtype and not compute_in_fp32:
+            dtype = promoted(backend, q, cos)
     outputs = backend.empty_like(q, dtype=dtype), output_for(backend, k, "norm_rope: k", q, dtype)
     options = eps, offset, weight_in_fp32, unsqueeze_dim, interleaved, compute_in_fp32
     backend.kernels.norm_rope_forward(q, k, q_weight, k_weight, cos, sin, *outputs, *options)

@@ -1,6 +1,7 @@
 """y = x / sqrt(mean(x^2) + eps) * (weight + offset)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from fusedops.arrays import Array, Backend, for_any_array, promoted
 from fusedops.ops.norm_gradients import allocate
@@ -15,8 +16,10 @@ def forward(
     *,
     offset: float = 0.0,
     weight_in_fp32: bool = False,
+    dtype: Any = None,
 ) -> Array:
-    y = backend.empty_like(x, dtype=None if weight_in_fp32 else promoted(backend, x, weight))
+    """Given a `dtype`, the result is rounded to that."""
+    y = backend.empty_like(x, dtype=dtype if weight_in_fp32 or dtype is not None else promoted(backend, x, weight))
     backend.kernels.rms_norm_forward(x, weight, y, eps, offset, weight_in_fp32)
     return y
 

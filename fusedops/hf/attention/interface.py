@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fusedops import _C, _torch
 from fusedops.arrays.torch import DIRECT, backend_of, is_capturing
 from fusedops.autograd.attention import ModelAttentionFunction
-from fusedops.autograd.function import call, cast_for_gemm
+from fusedops.autograd.function import call, cast_for_gemm, cast_with_masters
 from fusedops.hf.attention import formula as formulas
 from fusedops.hf.attention import sdpa
 from fusedops.hf.attention.formula import GROUPS, Formula
@@ -125,9 +125,9 @@ class FusedAttention:
             return layout
 
         is_whole = layout.keyless is None or sinks is not None  # A sink takes all the weight of a query with no key.
-        projection = _projection(output, q, k, v) if output is not None and is_whole else None
+        projection = _projection(output, *inputs) if output is not None and is_whole else None
         factors = numbers(q, options.get("scaling"), options.get("softcap") if "softcap" in formula.used else None)
-        y = call(ModelAttentionFunction, *inputs, sinks, *(projection or (None, None)), *factors, layout.mask)
+        y = call(ModelAttentionFunction, *inputs, sinks, *(projection or (None, None, None)), *factors, layout.mask)
         if projection is not None:
             return y, True
         if is_whole:  # Unlike us and SDPA, eager attention does not save its result, so a hook may write to that.
@@ -149,6 +149,15 @@ class Attend:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.fused.attend(self.stock, self.by_name, None, args, kwargs)[0]
 
+    def casts_inputs(self, module: nn.Module) -> bool:
+        """Whether autocast rounds q and k before anything reads them, even in a call that the kernel does not serve."""
+        formula = self.fused.formula(self.stock, module)
+        return (
+            not isinstance(formula, str)
+            and formula.is_sdpa
+            and not (formula.guard.changed(module) or _sdpa_is_diverted())
+        )
+
 
 def attend_and_project(function: Any, output: Output, /, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
     """For a rewritten forward: function(*args, **kwargs), and whether its first result has been through `output`."""
@@ -158,7 +167,7 @@ def attend_and_project(function: Any, output: Output, /, *args: Any, **kwargs: A
 
 
 def _projection(output: Output, q: Tensor, k: Tensor, v: Tensor) -> tuple[Any, ...] | None:
-    """The output layer's weight and bias, if attention's node should apply them."""
+    """The output layer's casts, weight and bias, if attention's node should apply them."""
     shape, layer = output
     sequences, heads, positions, _ = q.shape
     width = heads * v.shape[3]
@@ -168,7 +177,7 @@ def _projection(output: Output, q: Tensor, k: Tensor, v: Tensor) -> tuple[Any, .
     if torch.is_grad_enabled() and not (q.requires_grad or k.requires_grad or v.requires_grad):
         return None
     parameters = dense.shared_parameters(q, (layer,), width=width)
-    return None if parameters is None else cast_for_gemm(*parameters)
+    return None if parameters is None else cast_with_masters(q, *parameters)[1:]
 
 
 def _run_stock(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedops import _C
+from fusedops import _C, _torch
 from fusedops.autograd.add_rms_norm import AddRMSNormFunction
 from fusedops.autograd.function import call
 from fusedops.autograd.norm_rope import NormRoPEFunction
@@ -17,7 +17,8 @@ from fusedops.hf.attention import rope_forms
 from fusedops.hf.attention.interface import attend_and_project
 from fusedops.hf.attention.rope import FusedRotation
 from fusedops.hf.core import patch_of, unsupported
-from fusedops.hf.layer import qkv_rope
+from fusedops.hf.layer import narrowing, qkv_rope
+from fusedops.hf.layer.narrowing import Lookup, Reader
 from fusedops.hf.linear import dense, weights
 from fusedops.hf.moe.experts import call_experts
 from fusedops.hf.norm import probe as norm_probe
@@ -36,16 +37,26 @@ class Joins:
         self.experts = functools.partial(call_experts, counter)
         self.attend = attend_and_project
 
-    def add_norm(self, a: Any, b: Any, module: Any) -> tuple[Any, Any]:
+    def add_norm(self, a: Any, b: Any, module: Any, reader: Reader | None = None) -> tuple[Any, Any]:
         """(module(a + b), a + b), for a sum that is never written to or handed on."""
-        norm = _norm_call(module, a, b)
-        # Mixed dtypes and odd strides would get the slow kernel, and a sum laid out otherwise than torch's.
-        if norm is not None and a.dtype == b.dtype and a.shape == b.shape and a.is_contiguous() and b.is_contiguous():
+        wide, other = (b, a) if isinstance(b, Tensor) and b.dtype == torch.float32 else (a, b)
+        norm = _norm_call(module, wide, other)
+        # Two 16-bit dtypes and odd strides would get the slow kernel, and a sum laid out otherwise than torch's.
+        if (
+            norm is not None
+            and wide.dtype in (other.dtype, torch.float32)
+            and a.shape == b.shape
+            and a.is_contiguous()
+            and b.is_contiguous()
+        ):
             self.counter.count("add_norm", True, norm.counter)
-            return call(AddRMSNormFunction, a, b, norm.weight, *norm.formula[1:])
-        return self.residual_norm(a + b, module, "add_norm")
+            dtype = narrowing.norm_dtype(reader, wide) if _torch.is_any_autocast_enabled() else None
+            return call(AddRMSNormFunction, a, b, norm.weight, *norm.formula[1:], dtype)
+        return self.residual_norm(a + b, module, reader, "add_norm")
 
-    def residual_norm(self, x: Any, module: Any, kind: str = "residual_norm") -> tuple[Any, Any]:
+    def residual_norm(
+        self, x: Any, module: Any, reader: Reader | None = None, kind: str = "residual_norm"
+    ) -> tuple[Any, Any]:
         """(module(x), x). As one op, its backward adds the two gradients of x without a further kernel."""
         is_trained = isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
         if (norm := _norm_call(module, x) if is_trained else None) is None:
@@ -53,7 +64,8 @@ class Joins:
             return module(x), x
         self.counter.count(kind, True, norm.counter)
         copy = norm.needs_copy and kind != "add_norm"  # Nothing else can write to that one's sum.
-        return call(ResidualNormFunction, x, norm.weight, *norm.formula[1:], copy)[:2]
+        dtype = narrowing.norm_dtype(reader, x) if _torch.is_any_autocast_enabled() else None
+        return call(ResidualNormFunction, x, norm.weight, *norm.formula[1:], copy, dtype)[:2]
 
     def defer_norm(self, module: Any, x: Any, projection: Any) -> Deferred:
         """Puts module(x) off for `norm_rope`, if it can. In four dimensions a norm commutes with `transpose(1, 2)`.
@@ -66,12 +78,21 @@ class Joins:
         return x.clone() if norm.needs_copy and isinstance(weights.read(projection), str) else x, norm
 
     def norm_rope(
-        self, rotation: FusedRotation, for_q: Deferred, for_k: Deferred, q: Any, k: Any, /, *args: Any, **kwargs: Any
+        self,
+        rotation: FusedRotation,
+        lookup: Lookup | None,
+        for_q: Deferred,
+        for_k: Deferred,
+        q: Any,
+        k: Any,
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         """rotation(q, k, ...), after the norms that `defer_norm` put off."""
         q_norm, k_norm = for_q[1], for_k[1]
         if q_norm is not None and k_norm is not None:
-            joined = _norm_rope(rotation, q_norm, k_norm, *rotation.bind((q, k, *args), kwargs))
+            joined = _norm_rope(rotation, lookup, q_norm, k_norm, *rotation.bind((q, k, *args), kwargs))
             if joined is not None:
                 self.counter.count("norm_rope", True, q_norm.counter, k_norm.counter, rotation.counter)
                 return joined
@@ -104,7 +125,12 @@ def _apply_deferred(norm: NormCall | None, x: Any) -> Any:
 
 
 def _norm_rope(
-    rotation: FusedRotation, q_norm: NormCall, k_norm: NormCall, inputs: tuple[Any, ...] | None, dim: int
+    rotation: FusedRotation,
+    lookup: Lookup | None,
+    q_norm: NormCall,
+    k_norm: NormCall,
+    inputs: tuple[Any, ...] | None,
+    dim: int,
 ) -> tuple[Tensor, Tensor] | None:
     if inputs is None or q_norm.formula != k_norm.formula or rotation.form.moves_channels or unsupported(*inputs):
         return None
@@ -118,5 +144,9 @@ def _norm_rope(
     if isinstance(in_fp32, str):
         return None
     tables = detach_without_grad(*rope_forms.whole_tables(rotation.form, in_fp32, cos, sin))
-    options = *q_norm.formula[1:], dim, rotation.form.interleaved, in_fp32
+    dtype = None
+    is_wide = torch.float32 in (q_norm.dtype, cos.dtype)
+    if is_wide and _torch.is_any_autocast_enabled() and narrowing.rotation_dtype(lookup, q) == q.dtype:
+        dtype, in_fp32 = q.dtype, True
+    options = *q_norm.formula[1:], dim, rotation.form.interleaved, in_fp32, dtype
     return call(NormRoPEFunction, q, k, q_weight, k_weight, *tables, *options)

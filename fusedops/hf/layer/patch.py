@@ -1,8 +1,11 @@
 """Joining neighbouring blocks within one forward, once the blocks themselves are patched."""
 
+from contextlib import suppress
+
 from torch import nn
 
 from fusedops.hf.core import Patch, ProbeCache, UnrecognisedError, patch_of
+from fusedops.hf.layer import narrowing
 from fusedops.hf.layer.joins import Joins
 from fusedops.hf.linear import lora
 from fusedops.hf.mlp.patch import MLPPatch
@@ -26,6 +29,9 @@ class Joiner:
         owner, block, counter = type(module), patch_of(module), self.helpers.counter
         if isinstance(block, MLPPatch | Llama4Patch):
             block.joins = counter
+        if isinstance(block, MLPPatch | RebuiltPatch):
+            with suppress(UnrecognisedError):
+                block.input_readers = self.cache.once(owner, lambda: narrowing.input_readers(owner))
         if not (block is None or isinstance(block, RebuiltPatch)):
             return None
         rotations, registries = ({}, {}) if block is None else (block.rebuilt.rotations, block.rebuilt.registries)

@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fusedops.arrays.torch import DIRECT, backend_of
 from fusedops.autograd.dense import LinearFunction
-from fusedops.autograd.function import call, cast_for_gemm
+from fusedops.autograd.function import call, cast_with_masters
 from fusedops.hf.core import unsupported_gemm
 from fusedops.hf.linear import frozen, lora
 from fusedops.hf.report import JoinCounter
@@ -20,7 +20,7 @@ def project(counter: JoinCounter, layer: Any, x: Any, is_private: bool = False) 
     if type(layer) is nn.Linear:
         # Alone, a GEMM of ours only saves host time, which a tracer or a dispatch mode would not.
         parameters = shared_parameters(x, (layer,)) if type(x) is Tensor and backend_of(x) is DIRECT else None
-        return layer(x) if parameters is None else call(LinearFunction, *cast_for_gemm(x, *parameters))[0]
+        return layer(x) if parameters is None else call(LinearFunction, *cast_with_masters(x, *parameters))[0]
     if is_dynamo_compiling() or not (kinds := frozen.kinds_of(layer)):
         return layer(x)
     if not isinstance(outputs := frozen.project(counter, x, (layer,), is_private), str):
@@ -34,7 +34,7 @@ def project(counter: JoinCounter, layer: Any, x: Any, is_private: bool = False) 
 def project_together(counter: JoinCounter, x: Any, layers: Sequence[Any]) -> Sequence[Tensor] | None:
     """Each layer's result from one autograd node, or None if they have to run one by one."""
     if (parameters := shared_parameters(x, layers)) is not None:
-        return call(LinearFunction, *cast_for_gemm(x, *parameters))
+        return call(LinearFunction, *cast_with_masters(x, *parameters))
     if is_dynamo_compiling() or not any(map(frozen.kinds_of, layers)):
         return None
     return None if isinstance(outputs := frozen.project(counter, x, layers), str) else outputs

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from fusedops.autograd import gated_mlp as mlp_function
-from fusedops.autograd.function import cast_for_gemm, snapshot
+from fusedops.autograd.function import cast_with_masters, snapshot
 from fusedops.functional.elementwise import gated_activation, packed_gated_activation
 from fusedops.hf.core import Patch, ProbeCache, probe, unless_sharded, unsupported, unsupported_gemm
 from fusedops.hf.core.parallel import InnerPatch
@@ -80,8 +80,8 @@ class MLPPatch(InnerPatch):
             gate, up = up, gate
         if gate is None or gate.shape[1:] != x.shape[-1:] or (up is not None and up.shape != gate.shape):
             return None
-        x, gate, up, down = cast_for_gemm(x, gate, up, down)
-        return mlp_function.apply_checked(x, gate, up, down, self.mlp.activation)
+        x, casts, gate, up, down = cast_with_masters(x, gate, up, down)
+        return mlp_function.apply_checked(x, casts, gate, up, down, self.mlp.activation)
 
     def _activate(self, module: nn.Module, first: Tensor, second: Any = None) -> Tensor:
         """activation(gate) * up, from the results of two projections or of one that packs both."""

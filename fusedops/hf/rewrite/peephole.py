@@ -26,7 +26,7 @@ from fusedops.hf.rewrite.syntax import (
 HELPERS = "_fusedops_joins"  # the global through which rewritten code reaches them
 
 _DEFERRED = "_fusedops_deferred_"  # before a variable's name: what `defer_norm` returned for it
-_SEE_LOCALS = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe"}
+SEE_LOCALS = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe"}
 _RESHAPES = {"view", "reshape", "transpose", "unflatten", "contiguous", "size"}
 _SIMPLE = (ast.Name, ast.Constant, ast.Attribute, ast.Tuple, ast.Starred, ast.Subscript, ast.Slice, ast.keyword)
 _ARITHMETIC = (ast.UnaryOp, ast.BinOp, ast.unaryop, ast.operator)
@@ -41,12 +41,13 @@ Q, K = ROTATION(Q, K, COS, SIN)
 _HEADS = "SELF.Q_PROJ(X).view(SHAPE)", "SELF.K_PROJ(X).view(SHAPE)"
 _NORMED_HEADS = f"SELF.Q_NORM({_HEADS[0]})", f"SELF.K_NORM({_HEADS[1]})"
 _QKV_ROPE_JOINED = """
-_fusedops_qkv = {helpers}.qkv_rope({ROTATION}, {X}, {SHAPE}, {TABLES}, [{projections}], [{norms}])
+_fusedops_qkv = {helpers}.qkv_rope({ROTATION}, {X}, {SHAPE}, {TABLES}, [{projections}], [{norms}], {lookup})
 if _fusedops_qkv is not None:
     {Q}, {K}, {V} = _fusedops_qkv
     {COS}, {SIN} = {TABLES}
 del _fusedops_qkv
 """
+_LOOKUP = "REGISTRY.get_interface(SELF.config._attn_implementation, DEFAULT)"
 LEAST_PROJECTIONS = 3  # Two would be an MLP's gate and up, which its own patch fuses.
 
 
@@ -67,11 +68,13 @@ def rewrite(
 
     `rotations` names the fused global functions. With `attends`, the attention function that it looks up may be ours.
     """
-    if not code.co_argcount or _SEE_LOCALS.intersection(code.co_names):
+    if not code.co_argcount or SEE_LOCALS.intersection(code.co_names):
         return Counter()
     rules = _Rules(definition, code, children, rotations)
     if any(not isinstance(name.ctx, ast.Load) for name in mentions(definition, rules.self_name)):
         return Counter()
+    if attends:
+        rules.lookups = {each: rules.lookup(definition.body[index:]) for index, each in enumerate(definition.body)}
     for index in reversed(range(len(definition.body))):
         rules.qkv_rope(definition.body, index)
         if attends and children.may_adapt:
@@ -96,7 +99,13 @@ class _Rules:
         self.self_name = code.co_varnames[0]
         # An inner function could read or rebind a variable between two statements.
         self.private = set(code.co_varnames) - set(code.co_cellvars)
+        self.variables = {*code.co_varnames, *code.co_cellvars}
+        arguments = {each.arg for each in ast.walk(definition.args) if isinstance(each, ast.arg)}
+        names = [each for each in ast.walk(definition) if isinstance(each, ast.Name)]
+        stored = {each.id for each in names if not isinstance(each.ctx, ast.Load)}
+        self.parameters = (self.private & arguments) - stored  # those that keep the caller's values
         self.exposures = exposures(definition)
+        self.lookups: dict[ast.stmt, str] = {}  # what `lookup` found before any statement was rewritten
         self.sites: Counter[str] = Counter()
 
     def add_norm(self, block: list[ast.stmt], index: int) -> None:
@@ -114,7 +123,7 @@ class _Rules:
                 y, norm = found
                 kept = [name for name in (x, r) if name is not None and name != y]
                 if kept and self._stay_hidden(kept, block[last]):
-                    text = f"{y}, {kept[0]} = {HELPERS}.add_norm(..., ..., ...)"
+                    text = f"{y}, {kept[0]} = {HELPERS}.add_norm(..., ..., ..., {self._reader(block, last + 1, y)})"
                     text += "".join(f"; {name} = {kept[0]}" for name in kept[1:])
                     block[index : last + 1] = statements(text, block[last], a, b, norm)
                     self.sites["add_norm"] += 1
@@ -126,7 +135,8 @@ class _Rules:
                 if (found := self._norm_of(block, index + 1, x)) is None or r in (x, found[0]):
                     return
                 if self._stay_hidden({r, x} - {found[0]}, block[index + 1]):
-                    text = f"{found[0]}, {r} = {HELPERS}.residual_norm({x}, ...)"
+                    reader = self._reader(block, index + 2, found[0])
+                    text = f"{found[0]}, {r} = {HELPERS}.residual_norm({x}, ..., {reader})"
                     block[index : index + 2] = statements(text, block[index + 1], found[1])
                     self.sites["residual_norm"] += 1
 
@@ -142,7 +152,10 @@ class _Rules:
             return
         if self.children.projections.issuperset(projections) and self.children.norms.issuperset(norms):
             calls = [", ".join(f"{self.self_name}.{name}" for name in each) for each in (projections, norms)]
-            text = _QKV_ROPE_JOINED.format(helpers=HELPERS, projections=calls[0], norms=calls[1], **names)
+            lookup = self.lookups.get(steps[-1], "None")
+            text = _QKV_ROPE_JOINED.format(
+                helpers=HELPERS, projections=calls[0], norms=calls[1], lookup=lookup, **names
+            )
             joined: list[Any] = statements(text, steps[0])
             joined[1].orelse = steps
             block[index : index + 5] = joined
@@ -200,7 +213,8 @@ class _Rules:
             text = f"({_DEFERRED}{name} := {HELPERS}.defer_norm(..., ..., {self._source(block, statement, norm)}))[0]"
             replace(statement, norm, expression(text, norm, norm.func, norm.args[0]))
         deferred = f"{_DEFERRED}{q}, {_DEFERRED}{k}"
-        text = f"{q}, {k} = {HELPERS}.norm_rope({rotation}, {deferred}); del {deferred}"
+        lookup = self.lookups.get(block[index], "None")
+        text = f"{q}, {k} = {HELPERS}.norm_rope({rotation}, {lookup}, {deferred}); del {deferred}"
         joined: list[Any] = statements(text, block[index])
         joined[0].value.args += arguments
         joined[0].value.keywords = call.keywords
@@ -248,6 +262,56 @@ class _Rules:
             if helper:
                 node.func, node.args = expression(f"{HELPERS}.{helper}", node), [node.func, *node.args]
                 self.sites["lora"] += 1
+
+    def _reader(self, block: list[ast.stmt], index: int, y: str) -> str:
+        """The text for a `Reader` of y, if `block[index]` gives y to one child and then rebinds it; or for None."""
+        match block[index : index + 1]:
+            case [ast.Assign([target], ast.Call(ast.Attribute(owner) as child, args, keywords) as call)]:
+                assigned = target.elts if isinstance(target, ast.Tuple) else [target]
+            case _:
+                return "None"
+        parts = [*assigned, *args, *(each.value for each in keywords)]
+        if not is_name(owner, self.self_name) or not all(isinstance(each, ast.Name | ast.Constant) for each in parts):
+            return "None"
+        if len(mentions(call, y)) != 1 or not any(is_name(each, y) for each in assigned):
+            return "None"
+        places: list[str | None] = [None for each in args[:1] if is_name(each, y)]
+        places += [each.arg for each in keywords if each.arg and is_name(each.value, y)]
+        return f"({ast.unparse(child)}, {places[0]!r})" if places else "None"
+
+    def lookup(self, ending: list[ast.stmt]) -> str:
+        """The text for a `Lookup`, if these last statements of the forward give q and k only to attention; or for None.
+
+        They are `q, k = ...`, perhaps `if cache is not None`, the lookup of the attention function, and its call.
+        """
+        match ending:
+            case [ast.Assign([ast.Tuple([ast.Name(q), ast.Name(k)])]), *rest] if self.private.issuperset((q, k)):
+                conditions = ["True"]
+            case _:
+                return "None"
+        match rest[:1]:
+            case [ast.If(ast.Compare(ast.Name(cache), [ast.IsNot()], [ast.Constant(None)]), _, [])] if (
+                cache in self.parameters
+            ):
+                conditions, rest = [f"{cache} is None"], rest[1:]
+        match rest[:2]:
+            case [
+                ast.Assign([ast.Name(attend)], found) | ast.AnnAssign(ast.Name(attend), _, ast.expr() as found),
+                ast.Assign(_, ast.Call(function, [_, first, second, *_], keywords)),
+            ] if is_name(function, attend) and is_name(first, q) and is_name(second, k):
+                names = match_names(_LOOKUP, [ast.Expr(found)])
+            case _:
+                return "None"
+        if names is None or names["SELF"] != self.self_name or self.variables & {names["REGISTRY"], names["DEFAULT"]}:
+            return "None"
+        if sum(len(mentions(statement, name)) for statement in rest for name in (q, k)) != 2:
+            return "None"
+        for keyword in keywords:  # SDPA's function masks such a bias with the least value of k's dtype.
+            if keyword.arg is None and isinstance(keyword.value, ast.Name) and keyword.value.id in self.parameters:
+                conditions.append(f"'position_bias' not in {keyword.value.id}")
+            elif keyword.arg in (None, "position_bias"):
+                return "None"
+        return "({REGISTRY}, {SELF}, {DEFAULT})".format(**names) + f" if {' and '.join(conditions)} else None"
 
     def _is_fixed(self, node: ast.AST, assigned: set[str]) -> bool:
         """Whether `node` has the same value before a call as after it, when only these variables are assigned."""
