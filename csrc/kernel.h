@@ -10,7 +10,9 @@
 // "b" is uint8; "m", for a mask, is bool, int32 or int64.
 // Dimensions: equal names have equal sizes, and a number is a fixed size. A "?" after the first lets it be missing,
 // which counts as size 1. "..." stands for any leading dimensions, equal in all its users, before one named one.
+// "*name" alone takes a contiguous array of any shape, which arrives as the vector of its elements.
 // A CHOICE lists its strings in place of dimensions, and arrives as an index into them.
+// An IN_OUT array is updated in place: it is checked as an output, and its values are read too.
 //
 // A LIST role takes one array, or a list of arrays of one dtype, shape and strides, as if they were joined along the
 // first dimension, which they may lack; see `listed` in tensor.h. For an OPTIONAL_LIST_IN, an empty list is as None.
@@ -37,6 +39,8 @@ typedef enum {
   FO_OPTIONAL_IN,
   FO_OUT,
   FO_OPTIONAL_OUT,
+  FO_IN_OUT,
+  FO_OPTIONAL_IN_OUT,
   FO_LIST_IN,
   FO_OPTIONAL_LIST_IN,
   FO_LIST_OUT,
@@ -111,6 +115,8 @@ FO_EXTERN bool fo_refuse_index(fo_error *error, const char *format, ...) __attri
 #define FO_TYPE_OPTIONAL_IN fo_tensor
 #define FO_TYPE_OUT fo_tensor
 #define FO_TYPE_OPTIONAL_OUT fo_tensor
+#define FO_TYPE_IN_OUT fo_tensor
+#define FO_TYPE_OPTIONAL_IN_OUT fo_tensor
 #define FO_TYPE_LIST_IN fo_tensor
 #define FO_TYPE_OPTIONAL_LIST_IN fo_tensor
 #define FO_TYPE_LIST_OUT fo_tensor

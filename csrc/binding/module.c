@@ -110,6 +110,8 @@ static PyObject *table_of(const fo_kernel *kernel) {
       [FO_OPTIONAL_IN] = "optional_in",
       [FO_OUT] = "out",
       [FO_OPTIONAL_OUT] = "optional_out",
+      [FO_IN_OUT] = "in_out",
+      [FO_OPTIONAL_IN_OUT] = "optional_in_out",
       [FO_LIST_IN] = "list_in",
       [FO_OPTIONAL_LIST_IN] = "optional_list_in",
       [FO_LIST_OUT] = "list_out",

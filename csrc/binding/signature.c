@@ -24,6 +24,8 @@ static int name_index(fo_signature *signature, fo_word name) {
 static bool parse_pattern(fo_signature *signature, const char *text, fo_pattern *pattern) {
   pattern->leading = strncmp(text, "...", 3) == 0;
   if (pattern->leading) text += 3;
+  pattern->flat = *text == '*';
+  text += pattern->flat;
   for (fo_word word = fo_next_word(&text); word.length > 0; word = fo_next_word(&text)) {
     int dim = pattern->count++;
     if (dim == FO_MAX_DIMS) return false;
@@ -40,6 +42,7 @@ static bool parse_pattern(fo_signature *signature, const char *text, fo_pattern 
       if (pattern->names[dim] < 0) return false;
     }
   }
+  if (pattern->flat) return !pattern->leading && pattern->count == 1 && pattern->names[0] >= 0;
   return !pattern->leading || pattern->count == 1;
 }
 

@@ -199,20 +199,28 @@ static bool refuse_shape(const fo_argument *argument, const DLTensor *given, fo_
                    shape_label(given->shape, given->ndim).text, argument->dims);
 }
 
-bool fo_validate(const fo_signature *signature, int index, const fo_view *view, int64_t parts, fo_agreed *agreed,
-                 fo_tensor *tensor, fo_error *error) {
+static bool flatten(const fo_signature *signature, int index, const DLTensor *given, const int64_t *strides,
+                    fo_agreed *agreed, fo_tensor *vector, fo_error *error) {
+  const char *name = signature->kernel->arguments[index].name;
+  int64_t count = 1;
+  bool contiguous = true;
+  for (int dim = given->ndim - 1; dim >= 0; dim--) {
+    contiguous &= given->shape[dim] == 1 || strides[dim] == count;
+    count *= given->shape[dim];
+  }
+  if (!contiguous && count > 0) {
+    return fo_refuse(error, "%s has shape %s and strides %s but must be contiguous", name,
+                     shape_label(given->shape, given->ndim).text, shape_label(strides, given->ndim).text);
+  }
+  vector->shape[0] = count, vector->strides[0] = count > 1;
+  return check_size(signature, name, signature->patterns[index].names[0], count, agreed, error);
+}
+
+static bool match_dims(const fo_signature *signature, int index, const DLTensor *given, const int64_t *strides,
+                       int64_t parts, fo_agreed *agreed, fo_tensor *tensor, fo_error *error) {
   const fo_argument *argument = &signature->kernel->arguments[index];
   const fo_pattern *pattern = &signature->patterns[index];
-  const DLTensor *given = &view->tensor;
   const char *name = argument->name;
-  bool written = fo_is_written(argument->role);
-  int64_t strides[FO_MAX_RANK];
-  if (!check_dtype(argument, given->dtype, agreed, error) || !check_device(name, given->device, agreed, error) ||
-      !check_layout(name, given, written, strides, error)) {
-    return false;
-  }
-  if (written && view->read_only) return fo_refuse(error, "%s is an output but is read-only", name);
-
   int extra = given->ndim - pattern->count;  // -1 when the optional dimension is missing
   if (extra < (pattern->first_optional || fo_is_list(argument->role) ? -1 : 0) || (extra > 0 && !pattern->leading)) {
     return refuse_shape(argument, given, error);
@@ -236,6 +244,26 @@ bool fo_validate(const fo_signature *signature, int index, const fo_view *view, 
       return false;
     }
   }
+  return true;
+}
+
+bool fo_validate(const fo_signature *signature, int index, const fo_view *view, int64_t parts, fo_agreed *agreed,
+                 fo_tensor *tensor, fo_error *error) {
+  const fo_argument *argument = &signature->kernel->arguments[index];
+  const DLTensor *given = &view->tensor;
+  const char *name = argument->name;
+  bool written = fo_is_written(argument->role);
+  int64_t strides[FO_MAX_RANK];
+  if (!check_dtype(argument, given->dtype, agreed, error) || !check_device(name, given->device, agreed, error) ||
+      !check_layout(name, given, written, strides, error)) {
+    return false;
+  }
+  if (written && view->read_only) return fo_refuse(error, "%s is an output but is read-only", name);
+
+  bool fits = signature->patterns[index].flat
+                  ? flatten(signature, index, given, strides, agreed, tensor, error)
+                  : match_dims(signature, index, given, strides, parts, agreed, tensor, error);
+  if (!fits) return false;
   agreed->writes |= written && has_elements(given);
   tensor->dtype = find_dtype(given->dtype);
   tensor->data = given->data ? (char *)given->data + given->byte_offset : NULL;

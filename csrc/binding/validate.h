@@ -19,7 +19,7 @@ typedef struct {
 
 // An argument's dimensions, parsed.
 typedef struct {
-  bool leading, first_optional;
+  bool leading, first_optional, flat;
   int count;
   int names[FO_MAX_DIMS];      // an index into the signature's names, or -1 for a fixed size
   int64_t sizes[FO_MAX_DIMS];  // the fixed sizes
@@ -54,11 +54,12 @@ static inline bool fo_is_list(fo_role role) {
 }
 
 static inline bool fo_is_optional(fo_role role) {
-  return role == FO_OPTIONAL_IN || role == FO_OPTIONAL_OUT || role == FO_OPTIONAL_LIST_IN;
+  return role == FO_OPTIONAL_IN || role == FO_OPTIONAL_OUT || role == FO_OPTIONAL_IN_OUT || role == FO_OPTIONAL_LIST_IN;
 }
 
 static inline bool fo_is_written(fo_role role) {
-  return role == FO_OUT || role == FO_OPTIONAL_OUT || role == FO_LIST_OUT;
+  return role == FO_OUT || role == FO_OPTIONAL_OUT || role == FO_IN_OUT || role == FO_OPTIONAL_IN_OUT ||
+         role == FO_LIST_OUT;
 }
 
 // Takes the next space-separated word off `text`. Its length is 0 at the end.

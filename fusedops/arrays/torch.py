@@ -24,6 +24,8 @@ _SCHEMA_TYPES = {
     "optional_in": "Tensor?",
     "out": "Tensor(a{}!)",
     "optional_out": "Tensor(a{}!)?",
+    "in_out": "Tensor(a{}!)",
+    "optional_in_out": "Tensor(a{}!)?",
     "list_in": "Tensor[]",
     "optional_list_in": "Tensor[]",
     "list_out": "Tensor(a{}!)[]",
