@@ -5,6 +5,7 @@ CHECKS: dict[str, tuple[tuple[str, str, str, str], ...]]
 KERNELS: dict[str, tuple[tuple[str, str, str, str], ...]]
 
 # Each is FO_<name> in csrc/, where it is described.
+ADAMW_BLOCK: int
 ATTENTION_WIDEST: int
 DSCALE_COLUMNS: int
 FACTOR_COLUMNS: int
@@ -23,6 +24,7 @@ NORM_FEW_ROWS: int
 NORM_OWN_SLOTS: int
 NORM_ROPE_MOST_CHANNELS: int
 SPARE_SUMS: int
+SQUARES_RUN: int
 SUM_COLUMNS: int
 
 def launch_each(kernel: Callable[..., None], calls: Iterable[tuple[object, ...]], /) -> None: ...

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from fusedops import autograd as autograd
     from fusedops import fp8 as fp8
     from fusedops import nn as nn
+    from fusedops import optim as optim
     from fusedops.hf import patch as patch
     from fusedops.hf import unpatch as unpatch
     from fusedops.hf.moe.quantize import quantize_experts as quantize_experts
@@ -82,7 +83,7 @@ registration.register(_experts_forward, _attention_forward, _attention_mask)
 
 def __getattr__(name: str) -> Any:
     """The parts that need torch load on first use."""
-    if name in ("autograd", "fp8", "hf", "nn"):
+    if name in ("autograd", "fp8", "hf", "nn", "optim"):
         return importlib.import_module(f"fusedops.{name}")
     if name in ("patch", "unpatch"):
         return getattr(importlib.import_module("fusedops.hf"), name)

@@ -171,6 +171,11 @@ def flattened_parameters(module: Any) -> list[tuple[Any, ...]]:
     return [(info.module, info.param_name, shape, flat.dtype) for info, shape in pairs]  # type: ignore[union-attr]
 
 
+def is_flattened(parameter: Any) -> bool:
+    """Whether FSDP1 shards it."""
+    return hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param")
+
+
 def is_compiled(module: Any) -> bool:
     """By `module.compile()`, or by `torch.compile` of it or of its forward."""
     attributes = vars(module)

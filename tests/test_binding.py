@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fusedops import _C
-from tests.support.kernel_calls import INPUTS, OUTPUTS, each_kernel, valid_calls
+from tests.support.kernel_calls import IN_PLACE, INPUTS, OUTPUTS, each_kernel, valid_calls
 from tests.support.producers import Exporter, LegacyExporter
 from tests.support.refusals import assert_refused, reference_counts
 
@@ -51,7 +51,7 @@ def assert_each_refused(kernel, wrap, roles, spoil, errors, but=()):
 @each_producer
 def test_every_producer_gets_the_same_answer_and_no_leak(kernel, wrap):
     arguments, expected = valid_arguments(kernel), valid_arguments(kernel)
-    if kernel in UPDATING:
+    if kernel in UPDATING or positions(kernel, IN_PLACE):
         getattr(_C, kernel)(*expected)
     else:
         for index, _ in positions(kernel, OUTPUTS):
@@ -80,6 +80,8 @@ def test_wrong_shape(kernel, wrap, reshape):
         "cross_entropy_forward": ["logits"],
         "attention_mask": [],
         "four_bit_decode": ["codes", "scales", "scale_codes", "values"],
+        "gradient_factor": ["sums"],
+        "gradient_squares": ["gradient"],
         "nf4_encode": ["codes", "scales", "values"],
     }.get(kernel, ["history", "bounds"])
     assert_each_refused(kernel, wrap, INPUTS + OUTPUTS, spoil, ValueError, but=of_any_length)
@@ -139,13 +141,13 @@ def test_not_an_array(kernel, value):
 
 @each_kernel
 def test_none_for_a_required_array(kernel):
-    assert_each_refused(kernel, Exporter, ("in", "out", "list_in", "list_out"), lambda array: None, TypeError)
+    assert_each_refused(kernel, Exporter, ("in", "out", "in_out", "list_in", "list_out"), lambda array: None, TypeError)
 
 
 @each_kernel
 def test_an_optional_array_may_be_left_out_unless_another_needs_it(kernel):
     arrays = {name for _, name in positions(kernel, INPUTS + OUTPUTS)}
-    for index, _ in positions(kernel, ("optional_in", "optional_out", "optional_list_in")):
+    for index, _ in positions(kernel, ("optional_in", "optional_out", "optional_in_out", "optional_list_in")):
         arguments = valid_arguments(kernel)
         arguments[index] = None
         try:

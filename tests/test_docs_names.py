@@ -44,7 +44,7 @@ def test_every_public_name_is_documented():
     pages = set(PAGES) - {"migrating", "benchmarks", "models"}
     words = {word for page in pages for span in spans(manual.prose(page)) for word in re.findall(r"\w+", span)}
     words |= {name.rpartition(".")[2] for name in ENTRIES}
-    modules = fusedops, fusedops.autograd, fusedops.fp8, fusedops.nn
+    modules = fusedops, fusedops.autograd, fusedops.fp8, fusedops.nn, fusedops.optim
     assert not {name for module in modules for name in module.__all__} - words
     assert not {*OPS, "patch", "unpatch", *(f"nn.{name}" for name in fusedops.nn.__all__)} - ENTRIES.keys()
     assert set(fusedops.ACTIVATIONS) <= set(spans(manual.prose("ops")))

@@ -10,6 +10,7 @@ from fusedops import _C, fp8, nn
 from fusedops.fp8 import traced
 from tests.support.cases import CASES
 from tests.support.graphs import KernelMode
+from tests.support.kernel_calls import optimize
 from tests.support.layers import SPLITS
 
 STATEFUL = {
@@ -49,6 +50,7 @@ def launches_on(device):
         layer(torch.randn(sum(SPLITS), 8, device=device), SPLITS)
         for blockwise in (False, True):
             fp8.Fp8Tensor.quantize(layer.weight0.detach(), blockwise=blockwise).rounded()
+        optimize(device)
     return launches.fullest
 
 

@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for kind, what in _KINDS.items():
         add(f"--no-{kind}", dest=kind, action="store_false", help=f"leave {what} to the model")
     add("--fp8", choices=RECIPES, metavar="RECIPE", help=f"multiply in FP8: {', '.join(RECIPES)}")
+    add("--optimizer", action="store_true", help="use fusedops.optim.AdamW in place of the trainer's AdamW")
     add("--strict", action="store_true", help="stop at a block or a call that cannot be fused")
     add("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     add("program", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS", help="the script or module, and its arguments")
@@ -117,7 +118,8 @@ class _Trainers:
         self.is_first_rank = trainer.is_world_process_zero()
         earlier = {getattr(patch_of(each), "options", None) for each in trainer.model.modules()}
         if earlier <= {None, self.options}:
-            self.report = TrainerPatch(self.options, self.report, logs_report=False).install(trainer)
+            patch = TrainerPatch(self.options, self.report, logs_report=False, selects_optimizer=self.args.optimizer)
+            self.report = patch.install(trainer)
         else:  # The script may need its own options, such as `unpad=False`.
             self.notice = "the script has patched its model itself, with other options"
 

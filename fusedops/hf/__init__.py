@@ -33,6 +33,7 @@ def patch(
     *,
     attention: bool = True,
     unpad: bool = True,
+    optimizer: bool = False,
     fp8: "Recipe | None" = None,
     strict: bool = False,
 ) -> Report:
@@ -51,6 +52,9 @@ def patch(
     with labels drops the padding that no loss sees, whose logits are then zeros. `strict` allows whatever these two
     leave to the model.
 
+    With `optimizer`, a trainer builds `fusedops.optim.AdamW` in place of the AdamW that its `optim` names, with
+    8-bit state for an 8-bit one.
+
     With a recipe as `fp8`, the attention and MLP projections and the experts multiply in FP8. Patching again with
     an equal recipe keeps their scales.
     """
@@ -58,7 +62,9 @@ def patch(
     _require_model("patch", model)
     options = Options.of(kinds, fp8, strict)
     if trainers.is_trainer(model):
-        return trainers.TrainerPatch(options, None, logs_report=True).install(model)
+        return trainers.TrainerPatch(options, None, logs_report=True, selects_optimizer=optimizer).install(model)
+    if optimizer:
+        raise TypeError("patch: optimizer=True needs a Trainer. In a loop of your own, use fusedops.optim.AdamW")
     patcher = Patcher(options)
     patcher.patch_models({"": model})
     return patcher.report

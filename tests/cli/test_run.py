@@ -121,6 +121,23 @@ def test_every_trainer_on_two_ranks(tmp_path):
     assert "loss: 5 fused, 0 fell back\n  logits: 0 built" in done.stderr
 
 
+OPTIMIZE = """
+import transformers
+from tests.hf.models import small
+from tests.hf.trainers import arguments, examples
+
+settings = transformers.TrainingArguments(**arguments("out", "cpu", optim="adamw_torch", max_steps=1))
+(trainer := transformers.Trainer(model := small(), settings, train_dataset=examples(model))).train()
+print(type(trainer.optimizer.optimizer).__module__)
+"""
+
+
+def test_it_selects_the_optimizer(tmp_path):
+    (tmp_path / "train.py").write_text(OPTIMIZE)
+    done = python(*FUSEDOPS, "run", "--optimizer", "train.py", cwd=tmp_path)
+    assert done.returncode == 0 and done.stdout.endswith("fusedops.optim.adamw\n"), done.stderr
+
+
 def trl_flags(output):
     options = {"model_name_or_path": "model", "dataset_name": "data", "output_dir": output, "report_to": "none"}
     options |= {"max_steps": 2, "per_device_train_batch_size": 2, "optim": "sgd", "learning_rate": 0.5}

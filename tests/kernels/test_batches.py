@@ -110,3 +110,12 @@ def test_all_calls_share_a_device():
 def test_only_a_kernel_without_lists(function):
     with pytest.raises(TypeError, match="needs a kernel that takes no lists"):
         _C.launch_each(function, [])
+
+
+def test_a_flat_argument_takes_any_contiguous_shape_and_no_other(device):
+    sums = torch.empty(1, device=device)
+    for shape in ((), (6,), (1, 2, 1, 3, 1, 2)):
+        _C.gradient_squares(values := torch.ones(shape, device=device), sums)
+        assert sums == values.numel()
+    with pytest.raises(ValueError, match=r"gradient has shape \[3, 2\] and strides \[1, 3\] but must be contiguous"):
+        _C.gradient_squares(torch.ones(2, 3, device=device).T, sums)

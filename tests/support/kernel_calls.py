@@ -1,5 +1,6 @@
 """One valid call of each raw kernel."""
 
+import copy
 import dataclasses
 import functools
 
@@ -18,7 +19,8 @@ from tests.support.gemm_draws import GemmDraw
 from tests.support.memory import recorded_launches
 from tests.support.ops import OPS, random_grads
 
-INPUTS, OUTPUTS = ("in", "optional_in", "list_in", "optional_list_in"), ("out", "optional_out", "list_out")
+INPUTS, IN_PLACE = ("in", "optional_in", "list_in", "optional_list_in"), ("in_out", "optional_in_out")
+OUTPUTS = ("out", "optional_out", "list_out", *IN_PLACE)
 
 each_kernel = pytest.mark.parametrize("kernel", sorted(_C.KERNELS))
 
@@ -91,6 +93,18 @@ def _encode_and_decode_four_bits():
     four_bit.decoded(DIRECT, weight._replace(scales=torch.ones(1), scale_block=8, **twice))
 
 
+def optimize(device="cpu"):
+    """Each of the optimizer's kernels. The last step has codes."""
+    weight = torch.nn.Parameter(torch.randn(9, 8, device=device))
+    weight.grad = torch.randn_like(weight)
+    plain, coded = (fusedops.optim.AdamW([weight], max_grad_norm=1.0, state_bits=bits) for bits in (32, 8))
+    plain.step()
+    coded.load_state_dict(plain.state_dict())
+    plain.load_state_dict(copy.deepcopy(coded.state_dict()))
+    coded.grad_scale, coded.found_inf = torch.ones((), device=device), torch.zeros((), device=device)
+    coded.step()
+
+
 def _gemm_call(kernel):
     """Every row of every output is written."""
     fixed = dict.fromkeys(("gathered", "biased", "scaled", "separate", "all_outputs", "updated"), True)
@@ -118,6 +132,7 @@ def valid_calls():
         _take_losses()
         _attend()
         _adapt()
+        optimize()
         _encode_and_decode_four_bits()
         dy, x, weight = torch.randn(9, 4), torch.randn(9, 8), torch.randn(4, 8)
         DIRECT.kernels.dense_gradients(dy, x, weight, torch.empty_like(x), torch.empty_like(weight), None, False, False)

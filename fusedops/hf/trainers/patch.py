@@ -12,7 +12,7 @@ from torch import nn
 from fusedops.hf.loss import smoothing, trl_divergence
 from fusedops.hf.patcher import Patcher, remove_patches
 from fusedops.hf.report import PatchError, Report
-from fusedops.hf.trainers import fp8_scales, reference_log_probs
+from fusedops.hf.trainers import fp8_scales, optimizer, reference_log_probs
 
 _logger = logging.getLogger("fusedops")
 _STOCK = "_fusedops_stock_class"
@@ -45,8 +45,9 @@ def _attributes(trainer: Any) -> Iterator[tuple[str, Any]]:
 class TrainerPatch:
     """The methods that take `stock` run in place of the trainer's own, which they are given."""
 
-    def __init__(self, options: Any, report: Report | None, logs_report: bool) -> None:
+    def __init__(self, options: Any, report: Report | None, logs_report: bool, selects_optimizer: bool) -> None:
         self.options, self.report, self.logs_report = options, report, logs_report
+        self.selects_optimizer = selects_optimizer
         self.patched: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def install(self, trainer: Any) -> Report:
@@ -54,6 +55,9 @@ class TrainerPatch:
         methods: dict[str, Any] = {"train": self.train, "call_model_init": self.call_model_init}
         if "loss" in self.options.wanted:
             methods["compute_loss"] = self.compute_loss
+        if self.selects_optimizer:
+            optimizer.check(trainer)
+            methods["create_optimizer"] = optimizer.create
         if self.logs_report:
             methods["_maybe_log_save_evaluate"] = self.after_step
         if self.options.recipe is not None:
@@ -77,6 +81,8 @@ class TrainerPatch:
 
     def train(self, trainer: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
         _refuse_liger(trainer)
+        if self.selects_optimizer:
+            optimizer.check(trainer)
         self.patch_new_models(models_of(trainer))
         return stock(*args, **kwargs)
 

@@ -1,0 +1,1 @@
+"""fusedops.optim."""
