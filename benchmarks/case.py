@@ -15,6 +15,7 @@ VARIANTS = (
     "two-ops",  # rms_norm and then rope, in place of norm_rope
     "separate-add",  # an ordinary weight gradient, which is then added to main_grad
     "all-labels",  # the same loss with no label ignored
+    "adamw8",  # a whole step with our AdamW, at state_bits=8
 )
 
 

@@ -51,6 +51,10 @@ _OPS = {
         "add_rms_norm 65536x4096": "`add_rms_norm` 65536 x 4096",
         "layer_norm 65536x4096": "`layer_norm` 65536 x 4096",
         "poly_norm 32768x8192": "`poly_norm` 32768 x 8192",
+        "adamw fp32": "`AdamW`, Llama-3.2-1B in fp32",
+        "adamw bf16": "In bf16",
+        "adamw bf16 8-bit": "`state_bits=8`",
+        "adamw bf16 8-bit clipped": "And `max_grad_norm`",
     },
     "matrix": {
         "gated_mlp 8192x4096x11008": "`gated_mlp` 8192 x 4096 x 11008",
@@ -159,6 +163,9 @@ def table(name, entries):
         lines.append([label, *(cell(entry) for cell in _COLUMNS[name].values())])
     heading, *body = ("|".join(["", *(f" {cell} " if cell else " " for cell in line), ""]) for line in lines)
     text = "\n".join([heading, "|---" * len(lines[0]) + "|", *body])
+    if with_8_bits := [entry for _, entry in rows if "adamw8" in timed(entry)]:
+        cells = (f"`{entry['case'].removeprefix('step ')}` {_step(entry, 'adamw8')}" for entry in with_8_bits)
+        text += f"\n\nWith our AdamW at `state_bits=8`: {'; '.join(cells)}."
     for _, entry in rows:
         if held := entry.get("outputs_held_mib", {}).get(OURS):
             job = entry["case"].removeprefix("step ")

@@ -8,13 +8,15 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from benchmarks import chart, profile, publish, report, runner, tables
+from benchmarks import chart, convergence, profile, publish, report, runner, tables
 from benchmarks.__main__ import main, select
 from benchmarks.cases import CASES
 from benchmarks.steps import models, worker
 from benchmarks.steps.contenders import why_absent
 from benchmarks.steps.jobs import JOBS
 from benchmarks.targets import GpuTime, Memory, OfCeiling, OverGpuTime, Result, Speedup, is_met
+from tests.hf.models import small
+from tests.hf.trainers import tokenizer
 
 CEILINGS = {"copy_bytes_per_s": 1e9, "matmul_flops_per_s": 1e9}
 
@@ -136,6 +138,28 @@ def test_we_have_stocks_loss_at_every_job_and_hold_no_matrix_between_turns(name)
         assert any(state["exp_avg"].any() for state in training.optimizer.state.values())
     assert loss == pytest.approx(expected, rel=job.loss_tolerance)
     training.review()
+
+
+def test_the_8_bit_adamw_runs_where_a_target_names_it():
+    assert [job.name for job in JOBS if "adamw8" in job.contenders()] == ["llama-1b", "llama-8b", "moe"]
+    training = worker.Training(_job("llama-1b").small(), "adamw8", "cpu")
+    with training.resident():
+        training.step()
+        assert any(state["codes"].any() for state in training.optimizer.state.values() if "codes" in state)
+    training.review()
+    entry = {"case": "step moe", "device": "H200", "ms": {"fusedops": 100, "adamw8": 90}}
+    assert tables.table("steps", {"step moe": entry}).endswith("`state_bits=8`: `moe` 90.0.")
+
+
+def test_the_convergence_comparison_shows_the_updates_that_bf16_loses(tmp_path, capsys):
+    small().save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    (text := tmp_path / "text").write_text("<3><4><5><6>" * 12)
+    options = {"model": tmp_path, "text": text, "steps": 10, "batch": 1, "length": 8, "held-out": 1, "device": "cpu"}
+    assert convergence.main([f"--{name}={value}" for name, value in options.items()]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-4:]]
+    fp32, bf16, *ours = (float(row[-3]) - float(row[-2]) for row in rows)
+    assert len(ours) == 2 and all(abs(each - fp32) < abs(bf16 - fp32) / 2 for each in ours)
 
 
 def test_warming_compiles_all_that_the_whole_model_needs(monkeypatch):

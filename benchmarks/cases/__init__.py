@@ -1,7 +1,6 @@
 """The list of the ops' cases, a file for each family."""
 
-from benchmarks.cases import attention, experts, fp8, layers, linear, llama4, loss, memory_bound
+from benchmarks.cases import attention, experts, fp8, layers, linear, llama4, loss, memory_bound, optimizer
 
-CASES = [
-    case for family in (memory_bound, linear, experts, llama4, layers, fp8, loss, attention) for case in family.CASES
-]
+_FAMILIES = memory_bound, linear, experts, llama4, layers, fp8, loss, attention, optimizer
+CASES = [case for family in _FAMILIES for case in family.CASES]

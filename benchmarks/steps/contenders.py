@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ class Contender(NamedTuple):
     model: torch.nn.Module
     review: Callable = lambda: None  # After the steps: a note on the figures. Raises if they are not to be trusted.
     autocast: bool = False
+    optimizer: Callable = partial(torch.optim.AdamW, fused=True)
 
 
 def why_absent(job, name, device):
@@ -52,6 +54,12 @@ def fusedops(job, device, folder):
         return "; ".join(dict.fromkeys(reasons))
 
     return Contender(model, review)
+
+
+def adamw8(job, device, folder):
+    from fusedops.optim import AdamW
+
+    return fusedops(job, device, folder)._replace(optimizer=partial(AdamW, state_bits=8))
 
 
 def baseline(job, device, folder):
@@ -144,4 +152,5 @@ def unsloth(job, device, folder):
     return Contender(models.fill_adapters(model).train(), autocast=True)  # As its trainers run it.
 
 
-BUILDERS = {each.__name__: each for each in (fusedops, baseline, eager, compile, liger, unsloth, torchao, flex, flash)}
+_OURS, _PEERS = (fusedops, adamw8, baseline), (eager, compile, liger, unsloth, torchao, flex, flash)
+BUILDERS = {each.__name__: each for each in (*_OURS, *_PEERS)}

@@ -59,7 +59,8 @@ class Job:
         return 2.5e-3 if self.fp8 or (self.lora or {}).get("lora_dropout") else 4e-4
 
     def contenders(self, every_peer=False):
-        return (OURS, *self.peers, *(self.slow_peers if every_peer else ()))
+        variants = ["adamw8"] if any(getattr(goal, "of", None) == "adamw8" for goal in self.goals) else []
+        return (OURS, *variants, *self.peers, *(self.slow_peers if every_peer else ()))
 
     def small(self):
         """The same job at a size for the CPU."""
@@ -109,7 +110,7 @@ def _job(name, title, config, batch, length, *goals, **options):
 _with_unsloth = partial(_job, peers=(*_USUAL, "unsloth"), slow_peers=())
 _lora = partial(_with_unsloth, lora=_ALL_LINEAR, checkpointed=True)
 _against_stock = partial(_job, peers=("eager",), slow_peers=(), host_bound=True)
-# A target for a variant of ours that no run has, here "adamw8" and "graphs", is reported as unknown.
+# A target for a variant of ours that no run has, here "graphs", is reported as unknown.
 _with_8_bit_adamw = partial(Speedup, of="adamw8")
 
 JOBS = [

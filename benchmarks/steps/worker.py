@@ -20,11 +20,11 @@ LEAST_STEPS = 3
 class Training:
     def __init__(self, job, name, device, folder=None):
         self.job, self.name, self.device = job, name, device
-        self.model, self.review, autocast = BUILDERS[name](job, device, folder)
+        self.model, self.review, autocast, optimizer = BUILDERS[name](job, device, folder)
         self.autocast = autocast or job.mixed
         self.inputs = models.batch(job, device)
         self.trained = [each for each in self.model.parameters() if each.requires_grad]
-        self.optimizer = torch.optim.AdamW(self.trained, LEARNING_RATE, fused=True)
+        self.optimizer = optimizer(self.trained, LEARNING_RATE)
         self.refillable = {each: name for name, each in models.matrices(self.model) if _is_refillable(name, each)}
         self._release()
 
