@@ -103,7 +103,7 @@ DEVICE void store_codes(const step_job &job, piece at, const float *firsts, cons
     most_first = fmaxf(most_first, fabsf(firsts[i])), most_root = fmaxf(most_root, roots[i]);
   }
 #pragma unroll
-  for (int distance = 1; distance < FO_ADAMW_BLOCK / PACKET; distance *= 2) {
+  for (int distance = 1; distance < FO_ADAMW_BLOCK / WIDTH_FOR<FO_BYTE>; distance *= 2) {
     most_first = fmaxf(most_first, __shfl_xor_sync(ALL_LANES, most_first, distance));
     most_root = fmaxf(most_root, __shfl_xor_sync(ALL_LANES, most_root, distance));
   }

@@ -171,11 +171,6 @@ def flattened_parameters(module: Any) -> list[tuple[Any, ...]]:
     return [(info.module, info.param_name, shape, flat.dtype) for info, shape in pairs]  # type: ignore[union-attr]
 
 
-def is_flattened(parameter: Any) -> bool:
-    """Whether FSDP1 shards it."""
-    return hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param")
-
-
 def is_compiled(module: Any) -> bool:
     """By `module.compile()`, or by `torch.compile` of it or of its forward."""
     attributes = vars(module)
@@ -226,5 +221,6 @@ COLLECTIVES = "torch.distributed._functional_collectives"  # the home of AsyncCo
 # The attributes under which torch's wrappers hold a module.
 FSDP1_WRAPPED = "_fsdp_wrapped_module"
 WRAPPED = ("_checkpoint_wrapped_module", FSDP1_WRAPPED, "_orig_mod")
+FSDP1_MARKS = ("_fsdp_flattened", "_is_flat_param")  # on the parameters that it shards
 
 _this = sys.modules[__name__]  # A plain global would not reach `__getattr__`.

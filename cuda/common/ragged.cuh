@@ -45,9 +45,9 @@ DEVICE packet<T> load_piece(const void *data, piece at) {
         loaded.word[i / 2] |= (uint32_t)((const uint16_t *)address)[i] << (i % 2 * 16);
       }
     }
-  } else if constexpr (WIDTH == PACKET) {
+  } else if (WIDTH == PACKET) {
     loaded = load_packet<T>(data, at.start);
-  } else if constexpr (BYTES == 4) {
+  } else if (BYTES == 4) {
     uint4 words = *(const uint4 *)address;
     memcpy(loaded.word, &words, sizeof words);
   } else {
@@ -77,9 +77,9 @@ DEVICE void store_piece(void *data, piece at, const packet<T> &stored) {
         ((uint16_t *)address)[i] = half_word(stored.word, i);
       }
     }
-  } else if constexpr (WIDTH == PACKET) {
+  } else if (WIDTH == PACKET) {
     store_packet(data, at.start, stored);
-  } else if constexpr (BYTES == 4) {
+  } else if (BYTES == 4) {
     __stwb((uint4 *)address, make_uint4(stored.word[0], stored.word[1], stored.word[2], stored.word[3]));
   } else {
     __stwb((uint2 *)address, make_uint2(stored.word[0], stored.word[1]));

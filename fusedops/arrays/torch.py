@@ -153,7 +153,7 @@ DISPATCHED = replace(
     kernels=SimpleNamespace(**{kernel: _dispatched(kernel) for kernel in _C.KERNELS}),
     traced=True,
 )
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_recording() -> bool:
@@ -171,7 +171,7 @@ def _modes_must_see_kernels() -> bool:
 
 
 def backend_of(tensor: Tensor, name: str = "fusedops: an input") -> Backend:
-    if type(tensor) not in _PLAIN_TYPES:
+    if type(tensor) not in PLAIN_TYPES:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be an array, not {type(tensor).__name__}")
         if is_dtensor_type(type(tensor)):

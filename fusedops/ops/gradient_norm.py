@@ -1,5 +1,6 @@
 """The norm of many gradients, and the factor that clips them. csrc/ops/gradient_norm.h has the formulas."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,9 +18,8 @@ class Clipping(NamedTuple):
 
 def sums_of_squares(backend: Backend, gradients: Sequence[Array]) -> Array:
     """Partial sums, for `clipping`. The gradients are contiguous, and on one device."""
-    ends = [0]
-    for gradient in gradients:
-        ends.append(ends[-1] - (-math.prod(gradient.shape) // _C.SQUARES_RUN))
+    run = _C.SQUARES_RUN
+    ends = [0, *itertools.accumulate([-(-math.prod(each.shape) // run) for each in gradients])]
     sums = backend.empty(gradients[0], (1, ends[-1]), backend.float32)
     windows = (backend.window(sums, ALL, columns, False) for columns in map(slice, ends, ends[1:]))
     backend.launch_each("gradient_squares", list(zip(gradients, windows, strict=True)))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from fusedops.arrays.torch import PLAIN_TYPES
 from fusedops.optim import shards, state
 from fusedops.optim.batch import Batch
 
@@ -51,6 +52,7 @@ class AdamW(Optimizer):
         try:
             _check_group(param_group)
             _check_parameters(param_group["params"])
+            _check_memory([each for group in self.param_groups for each in group["params"]])
             self._max_grad_norm()
         except (TypeError, ValueError):
             self.param_groups.pop()
@@ -159,8 +161,14 @@ def _check_group(group: Group) -> None:
 
 
 def _check_parameters(parameters: list[Tensor]) -> None:
-    if len(set(parameters)) != len(parameters):
-        raise ValueError("AdamW: a parameter appears twice in one group")
     for index, parameter in enumerate(parameters):
         if parameter.requires_grad and parameter.dtype not in state.DTYPES:
             raise TypeError(f"AdamW: parameter {index} has dtype {parameter.dtype} but must be float32 or bfloat16")
+
+
+def _check_memory(parameters: list[Tensor]) -> None:
+    """Two updates of one weight would race. Loading with `assign=True` can untie weights that still share memory."""
+    weights = [shards.local(each) for each in parameters if each.requires_grad]
+    starts = [each.data_ptr() for each in weights if type(each) in PLAIN_TYPES and each.numel() and each.data_ptr()]
+    if len(set(parameters)) != len(parameters) or len(set(starts)) != len(starts):
+        raise ValueError("AdamW: a weight is given twice, or two parameters share memory. Tie them, and give it once")

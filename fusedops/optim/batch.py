@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.arrays.torch import backend_of
+from fusedops.arrays.torch import PLAIN_TYPES, backend_of
 from fusedops.ops import gradient_norm
 from fusedops.optim import shards
 from fusedops.optim.state import ARRAYS, State
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 class Batch:
@@ -27,12 +25,12 @@ class Batch:
         if gradient.layout is not torch.strided:
             raise TypeError(f"AdamW: a gradient has layout {gradient.layout}, but must be dense")
         weight, spread, arrays = parameter, None, tuple(map(state.get, ARRAYS))
-        if type(parameter) not in _PLAIN_TYPES and shards.is_dtensor(parameter):
+        if type(parameter) not in PLAIN_TYPES and shards.is_dtensor(parameter):
             weight, spread = shards.local(parameter), shards.spread_of(parameter)
             gradient, arrays = shards.local_like(parameter, gradient, "a gradient"), tuple(map(shards.local, arrays))
             self.written.append(weight)
         self.written.append(parameter)
-        if type(weight) not in _PLAIN_TYPES or not weight.is_contiguous():
+        if type(weight) not in PLAIN_TYPES or not weight.is_contiguous():
             # The kernel needs the values in memory, in the order of the state's.
             stand_in = torch.empty(weight.shape, dtype=weight.dtype, device=weight.device).copy_(weight)
             self.stand_ins.append((weight, stand_in))

@@ -67,4 +67,5 @@ def summed(value: Tensor, spread: tuple[Any, ...]) -> Tensor:
 
 def is_unmarked_shard(parameter: Tensor) -> bool:
     """A plain tensor that is one rank's part of a weight, under FSDP1 or in a tensor-parallel layer."""
-    return _torch.is_flattened(parameter) or bool(getattr(parameter, "tensor_model_parallel", False))
+    marks = vars(parameter)
+    return bool(marks) and any(map(marks.get, (*_torch.FSDP1_MARKS, "tensor_model_parallel")))

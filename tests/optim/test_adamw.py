@@ -114,7 +114,7 @@ def test_codes_follow_moments_that_move_by_less_than_their_step(device):
     """Beside a steady value, the others' gradients stop. Codes that were rounded to nearest would stick."""
     states = []
     for bits in (8, 32):
-        weight = filled(0.0, device, torch.float32, (16, 32))
+        weight = filled(0.0, device, torch.float32, (256, 32))
         optimizer = AdamW([weight], betas=(0.99, 0.998), state_bits=bits)
         for step in range(600):
             weight.grad[:, 1:], weight.grad[:, 0] = 0.5 * (step < 400), 1
@@ -243,8 +243,9 @@ def test_bad_parameters_and_gradients_are_refused_before_any_update(device):
         with pytest.raises(TypeError, match=f"parameter 0 has dtype {dtype}"):
             AdamW([filled(1.0, device, dtype)])
     first, second = filled(1.0, device), filled(1.0, device)
-    with pytest.raises(ValueError, match="twice"):
-        AdamW([first, first])
+    for twin in (first, torch.nn.Parameter(first.data)):
+        with pytest.raises(ValueError, match="given twice, or two parameters share memory"):
+            AdamW([first, twin])
     (optimizer := AdamW([first, second], lr=0.0)).step()
     optimizer.param_groups[0]["lr"] = 10.0
     second.grad = second.grad.to_sparse()

@@ -100,7 +100,8 @@ def optimize(device="cpu"):
     plain, coded = (fusedops.optim.AdamW([weight], max_grad_norm=1.0, state_bits=bits) for bits in (32, 8))
     plain.step()
     coded.load_state_dict(plain.state_dict())
-    plain.load_state_dict(copy.deepcopy(coded.state_dict()))
+    plain.load_state_dict(coded.state_dict())
+    coded.load_state_dict(copy.deepcopy(coded.state_dict()))  # The step must leave those calls' arrays as they are.
     coded.grad_scale, coded.found_inf = torch.ones((), device=device), torch.zeros((), device=device)
     coded.step()
 
