@@ -223,5 +223,6 @@ COLLECTIVES = "torch.distributed._functional_collectives"  # the home of AsyncCo
 # The attributes under which torch's wrappers hold a module.
 FSDP1_WRAPPED = "_fsdp_wrapped_module"
 WRAPPED = ("_checkpoint_wrapped_module", FSDP1_WRAPPED, "_orig_mod")
+FSDP1_MARKS = ("_fsdp_flattened", "_is_flat_param")  # on the parameters that it shards
 
 _this = sys.modules[__name__]  # A plain global would not reach `__getattr__`.
