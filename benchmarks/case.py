@@ -16,6 +16,7 @@ VARIANTS = (
     "separate-add",  # an ordinary weight gradient, which is then added to main_grad
     "all-labels",  # the same loss with no label ignored
     "adamw8",  # a whole step with our AdamW, at state_bits=8
+    "graphs",  # a whole step with graphs=True
 )
 
 

@@ -116,9 +116,9 @@ def _named(entry, cell):
     return "" if name is None else f"{f'our {name}' if name in VARIANTS else NAMES[name]} {cell(entry, name)}"
 
 
-def _speed(entry):
+def _speed(entry, ours=OURS):
     times, rival = timed(entry), _rival(entry)
-    return f"{times[rival] / times[OURS]:.2f}x" if rival and OURS in times else ""
+    return f"{times[rival] / times[ours]:.2f}x" if rival and ours in times else ""
 
 
 def _memory(entry):
@@ -149,6 +149,11 @@ _COLUMNS = {
         "Speed": _speed,
     },
 }
+_STEP_VARIANTS = {
+    "adamw8": ("our AdamW at `state_bits=8`", _step),
+    # The allocator counts the graphs' pool as free, so its peak would flatter them.
+    "graphs": ("`graphs=True`", lambda entry, name: _step(entry | {"peak_mib": {}}, name)),
+}
 ROWS = _OPS | {"steps": {job.case: f"`{job.name}`: {job.title}, {job.batch} x {job.length}" for job in JOBS}}
 
 
@@ -163,9 +168,13 @@ def table(name, entries):
         lines.append([label, *(cell(entry) for cell in _COLUMNS[name].values())])
     heading, *body = ("|".join(["", *(f" {cell} " if cell else " " for cell in line), ""]) for line in lines)
     text = "\n".join([heading, "|---" * len(lines[0]) + "|", *body])
-    if with_8_bits := [entry for _, entry in rows if "adamw8" in timed(entry)]:
-        cells = (f"`{entry['case'].removeprefix('step ')}` {_step(entry, 'adamw8')}" for entry in with_8_bits)
-        text += f"\n\nWith our AdamW at `state_bits=8`: {'; '.join(cells)}."
+    for variant, (title, cell) in _STEP_VARIANTS.items():
+        cells = [
+            f"`{entry['case'].removeprefix('step ')}` {cell(entry, variant)}, {_speed(entry, variant)}"
+            for _, entry in rows
+            if variant in timed(entry)
+        ]
+        text += f"\n\nWith {title}: {'; '.join(cells)}." if cells else ""
     for _, entry in rows:
         if held := entry.get("outputs_held_mib", {}).get(OURS):
             job = entry["case"].removeprefix("step ")

@@ -22,6 +22,7 @@ class Contender(NamedTuple):
     review: Callable = lambda: None  # After the steps: a note on the figures. Raises if they are not to be trusted.
     autocast: bool = False
     optimizer: Callable = partial(torch.optim.AdamW, fused=True)
+    settling: int = 0  # Steps on each batch before it is as fast as it gets, whenever the weights have moved.
 
 
 def why_absent(job, name, device):
@@ -37,15 +38,17 @@ def eager(job, device, folder):
     return Contender(models.stock(job, device))
 
 
-def fusedops(job, device, folder):
+def fusedops(job, device, folder, **options):
     import fusedops
 
     model = models.stock(job, device)
-    report = fusedops.patch(model, fp8=fusedops.fp8.DelayedScaling() if job.fp8 else None)
+    report = fusedops.patch(model, fp8=fusedops.fp8.DelayedScaling() if job.fp8 else None, **options)
 
     def review():
         if report.logits_built or not report.calls["loss"].fused or (job.fp8 and not report.calls["fp8"].fused):
             raise RuntimeError(f"the step did not run fused. {report}")
+        if options.get("graphs") and device == "cuda" and not report.calls["graphs"].fused:
+            raise RuntimeError(f"no layer was replayed. {report}")
         reasons = [f"{block.kind} left: {block.reason}" for block in report.left]
         reasons += [
             f"{kind} fell back: {reason}" for kind, counter in report.calls.items() for reason in counter.reasons
@@ -60,6 +63,10 @@ def adamw8(job, device, folder):
     from fusedops.optim import AdamW
 
     return fusedops(job, device, folder)._replace(optimizer=partial(AdamW, state_bits=8))
+
+
+def graphs(job, device, folder):
+    return fusedops(job, device, folder, graphs=True)._replace(settling=3)
 
 
 def baseline(job, device, folder):
@@ -152,5 +159,5 @@ def unsloth(job, device, folder):
     return Contender(models.fill_adapters(model).train(), autocast=True)  # As its trainers run it.
 
 
-_OURS, _PEERS = (fusedops, adamw8, baseline), (eager, compile, liger, unsloth, torchao, flex, flash)
+_OURS, _PEERS = (fusedops, adamw8, graphs, baseline), (eager, compile, liger, unsloth, torchao, flex, flash)
 BUILDERS = {each.__name__: each for each in (*_OURS, *_PEERS)}

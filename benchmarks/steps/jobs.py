@@ -39,6 +39,7 @@ class Job:
     lora: dict | None = None  # What PEFT's LoraConfig takes besides the rank. LoRA is always checkpointed.
     checkpointed: bool = False
     padded: bool = False  # The rows' lengths go evenly from an eighth of `length` to all of it.
+    changing: bool = False  # Each step has another width, up to `length`, and its last row is padded.
     documents: tuple = ()  # The lengths of those packed into the one row.
     distinct_layers: int = 2  # The first so many layers need every kernel that the model does.
     warm_gib: float = 6  # About what those layers and the head need, with their gradients, beyond usual activations.
@@ -59,8 +60,8 @@ class Job:
         return 2.5e-3 if self.fp8 or (self.lora or {}).get("lora_dropout") else 4e-4
 
     def contenders(self, every_peer=False):
-        variants = ["adamw8"] if any(getattr(goal, "of", None) == "adamw8" for goal in self.goals) else []
-        return (OURS, *variants, *self.peers, *(self.slow_peers if every_peer else ()))
+        ours = dict.fromkeys([OURS, *(getattr(goal, "of", OURS) for goal in self.goals)])
+        return (*ours, *self.peers, *(self.slow_peers if every_peer else ()))
 
     def small(self):
         """The same job at a size for the CPU."""
@@ -110,7 +111,7 @@ def _job(name, title, config, batch, length, *goals, **options):
 _with_unsloth = partial(_job, peers=(*_USUAL, "unsloth"), slow_peers=())
 _lora = partial(_with_unsloth, lora=_ALL_LINEAR, checkpointed=True)
 _against_stock = partial(_job, peers=("eager",), slow_peers=(), host_bound=True)
-# A target for a variant of ours that no run has, here "graphs", is reported as unknown.
+_with_graphs = partial(OverGpuTime, of="graphs")
 _with_8_bit_adamw = partial(Speedup, of="adamw8")
 
 JOBS = [
@@ -121,7 +122,8 @@ JOBS = [
     _lora("lora", "Llama 8B, LoRA", _8B, 2, 4096, 1.15),
     _job("fp8", "Llama 8B, FP8", _8B, 2, 4096, 1.15, fp8=True, peers=("torchao",), slow_peers=()),
     _job("mixed", "Llama 1B, fp32, autocast", _1B, 4, 2048, 1.03, mixed=True, slow_peers=()),
-    _job("short", "Qwen3-0.6B", _QWEN3, 2, 512, 1.2, OverGpuTime(1.4, of="graphs"), host_bound=True),
+    _job("short", "Qwen3-0.6B", _QWEN3, 2, 512, 1.2, _with_graphs(1.4), host_bound=True),
+    _against_stock("changing", "Qwen3-0.6B, new lengths", _QWEN3, 2, 576, _with_graphs(1.4), changing=True),
     _with_unsloth("padded", "Llama 1B, 44% padding", _1B, 8, 2048, 1.6, padded=True, slow_peers=("flex", "flash")),
     _job(
         "packed",
@@ -138,9 +140,20 @@ JOBS = [
     _job("gemma4", "Gemma 4, 6 layers", _GEMMA4, 2, 4096, 1.5, distinct_layers=6, slow_peers=("unsloth", "flex")),
     _job("gpt-oss", "gpt-oss-20B, 4 layers", _GPT_OSS, 2, 2048, 1.08, peers=(*_USUAL, "flex"), warm_gib=16),
     _lora("dropout", "Llama 8B, LoRA with dropout", _8B, 2, 4096, 1.15, lora=_DROPOUT),
-    _lora("qlora", "Llama 8B in NF4, LoRA", _8B, 1, 2048, 1.3, GpuTime(52), nf4=True, host_bound=True),
     _lora(
-        "expert-lora", "Qwen3-30B, LoRA on experts", _MOE, 2, 2048, 1.4, GpuTime(32), lora=_ON_EXPERTS, host_bound=True
+        "qlora", "Llama 8B in NF4, LoRA", _8B, 1, 2048, 1.3, GpuTime(52), _with_graphs(1.15), nf4=True, host_bound=True
+    ),
+    _lora(
+        "expert-lora",
+        "Qwen3-30B, LoRA on experts",
+        _MOE,
+        2,
+        2048,
+        1.4,
+        GpuTime(32),
+        Speedup(1.4, of="graphs"),
+        lora=_ON_EXPERTS,
+        host_bound=True,
     ),
     _job(
         "qwen3.5",

@@ -93,6 +93,20 @@ def row_lengths(job):
     return torch.linspace(job.length // 8 if job.padded else job.length, job.length, job.batch).round().long()
 
 
+def batches(job, device):
+    """Those that the steps go through in turn. The first has the median length."""
+    whole = batch(job, device)
+    if not job.changing:
+        return [whole]
+    found = []
+    for sixteenths in (14, 16, 12, 15, 13):
+        ids = whole["input_ids"][:, : job.length * sixteenths // 16].contiguous()
+        mask = torch.ones_like(ids)
+        mask[-1, ids.shape[1] * 7 // 8 :] = 0
+        found.append({"input_ids": ids, "attention_mask": mask, "labels": ids.where(mask == 1, IGNORED)})
+    return found
+
+
 def batch(job, device):
     """Random tokens, as the model's keyword arguments."""
     ids = torch.randint(job.config["vocab_size"], (job.batch, job.length), generator=torch.Generator().manual_seed(0))

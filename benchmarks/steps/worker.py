@@ -1,5 +1,6 @@
 """One contender at one job. Between its turns it holds next to no GPU memory, so that dozens can wait at once."""
 
+import collections
 import contextlib
 import gc
 import os
@@ -20,9 +21,9 @@ LEAST_STEPS = 3
 class Training:
     def __init__(self, job, name, device, folder=None):
         self.job, self.name, self.device = job, name, device
-        self.model, self.review, autocast, optimizer = BUILDERS[name](job, device, folder)
+        self.model, self.review, autocast, optimizer, self.settling = BUILDERS[name](job, device, folder)
         self.autocast = autocast or job.mixed
-        self.inputs = models.batch(job, device)
+        self.batches = collections.deque(models.batches(job, device))
         self.trained = [each for each in self.model.parameters() if each.requires_grad]
         self.optimizer = optimizer(self.trained, LEARNING_RATE)
         self.refillable = {each: name for name, each in models.matrices(self.model) if _is_refillable(name, each)}
@@ -53,7 +54,7 @@ class Training:
 
     def _backward(self, hold_outputs=False):
         with torch.autocast(self.device, torch.bfloat16) if self.autocast else contextlib.nullcontext():
-            outputs = self.model(**self.inputs, use_cache=False)
+            outputs = self.model(**self.batches[0], use_cache=False)
         loss = outputs.loss
         if not hold_outputs:
             del outputs
@@ -67,6 +68,14 @@ class Training:
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss
+
+    def _next_step(self):
+        self.batches.rotate()
+        return self.step()
+
+    def _settle(self):
+        for _ in range(self.settling * len(self.batches)):
+            self._next_step()
 
     def warm(self):
         """Compiles and loads the kernels on the first few layers alone, which leaves room for others to do so too."""
@@ -84,11 +93,12 @@ class Training:
         with self.resident():
             first_step_s, loss = timing.time_first_call(self.step, self.device)
             figures = {"first_step_s": first_step_s, "first_loss": loss.item()}
+            self._settle()
             if self.device == "cuda":
                 torch.cuda.reset_peak_memory_stats()
             samples, end = [], time.perf_counter() + seconds
-            while len(samples) < LEAST_STEPS or time.perf_counter() < end:
-                samples.append(timing.time_batch(self.step, 1, self.device, lead_in=False))
+            while len(samples) < LEAST_STEPS or time.perf_counter() < end or len(samples) % len(self.batches):
+                samples.append(timing.time_batch(self._next_step, 1, self.device, lead_in=False))
             figures["ms"], figures["spread"] = timing.median_and_spread(samples)
             if self.device == "cuda":
                 figures["peak_mib"] = torch.cuda.max_memory_allocated() / 2**20
@@ -99,6 +109,7 @@ class Training:
 
     def trace(self):
         with self.resident():
+            self._settle()
             return profile.trace(self.step)
 
 
