@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import random
 import weakref
 
 import pytest
@@ -226,6 +227,7 @@ def up_proj(model):
 CHANGES = {
     "new data": lambda model: setattr(up_proj(model).weight, "data", up_proj(model).weight.data * 2),
     "a new parameter": lambda model: setattr(up_proj(model), "weight", torch.nn.Parameter(up_proj(model).weight * 2)),
+    "transposed": lambda model: setattr(weight := model.model.layers[1].self_attn.o_proj.weight, "data", weight.data.T),
     "frozen": lambda model: up_proj(model).requires_grad_(False),
     "a setting": lambda model: setattr(model.model.layers[1].self_attn, "scaling", 0.9),
     "another activation": lambda model: setattr(model.model.layers[1].mlp, "act_fn", torch.nn.Tanh()),
@@ -264,6 +266,45 @@ def test_an_adapter_that_is_switched_off_for_a_reference(device):
     trio = Trio(device, **MODELS["lora"]).warm()
     for _ in range(2):
         trio.check(preference)
+
+
+def activated_by(kind):
+    def prepare(model):
+        for layer in model.model.layers:
+            layer.mlp.act_fn = kind()
+        return model
+
+    return prepare
+
+
+@pytest.mark.parametrize("place", ["class", "closure"])
+def test_a_value_that_changes_outside_the_layer(place):
+    factors = [1.0]
+
+    class Scaled(torch.nn.Module):
+        factor = 1.0
+
+        def __init__(self):
+            super().__init__()
+            self.function = lambda x: x * factors[0]
+
+        def forward(self, x):
+            return self.function(x) * self.factor
+
+    trio = Trio("cpu", prepare=activated_by(Scaled)).warm()
+    Scaled.factor, factors[0] = (2.0, 1.0) if place == "class" else (1.0, 2.0)
+    trio.check(step, 0)
+
+
+def test_a_layer_that_draws_in_python_is_never_replayed():
+    class Skipped(torch.nn.Module):
+        def forward(self, x):
+            return x * (random.random() > 1e-9)
+
+    trio = Trio("cpu", prepare=activated_by(Skipped))
+    for _ in range(3):
+        trio.check(step, 0)
+    assert "it depends on random" in str(trio.report)
 
 
 def with_a_counter(model):

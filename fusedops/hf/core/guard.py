@@ -149,7 +149,7 @@ class _Dependencies:
             raise UnrecognisedError(f"it depends on {what}, which can change unnoticed")
         parts: Iterable[Any] = ()
         if isinstance(value, FunctionType):
-            parts = [getattr(value, "__wrapped__", None)] if _is_library(_home(value)) else self.follow(value)
+            parts = [getattr(value, "__wrapped__", None)] if is_library(_home(value)) else self.follow(value)
         elif isinstance(value, dict):
             contents = dict(dict.items(value))  # A subclass may build something at each look-up.
             self.containers.append((value, contents))
@@ -208,12 +208,12 @@ class _Dependencies:
     def visit_attribute(self, holder: Any, name: str) -> None:
         if isinstance(holder, ModuleType):
             # Not getattr, which may import something or warn.
-            if name in vars(holder) or (name in self.optional_names and not _is_library(holder.__name__)):
+            if name in vars(holder) or (name in self.optional_names and not is_library(holder.__name__)):
                 self.visit(self.note_entry(vars(holder), name))
         elif isinstance(holder, type) and name == "__dict__":  # a live view, which always equals itself
             return
         elif isinstance(holder, type):
-            bases = [base for base in holder.__mro__ if not _is_library(base.__module__)]  # all, for `super()`
+            bases = [base for base in holder.__mro__ if not is_library(base.__module__)]  # all, for `super()`
             if name in self.optional_names or any(name in vars(base) for base in bases):
                 for base in bases:
                     if isinstance(getattr(base, name, None), MethodType):  # A class method is bound anew each time.
@@ -260,7 +260,7 @@ def _home(value: Any) -> str:
     return type(value).__module__
 
 
-def _is_library(name: str) -> bool:
+def is_library(name: str) -> bool:
     """Its functions are compared but not followed. torch's own layers, such as nn.SiLU, are model code."""
     is_layer = name.startswith("torch.nn.modules.") and name != nn.Module.__module__
     return (name.partition(".")[0] in _LIBRARIES and not is_layer) or name in _KERNELS
