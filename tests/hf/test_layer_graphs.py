@@ -268,6 +268,13 @@ def test_an_adapter_that_is_switched_off_for_a_reference(device):
         trio.check(preference)
 
 
+def test_checkpointing_that_is_switched_off_and_on():
+    trio = Trio("cpu", **MODELS["checkpointed"]).warm()
+    trio.model.gradient_checkpointing_disable()
+    trio.model.gradient_checkpointing_enable({"use_reentrant": False})
+    trio.check(step)
+
+
 def activated_by(kind):
     def prepare(model):
         for layer in model.model.layers:

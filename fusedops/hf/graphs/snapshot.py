@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from fusedops import _torch
 from fusedops.hf.attention.patch import registry_of
@@ -116,7 +117,10 @@ class Snapshot:
         if any(self.empty) or len(contents) != len(self.contents) or (self.closures and self.closures.changed()):
             return False
         if not all(map(operator.is_, contents, self.contents)):
-            return False
+            pairs = zip(contents, self.contents, strict=True)
+            if not all(_is_renewed(*each) for each in itertools.compress(pairs, map(operator.is_not, contents, self.contents))):
+                return False
+            self.contents = contents
         if not unchanged.issuperset(self.guards.values()):
             if any(_has_changed(self.examples.get(kind, layer), kind, each) for kind, each in self.guards.items()):
                 return False
@@ -135,6 +139,13 @@ class Snapshot:
         finally:
             for table, name, parameter in taken:
                 table[name] = parameter
+
+
+def _is_renewed(new: Any, old: Any) -> bool:
+    """TRL switches checkpointing off and on at each step, which makes an equal function."""
+    if not (type(new) is type(old) is functools.partial and new.func is old.func is checkpoint):
+        return False
+    return new.args == old.args == () and new.keywords == old.keywords
 
 
 def _has_changed(module: nn.Module, kind: type, guard: Guard) -> bool:
