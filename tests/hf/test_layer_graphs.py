@@ -199,6 +199,15 @@ def test_a_second_backward_after_another_step(name, device):
     Trio(device, **MODELS[name]).warm().check(twice, 2 * LAYERS)
 
 
+def test_a_second_backward_after_a_change_raises():
+    model = Trio("cpu").warm().model
+    loss = model(**inputs("cpu")).loss
+    loss.backward(retain_graph=True)
+    CHANGES["a setting"](model)
+    with pytest.raises(RuntimeError, match="have changed since its forward"):
+        loss.backward()
+
+
 def test_weights_that_move_before_backward(device):
     def moving(model):
         loss = model(**inputs(device)).loss

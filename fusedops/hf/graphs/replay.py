@@ -85,6 +85,11 @@ class Call:
     def _recomputed(self, hidden: Tensor, dy: Tensor) -> list[Tensor | None]:
         """Without the graphs, whose memory has been used since: for a second backward, say."""
         self.pool.waiting.discard(self)
+        if not self.snapshot.runs_alike(self.layer, set()):
+            raise RuntimeError(
+                "fusedops: this backward has to run a replayed layer again, but the layer's mode, adapters, settings "
+                "or code have changed since its forward. Call fusedops.patch with graphs=False"
+            )
         again = Call(self.layer, self.snapshot, self.mode, self.pool, Batch({}, hidden), self.given)
         with self.pool.drawing_from(self.random_state):
             tape = again.run(again.batch.fill("hidden", hidden), True)
