@@ -180,10 +180,12 @@ def test_a_second_forward_before_backward_runs_eagerly(device):
     assert trio.counter.reasons[patch.WAITING] == LAYERS
 
 
-def test_a_forward_that_is_dropped_frees_the_graphs(device):
-    trio = Trio(device)
+@pytest.mark.parametrize("name", ["llama", "lora"])
+def test_a_forward_that_is_dropped_frees_the_graphs(name, device):
+    trio = Trio(device, **MODELS[name])
     for _ in range(4):
         trio.model(**inputs(device, seed=5))
+    trio.model.load_state_dict(trio.stock.state_dict())
     trio.check(step)
 
 

@@ -118,7 +118,9 @@ class Captured:
         tapes: list[Tape] = []
 
         def forward() -> Results:
-            tapes.append(call.run(row, self.keeps))
+            # Unversioned, since a frozen weight may be written to between this call and the first with a backward.
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+                tapes.append(call.run(row, self.keeps))
             return [tapes[0].y]
 
         self.forward = pool.capture(forward)
