@@ -325,6 +325,20 @@ def test_a_layer_that_draws_in_python_is_never_replayed():
     assert "it depends on random" in str(trio.report)
 
 
+def test_a_layer_that_divides_by_zero_tokens_is_never_replayed():
+    trio = Trio("cpu", rms_norm_eps=0.0)
+    for _ in range(3):
+        trio.check(step, 0)
+    assert "NaNs" in str(trio.report)
+
+
+def test_the_hook_of_an_unused_weight_is_not_called():
+    trio = Trio("cpu")
+    unused = trio.model.model.layers[0].unused = torch.nn.Parameter(torch.ones(3))
+    unused.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    trio.warm().check(step)
+
+
 def with_a_counter(model):
     """As a router that counts its tokens."""
     for layer in model.model.layers:

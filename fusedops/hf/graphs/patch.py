@@ -149,7 +149,7 @@ class _Step:
             self.counter.count_fallback(str(reason))
         else:
             self.counter.count_fused()
-            return ReplayFunction.apply_in_c(call, hidden, *known.snapshot.trained)
+            return ReplayFunction.apply_in_c(call, hidden, *call.captured.trained)
         return layer(*args, **kwargs)
 
     def _prepared(

@@ -69,7 +69,7 @@ class Call:
         return self.batch.of_row(self.captured.forward.results[0]).clone()  # type: ignore[arg-type]
 
     def backward(self, hidden: Tensor, dy: Tensor) -> list[Tensor | None]:
-        """dx, if it is needed, and then the trained weights' gradients."""
+        """dx, if it is needed, and then the gradients of `captured.trained`."""
         if self not in self.pool.waiting or self.snapshot.has_moved():
             return self._recomputed(hidden, dy)
         self.pool.waiting.discard(self)
@@ -99,22 +99,28 @@ class Call:
         first = int(self.mode.needs_dx)
         dx = [None if each is None else self.batch.of_row(each.contiguous()).clone() for each in gradients[:first]]
         used = [each for each in gradients[first:] if each is not None]
-        copies = iter(_torch.scaled_copies(used, 1) if used else ())
-        return dx + [None if each is None else next(copies) for each in gradients[first:]]
+        return [*dx, *_torch.scaled_copies(used, 1)] if used else dx
 
 
 class Captured:
     """Backward is captured when it first runs, so that memory is freed and reused in the order of a real step."""
 
     def __init__(self, call: Call, hidden: Tensor) -> None:
-        pool, row, self.keeps = call.pool, call.batch.fill("hidden", hidden), not call.mode.recomputes
+        pool, self.keeps = call.pool, not call.mode.recomputes
+        row = call.batch.fill("hidden", torch.zeros_like(hidden))  # to see what the tokens that round a batch up do
         with pool.drawing_from(random_state := pool.generator.get_state()), pool.rehearsal():
             tape = call.run(row, True)
             self.draws = not torch.equal(pool.generator.get_state(), random_state)
-            tape.gradients(dy := call.batch.fill("gradient", torch.zeros_like(hidden, dtype=tape.y.dtype)))
-            del tape
+            found = tape.gradients(dy := call.batch.fill("gradient", torch.zeros_like(hidden, dtype=tape.y.dtype)))
+            is_finite = torch.stack([each.isfinite().all() for each in (tape.y, *found) if each is not None]).all()
+            # The others are left out of the node, or their hooks would be called with None.
+            weights = zip(call.snapshot.trained, found[call.mode.needs_dx :], strict=True)
+            self.trained = [weight for weight, gradient in weights if gradient is not None]
+            del tape, found, weights
             if call.mode.recomputes:
                 call.run(row, False)
+        if not is_finite:
+            raise UnrecognisedError("the zeros that round a batch up would give it NaNs")
         tapes: list[Tape] = []
 
         def forward() -> Results:
