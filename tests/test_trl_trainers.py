@@ -166,6 +166,18 @@ def test_precomputed_references_are_scored_again(device, tmp_path):
     assert list(trainer.train_dataset["ref_chosen_logps"]) == stock
 
 
+def test_a_teacher_whose_head_is_padded(tmp_path):
+    model = small()
+    stock, ours = (distillation(copy.deepcopy(model), tmp_path, max_steps=1) for _ in range(2))
+    for trainer in (stock, ours):
+        (teacher,) = trainer.teacher_models.values()
+        weight = teacher.lm_head.weight.detach()
+        teacher.lm_head.weight = torch.nn.Parameter(torch.cat([weight, weight[:8]]))
+    report = fusedops.patch(ours)
+    assert_same(trained(ours), trained(stock))
+    assert losses(report) == (2, 0, 0)
+
+
 def test_a_changed_divergence_is_obeyed(tmp_path, monkeypatch):
     file, model = trl.trainer.distillation_trainer, small()
     stock, ours = (distillation(copy.deepcopy(model), tmp_path, max_steps=1) for _ in range(2))

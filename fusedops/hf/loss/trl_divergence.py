@@ -87,7 +87,7 @@ def _divergence(
     """The loss, the sum of the student's entropy and the number of tokens. The parameters are named as TRL's are."""
     weight, bias = _head(student_hidden_states, student_lm_head_weight, student_lm_head_bias, vocab_size)
     teacher_weight, teacher_bias = _head(
-        teacher_hidden_states, teacher_lm_head_weight, teacher_lm_head_bias, vocab_size
+        teacher_hidden_states, teacher_lm_head_weight, teacher_lm_head_bias, len(weight)
     )
     mask = completion_mask != 0
     total, entropy = linear_divergence(
