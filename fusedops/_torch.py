@@ -67,7 +67,7 @@ _NAMES: dict[str, tuple[str, ...]] = {
     "tree_leaves": ("torch.utils._pytree:tree_leaves", FP8_PARAMETERS, FOUR_BIT),
     "scaled_copies": ("torch:_foreach_mul", GRAPHS),
     "foreach_types": ("torch.optim.optimizer:_foreach_supported_types", FP8_PARAMETERS),
-    "backward_id": ("torch._C:_current_graph_task_id", ATTENTION, FP8),
+    "backward_id": ("torch._C:_current_graph_task_id", LOSS, ATTENTION, FP8),
     "pop_dispatch_mode": ("torch.utils._python_dispatch:_pop_mode_temporarily", FP8),
     "after_backward": ("torch.autograd:Variable._execution_engine.queue_callback", FP8),
     "ordered_effect": ("torch._library.effects:EffectType.ORDERED", FP8_COMPILED),

@@ -191,6 +191,14 @@ def test_held_logits_have_stock_gradients(use, models):
     assert report.calls["loss"].fused == 1
 
 
+def test_logits_from_a_checkpoint_around_the_model(models):
+    stock, model, _ = models
+    for each in (stock, model):
+        output = torch.utils.checkpoint.checkpoint(call, each, use_reentrant=False)
+        (output.loss + z_loss(output.logits)).backward()
+    assert_same(gradients(model), gradients(stock))
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_read_after_the_hidden_states_and_the_bias_changed(autocast, mode, device):

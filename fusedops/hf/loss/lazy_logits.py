@@ -101,8 +101,9 @@ class LazyLogits(Tensor):
                 if op is aten.detach.default:  # autograd's own, when it saves a result
                     return cls(first.plan, None if first.plan.source.call.running else first.operands)
                 if (plan := first.plan.then(op, args[1:], kwargs)) is not None:
-                    if plan.formula.cap is not None and inside_function():
-                        plan.source.pin()  # A Function may send zeros back, for which tanh needs its result.
+                    # tanh needs its result if a Function sends zeros back, or a checkpoint drops what it recomputed.
+                    if plan.formula.cap is not None and (inside_function() or _torch.backward_id() >= 0):
+                        plan.source.pin()
                     return cls(plan, first.operands)
                 if op.overloadpacket in _COMPOSITE and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
