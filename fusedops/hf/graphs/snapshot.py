@@ -66,6 +66,8 @@ class Snapshot:
         return Guard(None, replaced=())
 
     def _visit(self, value: Any, seen: set[int]) -> None:
+        if self.refusal and callable(value) and not isinstance(value, nn.Module):  # A hook can reach anything.
+            return
         if isinstance(value, MethodType):
             self._visit(value.__self__, seen)
             value = None if value.__func__ is getattr(type(value.__self__), "forward", None) else value.__func__
@@ -117,8 +119,8 @@ class Snapshot:
         if any(self.empty) or len(contents) != len(self.contents) or (self.closures and self.closures.changed()):
             return False
         if not all(map(operator.is_, contents, self.contents)):
-            pairs = zip(contents, self.contents, strict=True)
-            if not all(_is_renewed(*each) for each in itertools.compress(pairs, map(operator.is_not, contents, self.contents))):
+            pairs, differ = zip(contents, self.contents, strict=True), map(operator.is_not, contents, self.contents)
+            if not all(itertools.starmap(_is_renewed, itertools.compress(pairs, differ))):
                 return False
             self.contents = contents
         if not unchanged.issuperset(self.guards.values()):
