@@ -228,7 +228,7 @@ def _unserved(snapshot: Snapshot, hidden: Any, given: dict[str, Any], count: int
         return "a mode, or hooks on saved tensors, have to see its ops"
     if _torch.has_hooks():
         return "it has hooks"
-    if given.get("past_key_values") is not None or given.get("layer_past") is not None:
+    if not (given.get("cache") is given.get("past_key_values") is given.get("layer_past") is None):
         return "it fills a cache: pass use_cache=False"
     if given[MASK] is None and not (snapshot.is_causal and given.get("is_causal") is None):
         return "its attention has no mask, and may not be causal"
@@ -236,13 +236,13 @@ def _unserved(snapshot: Snapshot, hidden: Any, given: dict[str, Any], count: int
 
 
 def _recomputes(layer: Any, hidden: Tensor) -> bool:
-    """What the layer's `__call__` does besides its forward."""
+    """Whether transformers checkpoints it, which one release does in `__call__` and another around `forward`."""
     call = type(layer).__call__
     if call is not _torch.module_call and call.__qualname__ != "GradientCheckpointingLayer.__call__":
         raise UnrecognisedError("its class has its own `__call__`")
-    if call is _torch.module_call or not (layer.gradient_checkpointing and layer.training):
+    if not (vars(layer).get("gradient_checkpointing") and layer.training):
         return False
-    function = layer._gradient_checkpointing_func
+    function = getattr(layer, "_gradient_checkpointing_func", None)
     options = function.keywords if type(function) is functools.partial and function.func is checkpoint else None
     if options is None or not _PLAIN_CHECKPOINT.issuperset(options):
         raise UnrecognisedError("its checkpoint is not torch's plain one")

@@ -3,7 +3,8 @@
 Results are copied out of the pool at once, so no later replay can overwrite an output or a gradient.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -54,11 +55,21 @@ class Call:
         """The layer's own code. A weight that autocast kept from this call would belong to the pool."""
         x, dtype = row.clone().requires_grad_(is_taped and self.mode.needs_dx), self.mode.autocast
         casts = torch.autocast(row.device.type, dtype, dtype is not None, cache_enabled=False)
-        with torch.set_grad_enabled(is_taped), casts, self.snapshot.aliased() as leaves:
+        with torch.set_grad_enabled(is_taped), casts, self._without_checkpoint(), self.snapshot.aliased() as leaves:
             y = self.layer.forward(x, **self.staged)
         if type(y) is not Tensor or y.shape != x.shape or _torch.version_of(x):
             raise UnrecognisedError("it writes to its hidden states, or returns something other than new ones")
         return Tape(y, [x, *leaves] if self.mode.needs_dx else leaves)
+
+    @contextmanager
+    def _without_checkpoint(self) -> Iterator[None]:
+        """A graph cannot set the generator back, so a checkpoint within it would recompute with other dropout."""
+        attributes = vars(self.layer) if self.mode.recomputes else {}
+        before, attributes["gradient_checkpointing"] = attributes.get("gradient_checkpointing"), False
+        try:
+            yield
+        finally:
+            attributes["gradient_checkpointing"] = before
 
     def forward(self, hidden: Tensor) -> Tensor:
         self.random_state = self.pool.generator.get_state() if self.captured.draws else None
