@@ -325,6 +325,16 @@ def test_a_layer_that_draws_in_python_is_never_replayed():
     assert "it depends on random" in str(trio.report)
 
 
+def test_a_layer_that_checkpoints_its_own_dropout_is_never_replayed():
+    class Recomputed(torch.nn.Sequential):
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(self[0], x, use_reentrant=False)
+
+    trio = Trio("cpu", prepare=activated_by(lambda: Recomputed(torch.nn.Dropout(0.3))))
+    for _ in range(3):
+        trio.check(step, 0)
+
+
 def test_a_layer_that_divides_by_zero_tokens_is_never_replayed():
     trio = Trio("cpu", rms_norm_eps=0.0)
     for _ in range(3):

@@ -4,7 +4,7 @@ Results are copied out of the pool at once, so no later replay can overwrite an 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -122,7 +122,11 @@ class Captured:
         with pool.drawing_from(random_state := pool.generator.get_state()), pool.rehearsal():
             tape = call.run(row, True)
             self.draws = not torch.equal(pool.generator.get_state(), random_state)
-            found = tape.gradients(dy := call.batch.fill("gradient", torch.zeros_like(hidden, dtype=tape.y.dtype)))
+            dy = call.batch.fill("gradient", torch.zeros_like(hidden, dtype=tape.y.dtype))
+            with ExitStack() as hooks:
+                for module in call.layer.modules() if self.draws else ():
+                    hooks.enter_context(module.register_forward_pre_hook(_refuse_inner_checkpoint))
+                found = tape.gradients(dy)
             is_finite = torch.stack([each.isfinite().all() for each in (tape.y, *found) if each is not None]).all()
             # The others are left out of the node, or their hooks would be called with None.
             weights = zip(call.snapshot.trained, found[call.mode.needs_dx :], strict=True)
@@ -156,6 +160,10 @@ class Captured:
             return times
         last = self.backward.time if isinstance(self.backward, Graph) else times.stop
         return range(max(times.start, self.forward.time + 1), min(times.stop, last))
+
+
+def _refuse_inner_checkpoint(*_: Any) -> None:
+    raise UnrecognisedError("it has dropout and a checkpoint of its own, whose draws a graph could not repeat")
 
 
 class ReplayFunction(Function):
