@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import random
 import weakref
 
 import pytest
@@ -179,10 +180,12 @@ def test_a_second_forward_before_backward_runs_eagerly(device):
     assert trio.counter.reasons[patch.WAITING] == LAYERS
 
 
-def test_a_forward_that_is_dropped_frees_the_graphs(device):
-    trio = Trio(device)
+@pytest.mark.parametrize("name", ["llama", "lora"])
+def test_a_forward_that_is_dropped_frees_the_graphs(name, device):
+    trio = Trio(device, **MODELS[name])
     for _ in range(4):
         trio.model(**inputs(device, seed=5))
+    trio.model.load_state_dict(trio.stock.state_dict())
     trio.check(step)
 
 
@@ -196,6 +199,15 @@ def test_a_second_backward_after_another_step(name, device):
         return loss.detach()
 
     Trio(device, **MODELS[name]).warm().check(twice, 2 * LAYERS)
+
+
+def test_a_second_backward_after_a_change_raises():
+    model = Trio("cpu").warm().model
+    loss = model(**inputs("cpu")).loss
+    loss.backward(retain_graph=True)
+    CHANGES["a setting"](model)
+    with pytest.raises(RuntimeError, match="have changed since its forward"):
+        loss.backward()
 
 
 def test_weights_that_move_before_backward(device):
@@ -226,6 +238,7 @@ def up_proj(model):
 CHANGES = {
     "new data": lambda model: setattr(up_proj(model).weight, "data", up_proj(model).weight.data * 2),
     "a new parameter": lambda model: setattr(up_proj(model), "weight", torch.nn.Parameter(up_proj(model).weight * 2)),
+    "transposed": lambda model: setattr(weight := model.model.layers[1].self_attn.o_proj.weight, "data", weight.data.T),
     "frozen": lambda model: up_proj(model).requires_grad_(False),
     "a setting": lambda model: setattr(model.model.layers[1].self_attn, "scaling", 0.9),
     "another activation": lambda model: setattr(model.model.layers[1].mlp, "act_fn", torch.nn.Tanh()),
@@ -264,6 +277,76 @@ def test_an_adapter_that_is_switched_off_for_a_reference(device):
     trio = Trio(device, **MODELS["lora"]).warm()
     for _ in range(2):
         trio.check(preference)
+
+
+def test_checkpointing_that_is_switched_off_and_on():
+    trio = Trio("cpu", **MODELS["checkpointed"]).warm()
+    trio.model.gradient_checkpointing_disable()
+    trio.model.gradient_checkpointing_enable({"use_reentrant": False})
+    trio.check(step)
+
+
+def activated_by(kind):
+    def prepare(model):
+        for layer in model.model.layers:
+            layer.mlp.act_fn = kind()
+        return model
+
+    return prepare
+
+
+@pytest.mark.parametrize("place", ["class", "closure"])
+def test_a_value_that_changes_outside_the_layer(place):
+    factors = [1.0]
+
+    class Scaled(torch.nn.Module):
+        factor = 1.0
+
+        def __init__(self):
+            super().__init__()
+            self.function = lambda x: x * factors[0]
+
+        def forward(self, x):
+            return self.function(x) * self.factor
+
+    trio = Trio("cpu", prepare=activated_by(Scaled)).warm()
+    Scaled.factor, factors[0] = (2.0, 1.0) if place == "class" else (1.0, 2.0)
+    trio.check(step, 0)
+
+
+def test_a_layer_that_draws_in_python_is_never_replayed():
+    class Skipped(torch.nn.Module):
+        def forward(self, x):
+            return x * (random.random() > 1e-9)
+
+    trio = Trio("cpu", prepare=activated_by(Skipped))
+    for _ in range(3):
+        trio.check(step, 0)
+    assert "it depends on random" in str(trio.report)
+
+
+def test_a_layer_that_checkpoints_its_own_dropout_is_never_replayed():
+    class Recomputed(torch.nn.Sequential):
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(self[0], x, use_reentrant=False)
+
+    trio = Trio("cpu", prepare=activated_by(lambda: Recomputed(torch.nn.Dropout(0.3))))
+    for _ in range(3):
+        trio.check(step, 0)
+
+
+def test_a_layer_that_divides_by_zero_tokens_is_never_replayed():
+    trio = Trio("cpu", rms_norm_eps=0.0)
+    for _ in range(3):
+        trio.check(step, 0)
+    assert "NaNs" in str(trio.report)
+
+
+def test_the_hook_of_an_unused_weight_is_not_called():
+    trio = Trio("cpu")
+    unused = trio.model.model.layers[0].unused = torch.nn.Parameter(torch.ones(3))
+    unused.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    trio.warm().check(step)
 
 
 def with_a_counter(model):
