@@ -147,8 +147,8 @@ def test_the_8_bit_adamw_runs_where_a_target_names_it():
         training.step()
         assert any(state["codes"].any() for state in training.optimizer.state.values() if "codes" in state)
     training.review()
-    entry = {"case": "step moe", "device": "H200", "ms": {"fusedops": 100, "adamw8": 90}}
-    assert tables.table("steps", {"step moe": entry}).endswith("`state_bits=8`: `moe` 90.0.")
+    entry = {"case": "step moe", "device": "H200", "ms": {"fusedops": 100, "adamw8": 90, "eager": 180}}
+    assert tables.table("steps", {"step moe": entry}).endswith("`state_bits=8`: `moe` 90.0, 2.00x.")
 
 
 def test_the_convergence_comparison_shows_the_updates_that_bf16_loses(tmp_path, capsys):

@@ -252,12 +252,9 @@ def test_a_layer_that_changes(change, device):
     for each in trio.each():
         CHANGES[change](each)
     trio.check(step, LAYERS - 1)
-    for _ in range(3):
+    for _ in range(4):
         step(trio.model)
-    assert trio.counter.reasons["it has hooks" if change == "a hook" else patch.CHANGED]
-    before = trio.counter.fused
-    step(trio.model)
-    trio.check(step, trio.counter.fused - before)
+    trio.check(step, LAYERS * (change != "a hook"))
 
 
 def test_code_that_changes(monkeypatch):

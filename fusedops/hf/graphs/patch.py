@@ -83,7 +83,7 @@ class GraphStage(Stage):
                 return forward(model, args, kwargs)
             finally:
                 del vars(owner)[name]
-                step.thread = None
+                step.finish()
         finally:
             state.lock.release()
 
@@ -131,7 +131,13 @@ class _Step:
         self.unchanged: set[Guard] = set()
         self.batches: dict[torch.device, Batch | None] = {}  # None where an earlier call still needs the buffers
         self.safe: dict[torch.device, range] = {}  # see `Captured.sparing`
-        self.settings = _settings()
+        self.settings, self.is_out_of_order = _settings(), False
+
+    def finish(self) -> None:
+        """Graphs that were captured in different calls may not fit together, so all are then captured anew."""
+        self.thread = None
+        for layer in self.model.layers.values() if self.is_out_of_order else ():
+            layer.kinds = {key: each if isinstance(each, str) else None for key, each in layer.kinds.items()}
 
     def run(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         known = self.model.layers.get(layer)
@@ -176,6 +182,7 @@ class _Step:
             raise UnrecognisedError(captured)
         safe = self.safe.get(hidden.device, range(sys.maxsize))
         if captured.forward.time not in safe:
+            self.is_out_of_order = True
             raise UnrecognisedError("its graph shares memory with an earlier layer's")
         call.captured, call.safe = captured, safe
         self.safe[hidden.device] = captured.sparing(safe)
