@@ -1,5 +1,5 @@
-#include "fp8/patches.cuh"
-#include "ops/fp8_cast.h"
+#include "fp8/scales.cuh"
+#include "fp8/transposed.cuh"
 
 // In place of a format: the kernel reads it from its job.
 constexpr int ANY_FORMAT = -1;
@@ -9,55 +9,6 @@ typedef struct {
   cast_tiling tiling;
   bool records;  // raises the amax
 } cast_job;
-
-// Of four words, each a row of four bytes.
-static __device__ __forceinline__ void transpose_bytes(uint32_t a, uint32_t b, uint32_t c, uint32_t d, uint32_t *out) {
-  uint32_t ab_low = __byte_perm(a, b, 0x5140), ab_high = __byte_perm(a, b, 0x7362);
-  uint32_t cd_low = __byte_perm(c, d, 0x5140), cd_high = __byte_perm(c, d, 0x7362);
-  out[0] = __byte_perm(ab_low, cd_low, 0x5410), out[1] = __byte_perm(ab_low, cd_low, 0x7632);
-  out[2] = __byte_perm(ab_high, cd_high, 0x5410), out[3] = __byte_perm(ab_high, cd_high, 0x7632);
-}
-
-// The transposed tile, a line of 128 bytes for each column. A patch's eight bytes of a line are at slot down ^ across,
-// so that the sixteen patches of a row of patches, which are written together, fall in different banks.
-typedef struct alignas(16) {
-  uint2 slots[CAST_TILE][PATCHES];
-} transposed_tile;
-
-static __device__ __forceinline__ void share_transposed(const uint2 *rows, int down, int across,
-                                                        transposed_tile &shared) {
-  uint32_t upper[PATCH], lower[PATCH];
-  transpose_bytes(rows[0].x, rows[1].x, rows[2].x, rows[3].x, upper);
-  transpose_bytes(rows[0].y, rows[1].y, rows[2].y, rows[3].y, upper + 4);
-  transpose_bytes(rows[4].x, rows[5].x, rows[6].x, rows[7].x, lower);
-  transpose_bytes(rows[4].y, rows[5].y, rows[6].y, rows[7].y, lower + 4);
-#pragma unroll
-  for (int j = 0; j < PATCH; j++) shared.slots[across * PATCH + j][down ^ across] = make_uint2(upper[j], lower[j]);
-}
-
-// Eight neighbouring threads write a whole line.
-template <bool WHOLE>
-static __device__ __forceinline__ void store_transposed(const fo_tensor &out, const cast_tile &tile,
-                                                        const transposed_tile &shared) {
-  constexpr int CHUNKS = CAST_TILE / 16, STEP = CAST_THREADS / CHUNKS;
-  int chunk = threadIdx.x % CHUNKS, top = threadIdx.x / CHUNKS;
-  int count = (int)fo_min(out.shape[2] - tile.place, CAST_TILE) - chunk * 16;
-  int lines = count > 0 ? (int)fo_min(out.shape[1] - tile.column, CAST_TILE) : 0;
-  uint8_t *to = (uint8_t *)out.data + fo_offset_in_group(&out, tile.group, tile.column + top, tile.place + chunk * 16);
-#pragma unroll
-  for (int i = 0; i < CAST_TILE / STEP; i++, to += STEP * out.strides[1]) {
-    int line = top + i * STEP, across = line / PATCH;
-    uint4 bytes = ((const uint4 *)shared.slots[line])[chunk ^ (across / 2)];
-    if (across % 2) bytes = make_uint4(bytes.z, bytes.w, bytes.x, bytes.y);
-    if (line >= lines) continue;
-    if (WHOLE) {
-      __stwb((uint4 *)to, bytes);
-    } else {
-      store_bytes(to, out.strides[2], count, make_uint2(bytes.x, bytes.y));
-      store_bytes(to + PATCH * out.strides[2], out.strides[2], count - PATCH, make_uint2(bytes.z, bytes.w));
-    }
-  }
-}
 
 // Returns the patch's amax as bits.
 template <fo_dtype T, bool WHOLE, int FORMAT>
@@ -74,13 +25,6 @@ static __device__ __forceinline__ uint32_t encode_patch(const cast_job &job, con
     codes[i] = encode_row(FORMAT == ANY_FORMAT ? cast.format : FORMAT, scaled(rows[i], scale));
   }
   return amax;
-}
-
-static __device__ __forceinline__ void write_inverse_scales(const fo_cast &cast, bool valid) {
-#pragma unroll 1
-  for (int64_t group = threadIdx.x; group < cast.inverse_scales.shape[0]; group += CAST_THREADS) {
-    *fo_entry(&cast.inverse_scales, group) = valid ? fo_cast_inverse_scale(&cast, group) : NAN;
-  }
 }
 
 template <fo_dtype T, bool WHOLE, int FORMAT>
@@ -107,11 +51,7 @@ static __global__ void __launch_bounds__(CAST_THREADS, T == FO_F32 || FORMAT == 
   if (fo_given(&cast.transposed)) share_transposed(codes, down, across, shared);
   __syncthreads();
   if (fo_given(&cast.transposed)) store_transposed<WHOLE>(cast.transposed, tile, shared);
-  if (T != FO_BYTE && job.records && threadIdx.x == 0) {
-    uint32_t amax = 0;
-    for (uint32_t bits : amax_of_warp) amax = fo_max_bits(amax, bits);
-    atomicMax((unsigned *)fo_entry(&cast.amax, tile.group), amax);
-  }
+  if (T != FO_BYTE && job.records && threadIdx.x == 0) raise_amax(cast, tile.group, amax_of_warp);
 }
 
 template <bool WHOLE, int FORMAT>
@@ -130,11 +70,6 @@ static void launch_tiles(const fo_cast &cast, bool records, const fo_gpu *gpu) {
                                          : kernel_for<true, FO_E5M2>(dtype);
   bool only_scales = !records && !fo_given(&cast.codes) && !fo_given(&cast.transposed);
   launch_early(kernel, {only_scales ? 1 : job.tiling.blocks, CAST_THREADS}, gpu, job);
-}
-
-static __global__ void clear_vector(const __grid_constant__ fo_tensor vector) {
-  await_previous_kernel();
-  for (int64_t i = threadIdx.x; i < vector.shape[0]; i += CAST_THREADS) *fo_entry(&vector, i) = 0.0f;
 }
 
 // Finds the amax of groups whose scale has no history yet. There are seldom any, so a small grid loops over the tiles,
@@ -156,17 +91,12 @@ static __global__ void __launch_bounds__(CAST_THREADS) measure_cold(const __grid
   }
 }
 
-static bool is_capturing(const fo_gpu *gpu) {
-  cudaStreamCaptureStatus capture;
-  return cudaStreamIsCapturing(stream_of(gpu), &capture) != cudaSuccess || capture != cudaStreamCaptureStatusNone;
-}
-
 static void launch_cast(const fo_cast &cast, bool warm, const fo_gpu *gpu) {
   bool current = !fo_given(&cast.scales);
   if (current) {
     launch_early(clear_vector, {1, CAST_THREADS}, gpu, cast.amax);
     launch_tiles(fo_amax_pass(&cast), true, gpu);
-  } else if (fo_given(&cast.amax) && (!warm || is_capturing(gpu))) {
+  } else if (may_be_cold(cast, warm, gpu)) {
     cast_job job = {cast, tiling_of(cast.from), true};
     unsigned blocks = (unsigned)fo_min(job.tiling.blocks, 2 * gpu->multiprocessors);
     launch_early(FOR_DTYPE(measure_cold, cast.from.values.dtype), {blocks, CAST_THREADS}, gpu, job,

@@ -1,3 +1,4 @@
+#include "common/gate_range.cuh"
 #include "common/launch.cuh"
 #include "common/places.cuh"
 #include "ops/gated_activation.h"
@@ -18,19 +19,6 @@ template <fo_dtype T>
 static __device__ __forceinline__ void store_at(const fo_tensor &matrix, packet_place at, const float *values) {
   if (at.inside && fo_given(&matrix)) {
     store_packet(matrix.data, fo_row_offset(&matrix, at.row) + at.column, pack<T>(values));
-  }
-}
-
-// Runs `compute(moderate)` with a constant, so that the usual case has no branch between its eight elements.
-template <fo_dtype T, fo_activation ACTIVATION, class Compute>
-static __device__ __forceinline__ void by_range(const packet<T> &gate, Compute compute) {
-  float largest = 0.0f;
-#pragma unroll
-  for (int i = 0; i < PACKET; i++) largest = fmaxf(largest, fabsf(element(gate, i)));
-  if (ACTIVATION == FO_SILU && largest < MODERATE_GATE) {
-    compute(true);
-  } else {
-    compute(false);
   }
 }
 

@@ -13,7 +13,8 @@ from tests.support.producers import Exporter, LegacyExporter
 from tests.support.refusals import assert_refused, reference_counts
 
 PRODUCERS = {"numpy": lambda array: array, "torch": torch.from_numpy, "dlpack": Exporter, "legacy": LegacyExporter}
-UPDATING = ("fp8_cast", "fp8_cast_weight", "fp8_update_scales")  # They read some of their outputs.
+# They read some of their outputs.
+UPDATING = ("fp8_cast", "fp8_cast_weight", "fp8_gate_forward", "fp8_gate_backward", "fp8_update_scales")
 
 each_producer = pytest.mark.parametrize("wrap", PRODUCERS.values(), ids=PRODUCERS)
 

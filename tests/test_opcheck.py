@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedops import _C, fp8, nn
-from fusedops.fp8 import traced
+from fusedops.fp8 import dense, traced
 from tests.support.cases import CASES
 from tests.support.graphs import KernelMode
 from tests.support.layers import SPLITS
@@ -47,6 +47,9 @@ def launches_on(device):
                 case.step(case.build(*like), *case.draw(19, *like))
         layer = nn.GroupedLinear(len(SPLITS), 8, 8, device=device)
         layer(torch.randn(sum(SPLITS), 8, device=device), SPLITS)
+        calls = [fp8.Scaling().begin(layer.weight0, fp8.DelayedScaling()) for _ in range(3)]
+        weights = [torch.randn(8, 8, device=device, requires_grad=True) for _ in range(4)]
+        dense.gated_mlp(weights[3], calls, weights[:3], "silu").sum().backward()
         for blockwise in (False, True):
             fp8.Fp8Tensor.quantize(layer.weight0.detach(), blockwise=blockwise).rounded()
     return launches.fullest

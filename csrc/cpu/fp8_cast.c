@@ -1,4 +1,4 @@
-#include "ops/fp8_cast.h"
+#include "cpu/fp8_cast.h"
 
 #include <inttypes.h>
 
@@ -34,7 +34,7 @@ static bool check_weight(const fo_tensor *weight, const fo_tensor *codes, const 
          check_padding("transposed", transposed, 2, weight->shape[1], error);
 }
 
-static bool fp8_cast_check(const fp8_cast_args *args, fo_error *error) {
+bool fo_check_cast(const fp8_cast_args *args, fo_error *error) {
   int64_t groups = args->inverse_scales.shape[0], rows = fo_indexed_rows(&args->x, &args->gather);
   if (!fo_check_groups("inverse_scales", &args->inverse_scales, &args->offsets, error) ||
       !fo_check_cast_size("x", fo_rows_to_cast(&args->x, &args->offsets, &args->gather), error)) {
@@ -49,6 +49,10 @@ static bool fp8_cast_check(const fp8_cast_args *args, fo_error *error) {
          (!fo_given(&args->codes) || fo_check_same_rows("codes", &args->codes, ROWS_OF(args, x, gather), error));
 }
 
+static bool fp8_cast_check(const fp8_cast_args *args, fo_error *error) {
+  return fo_check_cast(args, error);
+}
+
 static bool fp8_cast_weight_check(const fp8_cast_weight_args *args, fo_error *error) {
   return check_scaling(&args->scales, &args->amax, args->weight.shape[0], error) &&
          check_weight(&args->weight, &args->codes, &args->transposed, error);
@@ -59,7 +63,8 @@ static bool fp8_arrange_codes_check(const fp8_arrange_codes_args *args, fo_error
 }
 
 // Returns the span's amax as bits.
-static uint32_t encode(const fo_cast *cast, int64_t group, int64_t row, int64_t start, int count, uint8_t *codes) {
+static uint32_t encode(const fo_cast *cast, const fo_cast_source *source, int64_t group, int64_t row, int64_t start,
+                       int count, uint8_t *codes) {
   const fo_tensor *tensor = &cast->from.values;
   if (tensor->dtype == FO_BYTE) {
     int64_t offset = fo_group_start(tensor, group) + fo_offset_in_group(tensor, 0, row, start);
@@ -67,7 +72,11 @@ static uint32_t encode(const fo_cast *cast, int64_t group, int64_t row, int64_t 
     return 0;
   }
   float values[FO_SPAN];
-  fo_read_cast_row(&cast->from, group, row, start, count, values);
+  if (source) {
+    source->read(source->args, row, start, count, values);
+  } else {
+    fo_read_cast_row(&cast->from, group, row, start, count, values);
+  }
   uint32_t amax = fo_span_amax_bits(count, values);
   if (!fo_given(&cast->codes) && !fo_given(&cast->transposed)) return amax;
   fo_scale_span(fo_cast_scale(cast, group), count, values);
@@ -80,7 +89,8 @@ static void pad(const fo_tensor *output, int64_t group, int64_t row, int64_t fir
   for (int64_t i = first; i < end; i++) ((uint8_t *)output->data)[fo_offset_in_group(output, group, row, i)] = 0;
 }
 
-static uint32_t cast_group(const fo_cast *cast, int64_t group) {
+// `source` is NULL for values that are in memory.
+static uint32_t cast_group(const fo_cast *cast, const fo_cast_source *source, int64_t group) {
   const fo_cast_rows *from = &cast->from;
   const fo_tensor *codes = &cast->codes, *transposed = &cast->transposed;
   int64_t begin = fo_cast_begin(from, group), end = fo_group_end(&from->offsets, group, from->rows);
@@ -93,7 +103,7 @@ static uint32_t cast_group(const fo_cast *cast, int64_t group) {
     for (int64_t start = 0; start < columns; start += FO_SPAN) {
       int count = fo_span_length(start, columns);
       for (int i = 0; i < height; i++) {
-        amax = fo_max_bits(amax, encode(cast, group, top + i, start, count, band[i]));
+        amax = fo_max_bits(amax, encode(cast, source, group, top + i, start, count, band[i]));
         if (!fo_given(codes)) continue;
         fo_write_bytes(codes, fo_offset_in_group(codes, group, top + i, start), codes->strides[2], count, band[i]);
       }
@@ -115,29 +125,33 @@ static void raise_amax(const fo_cast *cast, int64_t group, uint32_t bits) {
   *amax = fo_from_bits(fo_max_bits(fo_to_bits(*amax), bits));
 }
 
-static void run_cast(fo_cast cast) {
+static void run_cast(fo_cast cast, const fo_cast_source *source) {
   int64_t groups = cast.from.groups;
   bool valid = cast.from.is_weight || fo_grouped_rows(&cast.from.offsets, groups, cast.from.rows) >= 0;
   bool current = !fo_given(&cast.scales), writes = fo_given(&cast.codes) || fo_given(&cast.transposed);
   fo_cast pass = fo_amax_pass(&cast);
   for (int64_t i = 0; current && i < cast.amax.shape[0]; i++) *fo_entry(&cast.amax, i) = 0.0f;
   for (int64_t group = 0; valid && fo_given(&cast.amax) && group < groups; group++) {
-    if (fo_needs_first_pass(&cast, group)) raise_amax(&cast, group, cast_group(&pass, group));
+    if (fo_needs_first_pass(&cast, group)) raise_amax(&cast, group, cast_group(&pass, source, group));
   }
   for (int64_t group = 0; group < groups; group++) {
     *fo_entry(&cast.inverse_scales, group) = valid ? fo_cast_inverse_scale(&cast, group) : NAN;
     if (!valid || (current && !writes)) continue;
-    uint32_t amax = cast_group(&cast, group);
+    uint32_t amax = cast_group(&cast, source, group);
     if (!current && fo_given(&cast.amax)) raise_amax(&cast, group, amax);
   }
 }
 
 static void fp8_cast_cpu(const fp8_cast_args *args) {
-  run_cast(fo_cast_of_rows(args));
+  run_cast(fo_cast_of_rows(args), NULL);
+}
+
+void fo_cast_from(const fp8_cast_args *args, fo_cast_source source) {
+  run_cast(fo_cast_of_rows(args), &source);
 }
 
 static void fp8_cast_weight_cpu(const fp8_cast_weight_args *args) {
-  run_cast(fo_cast_of_weight(args));
+  run_cast(fo_cast_of_weight(args), NULL);
 }
 
 static void fp8_arrange_codes_cpu(const fp8_arrange_codes_args *args) {
@@ -145,7 +159,7 @@ static void fp8_arrange_codes_cpu(const fp8_arrange_codes_args *args) {
   const fo_tensor *given = &args->weight_inverse_scales;
   for (int64_t group = 0; group < cast.from.groups; group++) {
     *fo_entry(&args->inverse_scales, group) = fo_load(given, fo_group_start(given, group));
-    (void)cast_group(&cast, group);
+    (void)cast_group(&cast, NULL, group);
   }
 }
 

@@ -11,6 +11,7 @@ static float scale_of(const fo_tensor *scales, int64_t group, int64_t rows) {
 }
 
 static bool fp8_gemm_check(const fp8_gemm_args *args, fo_error *error) {
+  if (args->accumulate && args->zero_rest) return fo_refuse(error, "accumulate and zero_rest exclude each other");
   return fo_check_groups("weight", &args->weight, &args->offsets, error) && CHECK_GEMM_SETTINGS(args, error);
 }
 
@@ -29,6 +30,7 @@ static void fp8_gemm_cpu(const fp8_gemm_args *args) {
         .b = fo_all_rows(fo_group_part(&args->weight, group)),
         .c = {args->y, NULL, begin, count},
         .bias = fo_group_part(&args->bias, group),
+        .accumulate = args->accumulate,
         .a_format = args->x_format,
         .inverse_scales = {scale_of(&args->x_inverse_scales, group, count),
                            scale_of(&args->weight_inverse_scales, group, count)},

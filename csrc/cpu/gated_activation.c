@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "cpu/gated_activation.h"
 #include "cpu/span.h"
 
 FO_INLINE void value_loop(fo_activation activation, fo_dtype dtype, int count, const float *gate, const float *up,
@@ -14,14 +15,14 @@ FO_INLINE void gradient_loop(fo_activation activation, fo_dtype dtype, int count
   for (int i = 0; i < count; i++) dgate[i] = gate_gradient(activation, dtype, gate[i], up[i], dy[i], false);
 }
 
-FO_VECTORISED static void gated_values(int activation, fo_dtype dtype, int count, const float *gate, const float *up,
-                                       float *y) {
+FO_VECTORISED void fo_gated_span(int activation, fo_dtype dtype, int count, const float *gate, const float *up,
+                                 float *y) {
 #define VALUES(ACTIVATION) \
   if (activation == (ACTIVATION)) FO_WITH_DTYPE(dtype, fixed, value_loop(ACTIVATION, fixed, count, gate, up, y));
   FOR_EACH_ACTIVATION(VALUES)
 }
 
-FO_VECTORISED static void gate_gradients(int activation, fo_dtype dtype, int count, const float *gate, const float *up,
+FO_VECTORISED void fo_gate_gradient_span(int activation, fo_dtype dtype, int count, const float *gate, const float *up,
                                          const float *dy, float *dgate) {
 #define GRADIENTS(ACTIVATION)     \
   if (activation == (ACTIVATION)) \
@@ -50,7 +51,7 @@ static void gated_activation_forward_cpu(const gated_activation_forward_args *ar
       int count = fo_span_length(start, columns);
       fo_read_row(&args->gate, row, start, count, gate);
       read_up(&args->up, row, start, count, up);
-      gated_values(args->activation, args->gate.dtype, count, gate, up, y);
+      fo_gated_span(args->activation, args->gate.dtype, count, gate, up, y);
       fo_write_row(&args->y, row, start, count, y);
     }
   }
@@ -70,11 +71,11 @@ static void gated_activation_backward_cpu(const gated_activation_backward_args *
       fo_read_row(&args->dy, row, start, count, dy);
       if (fo_given(&args->dgate)) {
         read_up(&args->up, row, start, count, up);
-        gate_gradients(args->activation, args->gate.dtype, count, gate, up, dy, gradient);
+        fo_gate_gradient_span(args->activation, args->gate.dtype, count, gate, up, dy, gradient);
         fo_write_row(&args->dgate, row, start, count, gradient);
       }
       if (fo_given(&args->dup)) {
-        gated_values(args->activation, args->gate.dtype, count, gate, dy, gradient);
+        fo_gated_span(args->activation, args->gate.dtype, count, gate, dy, gradient);
         fo_write_row(&args->dup, row, start, count, gradient);
       }
     }

@@ -66,12 +66,13 @@ static __device__ __noinline__ void store_bytes(uint8_t *to, int64_t stride, int
   }
 }
 
+template <int ROWS = PATCH>
 static __device__ __forceinline__ void store_code_patch(const fo_tensor &codes, const cast_patch &patch, bool whole,
                                                         const uint2 *rows) {
   int count = columns_within(codes, patch), height = count > 0 ? patch.height : 0;
   uint8_t *to = (uint8_t *)codes.data + fo_offset_in_group(&codes, patch.group, patch.row, patch.column);
 #pragma unroll
-  for (int i = 0; i < PATCH; i++, to += codes.strides[1]) {
+  for (int i = 0; i < ROWS; i++, to += codes.strides[1]) {
     if (i >= height) continue;
     if (whole) {
       __stwb((uint2 *)to, rows[i]);

@@ -13,19 +13,25 @@ constexpr int CAST_TILE = FO_FP8_RUN, PATCH = PACKET, PATCHES = CAST_TILE / PATC
 // Tiles down a column before the next, so that the blocks in flight cover long runs of a transposed copy too.
 constexpr int CAST_BAND = 16;
 
-typedef struct {
+struct cast_grid {
   divider band, column_tiles, group_tiles;
   unsigned blocks;  // at least 1
-  group_starts starts;
-} cast_tiling;
+};
 
-static inline cast_tiling tiling_of(const fo_cast_rows &from) {
+struct cast_tiling : cast_grid {
+  group_starts starts;
+};
+
+static inline cast_grid grid_of(const fo_cast_rows &from) {
   int64_t group_tiles = fo_max(fo_ceil_div(from.rows, CAST_TILE), 1);
   int64_t row_tiles = from.is_weight ? from.groups * group_tiles : fo_fp8_places(from.groups, from.rows) / CAST_TILE;
   int64_t bands = fo_max(fo_ceil_div(row_tiles, CAST_BAND), 1), band = fo_max(fo_ceil_div(row_tiles, bands), 1);
   int64_t column_tiles = fo_max(fo_ceil_div(from.values.shape[2], CAST_TILE), 1);
-  return {divider_of(band), divider_of(column_tiles), divider_of(group_tiles), (unsigned)(bands * band * column_tiles),
-          starts_of(from.values)};
+  return {divider_of(band), divider_of(column_tiles), divider_of(group_tiles), (unsigned)(bands * band * column_tiles)};
+}
+
+static inline cast_tiling tiling_of(const fo_cast_rows &from) {
+  return {grid_of(from), starts_of(from.values)};
 }
 
 typedef struct {
@@ -37,7 +43,7 @@ typedef struct {
 
 // Row tiles match the padded runs of a transposed copy (see fp8_gemm.h), so a tile's group is the number of groups that
 // end before it.
-static __device__ __forceinline__ cast_tile find_cast_tile(const fo_cast_rows &from, const cast_tiling &tiling,
+static __device__ __forceinline__ cast_tile find_cast_tile(const fo_cast_rows &from, const cast_grid &tiling,
                                                            uint32_t number = blockIdx.x) {
   uint32_t within = take_digit(&number, tiling.band);
   cast_tile tile = {.column = (int64_t)take_digit(&number, tiling.column_tiles) * CAST_TILE, .valid = true};

@@ -10,14 +10,14 @@
 
 // As cuBLASLt sees it: `columns` dense runs of `rows` elements.
 typedef struct {
-  int64_t rows, columns, leading, transposed, alignment;
+  int64_t rows, columns, leading, transposed, alignment, type;
 } stored_matrix;
 
 // All that the choice of an algorithm depends on. It has no padding, so its bytes can be compared.
 typedef struct {
   stored_matrix weight, x, y;
   unsigned long long context;
-  int64_t operand_dtype, result_dtype, biased, accumulate, tf32, workspace_bytes;
+  int64_t biased, accumulate, tf32, workspace_bytes;
 } gemm_key;
 
 typedef struct {
@@ -26,7 +26,7 @@ typedef struct {
   lt_algorithm algorithm;
 } gemm_plan;
 
-enum { PLAN_BITS = 10, FULL_ALIGNMENT = 256 };
+enum { PLAN_BITS = 10, FULL_ALIGNMENT = 256, FP8_ALIGNMENT = 16 };
 
 // A handle serves only the context that it was made in.
 typedef struct context_handle {
@@ -44,12 +44,18 @@ static int64_t alignment_of(uintptr_t address) {
   return address % FULL_ALIGNMENT == 0 ? FULL_ALIGNMENT : fo_min((int64_t)(address & -address & 0xff), 16);
 }
 
-static bool describe(const fo_tensor &matrix, stored_matrix *stored) {
+static cudaDataType type_of(fo_dtype dtype, int format) {
+  if (dtype == FO_BYTE) return format == FO_E4M3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
+  return dtype == FO_BF16 ? CUDA_R_16BF : dtype == FO_F16 ? CUDA_R_16F : CUDA_R_32F;
+}
+
+static bool describe(const fo_tensor &matrix, int format, stored_matrix *stored) {
   for (int dense = 1; dense >= 0; dense--) {
     int64_t rows = matrix.shape[dense], columns = matrix.shape[1 - dense];
     int64_t leading = columns == 1 ? rows : matrix.strides[1 - dense];
     if ((rows == 1 || matrix.strides[dense] == 1) && leading >= rows) {
-      *stored = {rows, columns, leading, dense == 0, alignment_of((uintptr_t)matrix.data)};
+      *stored = {
+          rows, columns, leading, dense == 0, alignment_of((uintptr_t)matrix.data), type_of(matrix.dtype, format)};
       return rows > 0 && columns > 0 && leading <= INT32_MAX && columns <= INT32_MAX;
     }
   }
@@ -61,12 +67,18 @@ typedef struct {
   lt_layout weight, x, y;
 } descriptors;
 
-static bool fill_layout(const fo_cublas_lt *library, lt_layout *layout, const stored_matrix &matrix, int64_t dtype) {
-  cudaDataType type = dtype == FO_BF16 ? CUDA_R_16BF : dtype == FO_F16 ? CUDA_R_16F : CUDA_R_32F;
-  return !library->start_layout(layout, sizeof *layout, type, matrix.rows, matrix.columns, matrix.leading);
+static bool fill_layout(const fo_cublas_lt *library, lt_layout *layout, const stored_matrix &matrix) {
+  return !library->start_layout(layout, sizeof *layout, (int)matrix.type, matrix.rows, matrix.columns, matrix.leading);
 }
 
-static bool fill_descriptors(const fo_cublas_lt *library, const gemm_key &key, const void *bias, descriptors *all) {
+// The addresses that go into the descriptor. Each may be NULL, but the scales only together.
+typedef struct {
+  const void *bias, *x_scale, *weight_scale;
+} attached_arrays;
+
+// FP8's fast accumulation is left off, so that partial sums are promoted to fp32 as in our own kernel.
+static bool fill_descriptors(const fo_cublas_lt *library, const gemm_key &key, attached_arrays attached,
+                             descriptors *all) {
   auto set = [&](int attribute, auto value) {
     return !library->set_matmul(&all->matmul, attribute, &value, sizeof value);
   };
@@ -74,11 +86,12 @@ static bool fill_descriptors(const fo_cublas_lt *library, const gemm_key &key, c
   return !library->start_matmul(&all->matmul, sizeof all->matmul, compute, CUDA_R_32F) &&
          set(LT_MATMUL_DESC_TRANSA, int32_t{key.weight.transposed ? LT_OP_N : LT_OP_T}) &&
          set(LT_MATMUL_DESC_TRANSB, int32_t{key.x.transposed ? LT_OP_T : LT_OP_N}) &&
-         (!key.biased ||
-          (set(LT_MATMUL_DESC_EPILOGUE, (uint32_t)LT_EPILOGUE_BIAS) && set(LT_MATMUL_DESC_BIAS_POINTER, bias))) &&
-         fill_layout(library, &all->weight, key.weight, key.operand_dtype) &&
-         fill_layout(library, &all->x, key.x, key.operand_dtype) &&
-         fill_layout(library, &all->y, key.y, key.result_dtype);
+         (!key.biased || (set(LT_MATMUL_DESC_EPILOGUE, (uint32_t)LT_EPILOGUE_BIAS) &&
+                          set(LT_MATMUL_DESC_BIAS_POINTER, attached.bias))) &&
+         (!attached.x_scale || (set(LT_MATMUL_DESC_A_SCALE_POINTER, attached.weight_scale) &&
+                                set(LT_MATMUL_DESC_B_SCALE_POINTER, attached.x_scale))) &&
+         fill_layout(library, &all->weight, key.weight) && fill_layout(library, &all->x, key.x) &&
+         fill_layout(library, &all->y, key.y);
 }
 
 static void *handle_for(const fo_cublas_lt *library, unsigned long long context) {
@@ -129,10 +142,11 @@ static gemm_plan find_plan(const fo_cublas_lt *library, const gemm_key &key, des
   return plan;
 }
 
-static bool multiply(const dense_gemm_args &args, const gemm_key &key, void *workspace, const fo_gpu *gpu) {
+static bool multiply(const dense_gemm_args &args, const gemm_key &key, attached_arrays attached, void *workspace,
+                     const fo_gpu *gpu) {
   const fo_cublas_lt *library = fo_cublas_lt_open();
   descriptors all;
-  if (!library || !fill_descriptors(library, key, args.bias.data, &all)) return false;
+  if (!library || !fill_descriptors(library, key, attached, &all)) return false;
   gemm_plan plan = find_plan(library, key, &all);
   float alpha = 1.0f, beta = args.accumulate ? 1.0f : 0.0f;
   return plan.handle && !library->multiply(plan.handle, &all.matmul, &alpha, args.weight.data, &all.weight, args.x.data,
@@ -140,22 +154,32 @@ static bool multiply(const dense_gemm_args &args, const gemm_key &key, void *wor
                                            workspace, key.workspace_bytes, stream_of(gpu));
 }
 
-bool launch_with_cublas(const dense_gemm_args &args, const fo_gpu *gpu) {
+// FP8 needs K dense in both operands and everything aligned. With an fp32 result it would read the bias as bf16.
+static bool suits_fp8(const gemm_key &key, attached_arrays attached) {
+  int64_t addresses = key.weight.alignment | key.x.alignment | key.y.alignment |
+                      alignment_of((uintptr_t)attached.x_scale | (uintptr_t)attached.weight_scale);
+  int64_t y_item = key.y.type == CUDA_R_32F ? 4 : 2;
+  int64_t bytes = key.x.rows | key.x.leading | key.weight.leading | (key.y.rows | key.y.leading) * y_item;
+  return !key.weight.transposed && !key.x.transposed && (addresses | bytes) % FP8_ALIGNMENT == 0 &&
+         !(key.biased && key.y.type == CUDA_R_32F);
+}
+
+bool launch_with_cublas(const dense_gemm_args &args, const fo_gpu *gpu, fp8_coding x, fp8_coding weight) {
   gemm_key key = {
       .context = gpu->context,
-      .operand_dtype = args.x.dtype,
-      .result_dtype = args.y.dtype,
       .biased = fo_given(&args.bias),
       .accumulate = args.accumulate,
       .tf32 = args.tf32 && args.x.dtype == FO_F32,
   };
-  if (!describe(args.weight, &key.weight) || !describe(args.x, &key.x) || !describe(args.y, &key.y)) return false;
-  if (key.y.transposed) return false;
+  if (!describe(args.weight, weight.format, &key.weight) || !describe(args.x, x.format, &key.x)) return false;
+  if (!describe(args.y, 0, &key.y) || key.y.transposed) return false;
   if (key.biased) {
     // It reads the bias as a dense vector of y's dtype, and as aligned as y.
     if (args.bias.dtype != args.y.dtype || (args.bias.shape[0] > 1 && args.bias.strides[0] != 1)) return false;
     key.y.alignment = fo_min(key.y.alignment, alignment_of((uintptr_t)args.bias.data));
   }
+  attached_arrays attached = {args.bias.data, x.inverse_scale, weight.inverse_scale};
+  if (args.x.dtype == FO_BYTE && !suits_fp8(key, attached)) return false;
   int64_t skipped = (int64_t)(-(uintptr_t)args.workspace.data % FULL_ALIGNMENT);
   if (args.workspace.strides[0] == 1) key.workspace_bytes = fo_max(0, args.workspace.shape[0] * 4 - skipped);
   void *workspace = key.workspace_bytes > 0 ? (char *)args.workspace.data + skipped : NULL;
@@ -163,7 +187,7 @@ bool launch_with_cublas(const dense_gemm_args &args, const fo_gpu *gpu) {
   // On its first calls it may allocate for itself, which a graph capture forbids unless the thread asks.
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   cudaThreadExchangeStreamCaptureMode(&mode);
-  bool launched = multiply(args, key, workspace, gpu);
+  bool launched = multiply(args, key, attached, workspace, gpu);
   cudaThreadExchangeStreamCaptureMode(&mode);
   return launched;
 }

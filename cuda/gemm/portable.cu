@@ -222,7 +222,7 @@ void launch_portable(const fp8_gemm_args &args, const fo_gpu *gpu) {
                                      .y = args.y,
                                      .zero_rest = args.zero_rest});
   problem.a_inverse_scales = args.x_inverse_scales, problem.b_inverse_scales = args.weight_inverse_scales;
-  problem.a_format = args.x_format;
+  problem.a_format = args.x_format, problem.c.accumulate = args.accumulate;
   launch(problem, most_row_tiles(problem), 1, false, gpu);
 }
 

@@ -27,7 +27,7 @@ class Scaling:
 
     def __init__(self, gemms: int = 1) -> None:
         self.gemms = gemms
-        self._has_run = self._has_run_in_checkpoint = False
+        self._has_run = self._has_run_in_checkpoint = self._has_shared = False
         self._handle = traced.new_handle(self)
         self.compiled_call: TensorCall | None = None  # the last delayed call that a compiled graph began
         self.reset()
@@ -58,6 +58,10 @@ class Scaling:
             return _begin_outside_graph(self, x, chosen, group)
         return traced.begin(x, _result_dtype(x), chosen, self.gemms, self._handle, group)
 
+    def may_share(self) -> bool:
+        """Whether a call may share its scales among ranks. A checkpoint's recomputation gets the same answer."""
+        return autocast_group() is not None or self._has_shared
+
     def begin_eagerly(self, x: Tensor, recipe: Recipe | None, group: Any) -> Call | None:
         position = position_of(self)
         if position.repeating is not None:
@@ -85,6 +89,7 @@ class Scaling:
     def _new_call(self, x: Tensor, recipe: Recipe, group: Any, repeatable: bool) -> Call:
         dtype, state = _result_dtype(x), self._state_for(x, recipe)
         self._has_run = True
+        self._has_shared |= autocast_group() is not None
         # Without grad mode it may be in a reentrant checkpoint of an unknown kind, whose recomputation must raise.
         self._has_run_in_checkpoint |= repeatable or not torch.is_grad_enabled()
         if recipe.mxfp8():

@@ -6,16 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedops import runtime
 from fusedops.arrays import Backend
 from fusedops.arrays.torch import backend_of, is_capturing
 from fusedops.fp8 import reduction
 from fusedops.fp8.call import Call, Kept, Operand, UsedScales, WeightCache, Weights, by_gemm
-from fusedops.fp8.delayed import GRADIENT, WEIGHT, DelayedState, format_of
+from fusedops.fp8.delayed import GRADIENT, INPUT, WEIGHT, DelayedState, format_of
 from fusedops.fp8.parameter import Fp8Tensor
 from fusedops.fp8.recipe import Recipe
+from fusedops.fp8.recomputation import never_saved
 from fusedops.ops import fp8
 
 Caster = Callable[[Tensor | None, Tensor | None, bool], fp8.Cast]  # of (scales, amax, warm)
+
+# Whether the gradients of a shared input are summed by their GEMMs, which saves a pass over each.
+ADDS_IN_GEMM = True
+
+
+@torch.compiler.assume_constant_result
+def _has_cublas() -> bool:
+    return runtime.cublas_lt() is not None
 
 
 class TensorCall(Call):
@@ -75,6 +85,78 @@ class TensorCall(Call):
         result = self.scaled(backend, role, matrix, cast, self.repeatable and role != GRADIENT)
         return Operand(*result, (matrix if gather is None else gather).shape[0])
 
+    @never_saved
+    def cast_shared_input(self, x: Tensor, others: Sequence["TensorCall"], for_weight_gradient: bool) -> Operand:
+        """One cast, by this call's scale, for `others` too. Their histories get its amax, as they would apart."""
+        backend = backend_of(x)
+        x = backend.dense_rows(x)
+
+        def cast(scales: Tensor | None, amax: Tensor | None, warm: bool) -> fp8.Cast:
+            result = fp8.cast(backend, x, None, scales, amax, transposed=for_weight_gradient, warm=warm)
+
+            def hand_in(scales: Tensor | None, into: Tensor | None, warm: bool) -> fp8.Cast:
+                if into is not None and amax is not None:
+                    into.copy_(amax)
+                return result
+
+            for other in others:  # here, as the amax is cleared once this returns
+                other.scaled(backend, INPUT, x, hand_in, False)
+            return result
+
+        if INPUT in self.used:
+            others = ()  # A recomputation moves no history.
+        result = self.scaled(backend, INPUT, x, cast, self.repeatable)
+        if INPUT in self.used:
+            for other in others:
+                other.used[INPUT] = self.used[INPUT]
+        return Operand(*result, x.shape[0])
+
+    @never_saved
+    def cast_gated_input(self, gate: Tensor, up: Tensor, activation: str, for_weight_gradient: bool) -> Operand:
+        """`cast_input` of activation(gate) * up."""
+        backend = backend_of(gate)
+
+        def cast(scales: Tensor | None, amax: Tensor | None, warm: bool) -> fp8.Cast:
+            return fp8.gate_forward(
+                backend, gate, up, activation, scales, amax, transposed=for_weight_gradient, warm=warm
+            )
+
+        return Operand(*self.scaled(backend, INPUT, gate, cast, self.repeatable), gate.shape[0])
+
+    def cast_gated_gradients(
+        self,
+        up_call: "TensorCall",
+        dy: Tensor,
+        gate: Tensor,
+        up: Tensor,
+        activation: str,
+        plain: bool,
+        transposed: bool,
+    ) -> list[Operand]:
+        """The `cast_gradient` of this call, which made gate, and of `up_call`. dy is that of activation(gate) * up."""
+        backend, format = backend_of(dy), format_of(self.recipe.fp8_format, GRADIENT)
+        made: list[fp8.Cast] = []
+
+        # One launch needs both calls' scales, so the second call's cast runs within the first's.
+        def cast_gate(gate_scales: Tensor | None, gate_amax: Tensor | None, gate_warm: bool) -> fp8.Cast:
+            def cast_up(scales: Tensor | None, amax: Tensor | None, warm: bool) -> fp8.Cast:
+                scalings = (gate_scales, gate_amax), (scales, amax)
+                options = {"codes": plain, "transposed": transposed, "warm": warm and gate_warm}
+                dgate, dup = fp8.gate_backward(backend, dy, gate, up, activation, scalings, format, **options)
+                made.append(dgate)
+                return dup
+
+            made.append(up_call.scaled(backend, GRADIENT, dy, cast_up, False))
+            return made[0]
+
+        dgate = self.scaled(backend, GRADIENT, dy, cast_gate, False)
+        return [Operand(*dgate, dy.shape[0]), Operand(*made[1], dy.shape[0])]
+
+    @never_saved
+    def cast_one_layout(self, weight: Tensor, transposed: bool) -> Operand:
+        """For forward, and then `transposed` for backward, with forward's scale. Not for a traced call."""
+        return self._cast_weights([weight], not transposed, transposed, True)
+
     def _cast_weights(self, weights: Sequence[Tensor], plain: bool, transposed: bool, cached: bool) -> Operand:
         batch = self.gemms // len(weights)
         coded = [each for each in weights if isinstance(each, Fp8Tensor) and each.inverse_scales.shape == (batch,)]
@@ -99,6 +181,15 @@ class TensorCall(Call):
         operands = dy.plain, dy.inverse_scales, weight[0], weight[1]
         format = format_of(self.recipe.fp8_format, GRADIENT)
         return fp8.gemm(backend_of(weight[0]), *operands, offsets, dtype, x_format=format, zero_rest=True)
+
+    def add_input_gradient(self, dy: Operand, weight: Kept, dx: Tensor) -> None:
+        """For a lone GEMM."""
+        backend, operands = backend_of(dx), (dy.plain, dy.inverse_scales, weight[0], weight[1])
+        if ADDS_IN_GEMM and (not dx.is_cuda or (fp8.suits_cublas(weight[0]) and _has_cublas())):
+            format = format_of(self.recipe.fp8_format, GRADIENT)
+            fp8.gemm(backend, *operands, None, dx.dtype, x_format=format, accumulate=True, out=dx)
+        else:
+            dx.add_(self.input_gradient(dy, weight, None, dx.dtype))
 
     def weight_gradient(
         self, dy: Operand, x: Kept, offsets: Tensor | None, out: Weights, *, accumulate: bool = False

@@ -17,6 +17,7 @@ from fusedops.hf.core.probe import UnrecognisedError, neutral_state
 from fusedops.hf.graphs.patch import GraphStage
 from fusedops.hf.heavy_blocks import HeavyBlocks
 from fusedops.hf.layer.patch import Joiner
+from fusedops.hf.linear.fp8_speed import SlowBlocks
 from fusedops.hf.linear.projection import ProjectionPatch, linear_layers
 from fusedops.hf.loss.backbone_graph import BackboneGraphStage
 from fusedops.hf.loss.patch import LossStage
@@ -47,7 +48,7 @@ class Patcher:
         kinds += [] if self.recipe is None else [ProjectionPatch]
         strict = {kind.kind: options.strict and kind.kind not in LENIENT for kind in kinds}
         counters = {kind.kind: kind.counter_type(kind.kind, strict[kind.kind]) for kind in kinds}
-        self.report = report or Report(counters, Takeovers(), HeavyBlocks(options.wanted))
+        self.report = report or Report(counters, Takeovers(), HeavyBlocks(options.wanted), SlowBlocks())
         self.takeovers = cast(Takeovers, self.report._takeovers)
         self.caches = {kind: ProbeCache(self.report.calls[kind.kind]) for kind in KINDS if kind.kind in options.wanted}
         self.joiner = Joiner(self.report.joins, attention="rope" in options.wanted)
@@ -68,6 +69,7 @@ class Patcher:
             for name, module in modules.items():
                 self.join(module)
                 self.probe_unpadding(name, module)
+                cast(SlowBlocks, self.report._slow_blocks).watch(name, module)
             # A block of several kinds is listed under one that `strict` minds.
             listed = {module: min(counted - LENIENT or counted) for module, counted in kinds.items() if counted}
             self.takeovers.watch(modules, listed)

@@ -158,13 +158,19 @@ class Report:
     `kept` lists the layers that FP8 passes over on purpose.
     """
 
-    def __init__(self, calls: dict[str, CallCounter], takeovers: Iterable[Left], heavy_blocks: Iterable[Left]) -> None:
+    def __init__(
+        self,
+        calls: dict[str, CallCounter],
+        takeovers: Iterable[Left],
+        heavy_blocks: Iterable[Left],
+        slow_blocks: Iterable[Left],
+    ) -> None:
         self.counts = dict.fromkeys(calls, 0)
         self.left: list[Left] = []
         self.kept: list[Left] = []
         self.calls = calls
         self.joins = JoinCounter()
-        self._takeovers, self._heavy_blocks = takeovers, heavy_blocks
+        self._takeovers, self._heavy_blocks, self._slow_blocks = takeovers, heavy_blocks, slow_blocks
 
     @property
     def taken(self) -> list[Left]:
@@ -177,6 +183,11 @@ class Report:
         return list(self._heavy_blocks)
 
     @property
+    def slow(self) -> list[Left]:
+        """The blocks whose FP8 is emulated where they are now, and so slower than their own precision."""
+        return list(self._slow_blocks)
+
+    @property
     def logits_built(self) -> int:
         """How many times real logits were computed for a call that trains or has labels, during it or later."""
         return sum(counter.built.total() for counter in self.calls.values() if isinstance(counter, LossCounter))
@@ -186,6 +197,7 @@ class Report:
         for title, blocks in (
             ("Left as they were:", self.left),
             ("Kept in their own precision:", self.kept),
+            ("In FP8, but no faster for it:", self.slow),
             ("Taken over since:", self.taken),
             ("Heavy blocks that are not fused:", self.heavy),
         ):

@@ -8,13 +8,21 @@ A scale of 0 has no history, and its group's own amax stands in. `warm` promises
 Current scaling passes `scales=None`. An `amax` is then overwritten, and need be given only to see it or to share it.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fusedops import _C
 from fusedops.arrays import Array, Backend
 from fusedops.kernel_config import DEFAULT, KernelConfig
+from fusedops.ops.dense import scratch
 
 _RUN, _ALIGNMENT, _BLOCK = _C.FP8_RUN, _C.FP8_ALIGNMENT, _C.MX_BLOCK
+
+# A lone weight of so many values has its GEMMs, and its gradient, run by cuBLASLt: 96 ms in place of 106 for eight
+# layers of Llama-3-8B on an H200. A smaller one's time is mostly the launch. The rows do not count, or a compiled graph
+# would depend on them.
+LEAST_CUBLAS_WEIGHT: float = 2**18
+LEAST_CUBLAS_GRADIENT: float = 2**18
 
 Weight = Array  # or a list of them
 
@@ -50,6 +58,15 @@ def _empty_weight(backend: Backend, weight: Weight, codes: bool, transposed: boo
     )
 
 
+def _empty_rows(backend: Backend, like: Array, rows: int, groups: int, codes: bool, transposed: bool) -> Cast:
+    columns = like.shape[-1]
+    return Cast(
+        backend.empty(like, (rows, padded(columns)), backend.uint8) if codes else None,
+        backend.empty(like, (columns, (rows // _RUN + groups) * _RUN), backend.uint8) if transposed else None,
+        backend.empty(like, (groups,), backend.float32),
+    )
+
+
 def cast(
     backend: Backend,
     x: Array,
@@ -64,16 +81,52 @@ def cast(
     warm: bool = False,
 ) -> Cast:
     """Of x[gather]. GEMMs take `codes`, and weight gradients `transposed`. With neither, it only finds the amax."""
-    rows, columns = (x if gather is None else gather).shape[0], x.shape[-1]
-    groups = 1 if offsets is None else offsets.shape[0]
-    result = Cast(
-        backend.empty(x, (rows, padded(columns)), backend.uint8) if codes else None,
-        backend.empty(x, (columns, (rows // _RUN + groups) * _RUN), backend.uint8) if transposed else None,
-        backend.empty(x, (groups,), backend.float32),
-    )
+    rows, groups = (x if gather is None else gather).shape[0], 1 if offsets is None else offsets.shape[0]
+    result = _empty_rows(backend, x, rows, groups, codes, transposed)
     amax = _amax_for(backend, result, scales, amax)
     backend.kernels.fp8_cast(x, offsets, gather, scales, amax, *result, format, warm)
     return result
+
+
+def gate_forward(
+    backend: Backend,
+    gate: Array,
+    up: Array,
+    activation: str,
+    scales: Array | None,
+    amax: Array | None = None,
+    *,
+    transposed: bool = False,
+    warm: bool = False,
+) -> Cast:
+    """`cast` of activation(gate) * up."""
+    result = _empty_rows(backend, gate, gate.shape[0], 1, True, transposed)
+    amax = _amax_for(backend, result, scales, amax)
+    backend.kernels.fp8_gate_forward(gate, up, scales, amax, *result, warm, activation)
+    return result
+
+
+def gate_backward(
+    backend: Backend,
+    dy: Array,
+    gate: Array,
+    up: Array,
+    activation: str,
+    scalings: Sequence[tuple[Array | None, Array | None]],
+    format: str = "e5m2",
+    *,
+    codes: bool = True,
+    transposed: bool = False,
+    warm: bool = False,
+) -> list[Cast]:
+    """`cast` of the gradients of gate and of up. `scalings` holds the (scales, amax) of each."""
+    results: list[Cast] = []
+    outputs: list[Array | None] = []
+    for scales, amax in scalings:
+        results.append(_empty_rows(backend, gate, gate.shape[0], 1, codes, transposed))
+        outputs += [scales, _amax_for(backend, results[-1], scales, amax), *results[-1]]
+    backend.kernels.fp8_gate_backward(gate, up, dy, *outputs, format, warm, activation)
+    return results
 
 
 def cast_weight(
@@ -190,6 +243,11 @@ def dequantize_blocks(
     return values
 
 
+def suits_cublas(weight: Array) -> bool:
+    """Whether a GPU would offer cuBLASLt the GEMM of these codes, if it has no offsets."""
+    return weight.shape[-2] * weight.shape[-1] >= LEAST_CUBLAS_WEIGHT
+
+
 def gemm(
     backend: Backend,
     x: Array,
@@ -201,14 +259,19 @@ def gemm(
     bias: Weight | None = None,
     *,
     x_format: str = "e4m3",
+    accumulate: bool = False,
     zero_rest: bool = False,
     out: Array | None = None,
     config: KernelConfig = DEFAULT,
 ) -> Array:
-    """y[r] = weight[g] @ x[r] + bias[g], from the `codes` of x, or of dy with the weight's `transposed`."""
+    """y[r] = weight[g] @ x[r] + bias[g], from the `codes` of x, or of dy with the weight's `transposed`.
+
+    `accumulate` adds that to `out`.
+    """
     y = backend.empty(x, (x.shape[0], weight.shape[-2]), dtype) if out is None else out
     operands = x, x_inverse_scales, weight, weight_inverse_scales
-    backend.kernels.fp8_gemm(*operands, offsets, bias, y, x_format, zero_rest, *_settings(config))
+    room = scratch(backend, x, y.shape[0] * y.shape[1])[0] if offsets is None and suits_cublas(weight) else None
+    backend.kernels.fp8_gemm(*operands, offsets, bias, y, room, x_format, accumulate, zero_rest, *_settings(config))
     return y
 
 
@@ -228,7 +291,9 @@ def weight_gradient(
 ) -> Weight:
     """out[g] = dy[rows of g].T @ x[rows of g], from both `transposed`. An fp32 `out` may be added to."""
     operands = dy, dy_inverse_scales, x, x_inverse_scales
-    backend.kernels.fp8_weight_gradient(*operands, offsets, out, rows, dy_format, accumulate, *_settings(config))
+    values = dy.shape[0] * x.shape[0]
+    room = scratch(backend, x, values)[0] if offsets is None and values >= LEAST_CUBLAS_GRADIENT else None
+    backend.kernels.fp8_weight_gradient(*operands, offsets, out, room, rows, dy_format, accumulate, *_settings(config))
     return out
 
 

@@ -213,6 +213,7 @@ def test_a_patched_model_takes_the_group_from_the_context(device):
                 loss = each(ids, labels=ids, use_cache=False).loss
             loss.backward()
     assert (collectives.call_count, calls(report)["fp8"]) == (2, (5, 0))
+    assert (report.joins.joined["qkv"], report.joins.apart["qkv"]) == (0, 1)
     ours, local = (fp8.state_dict(each)["weights"] for each in (model, alone))
     for name, entry in ours.items():
         largest = torch.stack(everyones(local[name]["scaling"]["amax_history"])).amax(0)

@@ -1,5 +1,7 @@
 """The products of FP8 codes, against float64 products of the same values."""
 
+import re
+
 import pytest
 import torch
 
@@ -51,6 +53,57 @@ def test_weight_gradient(kernel_device, shape, dtype):
 def test_accumulation(kernel_device, shape):
     operands = operands_of(shape, kernel_device, "e5m2")
     operands.check_weight_gradient(torch.float32, accumulate=True, listed=shape == "tiles", by_columns=shape == "each")
+
+
+@each_dtype
+@each_format
+@pytest.mark.parametrize(("rows", "outputs"), [(133, 528), (256, 512), (7, 515)])
+def test_a_lone_weight_that_is_large_enough_for_cublas(kernel_device, rows, outputs, format, dtype):
+    """It takes neither the ragged outputs nor an fp32 bias."""
+    operands = Operands([rows], 512, outputs, kernel_device, format, grouped=False)
+    checked = (
+        operands.check_product(dtype, biased=format == "e4m3", accumulate=format == "e5m2"),
+        operands.check_weight_gradient(
+            dtype, accumulate=dtype == torch.float32, listed=rows == 256, by_columns=format == "e4m3"
+        ),
+    )
+    for first, again in checked:
+        assert_same_bits(again(), first)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=["fp32", "bf16"])
+def test_lone_weights_run_on_cublas(format, dtype):
+    """Our own kernels take over from a cuBLASLt that refuses, so no result would show that."""
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8 tensor cores")
+    operands = Operands([1000], 1024, 1024, "cuda", format, grouped=False)
+    checked = (
+        operands.check_product(dtype, biased=dtype != torch.float32),
+        operands.check_product(dtype, accumulate=True),
+        operands.check_weight_gradient(dtype),
+        operands.check_weight_gradient(dtype, accumulate=dtype == torch.float32, by_columns=True),
+    )
+    for _, again in checked:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            again()
+            torch.cuda.synchronize()
+        names = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+        assert any(re.search("nvjet|cutlass|xmma", name) for name in names), names
+
+
+@pytest.mark.cuda
+def test_cublas_waits_for_the_scale_of_the_cast_before_it():
+    """A cast lets the next kernel start early, and in a graph nothing else holds that kernel back."""
+    x, weight = ones("cuda", (128, 512), (512, 512))
+    codes = fp8.cast_weight(DIRECT, weight, None)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = fp8.gemm(DIRECT, *fp8.cast(DIRECT, x, None, None)[::2], *codes[::2], None, x.dtype)
+    for power in range(20):
+        x.fill_(2**power)
+        graph.replay()
+        assert (y == 512 * 2**power).all()
 
 
 def test_long_sums(kernel_device):
@@ -150,5 +203,7 @@ def test_refusals():
         assert_refused(fp8.weight_gradient, (*operands, rows, torch.empty(16, 16)), "places", ValueError)
     narrow = torch.empty(16, 16, dtype=torch.bfloat16)
     assert_refused(fp8.weight_gradient, (*operands, 128, narrow), "dweight", TypeError, accumulate=True)
+    product = DIRECT, codes, one, codes[None], one, None, one.dtype
+    assert_refused(fp8.gemm, product, "zero_rest", ValueError, accumulate=True, zero_rest=True)
     two = one.expand(2)
     assert_refused(fp8.gemm, (DIRECT, codes, two, codes.expand(2, -1, -1), two, None, one.dtype), "offsets", ValueError)

@@ -79,7 +79,7 @@ def test_constants_and_sizes_match_the_header():
     ours = (SOURCES / "cublas_lt.h").read_text()
     constants = dict(re.findall(r"\bLT_(\w+) = (\d+)", ours))
     words = {name: int(count) for count, name in re.findall(r"opaque\[(\d+)\];\s*} (\w+)", ours)}
-    assert len(constants) == 16
+    assert len(constants) == 18
     for folder in _include_folders():
         header = (folder / "cublasLt.h").read_text() + (folder / "cublas_api.h").read_text()
         assert constants.items() <= dict(re.findall(r"^\s*CUBLAS(?:LT)?_(\w+) = (\d+)", header, re.M)).items()

@@ -36,6 +36,12 @@ def test_weights(kernel_device, width, dtype):
     fp8.cast_weight(DIRECT, weight, None)
 
 
+@each_case
+def test_gate(kernel_device, width, dtype):
+    gate, up, dy = (torch.randn(133, width).to(kernel_device, dtype) for _ in range(3))
+    checks.check_gate(gate, up, dy, "silu", (None, 0.0, 2.0))
+
+
 def test_scales(kernel_device):
     amax, history, scales = (torch.ones(shape).to(kernel_device) for shape in [(2,), (2, 1030), (2,)])
     fp8.update_scales(DIRECT, amax, history, scales)
@@ -48,3 +54,9 @@ def test_gemms(kernel_device, inputs, outputs):
     operands = checks.Operands([3, 0, 780], inputs, outputs, kernel_device, "e5m2", rest=5, references_on="cpu")
     operands.check_product(torch.bfloat16, biased=True, zero_rest=True)
     operands.check_weight_gradient(torch.bfloat16, listed=True)
+
+
+def test_dense_gemms(kernel_device):
+    operands = checks.Operands([130], 512, 528, kernel_device, "e5m2", grouped=False, references_on="cpu")
+    operands.check_product(torch.bfloat16, accumulate=True)
+    operands.check_weight_gradient(torch.bfloat16)

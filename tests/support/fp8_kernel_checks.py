@@ -1,5 +1,6 @@
 """Calls the FP8 kernels with poisoned, guarded outputs, and holds the results against torch's own conversions."""
 
+import functools
 import itertools
 import math
 
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from fusedops.arrays.torch import DIRECT
-from fusedops.ops import fp8
+from fusedops.ops import fp8, gated_activation
 from tests.support.accuracy import assert_same_bits
 from tests.support.fp8_reference import E4M3, E5M2, Coded, assert_expected, expected_product, narrow, round_blocks
 from tests.support.memory import guarded_allocations
@@ -113,6 +114,31 @@ def check_weight_cast(weight, scales, format, *, listed=False, shared=False, cod
     return result
 
 
+def check_gate(gate, up, dy, activation, scales, *, format="e5m2", codes=True, transposed=True, warm=False):
+    """Against the gate and the cast apart. `scales` are numbers or None, for the hidden values, dgate and dup."""
+
+    def scalings():
+        vector = functools.partial(torch.full, (1,), device=gate.device)
+        return [(None if scale is None else vector(scale), vector(0.25)) for scale in scales]
+
+    ours, theirs, options = scalings(), scalings(), {"transposed": transposed, "warm": warm}
+    values = (
+        gated_activation.forward(gate, up, activation),
+        *gated_activation.backward(dy, gate, up, activation),
+    )
+    with guarded_allocations():
+        results = [fp8.gate_forward(DIRECT, gate, up, activation, *ours[0], **options)]
+        results += fp8.gate_backward(DIRECT, dy, gate, up, activation, ours[1:], format, codes=codes, **options)
+        expected = [fp8.cast(DIRECT, values[0], None, *theirs[0], **options)]
+        expected += [fp8.cast(DIRECT, values[at], None, *theirs[at], format, codes=codes, **options) for at in (1, 2)]
+    for at, name in enumerate(("hidden", "dgate", "dup")):
+        pairs = zip((*results[at], ours[at][1]), (*expected[at], theirs[at][1]), strict=True)
+        for field, (result, wanted) in zip((*fp8.Cast._fields, "amax"), pairs, strict=True):
+            assert (result is None) == (wanted is None), f"{name}'s {field}"
+            if wanted is not None:
+                assert_same_bits(result.cpu(), wanted.cpu(), name=f"{name}'s {field}")
+
+
 def check_arranging(codes, *, listed=False):
     scales = torch.rand(len(codes)) + 1
     given = codes, (1 / scales).to(codes.device)
@@ -194,7 +220,7 @@ class Operands:
             result[:, place : place + runs.shape[1]] = runs
         return result
 
-    def check_product(self, dtype, *, biased=False, listed=False, zero_rest=False):
+    def check_product(self, dtype, *, biased=False, listed=False, zero_rest=False, accumulate=False):
         """Returns the result, and a function that makes it again with other options."""
         groups, end = len(self.ranges), self.ranges[-1][1]
         x = random_codes((self.rows, self.inputs), self.format)
@@ -202,15 +228,22 @@ class Operands:
         x[end:], weight[self.idle] = POISON, POISON
         bias = torch.randn(groups, self.outputs).to(self.device, dtype) if biased else None
         operands = *self._on_device(x, weight), self.offsets, dtype, scattered(bias) if listed else bias
+        before = torch.randn(self.rows, self.outputs).to(dtype) if accumulate else None
 
         def again(**options):
             with guarded_allocations():
+                if accumulate:
+                    options |= {"accumulate": True, "out": DIRECT.empty(operands[0], before.shape, dtype).copy_(before)}
                 return fp8.gemm(DIRECT, *operands, x_format=self.format, zero_rest=zero_rest, **options)
 
         y = again()
         parts = [self._expected(group, x[slice(*rows)], weight[group]) for group, rows in enumerate(self.ranges)]
         if biased:
             parts = [part.plus(addend) for part, addend in zip(parts, bias.to(self.references_on), strict=True)]
+        if accumulate:
+            parts = [
+                part.plus(before[a:b].to(self.references_on)) for part, (a, b) in zip(parts, self.ranges, strict=True)
+            ]
         assert_expected(y[:end].to(self.references_on), map(torch.cat, zip(*parts, strict=True)), "y")
         assert (y[end:] == 0 if zero_rest else y[end:].isnan()).all()
         return y, again

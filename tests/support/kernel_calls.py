@@ -55,6 +55,9 @@ def _cast_and_multiply_fp8():
     fp8.dequantize(DIRECT, codes, inverse_scales, torch.float32)
     fp8.gemm(DIRECT, rows.codes, rows.inverse_scales, codes, inverse_scales, offsets, x.dtype, torch.randn(2, 32))
     fp8.weight_gradient(DIRECT, *rows[1:], *rows[1:], offsets, 9, torch.empty(2, 16, 16))
+    gate, scalings = torch.randn(9, 16), [(torch.ones(1), torch.zeros(1)) for _ in range(3)]
+    fp8.gate_forward(DIRECT, gate, x, "silu", *scalings[0], transposed=True)
+    fp8.gate_backward(DIRECT, torch.randn(9, 16), gate, x, "silu", scalings[1:], transposed=True)
     # Without offsets, for which no length is wrong.
     fp8.round_blocks(DIRECT, x, None, x.dtype, gather=torch.arange(9), along_columns=True)
     fp8.round_weight_blocks(DIRECT, weight, x.dtype, along_columns=True)

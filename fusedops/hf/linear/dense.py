@@ -10,7 +10,7 @@ from fusedops.arrays.torch import DIRECT, backend_of
 from fusedops.autograd.dense import LinearFunction
 from fusedops.autograd.function import call, cast_for_gemm
 from fusedops.hf.core import unsupported_gemm
-from fusedops.hf.linear import frozen, lora
+from fusedops.hf.linear import frozen, lora, weights
 from fusedops.hf.report import JoinCounter
 from fusedops.nn import plain
 
@@ -35,6 +35,8 @@ def project_together(counter: JoinCounter, x: Any, layers: Sequence[Any]) -> Seq
     """Each layer's result from one autograd node, or None if they have to run one by one."""
     if (parameters := shared_parameters(x, layers)) is not None:
         return call(LinearFunction, *cast_for_gemm(x, *parameters))
+    if (state := weights.fp8_state(layers[0])) is not None:
+        return state.project_together(x, layers)
     if is_dynamo_compiling() or not any(map(frozen.kinds_of, layers)):
         return None
     return None if isinstance(outputs := frozen.project(counter, x, layers), str) else outputs

@@ -6,12 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.fp8 import fp8_linear, model_state
+from fusedops.fp8 import dense, fp8_linear, model_state
 from fusedops.fp8.experts import fp8_experts
 from fusedops.fp8.recipe import Recipe
 from fusedops.fp8.scaling import Scaling
-from fusedops.hf.core import Patch
+from fusedops.hf.core import Patch, unsupported_gemm
+from fusedops.hf.linear import weights
 from fusedops.hf.report import CallCounter
+from fusedops.nn.plain import is_plain
+
+# Whether projections of one input, and the three of a gated MLP, run as one node.
+JOINS_PROJECTIONS = True
+JOINS_MLP = True
 
 
 @torch.compiler.disable(reason="with FP8 experts on several ranks, call the model once before compiling it")
@@ -19,6 +25,13 @@ def _recount(scaling: Scaling, experts: int) -> None:
     """Only a call shows how many of the experts are on this rank."""
     if not scaling.state_dict():
         scaling.gemms = experts
+
+
+def _is_dense(x: Any, inputs: int, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether fp8/dense.py takes this layer, for an input like x but `inputs` wide."""
+    if not is_plain(x) or x.is_nested or not is_plain(weight) or weight.shape[1:] != (inputs,):
+        return False
+    return weight.is_contiguous() and (bias is None or (is_plain(bias) and bias.shape == weight.shape[:1]))
 
 
 class Fp8State:
@@ -31,11 +44,60 @@ class Fp8State:
         gemms = self.gemm_counts(patch.owner())[0]
         self.scalings: dict[str, Scaling] = {name: kept.get(name) or Scaling(gemms) for name in patch.fp8_weights}
 
-    def linear(self, x: Tensor, weight: Tensor, biases: Sequence[Tensor]) -> Tensor:
+    def _begin(self, x: Tensor) -> Any:
         call = self.scalings["weight"].begin(x, self.recipe)
-        assert call is not None
         self.counter.count_fused()
+        return call
+
+    def linear(self, x: Tensor, weight: Tensor, biases: Sequence[Tensor]) -> Tensor:
+        call, bias = self._begin(x), biases[0] if biases else None
+        if not self.recipe.mxfp8() and x.ndim and _is_dense(x, x.shape[-1], weight, bias):
+            return dense.project(x, [call], [weight, bias])[0]
         return fp8_linear(x, [weight], biases, None, call)
+
+    def _joinable(self, x: Any, layers: Sequence[Any]) -> tuple[list["Fp8State"], list[Any]] | None:
+        """The layers' states, and each one's weight and bias in turn, if they may be read and share this recipe."""
+        if self.recipe.mxfp8() or not is_plain(x) or not x.ndim:
+            return None
+        states: list[Fp8State] = []
+        parameters: list[Any] = []
+        for layer in layers:
+            state = weights.fp8_state(layer)
+            if state is None or isinstance(linear := weights.read(layer), str) or not linear.in_fp8:
+                return None
+            # Ranks that share scales must cast in one order, and hooks may keep the layers apart on only some of them.
+            if state.recipe != self.recipe or state.scalings["weight"].may_share():
+                return None
+            if any([state is earlier for earlier in states]):
+                return None
+            states.append(state)
+            parameters += [linear.weight, linear.bias]
+        return None if unsupported_gemm(x, *[each for each in parameters if each is not None]) else (states, parameters)
+
+    def project_together(self, x: Any, layers: Sequence[Any]) -> list[Tensor] | None:
+        """Each layer's result, or None if they have to run one by one. This is the first layer's state."""
+        if not JOINS_PROJECTIONS or (found := self._joinable(x, layers)) is None:
+            return None
+        states, parameters = found
+        if not all([_is_dense(x, x.shape[-1], *parameters[at : at + 2]) for at in range(0, len(parameters), 2)]):
+            return None
+        return dense.project(x, [state._begin(x) for state in states], parameters)
+
+    def mlp(self, x: Any, layers: Sequence[Any], activation: str) -> Tensor | None:
+        """The gated MLP of the layers gate, up and down, or None likewise."""
+        if not JOINS_MLP or (found := self._joinable(x, layers)) is None:
+            return None
+        states, parameters = found
+        gate, up, down = parameters[::2]
+        if any([bias is not None for bias in parameters[1::2]]) or gate.shape != up.shape:
+            return None
+        if not (
+            _is_dense(x, x.shape[-1], gate, None) and up.is_contiguous() and _is_dense(x, gate.shape[0], down, None)
+        ):
+            return None
+        if not gate.requires_grad == up.requires_grad == down.requires_grad:
+            return None
+        return dense.gated_mlp(x, [state._begin(x) for state in states], (gate, up, down), activation)
 
     def experts(
         self, x: Tensor, gate_up: Tensor, down: Tensor, index: Tensor, scores: Tensor, **options: Any

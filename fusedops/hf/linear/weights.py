@@ -49,6 +49,12 @@ def read(layer: Any, unchanged: set[type] | None = None) -> Linear | str:
     return Linear(*base[:3], [*base.adapters, *adapters])
 
 
+def fp8_state(layer: Any) -> Any:
+    """The `Fp8State` of an nn.Linear that is patched for FP8, or None."""
+    patch = patch_of(layer) if type(layer) is nn.Linear else None
+    return None if patch is None else patch.fp8
+
+
 def bare_weights(*layers: Any, in_fp8: bool = False) -> list[Tensor] | None:
     """Their weights, if each is an nn.Linear with no bias."""
     weights = []

@@ -1,7 +1,8 @@
 """Gated MLPs.
 
-Plain projections make one `gated_mlp`, and frozen ones with LoRA or four bits make its like. Any others run one by one,
-so that hooks, sharding and other adapters and formats keep working, and the activation is fused between them.
+Plain projections make one `gated_mlp`, and frozen ones with LoRA or four bits make its like, as do those in FP8. Any
+others run one by one, so that hooks, sharding and other adapters and formats keep working, and the activation is fused
+between them.
 """
 
 import re
@@ -15,7 +16,7 @@ from fusedops.autograd.function import cast_for_gemm, snapshot
 from fusedops.functional.elementwise import gated_activation, packed_gated_activation
 from fusedops.hf.core import Patch, ProbeCache, probe, unless_sharded, unsupported, unsupported_gemm
 from fusedops.hf.core.parallel import InnerPatch
-from fusedops.hf.linear import dense, frozen, lora
+from fusedops.hf.linear import dense, frozen, lora, weights
 from fusedops.hf.mlp.graph import Structure
 from fusedops.hf.report import JoinCounter
 from fusedops.nn import zero
@@ -70,6 +71,11 @@ class MLPPatch(InnerPatch):
         children = module._modules
         projections = [*map(children.get, self.mlp.inputs), children.get(self.mlp.down)]
         found: Any = mlp_weights(x, *projections)
+        if found is None and len(projections) == 3 and (state := weights.fp8_state(projections[0])) is not None:
+            first, second, down = projections
+            y = state.mlp(x, projections if self.mlp.gate_first else (second, first, down), self.mlp.activation)
+            self.joins.count("fp8_mlp", y is not None)
+            return y
         if found is None:
             is_frozen = self.mlp.gate_first and not is_dynamo_compiling() and any(map(frozen.kinds_of, projections))
             return frozen.mlp(self.joins, x, projections, self.mlp.activation) if is_frozen else None
