@@ -134,6 +134,13 @@ def test_a_graph_replays_the_joined_mlp():
         assert_same_results(ours, through(twin, x, dy))
 
 
+def test_a_copy_joins_too():
+    twin = copy.deepcopy(patched(DELAYED)[0].model.layers[0].mlp)
+    with recorded_launches() as launches:
+        twin(torch.randn(9, 64))
+    assert "fp8_gate_forward" in dict(launches)
+
+
 def test_the_report_says_where_fp8_gains_nothing(device):
     model, report = patched(DELAYED)
     assert "In FP8, but no faster for it:\n  fp8: 7 x Linear" in str(report)
