@@ -18,9 +18,8 @@ from fusedops.ops.dense import scratch
 
 _RUN, _ALIGNMENT, _BLOCK = _C.FP8_RUN, _C.FP8_ALIGNMENT, _C.MX_BLOCK
 
-# A lone weight of so many values has its GEMMs, and its gradient, run by cuBLASLt: 96 ms in place of 106 for eight
-# layers of Llama-3-8B on an H200. A smaller one's time is mostly the launch. The rows do not count, or a compiled graph
-# would depend on them.
+# A lone weight of so many values has its GEMMs, and its gradient, run by cuBLASLt. A smaller one's time is mostly the
+# launch. The rows do not count, or a compiled graph would depend on them.
 LEAST_CUBLAS_WEIGHT: float = 2**18
 LEAST_CUBLAS_GRADIENT: float = 2**18
 
