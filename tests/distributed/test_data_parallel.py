@@ -329,3 +329,14 @@ def test_fp8_layers(wrapper, device):
         for rank in range(ranks):
             stock(batch(rank, device)).sum().backward()
     assert_same(whole(gradients(model)), {name: each / ranks for name, each in gradients(stock).items()})
+
+
+def test_an_fp8_backward_casts_the_weights_that_were_gathered_again(device):
+    model = tiny(device=device, num_hidden_layers=1, attn_implementation="eager")
+    report = fusedops.patch(model, fp8=fusedops.fp8.Float8CurrentScaling())
+    unsharded, ids = copy.deepcopy(model), tokens(device)
+    shard(model, device)
+    for each in (model, unsharded):
+        loss_of(each, ids).backward()
+    assert_same(whole(gradients(model)), gradients(unsharded))
+    assert report.joins.joined["qkv"] == report.joins.joined["fp8_mlp"] == 1
