@@ -129,7 +129,7 @@ _SIZE_ALONE_DIFFERS = ("qwen3-0.6b", "llama-8b", "short", "llama-256", "qwen3-25
 def test_we_have_stocks_loss_at_every_job_and_hold_no_matrix_between_turns(name):
     job = _job(name).small()
     with torch.no_grad():
-        expected = models.stock(job, "cpu")(**models.batch(job, "cpu"), use_cache=False).loss.item()
+        expected = models.stock(job, "cpu")(**models.batches(job, "cpu")[0], use_cache=False).loss.item()
     training = worker.Training(job, "fusedops", "cpu")
     training.warm()
     assert not any(each.untyped_storage().nbytes() for _, each in models.matrices(training.model))
