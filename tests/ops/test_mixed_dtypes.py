@@ -9,8 +9,8 @@ from fusedops.arrays.torch import DIRECT
 from fusedops.autograd import AddRMSNormFunction, gated_mlp
 from fusedops.autograd.dense import linear
 from fusedops.autograd.function import cast_with_masters
-from tests.support.accuracy import assert_accurate, assert_same_bits, assert_same_results, run
-from tests.support.ops import randn
+from tests.support.accuracy import assert_accurate, assert_results_accurate, assert_same_bits, assert_same_results, run
+from tests.support.ops import NORM_ROPE, randn
 
 pytestmark = pytest.mark.sanitize
 each_16_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -58,11 +58,14 @@ def test_norm_rope_rounds_its_results_as_a_cast_does(kernel_device, dtype, width
         assert_accurate(ours, expected.to(dtype), expected.double())
         # The GPU's two kernels need not fuse the same multiply and add.
         assert (ours != expected.to(dtype)).float().mean() < 0.01
-    gradients = ops.norm_rope.backward(dq, dk, q, k, *others, **options)
-    for ours, expected in zip(
-        gradients, ops.norm_rope.backward(dq.float(), dk.float(), q, k, *others, **options), strict=True
-    ):
-        assert_same_bits(ours, expected)
+    names = "q", "k", "q_weight", "k_weight"
+    inputs = {name: each.requires_grad_() for name, each in zip(names, (q, k, *others), strict=False)}
+    gradients = ops.norm_rope.backward(dq, dk, q.detach(), k.detach(), *[each.detach() for each in others], **options)
+    inputs, grads = inputs | {"cos": others[2], "sin": others[3]}, [dq.float(), dk.float()]
+    results = {"out0": wide[0], "out1": wide[1]} | {
+        f"d{name}": each for name, each in zip(names, gradients, strict=True)
+    }
+    assert_results_accurate(NORM_ROPE, results, inputs, grads, **options)
 
 
 def fused_mlp(*tensors):
