@@ -110,8 +110,10 @@ class Call:
         first = int(self.mode.needs_dx)
         dx = [None if each is None else self.batch.of_row(each.contiguous()) for each in gradients[:first]]
         used = [each for each in gradients[first:] if each is not None]
-        if dx and used and dx[0] is not None and dx[0].dtype is used[0].dtype:  # One launch then copies them all.
-            dx, used = [], [dx[0], *used]
+        if (
+            dx and used and (own := dx[0]) is not None and own.dtype is used[0].dtype
+        ):  # One launch then copies them all.
+            dx, used = [], [own, *used]
         dx = [None if each is None else each.clone() for each in dx]
         return [*dx, *_torch.scaled_copies(used, 1)] if used else dx
 
