@@ -2,6 +2,7 @@
 
 import copy
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -41,6 +42,19 @@ def test_it_resumes_in_8_bits_with_the_same_bits(device, tmp_path):
     assert any("codes" in state for state in ours.optimizer.state.values())
     assert_same_training(*(each.optimizer for each in trainers))
     assert_same_results(*(each.model.state_dict() for each in trainers))
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused"])
+def test_an_overflow_holds_the_schedule_back_as_with_torchs_adamw(optim, tmp_path):
+    rows, skipped = examples(model := small()), []
+    for selected in (False, True):
+        fusedops.patch(ours := trainer(copy.deepcopy(model), rows, tmp_path, optim=optim), optimizer=selected)
+        scaler = torch.amp.GradScaler("cpu")
+        optimizer = accelerate.optimizer.AcceleratedOptimizer(ours.create_optimizer(), scaler=scaler)
+        scaler.scale(ours.model.lm_head.weight.sum() * torch.inf).backward()
+        optimizer.step()
+        skipped.append(optimizer.step_was_skipped)
+    assert skipped[0] == skipped[1]
 
 
 class WithItsOwn(transformers.Trainer):

@@ -21,8 +21,8 @@ def create(trainer: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -
     """The trainer still makes the groups, and still clips: it logs the norm, and shows callbacks clipped gradients."""
     check(trainer)
     given = trainer.optimizer_cls_and_kwargs
-    if given is None and trainer.optimizer is None:
-        settings = trainer.args
+    settings, stands_in = trainer.args, given is None and trainer.optimizer is None
+    if stands_in:
         options = {"lr": settings.learning_rate, "betas": (settings.adam_beta1, settings.adam_beta2)}
         options |= {"eps": settings.adam_epsilon, "state_bits": _STATE_BITS[_name(settings)]}
         trainer.optimizer_cls_and_kwargs = AdamW, options
@@ -31,6 +31,9 @@ def create(trainer: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -
     finally:
         trainer.optimizer_cls_and_kwargs = given
     check(trainer)  # A subclass may build its own.
+    if stands_in and _name(settings) != "adamw_torch_fused":
+        # As for the one that ours stands for, an fp16 overflow must skip `step`, or the schedule would move on.
+        trainer.optimizer._step_supports_amp_scaling = False
     return optimizer
 
 
