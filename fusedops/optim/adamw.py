@@ -48,6 +48,8 @@ class AdamW(Optimizer):
         super().__init__(params, defaults | own)
 
     def add_param_group(self, param_group: Group) -> None:
+        if self.param_groups and isinstance(param_group, dict):  # Loaded state may have replaced the constructor's.
+            param_group.setdefault("max_grad_norm", self._max_grad_norm())
         super().add_param_group(param_group)
         try:
             _check_group(param_group)

@@ -42,6 +42,13 @@ def test_a_run_resumes_with_the_same_bits(device, dtype, bits):
         assert_same_training(train(resumed, (2, 3)), unbroken)
 
 
+def test_a_group_that_is_added_after_loading_clips_with_the_others():
+    ours = twin_of(saved := AdamW(parameters("cpu"), max_grad_norm=1.0))
+    ours.load_state_dict(saved.state_dict())
+    ours.add_param_group({"params": parameters("cpu")})
+    assert ours.param_groups[1]["max_grad_norm"] == 1.0
+
+
 def test_version_1_still_loads(device):
     saved = torch.load(Path(__file__).parents[1] / "data" / "adamw_v1.pt", weights_only=True)
     weights = [torch.nn.Parameter(each.detach().to(device)) for each in parameters_of(released())]
