@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -80,6 +81,7 @@ class AdamW(Optimizer):
     def _update(self) -> None:
         batch, max_norm = Batch(), self._max_grad_norm()
         for group in self.param_groups:
+            _check_variant(group)  # torch's AdamW reads these at every step.
             settings = _settings(group)
             for parameter in group["params"]:
                 if (gradient := parameter.grad) is None:
@@ -155,6 +157,10 @@ def _check_group(group: Group) -> None:
         raise ValueError(f"AdamW: max_grad_norm is {limit} but must be positive, or None")
     if group["state_bits"] not in (8, 32):
         raise ValueError(f"AdamW: state_bits is {group['state_bits']!r} but must be 8 or 32")
+    _check_variant(group)
+
+
+def _check_variant(group: Group) -> None:
     for name in ("amsgrad", "maximize", "differentiable"):
         if group.get(name):
             raise ValueError(f"AdamW: a group has {name}=True, which only torch's AdamW offers")
@@ -171,6 +177,11 @@ def _check_parameters(parameters: list[Tensor]) -> None:
 def _check_memory(parameters: list[Tensor]) -> None:
     """Two updates of one weight would race. Loading with `assign=True` can untie weights that still share memory."""
     weights = [shards.local(each) for each in parameters if each.requires_grad]
-    starts = [each.data_ptr() for each in weights if type(each) in PLAIN_TYPES and each.numel() and each.data_ptr()]
-    if len(set(parameters)) != len(parameters) or len(set(starts)) != len(starts):
+    # A strided weight may have another's values between its own, so only its first byte counts.
+    spans = sorted(
+        (each.data_ptr(), each.data_ptr() + (each.nbytes if each.is_contiguous() else 1))
+        for each in weights
+        if type(each) in PLAIN_TYPES and each.numel() and each.data_ptr()
+    )
+    if len(set(parameters)) != len(parameters) or any(end > start for (_, end), (start, _) in pairwise(spans)):
         raise ValueError("AdamW: a weight is given twice, or two parameters share memory. Tie them, and give it once")

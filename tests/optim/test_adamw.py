@@ -258,6 +258,21 @@ def test_bad_parameters_and_gradients_are_refused_before_any_update(device):
     assert (first == 1).all() and optimizer.state[first]["step"] == 1
 
 
+def test_parameters_may_touch_or_interleave_but_not_overlap():
+    values = torch.ones(4, 4)
+    for parts in (values.chunk(2, 0), values.chunk(2, 1)):
+        AdamW(map(torch.nn.Parameter, parts))
+    with pytest.raises(ValueError, match="share memory"):
+        AdamW(map(torch.nn.Parameter, (values[2:], values[:3])))
+
+
+def test_a_variant_that_is_turned_on_later_is_refused():
+    optimizer = AdamW([filled(1.0, "cpu")])
+    optimizer.param_groups[0]["maximize"] = True
+    with pytest.raises(ValueError, match="maximize"):
+        optimizer.step()
+
+
 @pytest.mark.cuda
 def test_a_captured_step_replays_on_new_gradients():
     ours, expected = (AdamW(parameters("cuda", torch.bfloat16), max_grad_norm=1.0, state_bits=8) for _ in range(2))
