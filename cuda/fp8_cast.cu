@@ -1,3 +1,4 @@
+#include "fp8/copy_transposed.h"
 #include "fp8/scales.cuh"
 #include "fp8/transposed.cuh"
 
@@ -111,6 +112,11 @@ void fp8_cast_cuda(const fp8_cast_args *args, const fo_gpu *gpu) {
 
 void fp8_cast_weight_cuda(const fp8_cast_weight_args *args, const fo_gpu *gpu) {
   launch_cast(fo_cast_of_weight(args), args->warm, gpu);
+}
+
+void launch_copy_transposed(const fp8_cast_args *args, const fo_gpu *gpu) {
+  fp8_cast_args copy = {.x = args->x, .transposed = args->transposed};
+  launch_tiles(fo_cast_of_rows(&copy), false, gpu);
 }
 
 static __global__ void copy_vector(const float *from, const __grid_constant__ group_starts starts,

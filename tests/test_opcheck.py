@@ -7,7 +7,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedops import _C, fp8, nn
+from fusedops.arrays.torch import DISPATCHED
 from fusedops.fp8 import dense, traced
+from fusedops.ops.fp8 import norm_forward
 from tests.support.cases import CASES
 from tests.support.graphs import KernelMode
 from tests.support.kernel_calls import optimize
@@ -51,6 +53,8 @@ def launches_on(device):
         calls = [fp8.Scaling().begin(layer.weight0, fp8.DelayedScaling()) for _ in range(3)]
         weights = [torch.randn(8, 8, device=device, requires_grad=True) for _ in range(4)]
         dense.gated_mlp(weights[3], calls, weights[:3], "silu").sum().backward()
+        x, scales = torch.randn(9, 16, device=device), torch.ones(1, device=device)
+        norm_forward(DISPATCHED, x, x + 1, x[0] + 1, torch.empty_like(x), scales, 1e-6, transposed=True)
         for blockwise in (False, True):
             fp8.Fp8Tensor.quantize(layer.weight0.detach(), blockwise=blockwise).rounded()
         optimize(device)

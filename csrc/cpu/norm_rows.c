@@ -54,7 +54,8 @@ static void store_sum(const fo_norm_forward *norm, int64_t row) {
   }
 }
 
-static void forward_row(const fo_norm_math *math, const fo_norm_forward *norm, fo_norm_row constants, int64_t row) {
+static void forward_row(const fo_norm_math *math, const fo_norm_forward *norm, fo_norm_row constants, int64_t row,
+                        fo_norm_sink sink) {
   const fo_tensor *x = &norm->x;
   if (math->traits & FO_NORM_RESIDUAL) {
     store_sum(norm, row);
@@ -84,14 +85,22 @@ static void forward_row(const fo_norm_math *math, const fo_norm_forward *norm, f
       fo_read_vector(&norm->bias, start, count, biases);
       fo_add_span(count, biases, values);
     }
-    fo_write_row(&norm->y, row, start, count, values);
+    sink.write(sink.args, row, start, count, values);
   }
 }
 
-void fo_norm_forward_cpu(const fo_norm_math *math, const fo_norm_forward *norm) {
+void fo_norm_forward_into(const fo_norm_math *math, const fo_norm_forward *norm, fo_norm_sink sink) {
   if (norm->x.shape[1] == 0) return;
   fo_norm_row constants = fo_norm_row_of(math->traits, norm->x.shape[1], norm->eps, &norm->weight, &norm->bias);
-  for (int64_t row = 0; row < norm->x.shape[0]; row++) forward_row(math, norm, constants, row);
+  for (int64_t row = 0; row < norm->x.shape[0]; row++) forward_row(math, norm, constants, row, sink);
+}
+
+static void write_y(const void *y, int64_t row, int64_t start, int count, float *values) {
+  fo_write_row(y, row, start, count, values);
+}
+
+void fo_norm_forward_cpu(const fo_norm_math *math, const fo_norm_forward *norm) {
+  fo_norm_forward_into(math, norm, (fo_norm_sink){write_y, &norm->y});
 }
 
 static void weigh_gradient(const fo_norm_math *math, const fo_norm_backward *norm, int64_t start, int count,

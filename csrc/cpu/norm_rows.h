@@ -17,6 +17,13 @@ typedef struct {
 
 extern const fo_norm_math *const fo_rms_norm_math;  // norm_rope uses it too
 
+// `write` takes columns `start` to `start + count` of a row, not yet rounded, in place of y. It may change them.
+typedef struct {
+  void (*write)(const void *args, int64_t row, int64_t start, int count, float *values);
+  const void *args;
+} fo_norm_sink;
+
+void fo_norm_forward_into(const fo_norm_math *math, const fo_norm_forward *norm, fo_norm_sink sink);
 void fo_norm_forward_cpu(const fo_norm_math *math, const fo_norm_forward *norm);
 void fo_norm_backward_cpu(const fo_norm_math *math, const fo_norm_backward *norm);
 

@@ -87,6 +87,28 @@ def cast(
     return result
 
 
+def norm_forward(
+    backend: Backend,
+    x: Array,
+    residual: Array | None,
+    weight: Array | None,
+    summed: Array | None,
+    scales: Array,
+    eps: float,
+    offset: float = 0.0,
+    weight_in_fp32: bool = False,
+    *,
+    transposed: bool = False,
+) -> tuple[Cast, Array]:
+    """`cast` of the RMSNorm of x, or of x + residual, which goes to `summed`; and its amax.
+
+    The scale must not be cold, and the width must need no padding.
+    """
+    result, amax = _empty_rows(backend, x, x.shape[0], 1, True, transposed), backend.empty(x, (1,), backend.float32)
+    backend.kernels.fp8_norm_forward(x, residual, weight, scales, summed, amax, *result, eps, offset, weight_in_fp32)
+    return result, amax
+
+
 def gate_forward(
     backend: Backend,
     gate: Array,

@@ -42,6 +42,13 @@ def test_gate(kernel_device, width, dtype):
     checks.check_gate(gate, up, dy, "silu", (None, 0.0, 2.0))
 
 
+@pytest.mark.parametrize(("rows", "width"), [(133, 48), (3, 1008), (2, 4112)])
+def test_norm(kernel_device, rows, width):
+    x, residual = (torch.randn(rows, width).to(kernel_device, torch.bfloat16) for _ in range(2))
+    checks.check_norm(x, None, residual[0].clone())
+    checks.check_norm(x.float(), residual, None)
+
+
 def test_scales(kernel_device):
     amax, history, scales = (torch.ones(shape).to(kernel_device) for shape in [(2,), (2, 1030), (2,)])
     fp8.update_scales(DIRECT, amax, history, scales)

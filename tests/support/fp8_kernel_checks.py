@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from fusedops.arrays.torch import DIRECT
-from fusedops.ops import fp8, gated_activation
+from fusedops.ops import add_rms_norm, fp8, gated_activation, rms_norm
 from tests.support.accuracy import assert_same_bits
 from tests.support.fp8_reference import E4M3, E5M2, Coded, assert_expected, expected_product, narrow, round_blocks
 from tests.support.memory import guarded_allocations
@@ -137,6 +137,27 @@ def check_gate(gate, up, dy, activation, scales, *, format="e5m2", codes=True, t
             assert (result is None) == (wanted is None), f"{name}'s {field}"
             if wanted is not None:
                 assert_same_bits(result.cpu(), wanted.cpu(), name=f"{name}'s {field}")
+
+
+def check_norm(x, residual, weight, scale=40.0, *, transposed=True, offset=0.0, weight_in_fp32=False):
+    """Against the norm and the cast apart."""
+    scales, expected_amax = torch.full((1,), scale, device=x.device), torch.zeros(1, device=x.device)
+    options = {"offset": offset, "weight_in_fp32": weight_in_fp32}
+    if residual is None:
+        y, expected_sum = rms_norm.forward(x, weight, 1e-5, **options, dtype=x.dtype), None
+    else:
+        y, expected_sum = add_rms_norm.forward(x, residual, weight, 1e-5, **options, dtype=x.dtype)
+    with guarded_allocations():
+        summed = None if residual is None else DIRECT.empty(x, x.shape, x.dtype)
+        cast, amax = fp8.norm_forward(
+            DIRECT, x, residual, weight, summed, scales, 1e-5, **options, transposed=transposed
+        )
+        expected = fp8.cast(DIRECT, y, None, scales, expected_amax, transposed=transposed, warm=True)
+    pairs = zip((*cast, amax, summed), (*expected, expected_amax, expected_sum), strict=True)
+    for field, (result, wanted) in zip((*fp8.Cast._fields, "amax", "summed"), pairs, strict=True):
+        assert (result is None) == (wanted is None), field
+        if wanted is not None:
+            assert_same_bits(result.cpu(), wanted.cpu(), name=field)
 
 
 def check_arranging(codes, *, listed=False):

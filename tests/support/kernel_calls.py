@@ -60,6 +60,7 @@ def _cast_and_multiply_fp8():
     gate, scalings = torch.randn(9, 16), [(torch.ones(1), torch.zeros(1)) for _ in range(3)]
     fp8.gate_forward(DIRECT, gate, x, "silu", *scalings[0], transposed=True)
     fp8.gate_backward(DIRECT, torch.randn(9, 16), gate, x, "silu", scalings[1:], transposed=True)
+    fp8.norm_forward(DIRECT, x, gate, torch.randn(16), torch.empty_like(x), torch.ones(1), 1e-6, transposed=True)
     # Without offsets, for which no length is wrong.
     fp8.round_blocks(DIRECT, x, None, x.dtype, gather=torch.arange(9), along_columns=True)
     fp8.round_weight_blocks(DIRECT, weight, x.dtype, along_columns=True)
