@@ -63,6 +63,10 @@ class DelayedState:
         warmth = self._warmth[role]
         return warmth.known or (not backend.traced and warmth.poll(self.scales_of[role]))
 
+    def is_known_warm(self, role: int) -> bool:
+        """Whether `is_warm` has already found it so."""
+        return self._warmth[role].known
+
     def advance(self, backend: Backend, role: int, amax: Tensor, inverse_scales: Tensor | None = None) -> None:
         """Moves a cast's amax into the history. If it is not finite, that cast's `inverse_scales` become NaN."""
         settings = format_of(self.recipe.fp8_format, role), self.recipe.amax_compute_algo, self.recipe.margin

@@ -27,6 +27,7 @@ class Scaling:
 
     def __init__(self, gemms: int = 1) -> None:
         self.gemms = gemms
+        self.calls = 0  # begun eagerly, and not as a recomputation
         self._has_run = self._has_run_in_checkpoint = self._has_shared = False
         self._handle = traced.new_handle(self)
         self.compiled_call: TensorCall | None = None  # the last delayed call that a compiled graph began
@@ -62,6 +63,16 @@ class Scaling:
         """Whether a call may share its scales among ranks. A checkpoint's recomputation gets the same answer."""
         return autocast_group() is not None or self._has_shared
 
+    def next_input_scales(self, x: Tensor, recipe: Recipe) -> Tensor | None:
+        """Those that a call begun now would cast x by, if they are delayed, warm, and for that cast alone."""
+        state = self._delayed
+        if state is None or state.recipe != recipe or state.waiting or state.scales.device != x.device:
+            return None
+        if not state.is_known_warm(delayed.INPUT) or is_capturing(x):  # Cold scales may be loaded under a graph.
+            return None
+        position = position_of(self)
+        return None if position.recording or position.repeating is not None else state.scales_of[delayed.INPUT]
+
     def begin_eagerly(self, x: Tensor, recipe: Recipe | None, group: Any) -> Call | None:
         position = position_of(self)
         if position.repeating is not None:
@@ -89,6 +100,7 @@ class Scaling:
     def _new_call(self, x: Tensor, recipe: Recipe, group: Any, repeatable: bool) -> Call:
         dtype, state = _result_dtype(x), self._state_for(x, recipe)
         self._has_run = True
+        self.calls += 1
         self._has_shared |= autocast_group() is not None
         # Without grad mode it may be in a reentrant checkpoint of an unknown kind, whose recomputation must raise.
         self._has_run_in_checkpoint |= repeatable or not torch.is_grad_enabled()

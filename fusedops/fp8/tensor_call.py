@@ -29,6 +29,9 @@ def _has_cublas() -> bool:
 
 
 class TensorCall(Call):
+    # The cast and amax of the input, if a norm has made them by `Scaling.next_input_scales`.
+    coded_input: tuple[fp8.Cast, Tensor] | None = None
+
     def __init__(
         self,
         recipe: Recipe,
@@ -89,19 +92,27 @@ class TensorCall(Call):
     def cast_shared_input(self, x: Tensor, others: Sequence["TensorCall"], for_weight_gradient: bool) -> Operand:
         """One cast, by this call's scale, for `others` too. Their histories get its amax, as they would apart."""
         backend = backend_of(x)
-        x = backend.dense_rows(x)
 
-        def cast(scales: Tensor | None, amax: Tensor | None, warm: bool) -> fp8.Cast:
-            result = fp8.cast(backend, x, None, scales, amax, transposed=for_weight_gradient, warm=warm)
-
+        def share(result: fp8.Cast, amax: Tensor | None) -> fp8.Cast:
             def hand_in(scales: Tensor | None, into: Tensor | None, warm: bool) -> fp8.Cast:
                 if into is not None and amax is not None:
                     into.copy_(amax)
                 return result
 
-            for other in others:  # here, as the amax is cleared once this returns
+            for other in others:
                 other.scaled(backend, INPUT, x, hand_in, False)
             return result
+
+        if self.coded_input is not None:
+            assert self._state is not None
+            (result, found), self.coded_input = self.coded_input, None  # The call lives until backward.
+            self._state.advance(backend, INPUT, found, share(result, found).inverse_scales)
+            return Operand(*result, x.shape[0])
+        x = backend.dense_rows(x)
+
+        def cast(scales: Tensor | None, amax: Tensor | None, warm: bool) -> fp8.Cast:
+            result = fp8.cast(backend, x, None, scales, amax, transposed=for_weight_gradient, warm=warm)
+            return share(result, amax)  # here, as the amax is cleared once this returns
 
         if INPUT in self.used:
             others = ()  # A recomputation moves no history.

@@ -17,7 +17,7 @@ from fusedops.hf.attention import rope_forms
 from fusedops.hf.attention.interface import attend_and_project
 from fusedops.hf.attention.rope import FusedRotation
 from fusedops.hf.core import patch_of, unsupported
-from fusedops.hf.layer import narrowing, qkv_rope
+from fusedops.hf.layer import narrowing, norm_cast, qkv_rope
 from fusedops.hf.layer.narrowing import Lookup, Reader
 from fusedops.hf.linear import dense, weights
 from fusedops.hf.moe.experts import call_experts
@@ -50,6 +50,9 @@ class Joins:
             and b.is_contiguous()
         ):
             self.counter.count("add_norm", True, norm.counter)
+            if (coded := norm_cast.plan(reader, norm, wide, other)) is not None:
+                self.counter.count("fp8_norm", True)
+                return coded, coded.norm(wide, other, norm.weight, norm.formula[1:])
             dtype = narrowing.norm_dtype(reader, wide) if _torch.is_any_autocast_enabled() else None
             return call(AddRMSNormFunction, a, b, norm.weight, *norm.formula[1:], dtype)
         return self.residual_norm(a + b, module, reader, "add_norm")
@@ -64,6 +67,9 @@ class Joins:
             return module(x), x
         self.counter.count(kind, True, norm.counter)
         copy = norm.needs_copy and kind != "add_norm"  # Nothing else can write to that one's sum.
+        if (coded := norm_cast.plan(reader, norm, x)) is not None:
+            self.counter.count("fp8_norm", True)
+            return coded, coded.norm(x, None, norm.weight, norm.formula[1:], copy)
         dtype = narrowing.norm_dtype(reader, x) if _torch.is_any_autocast_enabled() else None
         return call(ResidualNormFunction, x, norm.weight, *norm.formula[1:], copy, dtype)[:2]
 

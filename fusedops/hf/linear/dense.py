@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from fusedops.arrays.torch import DIRECT, backend_of
+from fusedops.autograd.coded_norm import values_of
 from fusedops.autograd.dense import LinearFunction
 from fusedops.autograd.function import call, cast_with_masters
 from fusedops.hf.core import unsupported_gemm
@@ -17,6 +18,7 @@ from fusedops.nn import plain
 
 def project(counter: JoinCounter, layer: Any, x: Any, is_private: bool = False) -> Any:
     """layer(x). If x `is_private`, nothing can write to it."""
+    x = values_of(x)
     if type(layer) is nn.Linear:
         # Alone, a GEMM of ours only saves host time, which a tracer or a dispatch mode would not.
         parameters = shared_parameters(x, (layer,)) if type(x) is Tensor and backend_of(x) is DIRECT else None

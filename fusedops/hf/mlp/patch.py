@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from fusedops.autograd import gated_mlp as mlp_function
+from fusedops.autograd.coded_norm import values_of
 from fusedops.autograd.function import cast_with_masters, snapshot
 from fusedops.functional.elementwise import gated_activation, packed_gated_activation
 from fusedops.hf.core import Patch, ProbeCache, probe, unless_sharded, unsupported, unsupported_gemm
@@ -64,7 +65,13 @@ class MLPPatch(InnerPatch):
     def fall_back(self, reason: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for child in () if is_dynamo_compiling() else module.children():
             lora.take_dropouts(child)
+        args, kwargs = tuple([values_of(each) for each in args]), {key: values_of(kwargs[key]) for key in kwargs}
         return super().fall_back(reason, module, args, kwargs)
+
+    def projections(self, module: nn.Module) -> list[Any]:
+        """Gate, up and down; or the one that packs the first two, and down."""
+        inputs = self.mlp.inputs if self.mlp.gate_first else self.mlp.inputs[::-1]
+        return [module._modules.get(name) for name in (*inputs, self.mlp.down)]
 
     def _whole(self, module: nn.Module, x: Any) -> Tensor | None:
         """The result, if the projections' weights can be read and there is enough work."""
@@ -72,8 +79,7 @@ class MLPPatch(InnerPatch):
         projections = [*map(children.get, self.mlp.inputs), children.get(self.mlp.down)]
         found: Any = mlp_weights(x, *projections)
         if found is None and len(projections) == 3 and (state := weights.fp8_state(projections[0])) is not None:
-            first, second, down = projections
-            y = state.mlp(x, projections if self.mlp.gate_first else (second, first, down), self.mlp.activation)
+            y = state.mlp(x, self.projections(module), self.mlp.activation)
             self.joins.count("fp8_mlp", y is not None)
             return y
         if found is None:

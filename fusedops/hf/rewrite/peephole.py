@@ -63,16 +63,16 @@ class Children(NamedTuple):
 
 def rewrite(
     definition: ast.FunctionDef, code: CodeType, children: Children, rotations: Collection[str], attends: bool
-) -> Counter[str]:
-    """Edits `definition`, whose code is `code`, and counts the sites.
+) -> tuple[Counter[str], list[tuple[str, ...]]]:
+    """Edits `definition`, whose code is `code`, counts the sites, and names the projections of each `qkv` site.
 
     `rotations` names the fused global functions. With `attends`, the attention function that it looks up may be ours.
     """
     if not code.co_argcount or SEE_LOCALS.intersection(code.co_names):
-        return Counter()
+        return Counter(), []
     rules = _Rules(definition, code, children, rotations)
     if any(not isinstance(name.ctx, ast.Load) for name in mentions(definition, rules.self_name)):
-        return Counter()
+        return Counter(), []
     if attends:
         rules.lookups = {each: rules.lookup(definition.body[index:]) for index, each in enumerate(definition.body)}
     for index in reversed(range(len(definition.body))):
@@ -87,7 +87,7 @@ def rewrite(
                 rule(block, index)
                 index += 1
     rules.adapters(definition)
-    return rules.sites
+    return rules.sites, rules.shared_inputs
 
 
 class _Rules:
@@ -107,6 +107,7 @@ class _Rules:
         self.exposures = exposures(definition)
         self.lookups: dict[ast.stmt, str] = {}  # what `lookup` found before any statement was rewritten
         self.sites: Counter[str] = Counter()
+        self.shared_inputs: list[tuple[str, ...]] = []
 
     def add_norm(self, block: list[ast.stmt], index: int) -> None:
         """x = a + b; r = x; y = self.norm(x), with or without r.
@@ -249,6 +250,7 @@ class _Rules:
         text = f"_fusedops_projected = {HELPERS}.project({x}, {modules})"
         block[index:index] = statements(text, block[index])
         self.sites["qkv"] += 1
+        self.shared_inputs.append(tuple(ast.unparse(call.func).partition(".")[2] for _, call in calls))
 
     def adapters(self, definition: ast.FunctionDef) -> None:
         """self.projection(x) and self.experts(...), wherever they stand."""

@@ -34,14 +34,16 @@ class RebuiltForward:
     ) -> None:
         self.rotations, self.registries = rotations, registries
         self.sites: Counter[str] = Counter()
+        self.shared_inputs: list[tuple[str, ...]] = []  # the children that each `qkv` site joins, in order
         body = inspect.unwrap(owner.forward)
         code = body.__code__
         if children is not None:
             # Rewriting only adds speed, so a forward whose source cannot be trusted just keeps its code.
             with suppress(UnrecognisedError), failures_as_unrecognised():
                 source = Source(body)
-                if sites := peephole.rewrite(source.definition, code, children, rotations, bool(registries)):
-                    code, self.sites = source.compile(), sites
+                sites, shared = peephole.rewrite(source.definition, code, children, rotations, bool(registries))
+                if sites:
+                    code, self.sites, self.shared_inputs = source.compile(), sites, shared
         self.forward = with_globals(owner.forward, {**rotations, **registries, peephole.HELPERS: helpers}, code)
 
 
