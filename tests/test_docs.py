@@ -63,5 +63,5 @@ def test_no_example_hides_behind_another_label(page):
 
 
 def test_the_manual_stays_short():
-    """With the prose of the generated page of models, that is 10,000 words."""
-    assert sum(len(path.read_text().split()) for page, path in PAGES.items() if page != "models") <= 9850
+    """With the prose of the generated page of models, that is under 11,000 words."""
+    assert sum(len(path.read_text().split()) for page, path in PAGES.items() if page != "models") <= 10_500

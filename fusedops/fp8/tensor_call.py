@@ -19,9 +19,6 @@ from fusedops.ops import fp8
 
 Caster = Callable[[Tensor | None, Tensor | None, bool], fp8.Cast]  # of (scales, amax, warm)
 
-# Whether the gradients of a shared input are summed by their GEMMs, which saves a pass over each.
-ADDS_IN_GEMM = True
-
 
 @torch.compiler.assume_constant_result
 def _has_cublas() -> bool:
@@ -196,7 +193,7 @@ class TensorCall(Call):
     def add_input_gradient(self, dy: Operand, weight: Kept, dx: Tensor) -> None:
         """For a lone GEMM."""
         backend, operands = backend_of(dx), (dy.plain, dy.inverse_scales, weight[0], weight[1])
-        if ADDS_IN_GEMM and (not dx.is_cuda or (fp8.suits_cublas(weight[0]) and _has_cublas())):
+        if not dx.is_cuda or (fp8.suits_cublas(weight[0]) and _has_cublas()):
             format = format_of(self.recipe.fp8_format, GRADIENT)
             fp8.gemm(backend, *operands, None, dx.dtype, x_format=format, accumulate=True, out=dx)
         else:

@@ -21,7 +21,6 @@ _RUN, _ALIGNMENT, _BLOCK = _C.FP8_RUN, _C.FP8_ALIGNMENT, _C.MX_BLOCK
 # A lone weight of so many values has its GEMMs, and its gradient, run by cuBLASLt. A smaller one's time is mostly the
 # launch. The rows do not count, or a compiled graph would depend on them.
 LEAST_CUBLAS_WEIGHT: float = 2**18
-LEAST_CUBLAS_GRADIENT: float = 2**18
 
 Weight = Array  # or a list of them
 
@@ -313,7 +312,7 @@ def weight_gradient(
     """out[g] = dy[rows of g].T @ x[rows of g], from both `transposed`. An fp32 `out` may be added to."""
     operands = dy, dy_inverse_scales, x, x_inverse_scales
     values = dy.shape[0] * x.shape[0]
-    room = scratch(backend, x, values)[0] if offsets is None and values >= LEAST_CUBLAS_GRADIENT else None
+    room = scratch(backend, x, values)[0] if offsets is None and values >= LEAST_CUBLAS_WEIGHT else None
     backend.kernels.fp8_weight_gradient(*operands, offsets, out, room, rows, dy_format, accumulate, *_settings(config))
     return out
 
