@@ -51,7 +51,7 @@ class Patcher:
         self.report = report or Report(counters, Takeovers(), HeavyBlocks(options.wanted), SlowBlocks())
         self.takeovers = cast(Takeovers, self.report._takeovers)
         self.caches = {kind: ProbeCache(self.report.calls[kind.kind]) for kind in KINDS if kind.kind in options.wanted}
-        self.joiner = Joiner(self.report.joins, attention="rope" in options.wanted)
+        self.joiner = Joiner(self.report.joins, "rope" in options.wanted, self.recipe is not None)
 
     def patch_models(self, models: Mapping[str, nn.Module]) -> None:
         """The report puts each model's name before those of its blocks."""

@@ -118,7 +118,7 @@ class FusedAttention:
         sinks = module.sinks if sinks is None and formula.has_own_sinks else sinks
         if sinks is not None and (unsupported(q, sinks) or sinks.shape != q.shape[1:2]):
             return "its sinks are not a plain tensor with one value for each head"
-        inputs = cast_for_gemm(q, k, v)
+        inputs = cast_for_gemm(q, k, v) if _torch.is_any_autocast_enabled() else (q, k, v)
         if q.is_cuda and not has_fast_gpu_kernel(inputs[0].dtype, q.shape[3], v.shape[3]):
             return f"the GPU has no fast kernel for {inputs[0].dtype} heads of {q.shape[3]} and {v.shape[3]} channels"
         if isinstance(layout := _layout(formula, options, module, q, mask), str):
@@ -177,7 +177,9 @@ def _projection(output: Output, q: Tensor, k: Tensor, v: Tensor) -> tuple[Any, .
     if torch.is_grad_enabled() and not (q.requires_grad or k.requires_grad or v.requires_grad):
         return None
     parameters = dense.shared_parameters(q, (layer,), width=width)
-    return None if parameters is None else cast_with_masters(q, *parameters)[1:]
+    if parameters is None:
+        return None
+    return cast_with_masters(q, *parameters)[1:] if _torch.is_any_autocast_enabled() else (None, *parameters)
 
 
 def _run_stock(
@@ -229,7 +231,7 @@ def _unserved(formula: Formula, options: dict[str, Any]) -> str | None:
 def _sdpa_is_diverted() -> str | None:
     """Context parallelism, for one, works by catching torch's function."""
     modes = _torch.function_modes() if _torch.has_function_mode() else ()
-    is_caught = any(type(mode).__module__.startswith("torch.distributed") for mode in modes)
+    is_caught = modes and any(type(mode).__module__.startswith("torch.distributed") for mode in modes)
     if is_caught or type(nn.functional.scaled_dot_product_attention) is not BuiltinFunctionType:
         return "`F.scaled_dot_product_attention` has been replaced"
     return None

@@ -30,8 +30,8 @@ Deferred = tuple[Any, NormCall | None]
 
 
 class Joins:
-    def __init__(self, counter: JoinCounter) -> None:
-        self.counter = counter
+    def __init__(self, counter: JoinCounter, in_fp8: bool = False) -> None:
+        self.counter, self.in_fp8 = counter, in_fp8
         self.linear = functools.partial(dense.project, counter)
         self.qkv_rope = functools.partial(qkv_rope.run, counter)
         self.experts = functools.partial(call_experts, counter)
@@ -50,7 +50,7 @@ class Joins:
             and b.is_contiguous()
         ):
             self.counter.count("add_norm", True, norm.counter)
-            if (coded := norm_cast.plan(reader, norm, wide, other)) is not None:
+            if self.in_fp8 and (coded := norm_cast.plan(reader, norm, wide, other)) is not None:
                 self.counter.count("fp8_norm", True)
                 return coded, coded.norm(wide, other, norm.weight, norm.formula[1:])
             dtype = narrowing.norm_dtype(reader, wide) if _torch.is_any_autocast_enabled() else None
@@ -67,7 +67,7 @@ class Joins:
             return module(x), x
         self.counter.count(kind, True, norm.counter)
         copy = norm.needs_copy and kind != "add_norm"  # Nothing else can write to that one's sum.
-        if (coded := norm_cast.plan(reader, norm, x)) is not None:
+        if self.in_fp8 and (coded := norm_cast.plan(reader, norm, x)) is not None:
             self.counter.count("fp8_norm", True)
             return coded, coded.norm(x, None, norm.weight, norm.formula[1:], copy)
         dtype = narrowing.norm_dtype(reader, x) if _torch.is_any_autocast_enabled() else None

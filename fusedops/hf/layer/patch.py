@@ -20,8 +20,8 @@ from fusedops.hf.rewrite.rebuild import RebuiltForward, RebuiltPatch
 class Joiner:
     """Rewrites each forward that has something to join. Norms take part if patched, projections if `attention`."""
 
-    def __init__(self, counter: JoinCounter, attention: bool) -> None:
-        self.helpers, self.attention = Joins(counter), attention
+    def __init__(self, counter: JoinCounter, attention: bool, in_fp8: bool) -> None:
+        self.helpers, self.attention = Joins(counter, in_fp8), attention
         self.cache = ProbeCache(CallCounter(RebuiltPatch.kind, strict=False))
 
     def join(self, module: nn.Module) -> Patch | None:

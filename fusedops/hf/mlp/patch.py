@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from fusedops import _torch
 from fusedops.autograd import gated_mlp as mlp_function
 from fusedops.autograd.coded_norm import values_of
 from fusedops.autograd.function import cast_with_masters, snapshot
@@ -92,7 +93,9 @@ class MLPPatch(InnerPatch):
             gate, up = up, gate
         if gate is None or gate.shape[1:] != x.shape[-1:] or (up is not None and up.shape != gate.shape):
             return None
-        x, casts, gate, up, down = cast_with_masters(x, gate, up, down)
+        casts = None
+        if _torch.is_any_autocast_enabled():
+            x, casts, gate, up, down = cast_with_masters(x, gate, up, down)
         return mlp_function.apply_checked(x, casts, gate, up, down, self.mlp.activation)
 
     def _activate(self, module: nn.Module, first: Tensor, second: Any = None) -> Tensor:
