@@ -59,7 +59,7 @@ def lora():
 JOBS = {
     "default": (small, dict),
     "nll, soft cap": (lambda **on: small("gemma2", final_logit_softcapping=1.5, **on), lambda: {"loss_type": "nll"}),
-    "dft, bias": (lambda **on: small("phi", **on), lambda: {"loss_type": "dft"}),
+    "dft, bias": (lambda **on: small("phi", **on), lambda: {"loss_type": "dft", "pad_to_multiple_of": 16}),
     "router loss": (lambda **on: tiny_moe("qwen3_moe", num_hidden_layers=1, output_router_logits=True, **on), dict),
     "lora": (small, lora),
 }
@@ -82,6 +82,8 @@ def test_sft(job, patch_first, device, tmp_path):
         assert_same(recorded(trainer), expected)
     assert losses(report) == (CALLS, 0, 0)
     blocks = {"dft, bias": (), "router loss": ("moe",)}.get(job, ("mlp",))  # Phi's MLP has no gate.
+    if "bias" in job:
+        assert report.calls["unpad"].reasons.pop("its head would not give zeros for dropped tokens") == CALLS
     assert_ran_fused(report, ("rope", "norm", "loss", *blocks))
     # A plain sum's backward does not make the logits again. DFT weighs each token.
     assert sum(name == "head_loss" for name, _ in launches) == CALLS + (4 if "dft" in job else 0)
