@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from fusedops import ops, registration
 from fusedops.functional.attention import attention
+from fusedops.functional.convolution import causal_conv1d
 from fusedops.functional.elementwise import (
     add_rms_norm,
     gated_activation,
@@ -38,6 +39,7 @@ __all__ = [
     "KernelConfig",
     "add_rms_norm",
     "attention",
+    "causal_conv1d",
     "cross_entropy",
     "gated_activation",
     "gated_mlp",

@@ -6,6 +6,7 @@ A backward function takes `needed`, a flag for each of its results. One that is 
 from fusedops.ops import (
     add_rms_norm,
     attention,
+    causal_conv1d,
     cross_entropy,
     gated_activation,
     gated_mlp,
@@ -25,6 +26,7 @@ from fusedops.ops import (
 __all__ = [
     "add_rms_norm",
     "attention",
+    "causal_conv1d",
     "cross_entropy",
     "gated_activation",
     "gated_mlp",
