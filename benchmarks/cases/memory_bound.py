@@ -114,6 +114,12 @@ POLY_NORM = Op(
     traffic=_passes(5),
     liger=lambda *inputs: liger("poly_norm", "LigerPolyNormFunction")(*inputs, 1e-6),
 )
+CAUSAL_CONV1D = Op(
+    inputs=lambda device, tokens, width: [leaf(device, 1, tokens, width), leaf(device, width, 4)],
+    ours=partial(fusedops.causal_conv1d, activation="silu"),
+    eager=lambda x, weight: F.silu(F.conv1d(x.mT, weight[:, None], padding=3, groups=len(weight))[..., :-3]).mT,
+    traffic=_passes(5),
+)
 
 _LLAMA_HEADS = {"q_heads": 32, "k_heads": 8, "head_dim": 128}
 _QWEN3 = {"batch": 8, "head_dim": 128}
@@ -125,6 +131,7 @@ CASES = [
     Case("rms_norm 65536x4096", RMS_NORM, 65536, {"width": 4096}, (OfCeiling(0.95),)),
     Case("rms_norm 2097152x128", RMS_NORM, 2097152, {"width": 128}, (OfCeiling(0.95),)),
     Case("poly_norm 32768x8192", POLY_NORM, 32768, {"width": 8192}, (OfCeiling(0.93),)),
+    Case("causal_conv1d 32768x8192", CAUSAL_CONV1D, 32768, {"width": 8192}, (OfCeiling(0.9),)),
     Case("norm_rope 8x16384 16+8", NORM_ROPE, 8 * 16384, {"q_heads": 16, "k_heads": 8, **_QWEN3}),
     Case("norm_rope 8x16384 32+4", NORM_ROPE, 8 * 16384, {"q_heads": 32, "k_heads": 4, **_QWEN3}),
     Case("tiny swiglu 8x1024", SWIGLU, 8, {"width": 1024}, _TINY, host_bound=True),

@@ -27,4 +27,6 @@ class CausalConv1dFunction(Function):
 
 
 def apply(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, cu_seqlens: Tensor | None) -> Tensor:
+    if x.ndim == 3 and x.stride(2) > 1:  # One copy is faster than reading across the channels in both passes.
+        x = x.contiguous()
     return call(CausalConv1dFunction, *cast_for_gemm(x, weight, bias), activation, cu_seqlens)

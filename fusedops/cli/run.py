@@ -27,6 +27,7 @@ _KINDS = {
     "loss": "the head and the loss",
     "attention": "attention, and padding",
     "unpad": "padding",
+    "delta_rule": "the delta rule and the convolution of hybrid models",
 }
 _NO_TRAINER = (
     "the script built no transformers.Trainer in this process. In a loop of your own, call "

@@ -33,6 +33,7 @@ def patch(
     *,
     attention: bool = True,
     unpad: bool = True,
+    delta_rule: bool = True,
     graphs: bool = False,
     optimizer: bool = False,
     fp8: "Recipe | None" = None,
@@ -53,7 +54,11 @@ def patch(
     with labels drops the padding that no loss sees, whose logits are then zeros. `strict` allows whatever these two
     leave to the model.
 
-    With `graphs`, which needs both of those, a training call of up to 8192 tokens replays its layers from CUDA graphs.
+    With `delta_rule`, calls without a cache fuse the gated delta rule and the short convolution of hybrid models.
+    `strict` allows whatever it leaves, too.
+
+    With `graphs`, which needs `attention` and `unpad`, a training call of up to 8192 tokens replays its layers from
+    CUDA graphs.
 
     With `optimizer`, a trainer builds `fusedops.optim.AdamW` in place of the AdamW that its `optim` names, with
     8-bit state for an 8-bit one.
@@ -63,7 +68,7 @@ def patch(
     """
     kinds = {"mlp": mlp, "rope": rope, "norm": norm, "moe": moe, "loss": loss, "attention": attention, "unpad": unpad}
     _require_model("patch", model)
-    options = Options.of(kinds | {"graphs": graphs}, fp8, strict)
+    options = Options.of(kinds | {"delta_rule": delta_rule, "graphs": graphs}, fp8, strict)
     if trainers.is_trainer(model):
         return trainers.TrainerPatch(options, None, logs_report=True, selects_optimizer=optimizer).install(model)
     if optimizer:

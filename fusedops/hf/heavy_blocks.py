@@ -14,6 +14,7 @@ from fusedops.hf.attention.patch import AttentionPatch
 from fusedops.hf.core import patch_of, probe
 from fusedops.hf.core.patch import class_forward, forward_slot
 from fusedops.hf.linear import four_bit
+from fusedops.hf.mixer.patch import MixerPatch
 from fusedops.hf.mlp.patch import MLPPatch
 from fusedops.hf.report import Left
 
@@ -75,7 +76,9 @@ def _kind_of(module: nn.Module) -> str:
 
 def _blocks(name: str, module: nn.Module, is_fused: bool) -> Iterator[tuple[str, nn.Module, int, bool]]:
     """Each module that multiplies, the number of weights by which it does, and whether it is fused."""
-    is_fused = is_fused or getattr(patch_of(module), "kind", None) in _KINDS
+    patch = patch_of(module)
+    is_fused = is_fused or getattr(patch, "kind", None) in _KINDS
+    is_fused = is_fused or (isinstance(patch, MixerPatch) and patch.functions.has_delta_rule)
     size = _own_weights(module)
     for key, child in module.named_children():
         path = f"{name}.{key}".lstrip(".")

@@ -21,6 +21,7 @@ from fusedops.hf.linear.fp8_speed import SlowBlocks
 from fusedops.hf.linear.projection import ProjectionPatch, linear_layers
 from fusedops.hf.loss.backbone_graph import BackboneGraphStage
 from fusedops.hf.loss.patch import LossStage
+from fusedops.hf.mixer.patch import MixerPatch
 from fusedops.hf.mlp.patch import MLPPatch
 from fusedops.hf.moe.expert_list import ExpertListPatch
 from fusedops.hf.moe.experts import ExpertsPatch
@@ -33,9 +34,10 @@ from fusedops.hf.unpad.patch import UnpadStage
 
 # Stages come from the innermost outwards.
 KINDS: list[type[Recogniser]] = [MLPPatch, RoPEPatch, NormPatch, ExpertsPatch, Llama4Patch, ExpertListPatch]
-KINDS += [AttentionPatch, MaskStage, BackboneStage, BackboneGraphStage, LossStage, GraphStage, UnpadStage]
+KINDS += [AttentionPatch, MixerPatch]
+KINDS += [MaskStage, BackboneStage, BackboneGraphStage, LossStage, GraphStage, UnpadStage]
 # What these cannot take is reported, but `strict` allows it. A report has them only if they were asked for.
-LENIENT = frozenset({"attention", "unpad", "graphs"})
+LENIENT = frozenset({"attention", "unpad", "delta_rule", "graphs"})
 
 
 class Patcher:
@@ -92,6 +94,8 @@ class Patcher:
                         raise UnrecognisedError(FORWARD_REPLACED)
                     if isinstance(block, AttentionPatch) and rope is not None:
                         return block.with_rotations(rope, cache)
+                    for refusal in block.functions.refusals if isinstance(block, MixerPatch) else ():
+                        self.report.left.append(Left(kind.kind, name, type(module).__name__, refusal))
                     if not isinstance(block, RoPEPatch):
                         return block
                     rope = block

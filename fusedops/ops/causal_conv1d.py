@@ -20,7 +20,7 @@ def checked(
         raise ValueError(f"causal_conv1d: activation is {activation!r} but must be None or 'silu'")
     inputs = x, weight, bias, cu_seqlens, activation or "identity"
     check(backend, "causal_conv1d", *inputs)
-    return backend.dense_rows(x), *inputs[1:]
+    return inputs
 
 
 @for_any_array("causal_conv1d", "x")

@@ -183,8 +183,8 @@ def assert_same_in_each_precision(run, model, stock, device):
 
 
 def attention_counts(blocks=LAYERS, models=1):
-    """What `report.counts` has for attention and unpadding."""
-    return {"attention": 0 if TRANSFORMERS_4 else blocks, "unpad": models}
+    """What `report.counts` has for attention, unpadding and mixers."""
+    return {"attention": 0 if TRANSFORMERS_4 else blocks, "unpad": models, "delta_rule": 0}
 
 
 _COUNTED_APART = ("loss", "attention", "unpad")  # Their calls depend on the batch, too.

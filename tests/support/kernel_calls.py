@@ -12,7 +12,7 @@ from fusedops import _C
 from fusedops.arrays.torch import DIRECT
 from fusedops.ops import four_bit, fp8, gate_pass, routing
 from fusedops.ops.gemm import Gate
-from tests.support import attention
+from tests.support import attention, convolution
 from tests.support.accuracy import run
 from tests.support.gemm_checks import GEMM_KERNELS
 from tests.support.gemm_draws import GemmDraw
@@ -84,6 +84,10 @@ def _attend():
     attention.fused(**attention.sample_packed(9, 8, sequences=1), key_ranges=ranges).sum().backward()
 
 
+def _convolve():
+    convolution.fused(**convolution.sample_packed(9, 8), activation="silu").sum().backward()
+
+
 def _adapt():
     x, weight, bias, low, low_weight = (torch.randn(shape) for shape in ((9, 8), (4, 8), (4,), (9, 2), (4, 2)))
     DIRECT.kernels.lora_slots(x, torch.empty(9, 2), 2, 0.5, False)
@@ -136,6 +140,7 @@ def valid_calls():
         _pass_through_a_gate()
         _take_losses()
         _attend()
+        _convolve()
         _adapt()
         optimize()
         _encode_and_decode_four_bits()

@@ -40,6 +40,13 @@ class KeptTokens:
         return torch.searchsorted(self.index, torch.arange(self.is_kept.numel() + 1, device=self.index.device))
 
 
+class RecurrentMask:
+    """The mask of an unpadded call's recurrent layers. It is no tensor, so code that does not know of it fails."""
+
+    def __init__(self, padded: Tensor | None, kept: KeptTokens) -> None:
+        self.padded, self.kept = padded, kept
+
+
 class _PadResult(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, kept: KeptTokens) -> Tensor:

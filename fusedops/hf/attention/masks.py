@@ -110,6 +110,8 @@ def _lazy(value: Any, guards: list[Guard], callers: tuple[Any, ...] = ()) -> Any
         return _View(value, lambda each: copies.get(each, each) if isinstance(each, FunctionType) else each)
     if not isinstance(value, FunctionType) or value in callers:
         return value
+    if (value.__module__, value.__name__) == (key_ranges.MASKING, "create_recurrent_attention_mask"):
+        return functools.partial(_make_recurrent, value)
     body = inspect.unwrap(value)
     used = {name: body.__globals__.get(name) for name in globals_used(body.__code__)}
     followed = {name: each for name, each in used.items() if _HELPERS.match(name) or _is_registry(each)}
@@ -122,6 +124,15 @@ def _lazy(value: Any, guards: list[Guard], callers: tuple[Any, ...] = ()) -> Any
 
 def _is_registry(value: Any) -> bool:
     return (type(value).__module__, type(value).__name__) == (key_ranges.MASKING, "AttentionMaskInterface")
+
+
+def _make_recurrent(stock: Any, /, *args: Any, **options: Any) -> Any:
+    if (kept := kept_tokens.state.kept) is None:
+        return stock(*args, **options)
+    if (x := options.get("inputs_embeds")) is None:
+        return refuse_unpadded()
+    options["inputs_embeds"] = x[:, :1].expand(*kept.is_kept.shape, -1)  # Only its shape is read.
+    return kept_tokens.RecurrentMask(stock(*args, **options), kept)
 
 
 @torch.compiler.disable

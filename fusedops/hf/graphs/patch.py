@@ -20,6 +20,7 @@ from fusedops.hf.graphs import pool as pools
 from fusedops.hf.graphs.batch import MASK, MOST_TOKENS, Batch
 from fusedops.hf.graphs.replay import Call, Captured, Mode, ReplayFunction
 from fusedops.hf.graphs.snapshot import Snapshot
+from fusedops.hf.mixer.patch import MixerPatch
 from fusedops.hf.report import GraphCounter
 from fusedops.hf.unpad.patch import UnpadStage
 
@@ -93,6 +94,8 @@ def _stack_of(model: Any, state: _Model) -> tuple[Any, str] | str:
     # Only tokens that meet nowhere but in attention can be laid in one row.
     if not state.is_probed and (reason := cast(UnpadStage, stage_of(model, UnpadStage)).obstacle(model)):
         return reason
+    if not state.is_probed and any(isinstance(patch_of(each), MixerPatch) for each in model.modules()):
+        return "its recurrent layers need the batch's own rows"
     state.is_probed, owner = True, model.base_model
     owner = owner._modules.get("language_model", owner)
     names = [name for name, child in owner._modules.items() if type(child) is nn.ModuleList]

@@ -15,6 +15,9 @@ from fusedops.hf.core import UnrecognisedError, patch_of, probe
 from fusedops.hf.core.model import stage_of
 from fusedops.hf.linear import four_bit
 from fusedops.hf.linear.lora import is_wrapper
+from fusedops.hf.mixer.delta_rule import FusedDeltaRule
+from fusedops.hf.mixer.padding import with_padding
+from fusedops.hf.mixer.patch import MixerPatch
 from fusedops.hf.moe import frozen
 from fusedops.hf.moe.experts import ExpertsPatch
 from fusedops.hf.rewrite.rebuild import with_globals
@@ -85,6 +88,12 @@ def _forward(module: nn.Module, fused: FusedAttention) -> Callable[..., Any] | N
             fused.formulas.update(registry.fused.formulas)
         registries = {name: _NoDropout(each.stock, fused) for name, each in patch.rebuilt.registries.items()}
         return with_globals(type(module).forward, registries)
+    if isinstance(patch, MixerPatch):
+        rules = {name: _recurrence for name, each in patch.rebuilt.registries.items() if isinstance(each, FusedDeltaRule)}
+        if not rules:  # Another scan, in torch and at the model's widths, could take gigabytes.
+            raise UnrecognisedError(f"{type(module).__name__} mixes tokens outside attention")
+        mixer = with_globals(type(module).forward, rules)
+        return lambda *args, **kwargs: with_padding(mixer, *args, **kwargs)
     masks, stage = stage_of(module, MaskStage), stage_of(module, BackboneStage)
     forward = type(module).forward if masks is None else masks.forward
     if stage is None:
@@ -94,6 +103,12 @@ def _forward(module: nn.Module, fused: FusedAttention) -> Callable[..., Any] | N
 
 def _experts(x: Tensor, index: Tensor, scores: Tensor) -> Tensor:
     return x * (scores * index.cos()).sum(-1, keepdim=True)
+
+
+def _recurrence(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    """Cheaper than the delta rule. As there, each token depends on every input of those before it."""
+    y = (v * (g + beta)[..., None] + (q + k).mean((2, 3), keepdim=True)).cumsum(1).sin()
+    return y, y[:, -1, :, None]
 
 
 class _NoDropout(Registry):

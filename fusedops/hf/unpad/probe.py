@@ -19,6 +19,7 @@ from fusedops.hf.attention import interface, kept_tokens
 from fusedops.hf.attention.interface import FusedAttention
 from fusedops.hf.attention.key_ranges import MASKING
 from fusedops.hf.core import UnrecognisedError, probe
+from fusedops.hf.mixer import padding
 from fusedops.hf.report import AttentionCounter
 from fusedops.hf.unpad import backbone
 from fusedops.hf.unpad.backbone import Request
@@ -35,7 +36,7 @@ _OPERATIONS = {
     *("tanh", "sigmoid", "softplus", "silu", "gelu", "relu", "clamp", "topk", "gather", "scatter"),
     *("eq", "ne", "gt", "ge", "lt", "le", "and", "or", "invert", "where", "masked_fill"),
 }
-_TRUSTED = (MASKING, "transformers.cache_utils", interface.__name__, kept_tokens.__name__)
+_TRUSTED = (MASKING, "transformers.cache_utils", interface.__name__, kept_tokens.__name__, padding.__name__)
 _WEIGHTS = ("_parameters", "_buffers")
 _POOLING = ("mean", "sum", "norm", "matmul")
 _MASK = [[1] * 5 + [0] * 5, [0] * 2 + [1] * 8, [1] * 10]
@@ -175,7 +176,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def _is_called_by_trusted_code() -> bool:
-    """Attention, masks and the cache, which know of the unpadding, and the backbone's stage itself."""
+    """Attention, mixers, masks and the cache, which know of the unpadding, and the backbone's stage itself."""
     files = {sys.modules[name].__file__ for name in _TRUSTED}
     frame: Any = sys._getframe(3)
     if frame.f_code.co_filename == backbone.__file__:

@@ -1,0 +1,68 @@
+"""A function of (x [sequences, channels, positions], weight, bias, activation) that is our convolution."""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedops import _C
+from fusedops.functional.convolution import causal_conv1d
+from fusedops.hf.core import UnrecognisedError, probe, unsupported
+from fusedops.hf.mixer.function import FusedFunction, parameter_names
+from fusedops.hf.report import CallCounter
+
+_ACTIVATIONS = {None: None, "silu": "silu", "swish": "silu"}
+_OPERATIONS = {*probe.CASTS, "shape", "unsqueeze", "getitem", "pad", "conv1d", "silu"}
+
+
+class FusedConvolution(FusedFunction):
+    inputs = 2
+    options = ("bias", "activation", "seq_idx")
+
+    def __init__(self, stock: Callable[..., Any], function: FunctionType, counter: CallCounter) -> None:
+        super().__init__(stock, function, counter)
+        for taps, name in zip((3, 4, 2), _ACTIVATIONS, strict=True):
+            inputs = probe.noise((2, 5, 11), 0), probe.noise((5, taps), 1), probe.noise((5,), 2)
+            inputs = inputs[: 2 if name == "swish" else 3]
+            probe.call_on_copies(functools.partial(function, activation=name), inputs, probe.OnlyOperations(_OPERATIONS))
+            ours, expected = (
+                probe.with_gradients(functools.partial(each, activation=name), *inputs) for each in (_convolve, function)
+            )
+            if not probe.close(ours, expected):
+                raise UnrecognisedError("it is not a depthwise causal convolution")
+
+    @staticmethod
+    def resembles(function: FunctionType) -> bool:
+        return parameter_names(function)[1:4] == ("weight", "bias", "activation")
+
+    def obstacle(self, inputs: list[Any], given: dict[str, Any]) -> str | None:
+        (x, weight), bias, documents = inputs, given["bias"], given.get("seq_idx")
+        if reason := unsupported(x, weight, *([] if bias is None else [bias])):
+            return reason
+        if x.ndim != 3 or weight.shape[:-1] != x.shape[1:2] or not 0 < weight.shape[-1] <= _C.CONV_MOST_TAPS:
+            return "no kernel takes a convolution of this shape"
+        if documents is not None and documents.shape != x.shape[::2]:
+            return "`seq_idx` is not laid out as the tokens are"
+        return None if given["activation"] in _ACTIVATIONS else "its convolution has another activation than SiLU"
+
+    def run(self, inputs: list[Any], given: dict[str, Any]) -> Any:
+        documents = given.get("seq_idx")
+        boundaries = None if documents is None else _boundaries(documents.to(inputs[0].device))
+        return _convolve(inputs[0], inputs[1], given["bias"], given["activation"], boundaries)
+
+
+def _convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, boundaries: Any = None
+) -> Tensor:
+    """Models transpose before and after it, so these two transpositions leave nothing to copy."""
+    y = causal_conv1d(x.transpose(1, 2), weight, bias, activation=_ACTIVATIONS[activation], cu_seqlens=boundaries)
+    return y.to(x.dtype).transpose(1, 2)
+
+
+def _boundaries(documents: Tensor) -> Tensor:
+    """From each token's document. Counting them would wait for the GPU, so empty ones fill up to one for each token."""
+    starts = nn.functional.pad(documents[:, 1:] != documents[:, :-1], (1, 0), value=True).flatten()
+    return torch.searchsorted(starts.cumsum(0), torch.arange(1, len(starts) + 2, device=starts.device))

@@ -1,0 +1,79 @@
+"""A function of (q, k, v, g, beta) that returns our gated delta rule's result, and on request its last state."""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fusedops
+from fusedops.hf.core import UnrecognisedError, probe, unsupported
+from fusedops.hf.mixer.function import FusedFunction, parameter_names
+from fusedops.hf.report import CallCounter
+
+_NORMALIZE = "use_qk_l2norm_in_kernel"
+_WIDEST = 256
+_OPERATIONS = {
+    *(probe.ARITHMETIC | probe.CASTS | probe.POWERS),
+    *("shape", "size", "device", "getitem", "setitem", "transpose", "reshape", "unsqueeze", "pad", "clone"),
+    *("repeat_interleave", "zeros", "zeros_like", "ones", "eye", "triu", "tril", "masked_fill"),
+    *("sum", "cumsum", "exp", "matmul", "linalg_solve_triangular"),
+}
+
+
+class FusedDeltaRule(FusedFunction):
+    inputs = 5
+    options = (_NORMALIZE, "cu_seqlens")
+
+    def __init__(self, stock: Callable[..., Any], function: FunctionType, counter: CallCounter) -> None:
+        super().__init__(stock, function, counter)
+        for normalize in (False, True):
+            inputs, options = _sample(key_heads=2), {_NORMALIZE: normalize}
+            y, state = probe.call_on_copies(
+                functools.partial(function, **options), inputs, probe.OnlyOperations(_OPERATIONS)
+            )
+            if state is not None or not isinstance(y, Tensor) or not self._agrees(inputs, normalize):
+                raise UnrecognisedError("it is not the gated delta rule")
+        try:
+            self.groups_heads = self._agrees(_sample(key_heads=2, heads=4), True)
+        except RuntimeError:  # Its callers repeat the heads.
+            self.groups_heads = False
+
+    @staticmethod
+    def resembles(function: FunctionType) -> bool:
+        """Not the form that goes token by token: it has no `chunk_size`, and serves only calls with a cache."""
+        return parameter_names(function)[3:6] == ("g", "beta", "chunk_size")
+
+    def _agrees(self, inputs: list[Tensor], normalize: bool) -> bool:
+        expected = probe.with_gradients(lambda *each: self.function(*each, **{_NORMALIZE: normalize})[0], *inputs)
+        ours = probe.with_gradients(lambda *each: self.run(list(each), {_NORMALIZE: normalize})[0], *inputs)
+        return probe.close([each.flatten(1) for each in ours], [each.flatten(1) for each in expected], 1e-3)
+
+    def obstacle(self, inputs: list[Any], given: dict[str, Any]) -> str | None:
+        if reason := unsupported(*inputs):
+            return reason
+        q, k, v, g, beta = inputs
+        if not (q.ndim == v.ndim == 4 and q.shape == k.shape and g.shape == beta.shape == v.shape[:3]):
+            return "no kernel takes a delta rule of this shape"
+        if max(q.shape[3], v.shape[3]) > _WIDEST or not (self.groups_heads or q.shape[2] == v.shape[2]):
+            return "no kernel takes a delta rule of this shape"
+        return None if q.dtype == k.dtype == v.dtype else "q, k and v differ in dtype"
+
+    def run(self, inputs: list[Any], given: dict[str, Any]) -> Any:
+        q, k, v, g, beta = inputs
+        boundaries = given.get("cu_seqlens")
+        boundaries = None if boundaries is None else boundaries.to(q.device)
+        y = fusedops.gated_delta_rule(q, k, v, g, beta, normalize_qk=bool(given[_NORMALIZE]), cu_seqlens=boundaries)
+        return y.to(q.dtype), None
+
+
+def _sample(key_heads: int, heads: int = 2) -> list[Tensor]:
+    """Longer than a chunk, with beta up to 2, and with some rows so short that the norm's epsilon shows."""
+    tokens = 2, 70
+    q, k = (0.2 * probe.noise((*tokens, key_heads, 8), seed) for seed in (0, 1))
+    q[:, 3] *= 2e-3
+    k[:, 5] *= 2e-3
+    g, beta = -0.2 * probe.noise((*tokens, heads), 3).abs(), 2 * torch.sigmoid(probe.noise((*tokens, heads), 4))
+    return [q, k, probe.noise((*tokens, heads, 16), 2), g, beta]

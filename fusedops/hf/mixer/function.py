@@ -1,0 +1,67 @@
+"""What the fused stand-ins for a mixer's global functions share."""
+
+import dis
+import inspect
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, ClassVar
+
+from fusedops.hf.core import UnrecognisedError
+from fusedops.hf.report import CallCounter
+
+_CHOOSERS = ("transformers.integrations.hub_kernels", "kernels.")
+
+
+def torch_function(value: Any) -> FunctionType | None:
+    """The function within the wrappers that may choose a hub kernel or another package's in its place."""
+    if type(value).__module__.startswith(_CHOOSERS) and inspect.isfunction(getattr(type(value), "forward", None)):
+        value = inspect.getclosurevars(type(value).forward).nonlocals.get("func")
+    while isinstance(value, FunctionType) and value.__globals__.get("__name__", "").startswith(_CHOOSERS):
+        value = getattr(value, "__wrapped__", None)
+    return value if isinstance(value, FunctionType) else None
+
+
+def parameter_names(function: FunctionType) -> tuple[str, ...]:
+    return function.__code__.co_varnames[: function.__code__.co_argcount + function.__code__.co_kwonlyargcount]
+
+
+class FusedFunction:
+    """Takes the place of the global `stock`. `function` is its code in torch, which the constructor probes."""
+
+    options: ClassVar[tuple[str, ...]]  # The named parameters that `run` serves. The others must keep their defaults.
+    inputs: ClassVar[int]  # how many leading parameters it takes by position
+
+    def __init__(self, stock: Callable[..., Any], function: FunctionType, counter: CallCounter) -> None:
+        self.stock, self.function, self.counter = stock, function, counter
+        self.counts_calls = True  # A mixer's call counts once, however many functions it has.
+        self.names = parameter_names(function)
+        parameters = inspect.signature(function, follow_wrapped=False).parameters
+        self.defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+        rest = parameters.keys() - set(self.names)
+        for instruction in dis.get_instructions(function):
+            read = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+            if instruction.opname.startswith("LOAD") and rest.intersection(read):
+                raise UnrecognisedError("it reads further arguments")
+
+    def obstacle(self, inputs: list[Any], given: dict[str, Any]) -> str | None:
+        raise NotImplementedError
+
+    def run(self, inputs: list[Any], given: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = {**self.defaults, **dict(zip(self.names, args, strict=False)), **kwargs}
+        inputs = [given.get(name) for name in self.names[: self.inputs]]
+        if reason := self._unserved(given) or self.obstacle(inputs, given):
+            self.counter.count_fallback(reason)
+            return self.stock(*args, **kwargs)
+        if self.counts_calls:
+            self.counter.count_fused()
+        return self.run(inputs, given)
+
+    def _unserved(self, given: dict[str, Any]) -> str | None:
+        for name in self.names[self.inputs :]:
+            value, default = given.get(name), self.defaults.get(name, ...)
+            if name not in self.options and not (type(value) is type(default) and value == default):
+                return f"the call has `{name}`"
+        return None
