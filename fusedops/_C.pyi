@@ -7,6 +7,8 @@ KERNELS: dict[str, tuple[tuple[str, str, str, str], ...]]
 # Each is FO_<name> in csrc/, where it is described.
 ADAMW_BLOCK: int
 ATTENTION_WIDEST: int
+DELTA_CHUNK: int
+DELTA_WIDEST: int
 DSCALE_COLUMNS: int
 FACTOR_COLUMNS: int
 FP8_ALIGNMENT: int

@@ -16,6 +16,7 @@ from fusedops.functional.elementwise import (
     rope,
     swiglu,
 )
+from fusedops.functional.gated_delta_rule import gated_delta_rule
 from fusedops.functional.linear import gated_mlp, grouped_linear, moe_experts, packed_gated_mlp
 from fusedops.functional.losses import cross_entropy, linear_cross_entropy, linear_divergence, token_log_probs
 from fusedops.kernel_config import KernelConfig
@@ -40,6 +41,7 @@ __all__ = [
     "attention",
     "cross_entropy",
     "gated_activation",
+    "gated_delta_rule",
     "gated_mlp",
     "grouped_linear",
     "layer_norm",

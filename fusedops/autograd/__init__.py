@@ -5,6 +5,7 @@ would wait for the package while another, loading the package, waited for the mo
 """
 
 from fusedops.autograd import attention as attention
+from fusedops.autograd import gated_delta_rule as gated_delta_rule
 from fusedops.autograd import gated_mlp as gated_mlp
 from fusedops.autograd import linear_divergence as linear_divergence
 from fusedops.autograd.add_rms_norm import AddRMSNormFunction

@@ -12,7 +12,7 @@ from fusedops import _C
 from fusedops.arrays.torch import DIRECT
 from fusedops.ops import four_bit, fp8, gate_pass, routing
 from fusedops.ops.gemm import Gate
-from tests.support import attention
+from tests.support import attention, gated_delta_rule
 from tests.support.accuracy import run
 from tests.support.gemm_checks import GEMM_KERNELS
 from tests.support.gemm_draws import GemmDraw
@@ -82,6 +82,7 @@ def _take_losses():
 def _attend():
     ranges = torch.tensor([0, 9]).repeat(1, 9, 1)
     attention.fused(**attention.sample_packed(9, 8, sequences=1), key_ranges=ranges).sum().backward()
+    gated_delta_rule.fused(**gated_delta_rule.sample(9, 8)).sum().backward()
 
 
 def _adapt():

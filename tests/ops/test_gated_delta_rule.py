@@ -1,0 +1,174 @@
+"""The gated delta rule: known values, drawn cases, and what one document may do to another."""
+
+import math
+
+import pytest
+import torch
+
+from fusedops import ops
+from tests.support.accuracy import assert_same_bits, assert_same_results, run
+from tests.support.draws import Draw
+from tests.support.gated_delta_rule import GATED_DELTA_RULE, fused, sample, sample_packed
+from tests.support.memory import guarded_allocations
+from tests.support.ops import assert_repeatable, check, each_dtype, each_half_dtype, random_grads, with_trainable
+
+each = pytest.mark.parametrize
+
+# (q and k, v): every number of 64-channel boxes, whole and ragged.
+WIDTHS = [(64, 64), (128, 128), (96, 192), (8, 256), (256, 72), (136, 16)]
+
+
+def one_channel(values, device, dtype, g=0.0, boundaries=None):
+    """With q = k = 1, beta = 0.5 and dy = 1."""
+    v = torch.tensor(values, dtype=dtype, device=device).view(1, -1, 1, 1)
+    filled = {"q": torch.ones_like(v), "k": torch.ones_like(v), "v": v}
+    filled |= {"g": torch.full_like(v[..., 0], g), "beta": torch.full_like(v[..., 0], 0.5)}
+    inputs = with_trainable(filled, filled) | {"cu_seqlens": boundaries and torch.tensor(boundaries, device=device)}
+    with guarded_allocations():
+        results = run(fused, inputs, [torch.ones_like(v)], scale=1.0)
+    return {name: result.flatten().tolist() for name, result in results.items()}
+
+
+@each_dtype
+def test_the_state_does_not_cross_a_boundary(device, dtype):
+    assert one_channel([2, 4, 8], device, dtype, boundaries=[0, 0, 2, 2, 3])["out0"] == [1, 2.5, 4]
+
+
+@each_dtype
+def test_tokens_after_the_last_document_get_zeros(device, dtype):
+    results = one_channel([2, 4, *[math.nan] * 70], device, dtype, boundaries=[0, 2])
+    assert results == {name: values + [0] * 70 for name, values in one_channel([2, 4], device, dtype).items()}
+
+
+@each_dtype
+@each("g", [-100, -math.inf])
+def test_a_strong_decay_does_not_overflow(device, dtype, g):
+    results = one_channel([2, 4, 8, 6, 2] * 13, device, dtype, g)
+    assert results["out0"] == [1, 2, 4, 3, 1] * 13
+    assert results["dv"] == [0.5] * 65 and all(abs(each) < 1e-30 for each in results["dg"])
+
+
+@each_dtype
+def test_the_gates_gradients(device, dtype):
+    results = one_channel([2, 4], device, dtype)
+    assert (results["dg"], results["dbeta"]) == ([0, 0.5], [3, 3])
+
+
+def check_drawn(seed, device, longest):
+    draw = Draw(seed, device)
+    width, v_width = WIDTHS[seed // 9 % len(WIDTHS)] if draw.fast else (draw.randint(5, 140), draw.randint(5, 140))
+    sequences, (heads, key_heads) = draw.randint(1, 2), draw.choice(((2, 2), (4, 2), (3, 1)))
+    positions = draw.choice((draw.randint(17, longest), max(longest // 64 * 64, 20) + draw.randint(-1, 1)))
+    options, cu_seqlens = {"normalize_qk": draw.chance(0.6)}, None
+    if draw.chance(0.3):
+        options["scale"] = draw.uniform(0.3, 3) * width**-0.5
+    if draw.chance(0.5):
+        tokens = sequences * positions
+        ends = sorted(draw.choice((0, tokens, *draw.sample(range(tokens), 4))) for _ in range(draw.randint(1, 5)))
+        ends[-1] = max(ends[-1], tokens - draw.choice((0, 0, 3, tokens // 2)))
+        cu_seqlens = torch.tensor([0, *ends], dtype=draw.choice((torch.int32, torch.int64)), device=device)
+    sizes = {"q": (key_heads, width), "k": (key_heads, width), "v": (heads, v_width)}
+    inputs = {name: draw.tensor((sequences, positions, *size)) for name, size in sizes.items()}
+    inputs |= {name: draw.tensor((sequences, positions, heads), draw.other_dtype()) for name in ("g", "beta")}
+    # In place, by way of each element's one address, which keeps the drawn layouts.
+    k, g, beta = (_stored(inputs[name]) for name in ("k", "g", "beta"))
+    if not options["normalize_qk"]:
+        k /= k.norm(dim=-1, keepdim=True) * 1.1
+    g.abs_().mul_(-draw.choice((0, 0.01, 0.1, 1, 5)))
+    beta.sigmoid_().mul_(draw.choice((1, 2)))
+    draw.check(GATED_DELTA_RULE, inputs | {"cu_seqlens": cu_seqlens}, **options)
+
+
+def _stored(x):
+    return x.detach()[tuple(slice(None if stride else 1) for stride in x.stride())]
+
+
+@each("seed", range(9 * len(WIDTHS)))
+def test_drawn_cases(device, seed):
+    check_drawn(seed, device, 300 if device == "cuda" else 24)
+
+
+@pytest.mark.cuda
+@each_half_dtype
+@each(("width", "v_width"), [(128, 128), (256, 256)])
+def test_long_documents_with_a_weak_decay(dtype, width, v_width):
+    inputs = sample_packed(500, width, dtype, "cuda", v_width=v_width)
+    inputs["g"] = (inputs["g"].detach().float() / 50).requires_grad_()
+    check(GATED_DELTA_RULE, inputs, normalize_qk=True)
+    assert_repeatable(GATED_DELTA_RULE, inputs, normalize_qk=True)
+
+
+def test_frozen_inputs_change_no_other_gradient(device):
+    inputs = sample_packed(9, 16, torch.bfloat16, device)
+    grads = random_grads(GATED_DELTA_RULE, inputs)
+    everything = run(fused, inputs, grads)
+    for name in ("q", "k", "v", "g", "beta"):
+        with guarded_allocations():
+            results = run(fused, with_trainable(inputs, [name]), grads)
+        assert_same_results(results, {key: everything[key] for key in ("out0", f"d{name}")})
+
+
+@each("spoilt", ["q", "k", "v", "g", "beta", "dy"])
+def test_a_nan_stays_in_its_document(device, spoilt):
+    inputs = sample(50, 16, torch.bfloat16, device, sequences=1)
+    inputs["cu_seqlens"] = torch.tensor([0, 19, 30, 47], device=device)
+    (dy,) = random_grads(GATED_DELTA_RULE, inputs)
+    clean = run(fused, inputs, [dy], normalize_qk=True)
+    target = (inputs | {"dy": dy})[spoilt].detach()
+    target[:, 19:30] = target[:, 47:] = math.nan
+    results = run(fused, inputs, [dy], normalize_qk=True)
+    assert results["dq"][:, 19:30].isnan().all()
+    for name, result in results.items():
+        assert_same_bits(result[:, :19], clean[name][:, :19], name=name)
+        assert_same_bits(result[:, 30:], clean[name][:, 30:], name=name)
+
+
+@each(("sequences", "positions"), [(0, 5), (2, 0)])
+def test_no_tokens(device, sequences, positions):
+    inputs = sample_packed(positions, 8, torch.bfloat16, device, sequences=sequences)
+    for given in (inputs, inputs | {"cu_seqlens": None}):
+        results = run(fused, given, [torch.ones_like(inputs["v"])])
+        assert results["out0"].shape == inputs["v"].shape and results["dg"].shape == inputs["g"].shape
+
+
+def test_backward_uses_the_boundaries_that_forward_saw(device):
+    inputs = sample_packed(9, 8, torch.bfloat16, device)
+    expected = run(fused, inputs, [torch.ones_like(inputs["v"])])
+    y = fused(**inputs)
+    inputs["cu_seqlens"].fill_(-1)
+    y.sum().backward()
+    assert_same_bits(inputs["k"].grad, expected["dk"])
+
+
+def test_numpy_gives_torch_s_bits():
+    inputs = sample_packed(9, 8)
+    expected = run(fused, inputs, grads := random_grads(GATED_DELTA_RULE, inputs))
+    arrays = {name: each.detach().numpy() for name, each in inputs.items()}
+    results = fused(**arrays), *ops.gated_delta_rule.backward(grads[0].numpy(), **arrays)
+    assert_same_results(dict(zip(expected, map(torch.from_numpy, results), strict=True)), expected)
+
+
+def test_autocast_leaves_the_gates_alone(device):
+    q, k, v, g, beta = sample(9, 8, device=device).values()
+    with torch.autocast(device, torch.bfloat16):
+        y = fused(q, k, v, g, beta)
+    assert_same_bits(y, fused(q.bfloat16(), k.bfloat16(), v.bfloat16(), g, beta))
+
+
+@each(
+    ("change", "message"),
+    [
+        (dict.fromkeys("qk", torch.ones(2, 9, 3, 8)), "v has 4 heads, which must be a positive multiple of k's 3"),
+        ({"v": torch.ones(2, 9, 4, 257)}, "v has heads of 257 channels but must have 1 to 256"),
+        ({"k": torch.ones(2, 8, 2, 8)}, "k has 8 positions but q has 9"),
+        ({"g": torch.ones(2, 9, 2)}, "g has 2 heads but v has 4"),
+        ({"scale": math.inf}, "scale"),
+        ({"cu_seqlens": torch.zeros(0, dtype=torch.int32)}, "cu_seqlens gives -1 documents"),
+        ({"cu_seqlens": torch.tensor([1, 18])}, r"cu_seqlens\[0\] is 1, but they must start at 0"),
+        ({"cu_seqlens": torch.tensor([0, 9, 8])}, r"cu_seqlens\[2\] is 8, .* never fall"),
+        ({"cu_seqlens": torch.tensor([0, 2**32 + 1])}, r"cu_seqlens\[1\] is 4294967297, .* within the 18 tokens"),
+    ],
+)
+def test_bad_input_is_refused(change, message):
+    with pytest.raises(ValueError, match=f"^gated_delta_rule: .*{message}"):
+        fused(**sample(9, 8) | change)
