@@ -23,6 +23,7 @@ from tests.hf.models import (
     tokens,
     twins,
 )
+from tests.hf.test_mixers import hybrid
 from tests.hf.trainers import arguments, assert_ran_fused, examples, isolated, recorded, recorded_graphs, tokenizer
 from tests.support.memory import recorded_launches
 
@@ -108,6 +109,20 @@ def test_sft_with_attention(batches, patch_first, device, tmp_path):
     ours = run(model)
     assert_as_accurate(ours, expected, exact, torch.bfloat16) if exact else assert_same(ours, expected)
     assert_ran_fused(reports[0], ("attention", "loss", *(["unpad"] if batches == "padded" else [])))
+
+
+def test_packing_trains_a_hybrid_model_as_padding_does(device, tmp_path):
+    """Every step takes all the rows, so how they are laid out must not matter."""
+    model = hybrid(device=device)
+    rows = [{name: row[name][: 12 - index % 4 * 2] for name in row} for index, row in enumerate(examples(model))]
+    options = dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), len(rows))
+    with torch.backends.cudnn.flags(enabled=False):  # cuDNN would convolve in TF32.
+        expected = recorded(sft(copy.deepcopy(model), rows, tmp_path, **options))
+    report = fusedops.patch(model)
+    ours = recorded(sft(model, rows, tmp_path, packing=True, max_length=20, **options))
+    losses = [key for key in expected if key[1] in ("loss", "eval_loss", "grad_norm")]
+    assert len(losses) > 2 and report.calls["delta_rule"].fused and not report.calls["delta_rule"].fell_back
+    assert_same(*({key: run[key] for key in losses} for run in (ours, expected)))
 
 
 def test_bf16_and_patching_within_accelerates_wrappers(device, tmp_path):

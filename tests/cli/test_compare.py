@@ -35,7 +35,7 @@ def test_with_no_arguments(compare, capsys):
     # Weights, gradients and Adam's two moments are a floor; fused blocks save fewer activations on top of it.
     floor = 4 * result["parameters"] * getattr(torch, result["dtype"]).itemsize
     assert floor < result["patched"]["peak_memory_bytes"] < result["stock"]["peak_memory_bytes"]
-    assert "Patched: 4 mlp, 4 rope, 9 norm, 0 moe, 4 attention, 1 unpad, 1 loss" in output
+    assert "Patched: 4 mlp, 4 rope, 9 norm, 0 moe, 4 attention, 0 delta_rule, 1 unpad, 1 loss" in output
     assert "The curves agree" in output
     assert "gradients agree for all 38 parameters" in output
     assert "100%" in progress

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import fusedops
+from fusedops import _C
+from fusedops.functional.gated_delta_rule import gated_delta_rule
 from fusedops.hf.core import UnrecognisedError, probe, unsupported
 from fusedops.hf.mixer.function import FusedFunction, parameter_names
 from fusedops.hf.report import CallCounter
 
 _NORMALIZE = "use_qk_l2norm_in_kernel"
-_WIDEST = 256
 _OPERATIONS = {
     *(probe.ARITHMETIC | probe.CASTS | probe.POWERS),
     *("shape", "size", "device", "getitem", "setitem", "transpose", "reshape", "unsqueeze", "pad", "clone"),
@@ -57,7 +57,7 @@ class FusedDeltaRule(FusedFunction):
         q, k, v, g, beta = inputs
         if not (q.ndim == v.ndim == 4 and q.shape == k.shape and g.shape == beta.shape == v.shape[:3]):
             return "no kernel takes a delta rule of this shape"
-        if max(q.shape[3], v.shape[3]) > _WIDEST or not (self.groups_heads or q.shape[2] == v.shape[2]):
+        if max(q.shape[3], v.shape[3]) > _C.DELTA_WIDEST or not (self.groups_heads or q.shape[2] == v.shape[2]):
             return "no kernel takes a delta rule of this shape"
         return None if q.dtype == k.dtype == v.dtype else "q, k and v differ in dtype"
 
@@ -65,7 +65,7 @@ class FusedDeltaRule(FusedFunction):
         q, k, v, g, beta = inputs
         boundaries = given.get("cu_seqlens")
         boundaries = None if boundaries is None else boundaries.to(q.device)
-        y = fusedops.gated_delta_rule(q, k, v, g, beta, normalize_qk=bool(given[_NORMALIZE]), cu_seqlens=boundaries)
+        y = gated_delta_rule(q, k, v, g, beta, normalize_qk=bool(given[_NORMALIZE]), cu_seqlens=boundaries)
         return y.to(q.dtype), None
 
 

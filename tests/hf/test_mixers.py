@@ -1,0 +1,156 @@
+"""The delta rule and the convolution in hybrid models: padding, packing, caches, and code that must stay stock."""
+
+import sys
+
+import pytest
+import torch
+
+import fusedops
+from fusedops.hf.mixer.patch import CACHED
+from tests.support.memory import recorded_launches
+
+from .models import (
+    TRANSFORMERS_4,
+    assert_as_accurate,
+    assert_same,
+    gradients,
+    pickled,
+    step,
+    tiny,
+    tokens,
+    train_step,
+    twins,
+)
+
+pytestmark = pytest.mark.skipif(TRANSFORMERS_4, reason="its mixers call no global functions")
+
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "shared_expert_intermediate_size": 8}
+HYBRIDS = {
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID | _EXPERTS,
+    "qwen3_next": _HYBRID | _EXPERTS,
+    "olmo_hybrid": _HYBRID,
+}
+CONVOLUTIONS = {
+    "lfm2": {"layer_types": ["conv", "full_attention"], "conv_bias": True},
+    "mamba2": {"num_hidden_layers": 1, "num_heads": 8, "n_groups": 1, "state_size": 8, "chunk_size": 8},
+}
+each_hybrid = pytest.mark.parametrize("model_type", HYBRIDS)
+
+
+@pytest.fixture(autouse=True)
+def _exact_stock_convolutions():
+    with torch.backends.cudnn.flags(enabled=False):  # cuDNN would convolve in TF32.
+        yield
+
+
+def hybrid(model_type="qwen3_5_text", device="cpu"):
+    model = tiny(model_type, "cpu", **(HYBRIDS | CONVOLUTIONS)[model_type])
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # The initial decay is so fast that a leak would hardly show.
+            parameter.data.uniform_(-3, -1)
+    return model.to(device)
+
+
+def counts(report):
+    return report.calls["delta_rule"].fused, report.calls["delta_rule"].fell_back
+
+
+@pytest.mark.parametrize("model_type", HYBRIDS | CONVOLUTIONS)
+def test_loss_and_gradients_match_stock(model_type, device):
+    stock, model, report = twins(hybrid(model_type, device))
+    with recorded_launches() as launches:
+        ours = step(model, device)
+    assert_same(ours, exact := step(stock, device))
+    kernels = dict(launches)
+    assert "causal_conv1d_backward" in kernels and ("gated_delta_rule_gradients" in kernels) == (model_type in HYBRIDS)
+    assert report.counts["delta_rule"] == 1 and counts(report) == (1, 0), report
+    if "num_experts" not in HYBRIDS.get(model_type, ()):  # Rounding may choose other experts.
+        with torch.autocast(device, torch.bfloat16):
+            ours, expected = step(model, device), step(stock, device)
+        assert_as_accurate(ours, expected, exact, torch.bfloat16)
+        assert counts(report) == (2, 0), report
+
+
+@each_hybrid
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_padding_is_dropped(model_type, checkpointed, device):
+    stock, model, report = twins(hybrid(model_type, device))
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+    mask = torch.tensor([[1] * 7 + [0] * 5, [0] * 4 + [1] * 8], device=device)
+    labels = tokens(device).where(mask.bool() & mask.roll(1, 1).bool(), -100)
+    ours, expected = (train_step(each, device, attention_mask=mask, labels=labels) for each in (model, stock))
+    assert_same(ours, expected)
+    assert report.calls["unpad"].dropped == 9 and counts(report) == (1 + checkpointed, 0), report
+
+
+def test_a_mixer_that_ignores_its_mask_keeps_the_padding(monkeypatch):
+    model = hybrid()
+    monkeypatch.setattr(sys.modules[type(model).__module__], "apply_mask_to_padding_states", lambda x, mask: x)
+    assert [each.kind for each in fusedops.patch(model).left if "affect a token" in each.reason] == ["unpad"]
+
+
+@each_hybrid
+def test_packed_documents_are_as_if_alone(model_type, device):
+    stock, model, report = twins(hybrid(model_type, device))
+    lengths, ids = torch.tensor([5, 1, 70], device=device), tokens(device, (1, 76))
+    boundaries = torch.tensor([0, 5, 6, 76, 76], dtype=torch.int32, device=device)
+    packing = {"cu_seq_lens_q": boundaries, "cu_seq_lens_k": boundaries, "max_length_q": 70, "max_length_k": 70}
+    packing["seq_idx"] = torch.repeat_interleave(lengths).int()[None]
+    packing["position_ids"] = torch.cat([torch.arange(each, device=device) for each in lengths.tolist()])[None]
+    ours = model(ids, use_cache=False, **packing).logits
+    alone = torch.cat([stock(each, use_cache=False).logits for each in ids.split(lengths.tolist(), 1)], 1)
+    for logits in (ours, alone):
+        logits.logsumexp(-1).mean().backward()
+    assert_same({"logits": ours, **gradients(model)}, {"logits": alone, **gradients(stock)})
+    assert counts(report) == (1, 0), report
+
+
+def test_a_cache_keeps_the_models_code(device):
+    stock, model, report = twins(hybrid(device=device).eval())
+    ours, expected = (each.generate(tokens(device), max_new_tokens=3, min_new_tokens=3) for each in (model, stock))
+    assert torch.equal(ours, expected)
+    assert counts(report) == (0, 0) and report.calls["delta_rule"].declined == {CACHED: 3}
+
+
+def test_the_option_and_copies():
+    model = hybrid()
+    assert "delta_rule" not in fusedops.patch(model, delta_rule=False).counts
+    for is_fused in (False, True):
+        with recorded_launches() as launches:
+            train_step(pickled(model))
+        assert ("causal_conv1d_forward" in dict(launches)) == is_fused
+        fusedops.patch(model)
+
+
+def test_graphs_leave_a_hybrid_model_alone():
+    stock, model, report = twins(hybrid(), graphs=True)
+    assert_same(train_step(model), train_step(stock))
+    assert list(report.calls["graphs"].reasons) == ["its recurrent layers need the batch's own rows"]
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_another_recurrence_stays_stock(when, monkeypatch):
+    stock, model, report = twins(hybrid())
+    monkeypatch.setattr(sys.modules[type(model).__module__], "l2norm", lambda x, dim, eps: 0.1 * x)
+    if when == "before":
+        report = fusedops.patch(model, strict=False)
+        assert [each.name for each in report.left if "not the gated" in each.reason] == ["model.layers.0.linear_attn"]
+    assert_same(step(model), step(stock))
+    assert counts(report) == ((1, 0) if when == "before" else (0, 1)), report
+
+
+def test_another_activation_falls_back():
+    model = hybrid()
+    model.model.layers[0].linear_attn.activation = "relu"
+    stock, model, report = twins(model)
+    assert_same(step(model), step(stock))
+    assert list(report.calls["delta_rule"].reasons) == ["its convolution has another activation than SiLU"]
