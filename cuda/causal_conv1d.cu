@@ -8,7 +8,9 @@ enum { THREADS = 128, BLOCK_CHANNELS = THREADS * CONV_LANES, ANY_TAPS = 0, SUM_W
 
 // With DENSE as FO_ABSENT it takes any dtype and strides. Otherwise a thread keeps 64 bytes in flight.
 template <fo_dtype DENSE, int TAPS, bool BACKWARD>
-static __global__ void __launch_bounds__(THREADS, TAPS == ANY_TAPS ? 2 : BACKWARD ? 4 : 5)
+static __global__ void __launch_bounds__(THREADS, TAPS == ANY_TAPS ? 2
+                                                  : BACKWARD       ? 4
+                                                                   : 5)
     convolve(const __grid_constant__ conv_problem problem, unsigned blocks_per_run) {
   constexpr int AHEAD = DENSE == FO_ABSENT ? 1 : CONV_MOST_AHEAD / (DENSE == FO_F32 ? 2 : 1) / (BACKWARD ? 2 : 1);
   await_previous_kernel();
@@ -19,7 +21,7 @@ static __global__ void __launch_bounds__(THREADS, TAPS == ANY_TAPS ? 2 : BACKWAR
 }
 
 // A block takes one of the sums for a warp's width of channels, and its warps share out the runs.
-static __global__ void __launch_bounds__(WARP * SUM_WARPS) add_up_runs(const __grid_constant__ conv_problem problem) {
+static __global__ void __launch_bounds__(WARP *SUM_WARPS) add_up_runs(const __grid_constant__ conv_problem problem) {
   __shared__ double totals[SUM_WARPS][WARP];
   await_previous_kernel();
   int64_t channel = (int64_t)blockIdx.x * WARP + threadIdx.x;
@@ -34,7 +36,8 @@ static __global__ void __launch_bounds__(WARP * SUM_WARPS) add_up_runs(const __g
   conv_store_gradient(&problem, blockIdx.y, channel, (float)total);
 }
 
-static __global__ void __launch_bounds__(THREADS) assert_boundaries(const __grid_constant__ fo_tensor cu_seqlens, int tokens) {
+static __global__ void __launch_bounds__(THREADS)
+    assert_boundaries(const __grid_constant__ fo_tensor cu_seqlens, int tokens) {
   await_previous_kernel();
   int64_t bad = -1, step = (int64_t)gridDim.x * THREADS;
   for (int64_t index = (int64_t)blockIdx.x * THREADS + threadIdx.x; index < cu_seqlens.shape[0]; index += step) {
@@ -56,7 +59,8 @@ static bool is_dense(const fo_tensor &x) {
 template <bool BACKWARD>
 static void launch_walks(const conv_problem &problem, const fo_gpu *gpu) {
   if (int64_t boundaries = problem.cu_seqlens.shape[0]; boundaries > 0) {
-    launch_early(assert_boundaries, {looping_blocks(boundaries, THREADS), THREADS}, gpu, problem.cu_seqlens, problem.tokens);
+    launch_early(assert_boundaries, {looping_blocks(boundaries, THREADS), THREADS}, gpu, problem.cu_seqlens,
+                 problem.tokens);
   }
   unsigned blocks_per_run = (unsigned)fo_ceil_div(problem.x.shape[2], BLOCK_CHANNELS);
   if (blocks_per_run == 0 || problem.runs == 0) return;

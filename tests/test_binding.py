@@ -80,6 +80,8 @@ def test_wrong_shape(kernel, wrap, reshape):
     of_any_length = {
         "cross_entropy_forward": ["logits"],
         "attention_mask": [],
+        "causal_conv1d_forward": ["weight", "cu_seqlens"],
+        "causal_conv1d_backward": ["cu_seqlens"],
         "four_bit_decode": ["codes", "scales", "scale_codes", "values"],
         "gradient_factor": ["sums"],
         "gradient_squares": ["gradient"],

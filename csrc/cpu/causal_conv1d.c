@@ -46,7 +46,8 @@ FO_INLINE void walk_all(const conv_problem *problem, bool backward) {
   conv_form form = {FO_ABSENT, (int)problem->weight.shape[1], 4};
   int64_t channels = problem->x.shape[2];
   for (int run = 0; run < problem->runs && channels > 0; run++) {
-    for (int64_t channel = 0; channel < channels; channel += CONV_LANES) conv_walk(form, backward, problem, run, channel);
+    for (int64_t channel = 0; channel < channels; channel += CONV_LANES)
+      conv_walk(form, backward, problem, run, channel);
   }
 }
 

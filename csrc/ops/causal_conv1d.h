@@ -44,11 +44,11 @@ typedef struct {
 
 enum { CONV_RUN_LENGTH = 64 };  // where `partials` does not set it
 
-#define CONV_SET_INPUTS(problem, args)                                                                               \
-  memset(&(problem), 0, sizeof(problem));                                                                            \
-  (problem).x = (args)->x, (problem).weight = (args)->weight, (problem).bias = (args)->bias;                         \
-  (problem).cu_seqlens = (args)->cu_seqlens, (problem).silu = (args)->activation == FO_CONV_SILU;                    \
-  (problem).tokens = (int)((args)->x.shape[0] * (args)->x.shape[1]), (problem).run_length = CONV_RUN_LENGTH;         \
+#define CONV_SET_INPUTS(problem, args)                                                                       \
+  memset(&(problem), 0, sizeof(problem));                                                                    \
+  (problem).x = (args)->x, (problem).weight = (args)->weight, (problem).bias = (args)->bias;                 \
+  (problem).cu_seqlens = (args)->cu_seqlens, (problem).silu = (args)->activation == FO_CONV_SILU;            \
+  (problem).tokens = (int)((args)->x.shape[0] * (args)->x.shape[1]), (problem).run_length = CONV_RUN_LENGTH; \
   (problem).runs = (int)fo_ceil_div((problem).tokens, CONV_RUN_LENGTH)
 
 static inline conv_problem conv_forward_problem(const causal_conv1d_forward_args *args) {

@@ -215,7 +215,7 @@ FO_INLINE void conv_walk(conv_form form, bool backward, const conv_problem *prob
   if (!backward || !fo_given(&problem->partials)) return;
   FOR_LANES(lane) {
     if (channel + lane >= problem->x.shape[2]) continue;
-    FOR_TAPS(k, form.taps) *conv_partial(problem, run, k, channel + lane) = state.dweight[k][lane];
+    FOR_TAPS(k, form.taps) * conv_partial(problem, run, k, channel + lane) = state.dweight[k][lane];
     *conv_partial(problem, run, form.taps, channel + lane) = state.dbias[lane];
   }
 }

@@ -22,7 +22,8 @@ class CausalConv1dFunction(Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, weight, bias, cu_seqlens = ctx.saved_tensors
         options = {"activation": ctx.activation, "cu_seqlens": cu_seqlens, "needed": ctx.needs_input_grad}
-        gradients = causal_conv1d.backward.on(backend_of(x), dy, x, weight, bias, **options)
+        backend = backend_of(x)
+        gradients = causal_conv1d.backward.on(backend, backend.dense_rows(dy), x, weight, bias, **options)
         return first_order(ctx, gradients, (dy, x, weight, bias))
 
 

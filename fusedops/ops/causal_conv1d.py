@@ -61,5 +61,5 @@ def backward(
         sequences, positions, channels = x.shape
         runs = 1 + min(sequences * positions // _SHORTEST_RUN, (_MOST_COLUMNS - 1) // max(channels, 1))
         partials = backend.empty(x, (runs, weight.shape[1] + 1, channels), backend.float32)
-    backend.kernels.causal_conv1d_backward(*inputs, backend.dense_rows(dy), dx, dweight, dbias, partials)
+    backend.kernels.causal_conv1d_backward(*inputs, dy, dx, dweight, dbias, partials)
     return dx, dweight, dbias

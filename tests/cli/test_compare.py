@@ -22,7 +22,16 @@ def test_with_no_arguments(compare, capsys):
     output, progress = capsys.readouterr()
     assert status == 0
     assert result["device"] == ("cuda" if torch.cuda.is_available() else "cpu")
-    assert result["counts"] == {"mlp": 4, "rope": 4, "norm": 9, "moe": 0, "loss": 1, "attention": 4, "unpad": 1, "delta_rule": 0}
+    assert result["counts"] == {
+        "mlp": 4,
+        "rope": 4,
+        "norm": 9,
+        "moe": 0,
+        "loss": 1,
+        "attention": 4,
+        "unpad": 1,
+        "delta_rule": 0,
+    }
     assert result["logits_built"] == 0
     for kind, count in (result["counts"] | {"unpad": 0}).items():  # Its batches have no padding.
         assert result["calls"][kind] == {"fused": count * result["steps"], "fell_back": 0}

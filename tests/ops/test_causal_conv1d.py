@@ -22,7 +22,8 @@ LAYOUTS = {
 
 @each_dtype
 @pytest.mark.parametrize(
-    ("boundaries", "y", "dx", "dweight"), [([0, 2, 3], [2, 6, 8], [2, 1, 1], [2, 14]), ([0, 2], [2, 6, 0], [2, 1, 0], [2, 6])]
+    ("boundaries", "y", "dx", "dweight"),
+    [([0, 2, 3], [2, 6, 8], [2, 1, 1], [2, 14]), ([0, 2], [2, 6, 0], [2, 1, 0], [2, 6])],
 )
 def test_known_values(kernel_device, dtype, boundaries, y, dx, dweight):
     x = torch.tensor([2, 4, 8], dtype=dtype, device=kernel_device)[None, :, None].repeat(1, 1, 8).requires_grad_()

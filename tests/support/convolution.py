@@ -11,7 +11,7 @@ from tests.support.ops import Op, randn
 
 def _convolve(x, weight, bias):
     with torch.backends.cudnn.flags(enabled=False):  # cuDNN would convolve in TF32.
-        return F.conv1d(x.mT, weight[:, None], bias, padding=weight.shape[1] - 1, groups=len(weight)).mT[:, : x.shape[1]]
+        return F.conv1d(F.pad(x.mT, (weight.shape[1], 0)), weight[:, None], bias, groups=len(weight)).mT[:, 1:]
 
 
 def reference(x, weight, bias=None, cu_seqlens=None, activation=None):

@@ -46,6 +46,9 @@ class RecurrentMask:
     def __init__(self, padded: Tensor | None, kept: KeptTokens) -> None:
         self.padded, self.kept = padded, kept
 
+    def __getitem__(self, index: Any) -> Tensor:
+        raise RuntimeError("a recurrent layer that is not patched needs its padding")
+
 
 class _PadResult(torch.autograd.Function):
     @staticmethod

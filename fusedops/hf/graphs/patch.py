@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fusedops import _C, _torch
 from fusedops.arrays.torch import DIRECT, backend_of, is_capturing
-from fusedops.hf.core import Guard, ProbeCache, UnrecognisedError, unsupported
+from fusedops.hf.core import Guard, ProbeCache, UnrecognisedError, patch_of, unsupported
 from fusedops.hf.core.model import Stage, stage_of
 from fusedops.hf.graphs import pool as pools
 from fusedops.hf.graphs.batch import MASK, MOST_TOKENS, Batch

@@ -25,11 +25,14 @@ class FusedConvolution(FusedFunction):
     def __init__(self, stock: Callable[..., Any], function: FunctionType, counter: CallCounter) -> None:
         super().__init__(stock, function, counter)
         for taps, name in zip((3, 4, 2), _ACTIVATIONS, strict=True):
-            inputs = probe.noise((2, 5, 11), 0), probe.noise((5, taps), 1), probe.noise((5,), 2)
-            inputs = inputs[: 2 if name == "swish" else 3]
-            probe.call_on_copies(functools.partial(function, activation=name), inputs, probe.OnlyOperations(_OPERATIONS))
+            shapes = [(2, 5, 11), (5, taps)] + ([] if name == "swish" else [(5,)])
+            inputs = [probe.noise(shape, seed) for seed, shape in enumerate(shapes)]
+            probe.call_on_copies(
+                functools.partial(function, activation=name), inputs, probe.OnlyOperations(_OPERATIONS)
+            )
             ours, expected = (
-                probe.with_gradients(functools.partial(each, activation=name), *inputs) for each in (_convolve, function)
+                probe.with_gradients(functools.partial(each, activation=name), *inputs)
+                for each in (_convolve, function)
             )
             if not probe.close(ours, expected):
                 raise UnrecognisedError("it is not a depthwise causal convolution")

@@ -12,11 +12,15 @@ from fusedops.hf.report import CallCounter
 _CHOOSERS = ("transformers.integrations.hub_kernels", "kernels.")
 
 
+def _is_chooser(value: Any) -> bool:
+    return isinstance(value, FunctionType) and value.__globals__.get("__name__", "").startswith(_CHOOSERS)
+
+
 def torch_function(value: Any) -> FunctionType | None:
     """The function within the wrappers that may choose a hub kernel or another package's in its place."""
-    if type(value).__module__.startswith(_CHOOSERS) and inspect.isfunction(getattr(type(value), "forward", None)):
+    if _is_chooser(getattr(type(value), "forward", None)):  # `kernels` makes a module of the function.
         value = inspect.getclosurevars(type(value).forward).nonlocals.get("func")
-    while isinstance(value, FunctionType) and value.__globals__.get("__name__", "").startswith(_CHOOSERS):
+    while _is_chooser(value):
         value = getattr(value, "__wrapped__", None)
     return value if isinstance(value, FunctionType) else None
 

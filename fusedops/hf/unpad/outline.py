@@ -89,7 +89,9 @@ def _forward(module: nn.Module, fused: FusedAttention) -> Callable[..., Any] | N
         registries = {name: _NoDropout(each.stock, fused) for name, each in patch.rebuilt.registries.items()}
         return with_globals(type(module).forward, registries)
     if isinstance(patch, MixerPatch):
-        rules = {name: _recurrence for name, each in patch.rebuilt.registries.items() if isinstance(each, FusedDeltaRule)}
+        rules = {
+            name: _recurrence for name, each in patch.rebuilt.registries.items() if isinstance(each, FusedDeltaRule)
+        }
         if not rules:  # Another scan, in torch and at the model's widths, could take gigabytes.
             raise UnrecognisedError(f"{type(module).__name__} mixes tokens outside attention")
         mixer = with_globals(type(module).forward, rules)
