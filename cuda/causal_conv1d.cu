@@ -52,7 +52,8 @@ static __global__ void __launch_bounds__(THREADS)
 static bool is_dense(const fo_tensor &x) {
   if (!fo_given(&x)) return true;
   bool is_even = x.shape[0] == 1 || x.strides[0] == x.shape[1] * x.strides[1];
-  return is_even && x.strides[2] == 1 && x.shape[2] % CONV_LANES == 0 && x.strides[1] % CONV_LANES == 0 &&
+  bool is_near = x.strides[1] >= 0 && x.strides[1] < 1 << 30;
+  return is_even && is_near && x.strides[2] == 1 && x.shape[2] % CONV_LANES == 0 && x.strides[1] % CONV_LANES == 0 &&
          (uintptr_t)x.data % (CONV_LANES * fo_item_size(x.dtype)) == 0;
 }
 

@@ -33,8 +33,13 @@ FO_INLINE bool conv_is_paired(conv_form form) {
   return form.dense == FO_BF16 || form.dense == FO_F16;
 }
 
-FO_INLINE int64_t conv_offset(conv_form form, const fo_tensor *x, int token, int64_t channel) {
-  if (form.dense != FO_ABSENT) return token * x->strides[1] + channel;
+// A dense tensor's tokens are less than 2^32 bytes apart, so that this takes one multiplication.
+FO_INLINE char *conv_address(conv_form form, const fo_tensor *x, int token, int64_t channel) {
+  uint32_t size = (uint32_t)fo_item_size(form.dense), step = (uint32_t)x->strides[1] * size;
+  return (char *)x->data + channel * size + (uint64_t)(uint32_t)token * step;
+}
+
+FO_INLINE int64_t conv_offset(const fo_tensor *x, int token, int64_t channel) {
   int positions = (int)x->shape[1];
   return token / positions * x->strides[0] + token % positions * x->strides[1] + channel * x->strides[2];
 }
@@ -43,17 +48,18 @@ FO_INLINE int64_t conv_offset(conv_form form, const fo_tensor *x, int token, int
 FO_INLINE conv_piece conv_load(conv_form form, const fo_tensor *x, int token, int end, int64_t channel) {
   conv_piece piece = {{0, 0, 0, 0}};
   if (token >= end) return piece;
-  int64_t offset = conv_offset(form, x, token, channel);
 #ifdef __CUDA_ARCH__
   if (conv_is_paired(form)) {
-    uint2 words = __ldca((const uint2 *)((const uint16_t *)x->data + offset));
+    uint2 words = __ldca((const uint2 *)conv_address(form, x, token, channel));
     return {{words.x, words.y, 0, 0}};
   }
   if (form.dense == FO_F32) {
-    uint4 words = __ldca((const uint4 *)((const float *)x->data + offset));
+    uint4 words = __ldca((const uint4 *)conv_address(form, x, token, channel));
     return {{words.x, words.y, words.z, words.w}};
   }
 #endif
+  (void)form;
+  int64_t offset = conv_offset(x, token, channel);
   FOR_LANES(lane) {
     if (channel + lane < x->shape[2]) piece.word[lane] = fo_to_bits(fo_load(x, offset + lane * x->strides[2]));
   }
@@ -68,7 +74,6 @@ FO_INLINE float conv_value(conv_form form, const conv_piece *piece, int lane) {
 }
 
 FO_INLINE void conv_store(conv_form form, const fo_tensor *y, int token, int64_t channel, const float *values) {
-  int64_t offset = conv_offset(form, y, token, channel);
 #ifdef __CUDA_ARCH__
   if (conv_is_paired(form)) {
     uint32_t pairs[2];
@@ -79,14 +84,16 @@ FO_INLINE void conv_store(conv_form form, const fo_tensor *y, int token, int64_t
         asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(values[2 * i + 1]), "f"(values[2 * i]));
       }
     }
-    __stwb((uint2 *)((uint16_t *)y->data + offset), make_uint2(pairs[0], pairs[1]));
+    __stwb((uint2 *)conv_address(form, y, token, channel), make_uint2(pairs[0], pairs[1]));
     return;
   }
   if (form.dense == FO_F32) {
-    __stwb((float4 *)((float *)y->data + offset), make_float4(values[0], values[1], values[2], values[3]));
+    __stwb((float4 *)conv_address(form, y, token, channel), make_float4(values[0], values[1], values[2], values[3]));
     return;
   }
 #endif
+  (void)form;
+  int64_t offset = conv_offset(y, token, channel);
   FOR_LANES(lane) {
     if (channel + lane < y->shape[2]) fo_store(y, offset + lane * y->strides[2], values[lane]);
   }

@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
     add = parser.add_argument
     for kind, what in _KINDS.items():
-        add(f"--no-{kind}", dest=kind, action="store_false", help=f"leave {what} to the model")
+        add("--no-" + kind.replace("_", "-"), dest=kind, action="store_false", help=f"leave {what} to the model")
     add("--graphs", action="store_true", help="replay the layers from CUDA graphs")
     add("--fp8", choices=RECIPES, metavar="RECIPE", help=f"multiply in FP8: {', '.join(RECIPES)}")
     add("--optimizer", action="store_true", help="use fusedops.optim.AdamW in place of the trainer's AdamW")

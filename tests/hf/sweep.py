@@ -18,7 +18,7 @@ from .batches import VISION_LANGUAGE, image_batch, laid_out, text_batch
 from .models import gradients
 from .shrinking import tiny_model
 
-KINDS = ("loss", "rope", "norm", "mlp", "moe", "attention")
+KINDS = ("loss", "rope", "norm", "mlp", "moe", "attention", "delta_rule")
 WITH_IMAGES = " with images"
 
 CLASS_NAMES = dict(sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items())) | {

@@ -66,7 +66,7 @@ def test_loss_and_gradients_match_stock(name, outcome_of, device):
     if device == "cpu":  # A GPU leaves some small blocks alone.
         for kind, promised in TABLE.get(name, {}).items():
             # Types move to transformers' interface from release to release.
-            if kind == "attention" and not SAME_VERSION:
+            if kind in ("attention", "delta_rule") and not SAME_VERSION:
                 continue
             if name.replace(WITH_IMAGES, "+images") not in LESS.get(kind, "").split():
                 assert RANK[outcome.marks[kind]] >= RANK[promised], f"{kind} was `{promised}`; {OUTDATED}\n{outcome}"

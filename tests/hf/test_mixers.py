@@ -2,6 +2,7 @@
 
 import sys
 
+import peft
 import pytest
 import torch
 
@@ -13,6 +14,7 @@ from .models import (
     TRANSFORMERS_4,
     assert_as_accurate,
     assert_same,
+    block_step,
     gradients,
     pickled,
     step,
@@ -95,6 +97,26 @@ def test_padding_is_dropped(model_type, checkpointed, device):
     ours, expected = (train_step(each, device, attention_mask=mask, labels=labels) for each in (model, stock))
     assert_same(ours, expected)
     assert report.calls["unpad"].dropped == 9 and counts(report) == (1 + checkpointed, 0), report
+
+
+def test_padding_with_adapters_and_the_default_cache(device):
+    config = peft.LoraConfig("CAUSAL_LM", r=4, target_modules="all-linear", init_lora_weights=False)
+    stock, model, report = twins(peft.get_peft_model(hybrid(device=device), config))
+    mask = torch.tensor([[1] * 7 + [0] * 5, [1] * 12], device=device)
+    batch = {"attention_mask": mask, "labels": tokens(device).where(mask.bool(), -100)}
+    for use_cache in (False, True):
+        assert_same(*(train_step(each, device, use_cache=use_cache, **batch) for each in (model, stock)))
+    assert report.calls["unpad"].fused == 2 and counts(report) == (1, 0), report
+
+
+def test_a_compiled_mixer_is_one_fused_graph(device):
+    stock, model, _ = twins(hybrid(device=device))
+    ours, expected = (each.model.layers[0].linear_attn for each in (model, stock))
+    x = torch.randn(2, 12, 64, device=device)
+    with recorded_launches() as launches:
+        results = block_step(torch.compile(ours, backend="aot_eager", fullgraph=True), x)
+    assert_same({name.removeprefix("_orig_mod."): each for name, each in results.items()}, block_step(expected, x))
+    assert {"causal_conv1d_backward", "gated_delta_rule_gradients"} <= dict(launches).keys()
 
 
 def test_a_mixer_that_ignores_its_mask_keeps_the_padding(monkeypatch):

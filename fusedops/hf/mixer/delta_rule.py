@@ -29,27 +29,24 @@ class FusedDeltaRule(FusedFunction):
 
     def __init__(self, stock: Callable[..., Any], function: FunctionType, counter: CallCounter) -> None:
         super().__init__(stock, function, counter)
-        for normalize in (False, True):
-            inputs, options = _sample(key_heads=2), {_NORMALIZE: normalize}
-            y, state = probe.call_on_copies(
-                functools.partial(function, **options), inputs, probe.OnlyOperations(_OPERATIONS)
-            )
-            if state is not None or not isinstance(y, Tensor) or not self._agrees(inputs, normalize):
-                raise UnrecognisedError("it is not the gated delta rule")
-        try:
-            self.groups_heads = self._agrees(_sample(key_heads=2, heads=4), True)
-        except RuntimeError:  # Its callers repeat the heads.
-            self.groups_heads = False
+        if not (self._agrees(2, normalize=False) and self._agrees(2, normalize=True)):
+            raise UnrecognisedError("it is not the gated delta rule")
+        self.groups_heads = self._agrees(4, normalize=True)  # Otherwise its callers repeat the heads.
 
     @staticmethod
     def resembles(function: FunctionType) -> bool:
         """Not the form that goes token by token: it has no `chunk_size`, and serves only calls with a cache."""
         return parameter_names(function)[3:6] == ("g", "beta", "chunk_size")
 
-    def _agrees(self, inputs: list[Tensor], normalize: bool) -> bool:
-        expected = probe.with_gradients(lambda *each: self.function(*each, **{_NORMALIZE: normalize})[0], *inputs)
+    def _agrees(self, heads: int, normalize: bool) -> bool:
+        inputs, function = _sample(heads), functools.partial(self.function, **{_NORMALIZE: normalize})
+        try:
+            _, state = probe.call_on_copies(function, inputs, probe.OnlyOperations(_OPERATIONS))
+        except RuntimeError:  # It takes other shapes, such as a decay for each channel.
+            return False
+        expected = probe.with_gradients(lambda *each: function(*each)[0], *inputs)
         ours = probe.with_gradients(lambda *each: self.run(list(each), {_NORMALIZE: normalize})[0], *inputs)
-        return probe.close([each.flatten(1) for each in ours], [each.flatten(1) for each in expected], 1e-3)
+        return state is None and probe.close([each.flatten(1) for each in ours], [each.flatten(1) for each in expected], 1e-3)
 
     def obstacle(self, inputs: list[Any], given: dict[str, Any]) -> str | None:
         if reason := unsupported(*inputs):
@@ -69,10 +66,10 @@ class FusedDeltaRule(FusedFunction):
         return y.to(q.dtype), None
 
 
-def _sample(key_heads: int, heads: int = 2) -> list[Tensor]:
+def _sample(heads: int) -> list[Tensor]:
     """Longer than a chunk, with beta up to 2, and with some rows so short that the norm's epsilon shows."""
     tokens = 2, 70
-    q, k = (0.2 * probe.noise((*tokens, key_heads, 8), seed) for seed in (0, 1))
+    q, k = (0.2 * probe.noise((*tokens, 2, 8), seed) for seed in (0, 1))
     q[:, 3] *= 2e-3
     k[:, 5] *= 2e-3
     g, beta = -0.2 * probe.noise((*tokens, heads), 3).abs(), 2 * torch.sigmoid(probe.noise((*tokens, heads), 4))

@@ -19,6 +19,7 @@ from fusedops.hf.core import ProbeCache, patch_of, probe, unsupported
 from fusedops.hf.core.model import ModelPatch, Stage, stage_of
 from fusedops.hf.core.patch import class_forward
 from fusedops.hf.loss.trl_head import FLAG
+from fusedops.hf.mixer.patch import MixerPatch
 from fusedops.hf.report import UnpadCounter
 from fusedops.hf.unpad import backbone as backbones
 from fusedops.hf.unpad.backbone import BackboneStage, Request
@@ -185,7 +186,7 @@ def _would_notice(module: nn.Module) -> str | None:
     is_own = forward is None or forward == (class_forward(module) if patch is None else patch.forward)
     if not is_own or getattr(patch, "inner", None) is not None:
         return "a module within it has had its forward replaced"
-    if isinstance(patch, AttentionPatch):
+    if isinstance(patch, AttentionPatch | MixerPatch):
         return patch.guard.changed(module)
     masks = stage_of(module, MaskStage) if isinstance(patch, ModelPatch) else None
     return None if masks is None else masks.changed(module)
