@@ -113,10 +113,13 @@ def test_a_compiled_mixer_is_one_fused_graph(device):
     stock, model, _ = twins(hybrid(device=device))
     ours, expected = (each.model.layers[0].linear_attn for each in (model, stock))
     x = torch.randn(2, 12, 64, device=device)
-    with recorded_launches() as launches:
-        results = block_step(torch.compile(ours, backend="aot_eager", fullgraph=True), x)
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    results = block_step(compiled, x)
     assert_same({name.removeprefix("_orig_mod."): each for name, each in results.items()}, block_step(expected, x))
-    assert {"causal_conv1d_backward", "gated_delta_rule_gradients"} <= dict(launches).keys()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        block_step(compiled, x)
+    names = {each.name for each in profile.events()}
+    assert {"fusedops::causal_conv1d_backward", "fusedops::gated_delta_rule_gradients"} <= names
 
 
 def test_a_mixer_that_ignores_its_mask_keeps_the_padding(monkeypatch):
