@@ -1,5 +1,6 @@
 #include "common/assertion.cuh"
 #include "common/launch.cuh"
+#include "gated_delta_rule/chunked.h"
 #include "ops/gated_delta_rule_math.h"
 
 constexpr int CHECK_THREADS = 128, RECURRENCE_THREADS = 128;
@@ -24,6 +25,7 @@ static void run_pass(const delta_pass &pass, const fo_gpu *gpu) {
                  pass.cu_seqlens, (long long)pass.tokens);
   }
   if (pass.tokens == 0) return;
+  if (pass.q.dtype != FO_F32) return run_delta_rule_in_chunks(pass, gpu);
   launch_early(run_recurrence, {(unsigned)pass.key_heads, RECURRENCE_THREADS}, gpu, pass);
 }
 

@@ -1,0 +1,195 @@
+// The gated delta rule in chunks of 64 tokens. Rows are tokens, S is the state before the chunk, and G is the running
+// sum of g within it. from = exp(G), to = exp(G[63] - G) and beta scale rows, and D[i, j] = exp(G[i] - G[j]) for j <= i.
+//
+//   prepare   T = (I + beta (D o K K^T, below the diagonal))^-1
+//   scan      U = T beta (V - from K S)          S' = from[63] S + K^T to U
+//   output    Y = from Q S + (D o Q K^T) U
+//
+// Backward prepares and scans again. Beside that scan, and from the last chunk to the first, runs another:
+//
+//   seed      X = (D o Q K^T)^T dY
+//   scan      Z = T^T (X + to K dS')             dS = from[63] dS' + Q^T from dY - K^T from beta Z
+//   pairs     dV = beta Z      F = D o dY U^T      M = -beta (D o Z U^T, below the diagonal)
+//   keys      dQ = from dY S^T + F K             dK = to U dS'^T - from beta Z S^T + F^T Q + (M + M^T) K
+//   finish    the norms' gradients, and the sums that give dg and dbeta
+//
+// Only the scans are sequential. Every result is linear in `scale`, which is applied as it is written.
+#pragma once
+
+#include "common/approximate.cuh"
+#include "gated_delta_rule/tiles.cuh"
+#include "ops/gated_delta_rule.h"
+
+static_assert(TILE == FO_DELTA_CHUNK);
+
+struct chunked_pass : delta_pass {
+  struct {
+    bool q, k, v, y, dq, dk, dv;
+  } packed;    // whether its rows are whole, aligned packets
+  int stages;  // of the scan's loads
+};
+
+typedef struct {
+  int slot, first, count;
+  int live;  // Rows past these are read as zeros. After the last document that is all of them, and so are the results.
+} chunk;
+
+DEVICE int first_slot(const delta_pass &pass, int document) {
+  return delta_start(&pass, document) / TILE + document;
+}
+
+// A document's tokens, as if they were one chunk.
+DEVICE chunk whole_document(const delta_pass &pass, int document) {
+  int first = delta_start(&pass, document), count = delta_start(&pass, document + 1) - first;
+  return {first_slot(pass, document), first, count, delta_is_left_over(&pass, document) ? 0 : count};
+}
+
+DEVICE chunk chunk_of(const chunk &document, int index) {
+  int skipped = index * TILE;
+  return {document.slot + index, document.first + skipped, min(TILE, document.count - skipped),
+          min(TILE, document.live - skipped)};
+}
+
+// Its count is not positive if the slot is empty.
+DEVICE chunk chunk_in_slot(const delta_pass &pass, int slot) {
+  int low = 0, high = pass.documents;
+  while (high - low > 1) {
+    int middle = low + (high - low) / 2;
+    if (first_slot(pass, middle) <= slot) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  chunk document = whole_document(pass, low);
+  return chunk_of(document, slot - document.slot);
+}
+
+// Scratch. A box is a run of 64 channels.
+
+typedef struct {
+  char *q, *k;  // after their norms, a tile for each box. `keys` replaces them by their gradients.
+  char *f, *m;  // summed over the group
+} key_head_tiles;
+
+// A head's floats for each token. dg[t] is the sum of EARLY from t on, of LATE before t, and of all STATE.
+enum {
+  HIGH,  // G / log(2), in two parts, since after a strong decay one float would lose the small steps
+  LOW,
+  BETA,
+  FROM,
+  TO,
+  PAIRS_EARLY,
+  PAIRS_DBETA,
+  BAND_EARLY,                    // one for each band
+  BOX_NOTES = BAND_EARLY + BANDS  // the four below, for each box
+};
+enum { BOX_EARLY, BOX_LATE, BOX_STATE, BOX_DBETA, NOTES_TO_A_BOX };
+static_assert((BOX_NOTES + NOTES_TO_A_BOX * FO_DELTA_WIDEST / TILE) * TILE * sizeof(float) <= TILE_BYTES);
+
+typedef float note[TILE];
+
+// All are kept transposed, which is how the scans hold them. U and Z have a tile for each box of v, and the states a
+// row of tiles. Z replaces X.
+typedef struct {
+  note *notes;
+  char *t, *u, *state, *z, *dstate;
+} head_tiles;
+
+DEVICE char *scratch_tile(const delta_pass &pass, int slot, int tile) {
+  return (char *)pass.scratch + ((int64_t)slot * delta_slot_tiles(&pass) + tile) * TILE_BYTES;
+}
+
+DEVICE key_head_tiles tiles_of_key_head(const delta_pass &pass, int slot, int key_head) {
+  char *q = scratch_tile(pass, slot, key_head * delta_key_head_tiles(&pass));
+  char *k = q + pass.boxes * TILE_BYTES, *f = k + pass.boxes * TILE_BYTES;
+  return {q, k, f, f + TILE_BYTES};
+}
+
+// U, Z and the states are those of `v_box`.
+DEVICE head_tiles tiles_of_head(const delta_pass &pass, int slot, int head, int v_box = 0) {
+  char *notes = scratch_tile(pass, slot, pass.key_heads * delta_key_head_tiles(&pass) + head * delta_head_tiles(&pass));
+  char *u = notes + (2 + v_box * (pass.boxes + 1)) * TILE_BYTES, *z = u + pass.v_boxes * (pass.boxes + 1) * TILE_BYTES;
+  return {(note *)notes, notes + TILE_BYTES, u, u + TILE_BYTES, z, z + TILE_BYTES};
+}
+
+DEVICE float note_of_column(const float *values, int element) {
+  float2 pair = *(const float2 *)(values + column_of(element / 2 * 2));
+  return element % 2 ? pair.y : pair.x;
+}
+
+// Notes the sum of the lanes' parts of a row.
+DEVICE void note_row(float *values, int half, float part) {
+  float total = row_total(part);
+  if (lane_id() % 4 == 0) values[row_of_half(half)] = total;
+}
+
+// G[row] - G[column] at an element, over log(2). Only differences are exponentiated, so no decay can overflow.
+DEVICE float log_decay(const note *notes, int element) {
+  int row = row_of_half(half_of(element));
+  return (notes[HIGH][row] - note_of_column(notes[HIGH], element)) +
+         (notes[LOW][row] - note_of_column(notes[LOW], element));
+}
+
+// How far an element is below the diagonal.
+DEVICE int lag_of(int element) {
+  return row_of_half(half_of(element)) - column_of(element);
+}
+
+// D o products.
+template <fo_dtype T>
+DEVICE void decay_products(const note *notes, const float *products, uint32_t *operand) {
+  float decayed[SUMS];
+  UNROLLED(e, SUMS) {
+    float value = products[e] * approximate_exp2(log_decay(notes, e));
+    decayed[e] = lag_of(e) >= 0 ? value : 0;
+  }
+  round_sums<T>(decayed, operand);
+}
+
+// The caller's arrays. Each warp moves its own band of one box.
+
+DEVICE void load_rows(char *tile, const fo_tensor &x, bool packed, const chunk &at, int head, int box) {
+  int packet = lane_id() % 8, channel = box * TILE + packet * PACKET, channels = (int)x.shape[3] - channel;
+#pragma unroll 1
+  for (int row = BAND * band_id() + lane_id() / 8; row < BAND * (band_id() + 1); row += 4) {
+    char *to = tile + packet_offset(row, packet);
+    bool exists = row < at.live && channels > 0;
+    const uint16_t *from = (const uint16_t *)x.data;
+    if (exists) from += delta_offset(&x, at.first + row, head) + channel * x.strides[3];
+    if (packed) {
+      copy_async(shared_address(to), from, exists ? 16 : 0);
+    } else {
+      UNROLLED(i, PACKET)((uint16_t *)to)[i] = exists && i < channels ? from[i * x.strides[3]] : 0;
+    }
+  }
+}
+
+// By way of the warp's band of `tile`, which no other warp may be using.
+template <fo_dtype T>
+DEVICE void write_rows(const float *sums, char *tile, const fo_tensor &x, bool packed, const chunk &at, int head,
+                       int box) {
+  __syncwarp();
+  store_sums<T>(tile, sums);
+  __syncwarp();
+  int packet = lane_id() % 8, channel = box * TILE + packet * PACKET, channels = (int)x.shape[3] - channel;
+  if (channels <= 0) return;
+#pragma unroll 1
+  for (int row = BAND * band_id() + lane_id() / 8; row < min(at.count, BAND * (band_id() + 1)); row += 4) {
+    const char *from = tile + packet_offset(row, packet);
+    uint16_t *to = (uint16_t *)x.data + delta_offset(&x, at.first + row, head) + channel * x.strides[3];
+    if (packed) {
+      *(uint4 *)to = *(const uint4 *)from;
+    } else {
+      for (int i = 0; i < min(PACKET, channels); i++) to[i * x.strides[3]] = ((const uint16_t *)from)[i];
+    }
+  }
+}
+
+// What the norm multiplies each half's row by.
+template <fo_dtype T>
+DEVICE void find_norm_factors(const char *rows, int boxes, float *factors) {
+  float squares[2] = {};
+  for (int box = 0; box < boxes; box++) add_row_dots<T>(rows + box * TILE_BYTES, rows + box * TILE_BYTES, squares);
+  UNROLLED(half, 2) factors[half] = rsqrtf(row_total(squares[half]) + (float)DELTA_NORM_EPS);
+}

@@ -1,0 +1,90 @@
+// dQ and dK, and the part of dg and dbeta that passes through the state. A block takes one box of a key head, and loads
+// each box of v of each head while it works on the one before.
+#pragma once
+
+#include "common/launch.cuh"
+#include "gated_delta_rule/chunks.cuh"
+
+enum { KEYS_DY, KEYS_U, KEYS_Z, KEYS_STATE, KEYS_DSTATE, KEYS_TILES };
+constexpr int KEYS_BYTES = (2 + 2 * KEYS_TILES) * TILE_BYTES;
+
+// The step after the last brings F and M.
+DEVICE void load_keys_step(const chunked_pass &pass, const chunk &at, int key_head, int box, int step,
+                           tile_bytes *stages) {
+  tile_bytes *stage = stages + step % 2 * KEYS_TILES;
+  if (step == pass.group * pass.v_boxes) return load_tiles(stage[0], tiles_of_key_head(pass, at.slot, key_head).f, 2);
+  int head = key_head * pass.group + step / pass.v_boxes, v_box = step % pass.v_boxes;
+  head_tiles kept = tiles_of_head(pass, at.slot, head, v_box);
+  load_tiles(stage[KEYS_U], kept.u);
+  load_tiles(stage[KEYS_Z], kept.z);
+  load_tiles(stage[KEYS_STATE], kept.state + box * TILE_BYTES);
+  load_tiles(stage[KEYS_DSTATE], kept.dstate + box * TILE_BYTES);
+  load_rows(stage[KEYS_DY], pass.y, pass.packed.y, at, head, v_box);
+}
+
+// gradient += factors sums. Gives the lane's part of each half's dot product of `sums` with `tile`.
+template <fo_dtype T>
+DEVICE void add_term(const float *sums, const float *factors, const char *tile, float *gradient, float *dots) {
+  uint32_t operand[WORDS];
+  load_operand<false>(tile, operand);
+  dots[0] = dots[1] = 0;
+  UNROLLED(e, SUMS) {
+    gradient[e] += factors[half_of(e)] * sums[e];
+    dots[half_of(e)] += element_of<T>(operand, e) * sums[e];
+  }
+}
+
+template <fo_dtype T>
+static __global__ void __launch_bounds__(TILE_THREADS, 2) write_keys(const __grid_constant__ chunked_pass pass) {
+  extern __shared__ __align__(128) char memory[];
+  await_previous_kernel();
+  int box = (int)blockIdx.x % pass.boxes, key_head = (int)blockIdx.x / pass.boxes % pass.key_heads;
+  chunk at = chunk_in_slot(pass, (int)blockIdx.x / pass.boxes / pass.key_heads);
+  if (at.count <= 0) return;
+  key_head_tiles keys = tiles_of_key_head(pass, at.slot, key_head);
+  char *q = memory, *k = memory + TILE_BYTES;
+  tile_bytes *stages = (tile_bytes *)memory + 2;
+  load_tiles(q, keys.q + box * TILE_BYTES);
+  load_tiles(k, keys.k + box * TILE_BYTES);
+  load_keys_step(pass, at, key_head, box, 0, stages);
+
+  float dq[SUMS] = {}, dk[SUMS] = {};
+  int step = 0;
+  for (int head = key_head * pass.group; head < (key_head + 1) * pass.group; head++) {
+    note *notes = tiles_of_head(pass, at.slot, head).notes, *results = notes + BOX_NOTES + box * NOTES_TO_A_BOX;
+    float from[2], to[2], erased[2], decay = notes[FROM][TILE - 1];
+    UNROLLED(half, 2) {
+      int row = row_of_half(half);
+      from[half] = notes[FROM][row], to[half] = notes[TO][row], erased[half] = -from[half] * notes[BETA][row];
+    }
+    float dy_s[SUMS] = {}, z_s[SUMS] = {}, u_ds[SUMS] = {}, s_ds[2] = {};
+    for (int v_box = 0; v_box < pass.v_boxes; v_box++, step++) {
+      await_tiles();
+      load_keys_step(pass, at, key_head, box, step + 1, stages);
+      tile_bytes *stage = stages + step % 2 * KEYS_TILES;
+      multiply_tiles<T, false, false>(stage[KEYS_DY], stage[KEYS_STATE], dy_s);
+      multiply_tiles<T, true, false>(stage[KEYS_Z], stage[KEYS_STATE], z_s);
+      multiply_tiles<T, true, false>(stage[KEYS_U], stage[KEYS_DSTATE], u_ds);
+      add_row_dots<T>(stage[KEYS_STATE], stage[KEYS_DSTATE], s_ds);
+    }
+    float of_output[2], of_read[2], of_write[2];
+    add_term<T>(dy_s, from, q, dq, of_output);
+    add_term<T>(z_s, erased, k, dk, of_read);
+    add_term<T>(u_ds, to, k, dk, of_write);
+    UNROLLED(half, 2) {
+      note_row(results[BOX_EARLY], half, from[half] * of_output[half] + erased[half] * of_read[half]);
+      note_row(results[BOX_LATE], half, to[half] * of_write[half]);
+      note_row(results[BOX_STATE], half, decay * s_ds[half]);
+      note_row(results[BOX_DBETA], half, -from[half] * of_read[half]);
+    }
+  }
+
+  await_tiles();
+  const char *f = stages[step % 2 * KEYS_TILES], *m = f + TILE_BYTES;
+  multiply_tiles<T, false, false>(f, k, dq);
+  multiply_tiles<T, true, false>(f, q, dk);
+  multiply_tiles<T, false, false>(m, k, dk);
+  multiply_tiles<T, true, false>(m, k, dk);
+  store_sums<T>(keys.q + box * TILE_BYTES, dq);
+  store_sums<T>(keys.k + box * TILE_BYTES, dk);
+}
