@@ -13,9 +13,10 @@
 
 enum { CONV_LANES = 4, CONV_MOST_AHEAD = 8 };
 
-#define FOR_LANES(lane) CONV_UNROLLED(int lane = 0; lane < CONV_LANES; lane++)
+// Loops over `lane` and over `k`.
+#define EACH_LANE CONV_UNROLLED(int lane = 0; lane < CONV_LANES; lane++)
 // Indices stay constant when `taps` is not, which keeps the arrays in registers.
-#define FOR_TAPS(k, taps) CONV_UNROLLED(int k = 0; k < FO_CONV_MOST_TAPS; k++) if (k < (taps))
+#define EACH_TAP(taps) CONV_UNROLLED(int k = 0; k < FO_CONV_MOST_TAPS; k++) if (k < (taps))
 
 // A GPU kernel passes constants, for which the compiler specialises the walk.
 typedef struct {
@@ -44,23 +45,23 @@ FO_INLINE int64_t conv_offset(const fo_tensor *x, int token, int64_t channel) {
   return token / positions * x->strides[0] + token % positions * x->strides[1] + channel * x->strides[2];
 }
 
-// Zeros from token `end` on.
+// From token `end` on it repeats the one before, which costs less than a test. The walk uses none of those.
 FO_INLINE conv_piece conv_load(conv_form form, const fo_tensor *x, int token, int end, int64_t channel) {
   conv_piece piece = {{0, 0, 0, 0}};
-  if (token >= end) return piece;
+  token = token < end ? token : end - 1;
 #ifdef __CUDA_ARCH__
   if (conv_is_paired(form)) {
-    uint2 words = __ldca((const uint2 *)conv_address(form, x, token, channel));
+    uint2 words = *(const uint2 *)conv_address(form, x, token, channel);
     return {{words.x, words.y, 0, 0}};
   }
   if (form.dense == FO_F32) {
-    uint4 words = __ldca((const uint4 *)conv_address(form, x, token, channel));
+    uint4 words = *(const uint4 *)conv_address(form, x, token, channel);
     return {{words.x, words.y, words.z, words.w}};
   }
 #endif
   (void)form;
   int64_t offset = conv_offset(x, token, channel);
-  FOR_LANES(lane) {
+  EACH_LANE {
     if (channel + lane < x->shape[2]) piece.word[lane] = fo_to_bits(fo_load(x, offset + lane * x->strides[2]));
   }
   return piece;
@@ -94,7 +95,7 @@ FO_INLINE void conv_store(conv_form form, const fo_tensor *y, int token, int64_t
 #endif
   (void)form;
   int64_t offset = conv_offset(y, token, channel);
-  FOR_LANES(lane) {
+  EACH_LANE {
     if (channel + lane < y->shape[2]) fo_store(y, offset + lane * y->strides[2], values[lane]);
   }
 }
@@ -120,16 +121,16 @@ typedef struct {
 
 FO_INLINE void conv_start(conv_form form, const conv_problem *problem, int64_t channel, conv_state *state) {
   const fo_tensor *weight = &problem->weight, *bias = &problem->bias;
-  FOR_LANES(lane) {
+  EACH_LANE {
     int64_t at = fo_min(channel + lane, weight->shape[0] - 1);
     state->bias[lane] = fo_given(bias) ? fo_load(bias, at * bias->strides[0]) : 0;
-    FOR_TAPS(k, form.taps) state->weight[k][lane] = fo_load(weight, at * weight->strides[0] + k * weight->strides[1]);
+    EACH_TAP(form.taps) state->weight[k][lane] = fo_load(weight, at * weight->strides[0] + k * weight->strides[1]);
   }
 }
 
 FO_INLINE void conv_advance(conv_form form, const conv_piece *x, conv_state *state) {
-  FOR_TAPS(k, form.taps) {
-    FOR_LANES(lane) {
+  EACH_TAP(form.taps) {
+    EACH_LANE {
       state->window[k][lane] = k == form.taps - 1 ? conv_value(form, x, lane) : state->window[k + 1][lane];
       state->dx[k][lane] = state->dx[k + 1][lane];
     }
@@ -137,35 +138,35 @@ FO_INLINE void conv_advance(conv_form form, const conv_piece *x, conv_state *sta
 }
 
 FO_INLINE void conv_sums(conv_form form, const conv_state *state, float *z) {
-  FOR_LANES(lane) {
+  EACH_LANE {
     z[lane] = state->bias[lane];
-    FOR_TAPS(k, form.taps) z[lane] = fmaf(state->weight[k][lane], state->window[k][lane], z[lane]);
+    EACH_TAP(form.taps) z[lane] = fmaf(state->weight[k][lane], state->window[k][lane], z[lane]);
   }
 }
 
 FO_INLINE void conv_forward_token(conv_form form, bool silu, const conv_state *state, float *y) {
   conv_sums(form, state, y);
-  if (silu) FOR_LANES(lane) y[lane] *= conv_sigmoid(form, y[lane]);
+  if (silu) EACH_LANE y[lane] *= conv_sigmoid(form, y[lane]);
 }
 
 // A token of the next run adds to this run's dx, but its part of the parameters' gradients is not this run's `own`.
 FO_INLINE void conv_backward_token(conv_form form, bool silu, const conv_piece *dy, bool own, conv_state *state) {
   float dz[CONV_LANES], z[CONV_LANES];
-  FOR_LANES(lane) dz[lane] = conv_value(form, dy, lane);
+  EACH_LANE dz[lane] = conv_value(form, dy, lane);
   if (silu) {
     conv_sums(form, state, z);
-    FOR_LANES(lane) {
+    EACH_LANE {
       float sigmoid = conv_sigmoid(form, z[lane]);
       dz[lane] *= sigmoid * fmaf(z[lane], 1.0f - sigmoid, 1.0f);
     }
   }
-  FOR_LANES(lane) {
-    FOR_TAPS(k, form.taps) state->dx[k][lane] = fmaf(state->weight[k][lane], dz[lane], state->dx[k][lane]);
+  EACH_LANE {
+    EACH_TAP(form.taps) state->dx[k][lane] = fmaf(state->weight[k][lane], dz[lane], state->dx[k][lane]);
   }
   if (!own) return;
-  FOR_LANES(lane) {
+  EACH_LANE {
     state->dbias[lane] += dz[lane];
-    FOR_TAPS(k, form.taps) state->dweight[k][lane] = fmaf(state->window[k][lane], dz[lane], state->dweight[k][lane]);
+    EACH_TAP(form.taps) state->dweight[k][lane] = fmaf(state->window[k][lane], dz[lane], state->dweight[k][lane]);
   }
 }
 
@@ -175,7 +176,7 @@ FO_INLINE void conv_walk_part(conv_form form, bool backward, const conv_problem 
                               int first, int end, int64_t channel, conv_state *state) {
   int lag = backward ? form.taps - 1 : 0, start = (int)fo_max(document.first, first - (form.taps - 1));
   int readable = (int)fo_min(end + lag, document.end);
-  FOR_TAPS(k, form.taps) FOR_LANES(lane) state->window[k][lane] = state->dx[k][lane] = 0;
+  EACH_TAP(form.taps) EACH_LANE state->window[k][lane] = state->dx[k][lane] = 0;
   conv_piece next_x[CONV_MOST_AHEAD], next_dy[CONV_MOST_AHEAD], x[CONV_MOST_AHEAD], dy[CONV_MOST_AHEAD];
   CONV_UNROLLED(int i = 0; i < form.ahead; i++) {
     next_x[i] = conv_load(form, &problem->x, start + i, readable, channel);
@@ -220,9 +221,9 @@ FO_INLINE void conv_walk(conv_form form, bool backward, const conv_problem *prob
     first = end;
   }
   if (!backward || !fo_given(&problem->partials)) return;
-  FOR_LANES(lane) {
+  EACH_LANE {
     if (channel + lane >= problem->x.shape[2]) continue;
-    FOR_TAPS(k, form.taps) * conv_partial(problem, run, k, channel + lane) = state.dweight[k][lane];
+    EACH_TAP(form.taps) * conv_partial(problem, run, k, channel + lane) = state.dweight[k][lane];
     *conv_partial(problem, run, form.taps, channel + lane) = state.dbias[lane];
   }
 }

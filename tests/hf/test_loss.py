@@ -54,7 +54,7 @@ MODELS = {
 def test_models(name, device):
     model_type, changes = MODELS[name]
     stock, model, report = twins(small(model_type, device, **changes).eval(), **LOSS_ONLY, strict=True)
-    assert report.counts == {"mlp": 0, "rope": 0, "norm": 0, "moe": 0, "loss": 1}
+    assert report.counts == {"mlp": 0, "rope": 0, "norm": 0, "moe": 0, "loss": 1, "delta_rule": 0}
     exact = assert_same_in_each_precision(train_step, model, stock, device)
     ids = tokens(device)
     for mode in (torch.no_grad, torch.inference_mode):

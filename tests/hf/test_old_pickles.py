@@ -38,7 +38,7 @@ def test_a_model_keeps_its_patches_and_options(saved, saved_again):
     model = pickled(saved["plain"]) if saved_again else saved["plain"]
     stock, fresh = twin_of(model), twin_of(model)
     report = fusedops.patch(fresh, mlp=False, attention=False)
-    assert report.counts == {"mlp": 0, "rope": 1, "norm": 3, "moe": 1, "loss": 1}
+    assert report.counts == {"mlp": 0, "rope": 1, "norm": 3, "moe": 1, "loss": 1, "delta_rule": 0}
     assert kinds(model) == kinds(fresh)
     assert_same(step(model), step(stock))
     for block in (model, model.norm, model.experts, model.layers[0].attention, model.layers[0].first):

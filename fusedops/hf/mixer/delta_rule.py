@@ -46,7 +46,9 @@ class FusedDeltaRule(FusedFunction):
             return False
         expected = probe.with_gradients(lambda *each: function(*each)[0], *inputs)
         ours = probe.with_gradients(lambda *each: self.run(list(each), {_NORMALIZE: normalize})[0], *inputs)
-        return state is None and probe.close([each.flatten(1) for each in ours], [each.flatten(1) for each in expected], 1e-3)
+        return state is None and probe.close(
+            [each.flatten(1) for each in ours], [each.flatten(1) for each in expected], 1e-3
+        )
 
     def obstacle(self, inputs: list[Any], given: dict[str, Any]) -> str | None:
         if reason := unsupported(*inputs):
