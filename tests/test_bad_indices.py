@@ -197,6 +197,12 @@ ON_THE_GPU = {
         "values[2] = 3001",
         r"attention: cu_seqlens\[2\] is 3001, but they must start at 0, never fall, and stay within the 3000 tokens",
     ),
+    "delta_boundaries": (
+        "fusedops.gated_delta_rule(*[x.view(1, 3000, 4, 64)] * 3, *[x[None, :, :4] * 0] * 2, cu_seqlens=values)",
+        "[0, 1000, 3000]",
+        "values[2] = 3001",
+        r"gated_delta_rule: cu_seqlens\[2\] is 3001, but they must start at 0, never fall, and stay within the 3000 .*",
+    ),
     "key_ranges": (
         "fusedops.attention(*[x.view(1, 3000, 4, 64)] * 3, key_ranges=values)",
         "[[[0, 3000]] * 3000]",

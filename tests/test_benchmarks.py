@@ -76,6 +76,13 @@ def test_the_contenders_of_a_matrix_op_compute_the_same(name):
         assert (result - results[0]).norm() <= 0.02 * results[0].norm()
 
 
+def test_the_delta_rule_s_contenders_compute_the_same():
+    case = _case("gated_delta_rule 8192")
+    inputs = case.op.inputs("cpu", 150, **case.op.cpu_sizes)
+    ours, eager = case.op.ours(*inputs).float(), case.op.eager(*inputs).float()
+    assert (ours - eager).norm() <= 0.02 * eager.norm()
+
+
 @pytest.mark.parametrize("case", [case for case in CASES if "main_grad" in case.name], ids=lambda case: case.name)
 def test_every_contender_fills_main_grad(case):
     inputs = _inputs(case)

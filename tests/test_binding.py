@@ -62,7 +62,7 @@ def test_every_producer_gets_the_same_answer_and_no_leak(kernel, wrap):
     assert getattr(_C, kernel)(*given) is None
     assert reference_counts(given) == before
     for (name, *_), actual, wanted in zip(_C.KERNELS[kernel], arguments, expected, strict=True):
-        if name != "partials":  # Working memory, of which a kernel uses what it needs.
+        if name not in ("partials", "scratch"):  # Working memory, of which a kernel uses what it needs.
             np.testing.assert_array_equal(actual, wanted, err_msg=name)
 
 

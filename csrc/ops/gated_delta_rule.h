@@ -53,11 +53,11 @@ typedef struct {
 } delta_pass;
 
 // For any arguments that start with DELTA_INPUTS, and have passed their check.
-#define DELTA_START_PASS(pass, args)                                                                          \
-  memset(&(pass), 0, sizeof(pass));                                                                           \
-  (pass).q = (args)->q, (pass).k = (args)->k, (pass).v = (args)->v, (pass).g = (args)->g;                     \
-  (pass).beta = (args)->beta, (pass).cu_seqlens = (args)->cu_seqlens, (pass).scratch = (args)->scratch.data;  \
-  (pass).scale = (args)->scale, (pass).normalize_qk = (args)->normalize_qk;                                   \
+#define DELTA_START_PASS(pass, args)                                                                         \
+  memset(&(pass), 0, sizeof(pass));                                                                          \
+  (pass).q = (args)->q, (pass).k = (args)->k, (pass).v = (args)->v, (pass).g = (args)->g;                    \
+  (pass).beta = (args)->beta, (pass).cu_seqlens = (args)->cu_seqlens, (pass).scratch = (args)->scratch.data; \
+  (pass).scale = (args)->scale, (pass).normalize_qk = (args)->normalize_qk;                                  \
   delta_find_sizes(&(pass))
 
 static inline void delta_find_sizes(delta_pass *pass) {
@@ -138,4 +138,3 @@ static inline int64_t delta_scratch_floats(const delta_pass *pass) {
   int64_t tiles = pass->q.dtype == FO_F32 ? 0 : delta_slots(pass) * delta_slot_tiles(pass);
   return fo_max(delta_recurrence_doubles(pass) * pass->key_heads * 2, tiles * FO_DELTA_CHUNK * FO_DELTA_CHUNK / 2);
 }
-

@@ -1,5 +1,6 @@
 // The gated delta rule in chunks of 64 tokens. Rows are tokens, S is the state before the chunk, and G is the running
-// sum of g within it. from = exp(G), to = exp(G[63] - G) and beta scale rows, and D[i, j] = exp(G[i] - G[j]) for j <= i.
+// sum of g within it. from = exp(G), to = exp(G[63] - G) and beta scale rows, and D[i, j] = exp(G[i] - G[j]) for j <=
+// i.
 //
 //   prepare   T = (I + beta (D o K K^T, below the diagonal))^-1
 //   scan      U = T beta (V - from K S)          S' = from[63] S + K^T to U
@@ -81,11 +82,11 @@ enum {
   TO,
   PAIRS_EARLY,
   PAIRS_DBETA,
-  BAND_EARLY,                    // one for each band
+  BAND_EARLY,                     // one for each band
   BOX_NOTES = BAND_EARLY + BANDS  // the four below, for each box
 };
 enum { BOX_EARLY, BOX_LATE, BOX_STATE, BOX_DBETA, NOTES_TO_A_BOX };
-static_assert((BOX_NOTES + NOTES_TO_A_BOX * FO_DELTA_WIDEST / TILE) * TILE * sizeof(float) <= TILE_BYTES);
+static_assert((BOX_NOTES + NOTES_TO_A_BOX * (FO_DELTA_WIDEST / TILE)) * TILE * sizeof(float) <= TILE_BYTES);
 
 typedef float note[TILE];
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import attention, divergence, head
+from tests.support import attention, divergence, gated_delta_rule, head
 from tests.support.accuracy import assert_results_accurate
 from tests.support.linear_ops import GROUPED_LINEAR, MLPS
 from tests.support.losses import ALL_OPTIONS, CROSS_ENTROPY
@@ -112,6 +112,7 @@ CASES = [
     *map(_case, (*OPS, GROUPED_LINEAR)),
     *(_case(op, sample=_batched(op.sample)) for op in MLPS),
     _case(attention.ATTENTION, sample=attention.sample_packed, causal=True),
+    _case(gated_delta_rule.GATED_DELTA_RULE, normalize_qk=True),
     _case(MOE, sample=_biased_experts),
     _case(MOE, "-gpt_oss", _biased_experts, **GPT_OSS),
     _case(CROSS_ENTROPY),

@@ -72,6 +72,7 @@ BACKWARD = {
     "layer_norm": ops.layer_norm.backward,
     "poly_norm": ops.poly_norm.backward,
     "attention": _attention,
+    "gated_delta_rule": ops.gated_delta_rule.backward,
     "gated_mlp": ops.gated_mlp.backward,
     "packed_gated_mlp": ops.gated_mlp.backward_packed,
     "grouped_linear": lambda *arrays: ops.grouped_linear.backward(*arrays[:-1]),

@@ -17,7 +17,7 @@ from fusedops.kernel_config import CANDIDATES
 from fusedops.ops import four_bit
 from fusedops.ops.gemm import Gate
 from fusedops.ops.lora import Adapter, Layer
-from tests.support import attention, divergence, head, layers
+from tests.support import attention, divergence, gated_delta_rule, head, layers
 from tests.support.accuracy import as_tuple
 from tests.support.fp8_reference import RECIPES
 from tests.support.linear_ops import GROUPED_LINEAR, LINEAR, MLPS, force_epilogue
@@ -196,6 +196,7 @@ CASES = [
     _function("routed_experts", ROUTED),
     _function("attention", attention.ATTENTION, causal=True, window=30),
     _function("attention-packed", attention.ATTENTION, attention.sample_packed, window=5, softcap=20.0),
+    _function("gated_delta_rule", gated_delta_rule.GATED_DELTA_RULE, gated_delta_rule.sample_packed, normalize_qk=True),
     _function("cross_entropy", CROSS_ENTROPY),
     _function("cross_entropy-all", CROSS_ENTROPY, _batch_of_logits, reduction="none", **ALL_OPTIONS, **_LOGGED),
     _function("linear_cross_entropy", head.LOSS, _head),
