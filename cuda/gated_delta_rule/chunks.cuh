@@ -148,45 +148,6 @@ DEVICE void decay_products(const note *notes, const float *products, uint32_t *o
   round_sums<T>(decayed, operand);
 }
 
-// The caller's arrays. Each warp moves its own band of one box.
-
-DEVICE void load_rows(char *tile, const fo_tensor &x, bool packed, const chunk &at, int head, int box) {
-  int packet = lane_id() % 8, channel = box * TILE + packet * PACKET, channels = (int)x.shape[3] - channel;
-#pragma unroll 1
-  for (int row = BAND * band_id() + lane_id() / 8; row < BAND * (band_id() + 1); row += 4) {
-    char *to = tile + packet_offset(row, packet);
-    bool exists = row < at.live && channels > 0;
-    const uint16_t *from = (const uint16_t *)x.data;
-    if (exists) from += delta_offset(&x, at.first + row, head) + channel * x.strides[3];
-    if (packed) {
-      copy_async(shared_address(to), from, exists ? 16 : 0);
-    } else {
-      UNROLLED(i, PACKET)((uint16_t *)to)[i] = exists && i < channels ? from[i * x.strides[3]] : 0;
-    }
-  }
-}
-
-// By way of the warp's band of `tile`, which no other warp may be using.
-template <fo_dtype T>
-DEVICE void write_rows(const float *sums, char *tile, const fo_tensor &x, bool packed, const chunk &at, int head,
-                       int box) {
-  __syncwarp();
-  store_sums<T>(tile, sums);
-  __syncwarp();
-  int packet = lane_id() % 8, channel = box * TILE + packet * PACKET, channels = (int)x.shape[3] - channel;
-  if (channels <= 0) return;
-#pragma unroll 1
-  for (int row = BAND * band_id() + lane_id() / 8; row < min(at.count, BAND * (band_id() + 1)); row += 4) {
-    const char *from = tile + packet_offset(row, packet);
-    uint16_t *to = (uint16_t *)x.data + delta_offset(&x, at.first + row, head) + channel * x.strides[3];
-    if (packed) {
-      *(uint4 *)to = *(const uint4 *)from;
-    } else {
-      for (int i = 0; i < min(PACKET, channels); i++) to[i * x.strides[3]] = ((const uint16_t *)from)[i];
-    }
-  }
-}
-
 // What the norm multiplies each half's row by.
 template <fo_dtype T>
 DEVICE void find_norm_factors(const char *rows, int boxes, float *factors) {

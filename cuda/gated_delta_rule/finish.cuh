@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "gated_delta_rule/chunks.cuh"
+#include "gated_delta_rule/rows.cuh"
 
 static inline size_t finish_bytes(const delta_pass &pass) {
   return 2 * pass.boxes * TILE_BYTES;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "gated_delta_rule/chunks.cuh"
+#include "gated_delta_rule/rows.cuh"
 
 enum { KEYS_DY, KEYS_U, KEYS_Z, KEYS_STATE, KEYS_DSTATE, KEYS_TILES };
 constexpr int KEYS_BYTES = (2 + 2 * KEYS_TILES) * TILE_BYTES;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "gated_delta_rule/chunks.cuh"
+#include "gated_delta_rule/rows.cuh"
 
 // q; then k, whose place U and the state take; then a tile for Y.
 static inline size_t output_bytes(const delta_pass &pass) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "gated_delta_rule/chunks.cuh"
+#include "gated_delta_rule/rows.cuh"
 
 enum { PAIRS_DY, PAIRS_V, PAIRS_U, PAIRS_Z, PAIRS_TILES };
 constexpr int PAIRS_BYTES = 2 * PAIRS_TILES * TILE_BYTES;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "gated_delta_rule/chunks.cuh"
+#include "gated_delta_rule/rows.cuh"
 
 // Heads that are solved at once, with a thread for each column of T.
 constexpr int SYSTEMS = TILE_THREADS / TILE;

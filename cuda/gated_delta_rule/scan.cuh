@@ -4,9 +4,9 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "gated_delta_rule/chunks.cuh"
+#include "gated_delta_rule/rows.cuh"
 
-constexpr int SCAN_THREADS = 2 * TILE_THREADS, MOST_STAGES = 3, GATE_BYTES = 2048;
+constexpr int SCAN_THREADS = 2 * TILE_THREADS, MOST_STAGES = 3, GATE_BYTES = ROUND_BYTES;
 static_assert((TO + 1) * sizeof(note) <= GATE_BYTES);
 
 // Only the scan in reverse has q and dy.
@@ -47,7 +47,7 @@ DEVICE void load_step(const chunked_pass &pass, const scan_item &item, int step,
     scan_stage stage = stage_at(pass, memory, step % pass.stages);
     key_head_tiles keys = tiles_of_key_head(pass, at.slot, item.head / pass.group);
     head_tiles kept = tiles_of_head(pass, at.slot, item.head, item.v_box);
-    load_bytes((char *)stage.notes, (const char *)kept.notes, GATE_BYTES);
+    load_round((char *)stage.notes, (const char *)kept.notes);
     load_tiles(stage.t, kept.t);
     load_tiles(stage.k, keys.k, pass.boxes);
     if (item.reversed) {
@@ -92,7 +92,7 @@ DEVICE void step_forward(float (*state)[SUMS], const scan_stage &stage, const he
     x[e] = note_of_column(stage.notes[BETA], e) * residual;
   }
   round_sums<T>(x, operand);
-  multiply<T, false>(operand, stage.t, u);
+  multiply<T, false, true>(operand, stage.t, u);
   store_sums<T>(kept.u, u);
   UNROLLED(e, SUMS) u[e] *= note_of_column(stage.notes[TO], e);
   add_to_state<T, BOXES>(state, u, stage.k);
@@ -106,7 +106,7 @@ DEVICE void step_back(float (*dstate)[SUMS], const scan_stage &stage, const head
   load_operand<false>(stage.given, operand);
   UNROLLED(e, SUMS) x[e] = element_of<T>(operand, e) + note_of_column(stage.notes[TO], e) * x[e];
   round_sums<T>(x, operand);
-  multiply<T, true>(operand, stage.t, z);
+  multiply<T, true, true>(operand, stage.t, z);
   store_sums<T>(kept.z, z);
   UNROLLED(e, SUMS) z[e] *= -note_of_column(stage.notes[FROM], e) * note_of_column(stage.notes[BETA], e);
   add_to_state<T, BOXES>(dstate, z, stage.k);

@@ -77,18 +77,19 @@ DEVICE void store_sums(char *tile, const float *sums) {
   store_operand(tile, operand);
 }
 
-// sums += operand tile, or operand tile^T.
-template <fo_dtype T, bool TRANSPOSED>
+// sums += operand tile, or operand tile^T. An UPPER tile is zero below its diagonal, where whole blocks are skipped.
+template <fo_dtype T, bool TRANSPOSED, bool UPPER = false>
 DEVICE void multiply(const uint32_t *operand, const char *tile, float *sums) {
   int deeper = lane_id() / 8 % 2, further = lane_id() / 16, row = lane_id() % 8;
   int first = TRANSPOSED ? packet_offset(8 * further + row, deeper) : packet_offset(8 * deeper + row, further);
   UNROLLED(step, 4) {
-    uint32_t words[4][4];
     UNROLLED(pair, 4) {
+      if (UPPER && (TRANSPOSED ? step < pair : pair < step)) continue;
+      uint32_t words[4];
       int offset = TRANSPOSED ? moved_offset(first, 2 * pair, 2 * step) : moved_offset(first, 2 * step, 2 * pair);
-      load_matrices<!TRANSPOSED>(tile + offset, words[pair]);
+      load_matrices<!TRANSPOSED>(tile + offset, words);
+      UNROLLED(i, 2) multiply_fragments<T>(operand + 4 * step, words + 2 * i, sums + 8 * pair + 4 * i);
     }
-    UNROLLED(i, 8) multiply_fragments<T>(operand + 4 * step, words[i / 2] + i % 2 * 2, sums + 4 * i);
   }
 }
 
@@ -103,6 +104,7 @@ DEVICE void multiply_tiles(const char *left, const char *right, float *sums) {
 // sums += left right^T, for matrices that are `boxes` tiles wide.
 template <fo_dtype T>
 DEVICE void multiply_rows(const char *left, const char *right, int boxes, float *sums) {
+#pragma unroll 1
   for (int box = 0; box < boxes; box++) {
     multiply_tiles<T, false, true>(left + box * TILE_BYTES, right + box * TILE_BYTES, sums);
   }
@@ -122,15 +124,19 @@ DEVICE float row_total(float part) {
   return sum_of_lanes<4>(part);
 }
 
-// Starts a copy from scratch, of a multiple of 2 KiB. Four warps call this.
-DEVICE void load_bytes(char *to, const char *from, int bytes) {
-  int first = (int)threadIdx.x % TILE_THREADS * 16;
-#pragma unroll 4
-  for (int at = 0; at < bytes; at += TILE_THREADS * 16) copy_async(shared_address(to + first + at), from + first + at);
+// Starts a copy from scratch, of a packet for each thread of four warps.
+constexpr int ROUND_BYTES = TILE_THREADS * 16;
+
+DEVICE void load_round(char *to, const char *from) {
+  uint32_t own = threadIdx.x % TILE_THREADS * 16;
+  copy_async(shared_address(to + own), from + own);
 }
 
 DEVICE void load_tiles(char *to, const char *from, int count = 1) {
-  load_bytes(to, from, count * TILE_BYTES);
+#pragma unroll 1
+  for (int tile = 0; tile < count; tile++, to += TILE_BYTES, from += TILE_BYTES) {
+    UNROLLED(i, TILE_BYTES / ROUND_BYTES) load_round(to + i * ROUND_BYTES, from + i * ROUND_BYTES);
+  }
 }
 
 DEVICE void await_tiles() {

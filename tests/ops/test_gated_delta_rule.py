@@ -98,6 +98,25 @@ def test_long_documents_with_a_weak_decay(dtype, width, v_width):
     assert_repeatable(GATED_DELTA_RULE, inputs, normalize_qk=True)
 
 
+@each_dtype
+def test_small_decays_after_a_vast_one(device, dtype):
+    inputs = sample(140, 16, dtype, device, sequences=1)
+    g = inputs["g"].detach().float() / 50
+    g[:, ::23] = -1e4
+    check(GATED_DELTA_RULE, inputs | {"g": g.requires_grad_()})
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("whole_gpu")
+def test_offsets_past_2_to_the_31():
+    inputs = sample(70, 64, torch.bfloat16, "cuda", sequences=1)
+    expected = run(fused, inputs, grads := random_grads(GATED_DELTA_RULE, inputs))
+    spread = torch.empty(1, 70, 2**25, dtype=torch.bfloat16, device="cuda")[..., :256].unflatten(2, (4, 64))
+    assert_same_results(
+        run(fused, inputs | {"v": spread.copy_(inputs["v"].detach()).requires_grad_()}, grads), expected
+    )
+
+
 def test_frozen_inputs_change_no_other_gradient(device):
     inputs = sample_packed(9, 16, torch.bfloat16, device)
     grads = random_grads(GATED_DELTA_RULE, inputs)
