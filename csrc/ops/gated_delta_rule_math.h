@@ -11,7 +11,7 @@
 #define DELTA_SHARE(i, count) for (int i = (int)threadIdx.x; i < (count); i += (int)blockDim.x)
 #define DELTA_MEET() __syncthreads()
 #else
-#define DELTA_SHARE(i, count) for (int i = 0; i < (count); i++)
+#define DELTA_SHARE(i, count) for (int i = 0; i < (count); i++)  // NOLINT(bugprone-macro-parentheses)
 #define DELTA_MEET() (void)0
 #endif
 

@@ -66,7 +66,7 @@ DEVICE void write_gate_gradients(const delta_pass &pass, const chunk &at, int he
 
 template <fo_dtype T>
 static __global__ void __launch_bounds__(TILE_THREADS) finish_gradients(const __grid_constant__ chunked_pass pass) {
-  extern __shared__ __align__(128) char memory[];
+  char *memory = block_memory();
   await_previous_kernel();
   int key_head = (int)blockIdx.x % pass.key_heads;
   chunk at = chunk_in_slot(pass, (int)blockIdx.x / pass.key_heads);

@@ -36,7 +36,7 @@ DEVICE void add_term(const float *sums, const float *factors, const char *tile, 
 
 template <fo_dtype T>
 static __global__ void __launch_bounds__(TILE_THREADS, 2) write_keys(const __grid_constant__ chunked_pass pass) {
-  extern __shared__ __align__(128) char memory[];
+  char *memory = block_memory();
   await_previous_kernel();
   int box = (int)blockIdx.x % pass.boxes, key_head = (int)blockIdx.x / pass.boxes % pass.key_heads;
   chunk at = chunk_in_slot(pass, (int)blockIdx.x / pass.boxes / pass.key_heads);

@@ -12,7 +12,7 @@ static inline size_t output_bytes(const delta_pass &pass) {
 
 template <fo_dtype T>
 static __global__ void __launch_bounds__(TILE_THREADS, 4) write_outputs(const __grid_constant__ chunked_pass pass) {
-  extern __shared__ __align__(128) char memory[];
+  char *memory = block_memory();
   await_previous_kernel();
   int key_head = (int)blockIdx.x % pass.key_heads;
   chunk at = chunk_in_slot(pass, (int)blockIdx.x / pass.key_heads);
@@ -48,7 +48,7 @@ static inline size_t seed_bytes(const delta_pass &pass) {
 
 template <fo_dtype T>
 static __global__ void __launch_bounds__(TILE_THREADS, 4) write_seeds(const __grid_constant__ chunked_pass pass) {
-  extern __shared__ __align__(128) char memory[];
+  char *memory = block_memory();
   await_previous_kernel();
   int key_head = (int)blockIdx.x % pass.key_heads;
   chunk at = chunk_in_slot(pass, (int)blockIdx.x / pass.key_heads);

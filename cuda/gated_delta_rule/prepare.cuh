@@ -91,7 +91,7 @@ DEVICE void solve_column(const triangular_system *system, int column, char *tran
 
 template <fo_dtype T>
 static __global__ void __launch_bounds__(TILE_THREADS, 4) prepare_chunks(const __grid_constant__ chunked_pass pass) {
-  extern __shared__ __align__(128) char memory[];
+  char *memory = block_memory();
   await_previous_kernel();
   int key_head = (int)blockIdx.x % pass.key_heads;
   chunk at = chunk_in_slot(pass, (int)blockIdx.x / pass.key_heads);

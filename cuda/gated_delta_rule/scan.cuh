@@ -148,7 +148,7 @@ DEVICE void take_steps(const chunked_pass &pass, const scan_item &item, char *me
 // In backward, the odd blocks scan in reverse. One scan alone would leave half of a large GPU idle.
 template <fo_dtype T, int BOXES>
 static __global__ void __launch_bounds__(SCAN_THREADS, 1) scan_chunks(const __grid_constant__ chunked_pass pass) {
-  extern __shared__ __align__(128) char memory[];
+  char *memory = block_memory();
   await_previous_kernel();
   scan_item item;
   int index = (int)(pass.backward ? blockIdx.x / 2 : blockIdx.x);

@@ -14,6 +14,11 @@ typedef char tile_bytes[TILE_BYTES];
 
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
+DEVICE char *block_memory() {
+  extern __shared__ __align__(128) char dynamic_memory[];
+  return dynamic_memory;
+}
+
 DEVICE int band_id() {
   return (int)(threadIdx.x / WARP % BANDS);
 }
