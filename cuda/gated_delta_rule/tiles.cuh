@@ -62,7 +62,9 @@ DEVICE void load_operand(const char *tile, uint32_t *operand) {
 
 DEVICE void store_operand(char *tile, const uint32_t *operand) {
   int first = packet_offset(row_of_half(0), 0) + lane_id() % 4 * 4;
-  UNROLLED(i, WORDS) * (uint32_t *)(tile + moved_offset(first, i % 2, i / 2)) = operand[i];
+  UNROLLED(i, WORDS) {
+    *(uint32_t *)(tile + moved_offset(first, i % 2, i / 2)) = operand[i];
+  }
 }
 
 template <fo_dtype T>
