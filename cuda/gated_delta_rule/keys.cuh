@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "gated_delta_rule/chunks.cuh"
+#include "gated_delta_rule/rows.cuh"
 
 enum { KEYS_DY, KEYS_U, KEYS_Z, KEYS_STATE, KEYS_DSTATE, KEYS_TILES };
 constexpr int KEYS_BYTES = (2 + 2 * KEYS_TILES) * TILE_BYTES;
@@ -36,7 +36,7 @@ DEVICE void add_term(const float *sums, const float *factors, const char *tile, 
 
 template <fo_dtype T>
 static __global__ void __launch_bounds__(TILE_THREADS, 2) write_keys(const __grid_constant__ chunked_pass pass) {
-  extern __shared__ __align__(128) char memory[];
+  char *memory = block_memory();
   await_previous_kernel();
   int box = (int)blockIdx.x % pass.boxes, key_head = (int)blockIdx.x / pass.boxes % pass.key_heads;
   chunk at = chunk_in_slot(pass, (int)blockIdx.x / pass.boxes / pass.key_heads);
