@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import LlamaAttention, apply_rotary_pos_emb
 
 import fusedops
 from fusedops.autograd.coded_norm import CodedNorm
@@ -24,9 +25,11 @@ def _any_size(monkeypatch):
     monkeypatch.setattr(norm_cast, "LEAST_VALUES", 1)
 
 
-def warmed(device="cpu", dtype=torch.bfloat16, model_type="llama", recipe="delayed"):
+def warmed(device="cpu", dtype=torch.bfloat16, model_type="llama", recipe="delayed", attention=None):
     """A model whose scales are known to be warm, its twin and its report."""
     model = small(model_type, device, dtype, attn_implementation="eager")
+    if attention is not None:
+        model.model.layers[0].self_attn.__class__ = attention
     report = fusedops.patch(model, fp8=RECIPES[recipe])
     twin = copy.deepcopy(model)
     with pytest.MonkeyPatch.context() as context, torch.no_grad():
@@ -115,6 +118,26 @@ def test_a_reader_that_changes_after_the_norm_gets_the_values(change, device, mo
     monkeypatch.setattr(norm_cast, "plan", plan_and_change)
     counts = compare(model, twin, lambda one: step(one, device))
     assert (counts["fp8_norm_forward"], counts["rms_norm_forward"]) == (2, 3)
+
+
+class ReadsTwice(LlamaAttention):
+    def forward(self, hidden_states, position_embeddings, **kwargs):
+        shape = (*hidden_states.shape[:2], -1, self.head_dim)
+        q = self.q_proj(hidden_states).view(shape).transpose(1, 2)
+        k = self.k_proj(hidden_states).view(shape).transpose(1, 2)
+        v = self.v_proj(hidden_states).view(shape).transpose(1, 2)
+        q, k = apply_rotary_pos_emb(q, k, *position_embeddings)
+        y = self.o_proj(torch.cat([k, v], 1).mul(q).transpose(1, 2).flatten(2))
+        return y * self.q_proj(hidden_states), None
+
+
+def test_a_second_read_does_not_see_a_later_write_to_the_norm():
+    model, twin, _ = warmed(attention=ReadsTwice)
+    for one in (model, twin):
+        layer = one.model.layers[0]
+        weight = layer.input_layernorm.weight.data
+        layer.self_attn.o_proj.register_forward_hook(lambda _, __, y, weight=weight: (weight.add_(1), y)[1])
+    assert compare(model, twin, step)["fp8_norm_forward"] == 1
 
 
 def test_backward_keeps_nothing_more(monkeypatch):

@@ -66,7 +66,7 @@ class Patch(Recogniser):
     fp8_weights: ClassVar[tuple[str, ...]] = ()  # Names for the scales of each weight that it can multiply in FP8.
     falls_back_in_fp8: ClassVar[bool] = False  # True if its own forward calls projections that are patched for FP8.
     input_name: str | None = None  # Set if the forward takes one input, which `run` then always gets as `args[0]`.
-    input_readers: tuple[str, frozenset[str]] | None = None  # see layer/narrowing.py
+    input_readers: tuple[str, tuple[str, ...]] | None = None  # see layer/narrowing.py
     fp8: Any = None  # the `Fp8State`, if it does
     options: Any = None  # what patches a copy of the module again; see pickles.py
 

@@ -26,8 +26,8 @@ _NOT_VALUES = {"shape", "size", "ndim", "device"}
 _PASS_ON = ("transformers.utils.deprecation", "kernels.")
 
 
-def input_readers(owner: Any) -> tuple[str, frozenset[str]]:
-    """The name of the first argument of the class's forward, and the children that it is given to.
+def input_readers(owner: Any) -> tuple[str, tuple[str, ...]]:
+    """The name of the first argument of the class's forward, and the child of each call that it is given to.
 
     Raises UnrecognisedError if the forward, or a decorator, could do anything else with its values or its dtype.
     """
@@ -38,7 +38,7 @@ def input_readers(owner: Any) -> tuple[str, frozenset[str]]:
     if hasattr(forward, "__wrapped__") or code.co_argcount < 2 or SEE_LOCALS.intersection(code.co_names):
         raise UnrecognisedError("its forward does not show what reads its input")
     definition, (self_name, x) = Source(forward).definition, code.co_varnames[:2]
-    children: set[str] = set()
+    children: list[str] = []
     harmless: set[ast.expr] = set()
     # Not within `with`, which could turn autocast off.
     simple = [each for block in blocks(definition.body) for each in block if isinstance(each, ast.Assign | ast.Return)]
@@ -47,14 +47,14 @@ def input_readers(owner: Any) -> tuple[str, frozenset[str]]:
             case ast.Call(ast.Attribute(parent, child), [value], []) if is_name(parent, self_name) and is_name(
                 value, x
             ):
-                children.add(child)
+                children.append(child)
                 harmless.add(value)
             case ast.Attribute(value, name) if name in _NOT_VALUES:
                 harmless.add(value)
     is_rebound = any(not isinstance(each.ctx, ast.Load) for each in mentions(definition, self_name))
     if is_rebound or x in code.co_cellvars or not children or not harmless.issuperset(mentions(definition, x)):
         raise UnrecognisedError("its input is not only given to children")
-    return x, frozenset(children)
+    return x, tuple(children)
 
 
 def _autocast_dtype(x: Any) -> torch.dtype | None:

@@ -33,7 +33,8 @@ def plan(reader: Reader | None, norm: NormCall, x: Any, other: Any = None) -> Co
     name, children = patch.input_readers
     if isinstance(patch, MLPPatch):
         layers = patch.projections(block)
-    elif len(shared := patch.rebuilt.shared_inputs) == 1 and children == set(shared[0]):
+    elif len(shared := patch.rebuilt.shared_inputs) == 1 and sorted(children) == sorted(shared[0]):
+        # No further call: it would run the norm again, by when a hook may have written to its input or weight.
         layers = [block._modules.get(child) for child in shared[0]]
     else:
         return None
