@@ -7,11 +7,12 @@ KERNELS: dict[str, tuple[tuple[str, str, str, str], ...]]
 # Each is FO_<name> in csrc/, where it is described.
 ADAMW_BLOCK: int
 ATTENTION_WIDEST: int
+CONV_MOST_TAPS: int
 DELTA_CHUNK: int
+DELTA_MOST_HEADS: int
 DELTA_WIDEST: int
 DSCALE_COLUMNS: int
 FACTOR_COLUMNS: int
-CONV_MOST_TAPS: int
 FP8_ALIGNMENT: int
 FP8_RUN: int
 GEMM_TILE_COLUMNS: int

@@ -34,6 +34,14 @@ static bool check_scratch(delta_pass pass, const fo_tensor *scratch, fo_error *e
          fo_refuse(error, "scratch must be contiguous, and aligned to 16 bytes");
 }
 
+static bool check_state(delta_pass pass, fo_error *error) {
+  if (!fo_given(&pass.state)) return true;
+  long long documents = pass.documents - fo_given(&pass.cu_seqlens), given = pass.state.shape[0];
+  if (given != documents) return fo_refuse(error, "the state has %lld documents but must have %lld", given, documents);
+  // The chunked kernels divide its gradient by the scale.
+  return (pass.tokens > 0 && pass.scale != 0) || fo_refuse(error, "a state needs tokens, and a scale other than 0");
+}
+
 static bool check_boundaries(delta_pass pass, fo_error *error) {
   for (long long index = 0; index < pass.cu_seqlens.shape[0]; index++) {
     if (delta_boundary_is_valid(&pass.cu_seqlens, index, pass.tokens)) continue;
@@ -48,7 +56,8 @@ static void run_pass(delta_pass pass) {
 }
 
 static bool gated_delta_rule_forward_check(const gated_delta_rule_forward_args *args, fo_error *error) {
-  return CHECK_INPUTS(args, error) && check_scratch(delta_forward_pass(args), &args->scratch, error);
+  return CHECK_INPUTS(args, error) && check_state(delta_forward_pass(args), error) &&
+         check_scratch(delta_forward_pass(args), &args->scratch, error);
 }
 
 static bool gated_delta_rule_forward_check_values(const gated_delta_rule_forward_args *args, fo_error *error) {
@@ -60,7 +69,8 @@ static void gated_delta_rule_forward_cpu(const gated_delta_rule_forward_args *ar
 }
 
 static bool gated_delta_rule_gradients_check(const gated_delta_rule_gradients_args *args, fo_error *error) {
-  return CHECK_INPUTS(args, error) && check_scratch(delta_backward_pass(args), &args->scratch, error);
+  return CHECK_INPUTS(args, error) && check_state(delta_backward_pass(args), error) &&
+         check_scratch(delta_backward_pass(args), &args->scratch, error);
 }
 
 static bool gated_delta_rule_gradients_check_values(const gated_delta_rule_gradients_args *args, fo_error *error) {
@@ -77,3 +87,4 @@ FO_REGISTER_CHECKING_VALUES(gated_delta_rule, gated_delta_rule_gradients, GATED_
 
 FO_EXPORT(DELTA_CHUNK)
 FO_EXPORT(DELTA_WIDEST)
+FO_EXPORT(DELTA_MOST_HEADS)

@@ -6,6 +6,8 @@
 // `normalize_qk` first divides q and k by sqrt(sum of squares + 1e-6). A document is a sequence, or with `cu_seqlens` a
 // run of the flattened tokens. Tokens after the last document get zeros. Nothing of one document enters the arithmetic
 // of another, so a NaN stays where it is. Backward needs nothing from forward.
+//
+// `state` is S after each document's last token, and `dstate` its gradient.
 #pragma once
 
 #include "ops/attention_mask.h"
@@ -24,15 +26,17 @@ enum { FO_DELTA_WIDEST = 256, FO_DELTA_CHUNK = 64, FO_DELTA_MOST_HEADS = 1024, F
   ARG(REAL, scale, "", "")                                  \
   ARG(FLAG, normalize_qk, "", "")
 
-#define GATED_DELTA_RULE_FORWARD(ARG)                      \
-  DELTA_INPUTS(ARG)                                        \
-  ARG(OUT, y, "T", "sequences positions heads v_channels") \
+#define GATED_DELTA_RULE_FORWARD(ARG)                                  \
+  DELTA_INPUTS(ARG)                                                    \
+  ARG(OUT, y, "T", "sequences positions heads v_channels")             \
+  ARG(OPTIONAL_OUT, state, "f", "documents heads channels v_channels") \
   ARG(OUT, scratch, "f", "floats")
 FO_DECLARE(gated_delta_rule_forward, GATED_DELTA_RULE_FORWARD)
 
 #define GATED_DELTA_RULE_GRADIENTS(ARG)                                \
   DELTA_INPUTS(ARG)                                                    \
   ARG(IN, dy, "T", "sequences positions heads v_channels")             \
+  ARG(OPTIONAL_IN, dstate, "f", "documents heads channels v_channels") \
   ARG(OPTIONAL_OUT, dq, "T", "sequences positions key_heads channels") \
   ARG(OPTIONAL_OUT, dk, "T", "sequences positions key_heads channels") \
   ARG(OPTIONAL_OUT, dv, "T", "sequences positions heads v_channels")   \
@@ -41,9 +45,9 @@ FO_DECLARE(gated_delta_rule_forward, GATED_DELTA_RULE_FORWARD)
   ARG(OUT, scratch, "f", "floats")
 FO_DECLARE(gated_delta_rule_gradients, GATED_DELTA_RULE_GRADIENTS)
 
-// Either pass, with its sizes. In backward, `y` is dy.
+// Either pass, with its sizes. In backward, `y` is dy and `state` is dstate.
 typedef struct {
-  fo_tensor q, k, v, g, beta, cu_seqlens, y, dq, dk, dv, dg, dbeta;
+  fo_tensor q, k, v, g, beta, cu_seqlens, y, state, dq, dk, dv, dg, dbeta;
   void *scratch;
   float scale;
   bool normalize_qk, backward;
@@ -73,7 +77,7 @@ static inline void delta_find_sizes(delta_pass *pass) {
 static inline delta_pass delta_forward_pass(const gated_delta_rule_forward_args *args) {
   delta_pass pass;
   DELTA_START_PASS(pass, args);
-  pass.y = args->y;
+  pass.y = args->y, pass.state = args->state;
   return pass;
 }
 
@@ -81,7 +85,7 @@ static inline delta_pass delta_backward_pass(const gated_delta_rule_gradients_ar
   delta_pass pass;
   DELTA_START_PASS(pass, args);
   pass.y = args->dy, pass.dq = args->dq, pass.dk = args->dk, pass.dv = args->dv, pass.dg = args->dg;
-  pass.dbeta = args->dbeta, pass.backward = true;
+  pass.dbeta = args->dbeta, pass.state = args->dstate, pass.backward = true;
   return pass;
 }
 
@@ -105,6 +109,16 @@ FO_INLINE int delta_start(const delta_pass *pass, int document) {
 
 FO_INLINE bool delta_is_left_over(const delta_pass *pass, int document) {
   return fo_given(&pass->cu_seqlens) && document == pass->documents - 1;
+}
+
+FO_INLINE bool delta_has_state(const delta_pass *pass, int document) {
+  return fo_given(&pass->state) && !delta_is_left_over(pass, document);
+}
+
+FO_INLINE float *delta_state(const delta_pass *pass, int document, int head, int channel, int v_channel) {
+  const int64_t *strides = pass->state.strides;
+  return (float *)pass->state.data + document * strides[0] + head * strides[1] + channel * strides[2] +
+         v_channel * strides[3];
 }
 
 // The sizes of scratch, which fusedops/ops/gated_delta_rule.py must match.

@@ -16,7 +16,7 @@
 #endif
 
 typedef struct {
-  int key_head, head, first, end;
+  int key_head, head, document, first, end;
   double *state;                     // [v_channels, channels], or its gradient
   double *q, *k, *dy, *terms;        // of one token; `terms` has channels + v_channels
   double *residuals, *dv, *dq, *dk;  // of every token, in backward
@@ -71,6 +71,20 @@ FO_INLINE void delta_clear_state(const delta_pass *pass, const delta_walk *walk)
   DELTA_SHARE(i, pass->channels * pass->v_channels) walk->state[i] = 0;
 }
 
+// Forward writes the last state, and backward starts from its gradient.
+FO_INLINE void delta_exchange_state(const delta_pass *pass, const delta_walk *walk) {
+  if (!delta_has_state(pass, walk->document)) return;
+  DELTA_MEET();
+  DELTA_SHARE(i, pass->channels * pass->v_channels) {
+    float *given = delta_state(pass, walk->document, walk->head, i % pass->channels, i / pass->channels);
+    if (pass->backward) {
+      walk->state[i] = *given;
+    } else {
+      *given = (float)walk->state[i];
+    }
+  }
+}
+
 FO_INLINE void delta_walk_forward(const delta_pass *pass, const delta_walk *walk) {
   int width = pass->channels;
   delta_clear_state(pass, walk);
@@ -95,6 +109,7 @@ FO_INLINE void delta_walk_forward(const delta_pass *pass, const delta_walk *walk
 FO_INLINE void delta_walk_back(const delta_pass *pass, const delta_walk *walk) {
   int width = pass->channels, v_width = pass->v_channels;
   delta_clear_state(pass, walk);
+  delta_exchange_state(pass, walk);
   for (int token = walk->end - 1; token >= walk->first; token--) {
     delta_read_token(pass, walk, token);
     double decay = exp(delta_gate(&pass->g, token, walk->head)), beta = delta_gate(&pass->beta, token, walk->head);
@@ -174,7 +189,7 @@ FO_INLINE void delta_write_zeros(const delta_pass *pass, int token, int key_head
 FO_INLINE delta_walk delta_place_walk(const delta_pass *pass, int key_head) {
   int64_t width = pass->channels, v_width = pass->v_channels, rows = pass->backward ? pass->tokens : 0;
   delta_walk walk;
-  walk.key_head = key_head, walk.head = walk.first = walk.end = 0;
+  walk.key_head = key_head, walk.head = walk.document = walk.first = walk.end = 0;
   walk.state = (double *)pass->scratch + key_head * delta_recurrence_doubles(pass);
   walk.q = walk.state + width * v_width, walk.k = walk.q + width, walk.dy = walk.k + width;
   walk.terms = walk.dy + v_width, walk.residuals = walk.terms + width + v_width;
@@ -185,9 +200,9 @@ FO_INLINE delta_walk delta_place_walk(const delta_pass *pass, int key_head) {
 FO_INLINE void delta_run_key_head(const delta_pass *pass, int key_head) {
   delta_walk walk = delta_place_walk(pass, key_head);
   for (int document = 0; document < pass->documents; document++) {
-    walk.first = delta_start(pass, document), walk.end = delta_start(pass, document + 1);
+    walk.document = document, walk.first = delta_start(pass, document), walk.end = delta_start(pass, document + 1);
     int length = walk.end - walk.first, rows = pass->backward ? length : 0;
-    if (length <= 0) continue;
+    if (length <= 0 && (pass->backward || !delta_has_state(pass, document))) continue;
     if (delta_is_left_over(pass, document)) {
       DELTA_SHARE(at, length) delta_write_zeros(pass, walk.first + at, key_head);
       continue;
@@ -198,7 +213,11 @@ FO_INLINE void delta_run_key_head(const delta_pass *pass, int key_head) {
     }
     for (walk.head = key_head * pass->group; walk.head < (key_head + 1) * pass->group; walk.head++) {
       delta_walk_forward(pass, &walk);
-      if (pass->backward) delta_walk_back(pass, &walk), delta_walk_again(pass, &walk);
+      if (pass->backward) {
+        delta_walk_back(pass, &walk), delta_walk_again(pass, &walk);
+      } else {
+        delta_exchange_state(pass, &walk);
+      }
     }
     DELTA_SHARE(at, rows) {
       int64_t row = (int64_t)(walk.first + at) * pass->channels;

@@ -1,6 +1,6 @@
 // The gated delta rule in chunks of 64 tokens. Rows are tokens, S is the state before the chunk, and G is the running
-// sum of g within it. from = exp(G), to = exp(G[63] - G) and beta scale rows, and D[i, j] = exp(G[i] - G[j]) for j <=
-// i.
+// sum of g within it. from = exp(G), to = exp(G[63] - G) and beta scale rows. D[i, j] is exp(G[i] - G[j]) on and below
+// the diagonal.
 //
 //   prepare   T = (I + beta (D o K K^T, below the diagonal))^-1
 //   scan      U = T beta (V - from K S)          S' = from[63] S + K^T to U

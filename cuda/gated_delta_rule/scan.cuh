@@ -27,7 +27,7 @@ DEVICE scan_stage stage_at(const chunked_pass &pass, char *memory, int index) {
 
 typedef struct {
   chunk document;
-  int head, v_box, steps;
+  int number, head, v_box, steps;  // `number` is the document's
   bool reversed;
 } scan_item;
 
@@ -134,15 +134,36 @@ DEVICE void load_steps(const chunked_pass &pass, const scan_item &item, char *me
   }
 }
 
+// The scan in reverse starts from the last state's gradient, and forward's scan ends by writing that state.
+template <int BOXES>
+DEVICE void exchange_state(const chunked_pass &pass, const scan_item &item, float (*state)[SUMS]) {
+  if (!delta_has_state(&pass, item.number)) return;
+  float unscaled = 1 / pass.scale;
+  UNROLLED(box, BOXES) {
+    UNROLLED(e, SUMS) {
+      int channel = box * TILE + column_of(e), v_channel = item.v_box * TILE + row_of_half(half_of(e));
+      if (channel >= pass.channels || v_channel >= pass.v_channels) continue;
+      float *given = delta_state(&pass, item.number, item.head, channel, v_channel);
+      if (item.reversed) {
+        state[box][e] = *given * unscaled;
+      } else {
+        *given = state[box][e];
+      }
+    }
+  }
+}
+
 template <int BOXES, auto TAKE_STEP>
 DEVICE void take_steps(const chunked_pass &pass, const scan_item &item, char *memory) {
   float state[BOXES][SUMS] = {};
+  if (item.reversed) exchange_state<BOXES>(pass, item, state);
   for (int step = 0, stage = 0; step < item.steps; step++, stage = stage + 1 == pass.stages ? 0 : stage + 1) {
     head_tiles kept = tiles_of_head(pass, chunk_at_step(item, step).slot, item.head, item.v_box);
     if (pass.stages == 1) meet_roles();  // The only stage is free.
     meet_roles();
     TAKE_STEP(state, stage_at(pass, memory, stage), kept);
   }
+  if (!pass.backward) exchange_state<BOXES>(pass, item, state);
 }
 
 // In backward, the odd blocks scan in reverse. One scan alone would leave half of a large GPU idle.
@@ -154,7 +175,7 @@ static __global__ void __launch_bounds__(SCAN_THREADS, 1) scan_chunks(const __gr
   int index = (int)(pass.backward ? blockIdx.x / 2 : blockIdx.x);
   item.reversed = pass.backward && blockIdx.x % 2;
   item.v_box = index % pass.v_boxes, item.head = index / pass.v_boxes % pass.heads;
-  item.document = whole_document(pass, index / pass.v_boxes / pass.heads);
+  item.number = index / pass.v_boxes / pass.heads, item.document = whole_document(pass, item.number);
   item.steps = (item.document.count + TILE - 1) / TILE;
   if (threadIdx.x >= TILE_THREADS) {
     load_steps(pass, item, memory);

@@ -1,5 +1,7 @@
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusedops.arrays.torch import backend_of
@@ -25,6 +27,48 @@ class CausalConv1dFunction(Function):
         backend = backend_of(x)
         gradients = causal_conv1d.backward.on(backend, backend.dense_rows(dy), x, weight, bias, **options)
         return first_order(ctx, gradients, (dy, x, weight, bias))
+
+
+class JoinedConv1dFunction(Function):
+    """For x in parts, each with some of its channels."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, activation: str | None, *parts: Tensor
+    ) -> Tensor:
+        backend, y = backend_of(weight), parts[0].new_empty(*parts[0].shape[:2], len(weight))
+        for x, own_weight, own_bias, own_y in _by_part(parts, weight, bias, y):
+            inputs = causal_conv1d.checked(backend, x, own_weight, own_bias, cu_seqlens, activation)
+            backend.kernels.causal_conv1d_forward(*inputs, own_y)
+        ctx.save_for_backward(weight, bias, cu_seqlens, *parts)
+        ctx.activation = activation
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        (weight, bias, cu_seqlens, *parts), needed, backend = ctx.saved_tensors, ctx.needs_input_grad, backend_of(dy)
+        options = {"activation": ctx.activation, "cu_seqlens": cu_seqlens}
+        results = [
+            causal_conv1d.backward.on(backend, own, *inputs, **options, needed=(flag, *needed[:2]))
+            for (*inputs, own), flag in zip(_by_part(parts, weight, bias, dy.contiguous()), needed[4:], strict=True)
+        ]
+        dparts, *of_parameters = zip(*results, strict=True)
+        dweight, dbias = (None if each[0] is None else torch.cat(each) for each in of_parameters)
+        return first_order(ctx, (dweight, dbias, None, None, *dparts), (dy, weight, bias, *parts))
+
+
+def _by_part(parts: Sequence[Tensor], weight: Tensor, bias: Tensor | None, y: Tensor) -> Iterator[tuple[Any, ...]]:
+    """Each part, with its channels of the others."""
+    widths = [each.shape[2] for each in parts]
+    biases = [None] * len(parts) if bias is None else bias.split_with_sizes(widths)
+    return zip(parts, weight.split_with_sizes(widths), biases, y.split_with_sizes(widths, 2), strict=True)
+
+
+def apply_to_parts(
+    parts: Sequence[Tensor], weight: Tensor, bias: Tensor | None, activation: str | None, cu_seqlens: Tensor | None
+) -> Tensor:
+    weight, bias, *parts = cast_for_gemm(weight, bias, *parts)
+    return call(JoinedConv1dFunction, weight, bias, cu_seqlens, activation, *parts)
 
 
 def apply(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, cu_seqlens: Tensor | None) -> Tensor:

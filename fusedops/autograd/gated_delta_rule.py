@@ -1,9 +1,11 @@
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusedops.arrays.torch import backend_of
-from fusedops.autograd.function import Function, call, cast_for_gemm, first_order, snapshot
+from fusedops.autograd.function import Function, call, cast_for_gemm, first_order, mark_outputs, snapshot
 from fusedops.ops import gated_delta_rule
 
 
@@ -21,16 +23,34 @@ class GatedDeltaRuleFunction(Function):
         cu_seqlens: Tensor | None,
         scale: float,
         normalize_qk: bool,
-    ) -> Tensor:
+        keeps_state: bool,
+    ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(q, k, v, g, beta, cu_seqlens)
         ctx.scale, ctx.normalize_qk = scale, normalize_qk
-        return gated_delta_rule.forward_checked(backend_of(q), (q, k, v, g, beta, cu_seqlens, scale, normalize_qk))
+        inputs = q, k, v, g, beta, cu_seqlens, scale, normalize_qk
+        y, state = gated_delta_rule.forward_checked(backend_of(q), inputs, keeps_state)
+        if state is None:
+            return (y,)
+        mark_outputs(ctx, (y, state), (True, True))
+        return y, state
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        inputs = *ctx.saved_tensors, ctx.scale, ctx.normalize_qk
-        gradients = gated_delta_rule.backward_checked(backend_of(dy), dy, inputs, ctx.needs_input_grad)
-        return first_order(ctx, gradients, (dy, *inputs[:5]))
+    def backward(ctx: Any, dy: Tensor | None, dstate: Tensor | None = None) -> Any:
+        inputs, needed = (*ctx.saved_tensors, ctx.scale, ctx.normalize_qk), ctx.needs_input_grad
+        dy = torch.zeros_like(inputs[2]) if dy is None else dy
+        backend = backend_of(dy)
+        allocated = _side_by_side(inputs[:3]) if not backend.traced and all(needed[:3]) else ()
+        gradients = gated_delta_rule.backward_checked(backend, dy, dstate, inputs, needed, allocated)
+        return first_order(ctx, gradients, (dy, dstate, *inputs[:5]))
+
+
+def _side_by_side(parts: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Memory for the gradients of the parts of one array, laid out as they are, so that nothing need join them."""
+    widths = [each.shape[2] * each.shape[3] for each in parts]
+    if any([each.stride(1) != sum(widths) for each in parts]):
+        return ()
+    gradients = parts[0].new_empty(*parts[0].shape[:2], sum(widths)).split_with_sizes(widths, 2)
+    return [gradient.view(each.shape) for gradient, each in zip(gradients, parts, strict=True)]
 
 
 def apply(
@@ -42,7 +62,9 @@ def apply(
     scale: float | None,
     normalize_qk: bool,
     cu_seqlens: Tensor | None,
-) -> Tensor:
+    keeps_state: bool = False,
+) -> tuple[Tensor, ...]:
+    """y, and on request each document's last state."""
     backend = backend_of(q, "gated_delta_rule: q")
     inputs = gated_delta_rule.checked(backend, (*cast_for_gemm(q, k, v), g, beta, cu_seqlens), scale, normalize_qk)
-    return call(GatedDeltaRuleFunction, *inputs[:5], snapshot(cu_seqlens, *inputs[:5]), *inputs[6:])
+    return call(GatedDeltaRuleFunction, *inputs[:5], snapshot(cu_seqlens, *inputs[:5]), *inputs[6:], keeps_state)

@@ -23,5 +23,5 @@ def gated_delta_rule(
     if is_torch(q):
         import fusedops.autograd as adapter
 
-        return adapter.gated_delta_rule.apply(q, k, v, g, beta, scale, normalize_qk, cu_seqlens)
+        return adapter.gated_delta_rule.apply(q, k, v, g, beta, scale, normalize_qk, cu_seqlens)[0]
     return ops.gated_delta_rule.forward(q, k, v, g, beta, scale=scale, normalize_qk=normalize_qk, cu_seqlens=cu_seqlens)

@@ -43,13 +43,18 @@ def forward(
     normalize_qk: bool = False,
     cu_seqlens: Array | None = None,
 ) -> Array:
-    return forward_checked(backend, checked(backend, (q, k, v, g, beta, cu_seqlens), scale, normalize_qk))
+    return forward_checked(backend, checked(backend, (q, k, v, g, beta, cu_seqlens), scale, normalize_qk))[0]
 
 
-def forward_checked(backend: Backend, inputs: Sequence[Any]) -> Array:
-    y = backend.empty(inputs[2], inputs[2].shape)
-    backend.kernels.gated_delta_rule_forward(*inputs, y, _scratch(backend, inputs, False))
-    return y
+def forward_checked(backend: Backend, inputs: Sequence[Any], keeps_state: bool = False) -> tuple[Array, Array | None]:
+    """y, and on request each document's last state."""
+    q, v, cu_seqlens = inputs[0], inputs[2], inputs[5]
+    y, state = backend.empty(v, v.shape), None
+    if keeps_state:
+        documents = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+        state = backend.empty(v, (documents, v.shape[2], q.shape[3], v.shape[3]), backend.float32)
+    backend.kernels.gated_delta_rule_forward(*inputs, y, state, _scratch(backend, inputs, False))
+    return y, state
 
 
 @for_any_array("gated_delta_rule", "q")
@@ -68,12 +73,20 @@ def backward(
     needed: Sequence[bool] = (True, True, True, True, True),
 ) -> tuple[Array | None, ...]:
     """(dq, dk, dv, dg, dbeta)."""
-    return backward_checked(backend, dy, checked(backend, (q, k, v, g, beta, cu_seqlens), scale, normalize_qk), needed)
+    inputs = checked(backend, (q, k, v, g, beta, cu_seqlens), scale, normalize_qk)
+    return backward_checked(backend, dy, None, inputs, needed)
 
 
 def backward_checked(
-    backend: Backend, dy: Array, inputs: Sequence[Any], needed: Sequence[bool]
+    backend: Backend,
+    dy: Array,
+    dstate: Array | None,
+    inputs: Sequence[Any],
+    needed: Sequence[bool],
+    allocated: Sequence[Array] = (),
 ) -> tuple[Array | None, ...]:
-    gradients = [backend.empty(x, x.shape) if flag else None for x, flag in zip(inputs[:5], needed, strict=False)]
-    backend.kernels.gated_delta_rule_gradients(*inputs, dy, *gradients, _scratch(backend, inputs, True))
-    return tuple(gradients)
+    """The first gradients may be `allocated` already."""
+    rest = range(len(allocated), 5)
+    gradients = *allocated, *[backend.empty(inputs[at], inputs[at].shape) if needed[at] else None for at in rest]
+    backend.kernels.gated_delta_rule_gradients(*inputs, dy, dstate, *gradients, _scratch(backend, inputs, True))
+    return gradients

@@ -136,10 +136,10 @@ def train_step(model, device="cpu", **options):
     return {"loss": loss.detach(), **gradients(model)}
 
 
-def block_step(block, x):
+def block_step(block, x, **options):
     block.zero_grad()
     x = x.detach().clone().requires_grad_()
-    y = block(x)
+    y = block(x, **options)
     y.backward(torch.randn(y.shape, generator=torch.Generator().manual_seed(3)).to(y))
     return {"y": y.detach(), "dx": x.grad, **gradients(block)}
 

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import fusedops
+from fusedops.hf.mixer.convolution import FusedConvolution
+from fusedops.hf.mixer.delta_rule import FusedDeltaRule
 from fusedops.hf.mixer.patch import CACHED
 from tests.support.memory import recorded_launches
 
@@ -106,7 +108,50 @@ def test_padding_with_adapters_and_the_default_cache(device):
     batch = {"attention_mask": mask, "labels": tokens(device).where(mask.bool(), -100)}
     for use_cache in (False, True):
         assert_same(*(train_step(each, device, use_cache=use_cache, **batch) for each in (model, stock)))
-    assert report.calls["unpad"].fused == 2 and counts(report) == (1, 0), report
+    assert report.calls["unpad"].fused == 2 and counts(report) == (2, 0), report
+
+
+def right_padded(device):
+    """The second row's loss counts its first pad, which is therefore kept."""
+    mask = torch.tensor([[1] * 7 + [0] * 5, [1] * 9 + [0] * 3], device=device)
+    labels = tokens(device).where(mask.bool(), -100)
+    labels[1, 10] = 5
+    return {"attention_mask": mask, "labels": labels, "use_cache": False}
+
+
+@each_hybrid
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_mixers_do_no_work_on_padding_at_the_end(model_type, checkpointed, device):
+    stock, model, report = twins(hybrid(model_type, device))
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+    with recorded_launches() as launches:
+        ours = train_step(model, device, **right_padded(device))
+    assert_same(ours, train_step(stock, device, **right_padded(device)))
+    assert report.calls["unpad"].dropped == 7 and counts(report) == (1 + checkpointed, 0), report
+    assert {each[0].shape[:2] for name, each in launches if name.startswith(("causal", "gated_delta"))} == {(1, 17)}
+
+
+@pytest.mark.parametrize("kind", [FusedConvolution, FusedDeltaRule])
+def test_a_function_that_falls_back_keeps_the_rows_apart(kind, monkeypatch):
+    stock, model, report = twins(hybrid())
+    monkeypatch.setattr(kind, "obstacle", lambda *_: "a reason")
+    assert_same(*(train_step(each, **right_padded("cpu")) for each in (model, stock)))
+    assert report.calls["unpad"].fused == 1 and report.calls["delta_rule"].reasons == {"a reason": 1}
+
+
+class Smoothed(torch.nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return y + torch.cat([torch.zeros_like(y[:, :1]), y[:, :-1]], 1)
+
+
+def test_a_mixer_with_a_further_way_between_tokens_keeps_the_padding():
+    model = hybrid()
+    model.model.layers[0].linear_attn.out_proj.__class__ = Smoothed
+    stock, model, report = twins(model)
+    assert_same(*(train_step(each, **right_padded("cpu")) for each in (model, stock)))
+    assert list(report.calls["unpad"].reasons) == ["a recurrent layer does not keep its sequences apart"]
 
 
 def test_a_compiled_mixer_is_one_fused_graph(device):
@@ -129,13 +174,15 @@ def test_a_mixer_that_ignores_its_mask_keeps_the_padding(monkeypatch):
 
 
 @each_hybrid
-def test_packed_documents_are_as_if_alone(model_type, device):
+@pytest.mark.parametrize("missing", [None, "seq_idx", "cu_seq_lens_q"])
+def test_packed_documents_are_as_if_alone(model_type, missing, device):
     stock, model, report = twins(hybrid(model_type, device))
     lengths, ids = torch.tensor([5, 1, 70], device=device), tokens(device, (1, 76))
     boundaries = torch.tensor([0, 5, 6, 76, 76], dtype=torch.int32, device=device)
     packing = {"cu_seq_lens_q": boundaries, "cu_seq_lens_k": boundaries, "max_length_q": 70, "max_length_k": 70}
     packing["seq_idx"] = torch.repeat_interleave(lengths).int()[None]
     packing["position_ids"] = torch.cat([torch.arange(each, device=device) for each in lengths.tolist()])[None]
+    packing.pop(missing, None)
     ours = model(ids, use_cache=False, **packing).logits
     alone = torch.cat([stock(each, use_cache=False).logits for each in ids.split(lengths.tolist(), 1)], 1)
     for logits in (ours, alone):
@@ -144,7 +191,32 @@ def test_packed_documents_are_as_if_alone(model_type, device):
     assert counts(report) == (1, 0), report
 
 
-def test_a_cache_keeps_the_models_code(device):
+@pytest.mark.parametrize("model_type", HYBRIDS | CONVOLUTIONS)
+def test_training_fills_an_empty_cache(model_type, device):
+    def results(model):
+        output = model(tokens(device), use_cache=True)
+        cache = output.cache_params if model_type == "mamba2" else output.past_key_values
+        states = {name: getattr(cache.layers[0], name)[0] for name in ("conv_states", "recurrent_states")}
+        states = {name: each for name, each in states.items() if each is not None}
+        (output.logits.logsumexp(-1).mean() + sum(each.sin().sum() for each in states.values())).backward()
+        return {"logits": output.logits, **states, **gradients(model)}
+
+    stock, model, report = twins(hybrid(model_type, device))
+    assert_same(results(model), results(stock))
+    assert counts(report) == (1, 0), report
+
+
+def test_a_cache_that_holds_tokens_keeps_the_models_recurrence(device):
+    def logits(model):
+        first, second = tokens(device).split([7, 5], 1)
+        return {"logits": model(second, past_key_values=model(first, use_cache=True).past_key_values).logits}
+
+    stock, model, report = twins(hybrid(device=device))
+    assert_same(logits(model), logits(stock))
+    assert counts(report) == (1, 1) and list(report.calls["delta_rule"].reasons) == ["the call has `initial_state`"]
+
+
+def test_generation_keeps_the_models_code(device):
     stock, model, report = twins(hybrid(device=device).eval())
     ours, expected = (each.generate(tokens(device), max_new_tokens=3, min_new_tokens=3) for each in (model, stock))
     assert torch.equal(ours, expected)

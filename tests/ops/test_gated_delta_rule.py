@@ -8,7 +8,7 @@ import torch
 from fusedops import ops
 from tests.support.accuracy import assert_same_bits, assert_same_results, run
 from tests.support.draws import Draw
-from tests.support.gated_delta_rule import GATED_DELTA_RULE, fused, sample, sample_packed
+from tests.support.gated_delta_rule import DECAY_GATE, GATED_DELTA_RULE, fused, sample, sample_packed
 from tests.support.memory import guarded_allocations
 from tests.support.ops import assert_repeatable, check, each_dtype, each_half_dtype, random_grads, with_trainable
 
@@ -96,6 +96,33 @@ def test_long_documents_with_a_weak_decay(dtype, width, v_width):
     inputs["g"] = (inputs["g"].detach().float() / 50).requires_grad_()
     check(GATED_DELTA_RULE, inputs, normalize_qk=True)
     assert_repeatable(GATED_DELTA_RULE, inputs, normalize_qk=True)
+
+
+@each_dtype
+@each(("width", "v_width"), [(16, 8), (72, 136)])
+@each("make", [sample, sample_packed])
+def test_the_last_state_and_its_gradient(device, dtype, width, v_width, make):
+    inputs = make(70 if device == "cuda" or width < 64 else 17, width, dtype, device, v_width=v_width)
+    check(GATED_DELTA_RULE, inputs, normalize_qk=True, keeps_state=True)
+
+
+def test_a_gradient_for_the_last_state_alone(device):
+    inputs = sample(9, 8, device=device) | {"cu_seqlens": torch.tensor([0, 4, 4, 15], device=device)}
+    dy, dstate = random_grads(GATED_DELTA_RULE, inputs, keeps_state=True)
+    expected = check(GATED_DELTA_RULE, inputs, [dy * 0, dstate], keeps_state=True).ours
+    assert_same_bits(torch.autograd.grad(fused(**inputs, keeps_state=True)[1], inputs["k"], dstate)[0], expected["dk"])
+
+
+@each_dtype
+@each(("rows", "heads"), [(0, 2), (1, 1), (700, 5)])
+def test_the_decay_gate(device, dtype, rows, heads):
+    inputs = DECAY_GATE.sample(rows, heads, dtype, device)
+    inputs["x"].detach()[:, 1:5] = torch.tensor([-200, -30, 30, 200], device=device)[: max(rows - 1, 0), None]
+    check(DECAY_GATE, inputs)
+    assert_repeatable(DECAY_GATE, inputs)
+    strided = inputs["x"].detach().permute(2, 1, 0).contiguous().permute(2, 1, 0)
+    for name in inputs:
+        check(DECAY_GATE, with_trainable(inputs | {"x": strided, "bias": inputs["bias"].float()}, [name]))
 
 
 @each_dtype

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.sanitize.checks import MARKS, check_on
-from tests.support.gated_delta_rule import GATED_DELTA_RULE, sample, sample_packed
+from tests.support.gated_delta_rule import DECAY_GATE, GATED_DELTA_RULE, sample, sample_packed
 
 pytestmark = MARKS
 
@@ -13,8 +13,12 @@ pytestmark = MARKS
 def test_chunks(kernel_device, width, v_width):
     for make in (sample, sample_packed):
         inputs = make(275, width, torch.bfloat16, v_width=v_width, sequences=1, heads=3, key_heads=1)
-        check_on(kernel_device, GATED_DELTA_RULE, inputs, normalize_qk=True)
+        check_on(kernel_device, GATED_DELTA_RULE, inputs, normalize_qk=True, keeps_state=make is sample_packed)
 
 
 def test_the_recurrence(kernel_device):
-    check_on(kernel_device, GATED_DELTA_RULE, sample_packed(11, 40, v_width=136), normalize_qk=True)
+    check_on(kernel_device, GATED_DELTA_RULE, sample_packed(11, 40, v_width=136), normalize_qk=True, keeps_state=True)
+
+
+def test_the_decay_gate(kernel_device):
+    check_on(kernel_device, DECAY_GATE, DECAY_GATE.sample(555, 7, torch.bfloat16))

@@ -1,10 +1,13 @@
 """The gated delta rule token by token, with its state in the dtype of q."""
 
+import itertools
 import math
 
 import torch
 
 import fusedops
+from fusedops.autograd import gated_delta_rule as adapter
+from fusedops.autograd.decay_gate import DecayGateFunction
 from tests.support.ops import Op, randn
 
 
@@ -12,8 +15,8 @@ def _normalized(x):
     return x * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
-def reference(q, k, v, g, beta, cu_seqlens=None, scale=None, normalize_qk=False):
-    shape, starts, end = v.shape, [], math.inf
+def reference(q, k, v, g, beta, cu_seqlens=None, scale=None, normalize_qk=False, keeps_state=False):
+    shape, starts, end, states = v.shape, [], math.inf, []
     if normalize_qk:
         q, k = _normalized(q), _normalized(k)
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
@@ -28,16 +31,23 @@ def reference(q, k, v, g, beta, cu_seqlens=None, scale=None, normalize_qk=False)
         update = rate[..., None] * (value - (state * key[..., None]).sum(2))
         state = state + key[..., None] * update[:, :, None]
         rows.append((state * query[..., None]).sum(2) * (token < end))
-    return torch.stack(rows, 1).view(shape) if rows else v.clone()
+        states += [state] * keeps_state
+    y = torch.stack(rows, 1).view(shape) if rows else v.clone()
+    if not keeps_state:
+        return y
+    last = [states[b - 1] if a < b else empty for a, b in itertools.pairwise(starts or [0, shape[1]])]
+    return y, torch.cat(last).to(torch.promote_types(v.dtype, torch.float32))
 
 
 def terms(grads, q, k, v, g, beta, cu_seqlens=None, **options):
     """g's gradient is a sum of differences between the tokens' y.dy and v.dv, which cancel under a strong decay."""
-    y = reference(q, k, v, g, beta, cu_seqlens, **options)
+    y = reference(q, k, v, g, beta, cu_seqlens, **options | {"keeps_state": False})
     return {"dg": (y * grads[0]).abs().sum(-1)}
 
 
-def fused(q, k, v, g, beta, cu_seqlens=None, **options):
+def fused(q, k, v, g, beta, cu_seqlens=None, keeps_state=False, **options):
+    if keeps_state:  # as `patch` calls it to fill a cache
+        return adapter.apply(q, k, v, g, beta, None, options.get("normalize_qk", False), cu_seqlens, True)
     return fusedops.gated_delta_rule(q, k, v, g, beta, cu_seqlens=cu_seqlens, **options)
 
 
@@ -60,3 +70,29 @@ def sample_packed(positions, width, dtype=torch.float32, device="cpu", **sizes):
 
 
 GATED_DELTA_RULE = Op("gated_delta_rule", fused, reference, terms, sample)
+
+
+def _decay(x, log_rate, bias):
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return -log_rate.to(wide).exp() * torch.nn.functional.softplus(x.to(wide) + bias)
+
+
+def _decay_terms(grads, x, log_rate, bias):
+    slopes = log_rate.exp() * (x + bias).sigmoid()
+    terms = {"dlog_rate": _decay(x, log_rate, bias), "dbias": slopes}
+    return {name: (each * grads[0]).abs().flatten(0, -2).sum(0) for name, each in terms.items()}
+
+
+def _sample_decay(rows, heads, dtype=torch.float32, device="cpu"):
+    shapes = {"x": (2, rows, heads), "log_rate": (heads,), "bias": (heads,)}
+    return {name: randn(shape, dtype, device) for name, shape in shapes.items()}
+
+
+DECAY_GATE = Op(
+    "decay_gate",
+    DecayGateFunction.apply,
+    _decay,
+    _decay_terms,
+    _sample_decay,
+    ("log_rate", "bias"),
+)

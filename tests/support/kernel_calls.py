@@ -82,10 +82,12 @@ def _take_losses():
 def _attend():
     ranges = torch.tensor([0, 9]).repeat(1, 9, 1)
     attention.fused(**attention.sample_packed(9, 8, sequences=1), key_ranges=ranges).sum().backward()
-    gated_delta_rule.fused(**gated_delta_rule.sample(9, 8)).sum().backward()
 
 
-def _convolve():
+def _recur():
+    y, state = gated_delta_rule.fused(**gated_delta_rule.sample(9, 8), keeps_state=True)
+    (y.sum() + state.sum()).backward()
+    gated_delta_rule.DECAY_GATE.fused(*gated_delta_rule.DECAY_GATE.sample(9, 8).values()).sum().backward()
     convolution.fused(**convolution.sample_packed(9, 8), activation="silu").sum().backward()
 
 
@@ -141,7 +143,7 @@ def valid_calls():
         _pass_through_a_gate()
         _take_losses()
         _attend()
-        _convolve()
+        _recur()
         _adapt()
         optimize()
         _encode_and_decode_four_bits()

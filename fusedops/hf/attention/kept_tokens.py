@@ -39,12 +39,18 @@ class KeptTokens:
         """For each token of the flattened batch, and for its end: how many are kept before it."""
         return torch.searchsorted(self.index, torch.arange(self.is_kept.numel() + 1, device=self.index.device))
 
+    @functools.cached_property
+    def boundaries(self) -> Tensor:
+        """Of the rows, as `cu_seqlens`."""
+        return self.places[:: self.is_kept.shape[1]].contiguous()
+
 
 class RecurrentMask:
     """The mask of an unpadded call's recurrent layers. It is no tensor, so code that does not know of it fails."""
 
     def __init__(self, padded: Tensor | None, kept: KeptTokens) -> None:
         self.padded, self.kept = padded, kept
+        self.drops_only_ends = not (kept.is_kept[:, 1:] > kept.is_kept[:, :-1]).any()
 
     def __getitem__(self, index: Any) -> Tensor:
         raise RuntimeError("a recurrent layer that is not patched needs its padding")

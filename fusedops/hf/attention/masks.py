@@ -167,7 +167,7 @@ def _layout(found: key_ranges.KeyRanges, kept: kept_tokens.KeptTokens | None, is
     ranges, keyless, boundaries = found
     if kept is not None:  # It keeps a query without keys only if that gets zeros.
         ranges, keyless = kept.places[kept.unpad(key_ranges.flattened(ranges))], None
-        boundaries = kept.places[:: found.ranges.shape[1]] if boundaries is None else kept.places[boundaries]
+        boundaries = kept.boundaries if boundaries is None else kept.places[boundaries]
     elif boundaries is not None:
         ranges = key_ranges.flattened(ranges)
     if keyless is not None and is_sdpa and sdpa.gives_zeros(ranges.device):

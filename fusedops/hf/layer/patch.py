@@ -45,7 +45,10 @@ class Joiner:
         try:
             # One forward for all the layers that are alike, so that torch.compile can share one graph between them.
             key = owner if block is None else block.rebuilt, children
-            rebuilt = self.cache.once(key, lambda: RebuiltForward(owner, rotations, registries, children, self.helpers))
+            edit = None if block is None else block.rebuilt.edit
+            rebuilt = self.cache.once(
+                key, lambda: RebuiltForward(owner, rotations, registries, children, self.helpers, edit)
+            )
             layer = RebuiltPatch(module, self.cache.counter, rebuilt) if block is None and rebuilt.sites else None
         except UnrecognisedError:
             return None

@@ -1,5 +1,6 @@
 """The layers of hybrid models that mix tokens without attention.
 
-Their forwards call a convolution and a recurrence as global functions. patch.py copies a forward with ours in place of
-those that convolution.py and delta_rule.py recognise, and padding.py serves a batch whose padding was dropped.
+Their forwards call a convolution and a recurrence as global functions. functions.py finds those that convolution.py and
+delta_rule.py recognise, and patch.py runs a copy of the forward with ours in their place. rewrite.py has that copy call
+passes.py, which spares the copies between them. padding.py serves a batch whose padding was dropped.
 """

@@ -6,12 +6,16 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fusedops import _C
+from fusedops.autograd.causal_conv1d import apply_to_parts
 from fusedops.functional.convolution import causal_conv1d
+from fusedops.hf.attention.kept_tokens import KeptTokens
 from fusedops.hf.core import UnrecognisedError, probe, unsupported
-from fusedops.hf.mixer.function import FusedFunction, parameter_names
+from fusedops.hf.mixer.fused_function import FusedFunction, document_starts, parameter_names
+from fusedops.hf.mixer.padding import BOUNDARIES
+from fusedops.hf.mixer.passes import ChannelsFirst, made
 from fusedops.hf.report import CallCounter
 
 _ACTIVATIONS = {None: None, "silu": "silu", "swish": "silu"}
@@ -21,6 +25,7 @@ _OPERATIONS = {*probe.CASTS, "shape", "unsqueeze", "getitem", "pad", "conv1d", "
 class FusedConvolution(FusedFunction):
     inputs = 2
     options = ("bias", "activation", "seq_idx")
+    boundaries = BOUNDARIES
 
     def __init__(self, stock: Callable[..., Any], function: FunctionType, counter: CallCounter) -> None:
         super().__init__(stock, function, counter)
@@ -41,20 +46,40 @@ class FusedConvolution(FusedFunction):
     def resembles(function: FunctionType) -> bool:
         return parameter_names(function)[1:4] == ("weight", "bias", "activation")
 
+    def counts_calls(self) -> bool:
+        return not self.has_delta_rule
+
+    def take(self, inputs: list[Any]) -> list[Any]:
+        x, weight = inputs
+        return [x if isinstance(x, ChannelsFirst) and x.is_pending() else made(x), made(weight)]
+
+    def pad(self, kept: KeptTokens, name: str, value: Any) -> Any:
+        return kept.pad(value.transpose(1, 2)).transpose(1, 2) if name == self.names[0] else value
+
+    def unpad(self, kept: KeptTokens, result: Any) -> Any:
+        return kept.unpad(result.transpose(1, 2)).transpose(1, 2)
+
     def obstacle(self, inputs: list[Any], given: dict[str, Any]) -> str | None:
         (x, weight), bias, documents = inputs, given["bias"], given.get("seq_idx")
-        if reason := unsupported(x, weight, *([] if bias is None else [bias])):
+        parts = x.parts() if isinstance(x, ChannelsFirst) else [x]
+        if reason := unsupported(*parts, weight, *([] if bias is None else [bias])):
             return reason
-        if x.ndim != 3 or weight.shape[:-1] != x.shape[1:2] or not 0 < weight.shape[-1] <= _C.CONV_MOST_TAPS:
+        if len(x.shape) != 3 or weight.shape[:-1] != x.shape[1:2] or not 0 < weight.shape[-1] <= _C.CONV_MOST_TAPS:
             return "no kernel takes a convolution of this shape"
         if documents is not None and documents.shape != x.shape[::2]:
             return "`seq_idx` is not laid out as the tokens are"
         return None if given["activation"] in _ACTIVATIONS else "its convolution has another activation than SiLU"
 
     def run(self, inputs: list[Any], given: dict[str, Any]) -> Any:
-        documents = given.get("seq_idx")
-        boundaries = None if documents is None else _boundaries(documents.to(inputs[0].device))
-        return _convolve(inputs[0], inputs[1], given["bias"], given["activation"], boundaries)
+        (x, weight), bias, activation = inputs, given["bias"], given["activation"]
+        # Other mixers' functions know documents by `seq_idx` alone.
+        boundaries = self.given_boundaries(given, weight) if self.has_delta_rule else None
+        if boundaries is None and (documents := given.get("seq_idx")) is not None:
+            boundaries = _boundaries(documents.to(weight.device))
+        if not isinstance(x, ChannelsFirst):
+            return _convolve(x, weight, bias, activation, boundaries)
+        parts = x.parts()
+        return apply_to_parts(parts, weight, bias, _ACTIVATIONS[activation], boundaries).to(parts[0].dtype).mT
 
 
 def _convolve(
@@ -67,5 +92,5 @@ def _convolve(
 
 def _boundaries(documents: Tensor) -> Tensor:
     """From each token's document. Counting them would wait for the GPU, so empty ones fill up to one for each token."""
-    starts = nn.functional.pad(documents[:, 1:] != documents[:, :-1], (1, 0), value=True).flatten()
+    starts = document_starts(documents)
     return torch.searchsorted(starts.cumsum(0), torch.arange(1, len(starts) + 2, device=starts.device))

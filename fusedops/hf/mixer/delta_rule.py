@@ -6,15 +6,17 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedops import _C
-from fusedops.functional.gated_delta_rule import gated_delta_rule
+from fusedops.autograd import gated_delta_rule
+from fusedops.hf.attention.kept_tokens import KeptTokens
 from fusedops.hf.core import UnrecognisedError, probe, unsupported
-from fusedops.hf.mixer.function import FusedFunction, parameter_names
+from fusedops.hf.mixer.fused_function import FusedFunction, document_starts, parameter_names
+from fusedops.hf.mixer.passes import Repeated, made
 from fusedops.hf.report import CallCounter
 
-_NORMALIZE = "use_qk_l2norm_in_kernel"
+_NORMALIZE, _KEEP_STATE = "use_qk_l2norm_in_kernel", "output_final_state"
 _OPERATIONS = {
     *(probe.ARITHMETIC | probe.CASTS | probe.POWERS),
     *("shape", "size", "device", "getitem", "setitem", "transpose", "reshape", "unsqueeze", "pad", "clone"),
@@ -25,7 +27,8 @@ _OPERATIONS = {
 
 class FusedDeltaRule(FusedFunction):
     inputs = 5
-    options = (_NORMALIZE, "cu_seqlens")
+    boundaries = "cu_seqlens"
+    options = (_NORMALIZE, _KEEP_STATE, boundaries)
 
     def __init__(self, stock: Callable[..., Any], function: FunctionType, counter: CallCounter) -> None:
         super().__init__(stock, function, counter)
@@ -44,28 +47,54 @@ class FusedDeltaRule(FusedFunction):
             _, state = probe.call_on_copies(function, inputs, probe.OnlyOperations(_OPERATIONS))
         except RuntimeError:  # It takes other shapes, such as a decay for each channel.
             return False
-        expected = probe.with_gradients(lambda *each: function(*each)[0], *inputs)
-        ours = probe.with_gradients(lambda *each: self.run(list(each), {_NORMALIZE: normalize})[0], *inputs)
+        options = {_NORMALIZE: normalize, _KEEP_STATE: True}
+        expected = probe.with_gradients(functools.partial(function, **options), *inputs)
+        ours = probe.with_gradients(lambda *each: self.run(list(each), options), *inputs)
         return state is None and probe.close(
             [each.flatten(1) for each in ours], [each.flatten(1) for each in expected], 1e-3
         )
 
+    def take(self, inputs: list[Any]) -> list[Any]:
+        q, k, *rest = inputs
+        is_repeated = all([isinstance(x, Repeated) and x.is_pending() for x in (q, k)])
+        if is_repeated and q.parts()[0].shape == k.parts()[0].shape and q.shape == k.shape:
+            return [q, k, *[made(each) for each in rest]]
+        return [made(each) for each in inputs]
+
+    def pad(self, kept: KeptTokens, name: str, value: Any) -> Any:
+        return kept.pad(value) if name in self.names[: self.inputs] else value
+
+    def unpad(self, kept: KeptTokens, result: Any) -> Any:
+        return kept.unpad(result[0]), *result[1:]
+
     def obstacle(self, inputs: list[Any], given: dict[str, Any]) -> str | None:
-        if reason := unsupported(*inputs):
+        if reason := unsupported(*_once_each(inputs)):
             return reason
         q, k, v, g, beta = inputs
-        if not (q.ndim == v.ndim == 4 and q.shape == k.shape and g.shape == beta.shape == v.shape[:3]):
+        if (documents := given.get("seq_idx")) is not None and documents.shape != v.shape[:2]:
+            return "`seq_idx` is not laid out as the tokens are"
+        if not (
+            len(q.shape) == v.ndim == 4 and v.numel() and q.shape == k.shape and g.shape == beta.shape == v.shape[:3]
+        ):
             return "no kernel takes a delta rule of this shape"
         if max(q.shape[3], v.shape[3]) > _C.DELTA_WIDEST or not (self.groups_heads or q.shape[2] == v.shape[2]):
             return "no kernel takes a delta rule of this shape"
-        return None if q.dtype == k.dtype == v.dtype else "q, k and v differ in dtype"
+        return None if len({each.dtype for each in _once_each(inputs[:3])}) == 1 else "q, k and v differ in dtype"
 
     def run(self, inputs: list[Any], given: dict[str, Any]) -> Any:
-        q, k, v, g, beta = inputs
-        boundaries = given.get("cu_seqlens")
-        boundaries = None if boundaries is None else boundaries.to(q.device)
-        y = gated_delta_rule(q, k, v, g, beta, normalize_qk=bool(given[_NORMALIZE]), cu_seqlens=boundaries)
-        return y.to(q.dtype), None
+        q, k, v, g, beta = _once_each(inputs)
+        boundaries = self.given_boundaries(given, q)
+        if boundaries is None and (documents := given.get("seq_idx")) is not None:
+            # This waits for the GPU, but empty documents would take memory.
+            boundaries = nn.functional.pad(document_starts(documents), (0, 1), value=True).nonzero()[:, 0].to(q.device)
+        normalize, keeps_state = bool(given[_NORMALIZE]), bool(given[_KEEP_STATE])
+        results = gated_delta_rule.apply(q, k, v, g, beta, None, normalize, boundaries, keeps_state)
+        return results[0].to(q.dtype), results[1] if keeps_state else None
+
+
+def _once_each(inputs: list[Any]) -> list[Any]:
+    """The kernels share a head of q and k among its group."""
+    return [each.parts()[0] if isinstance(each, Repeated) else each for each in inputs]
 
 
 def _sample(heads: int) -> list[Tensor]:

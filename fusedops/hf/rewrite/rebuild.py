@@ -1,5 +1,6 @@
 """A class's own forward, rebuilt for the patched instances: some globals exchanged, some statements rewritten."""
 
+import ast
 import inspect
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -21,7 +22,8 @@ class RebuiltForward:
     """A copy of a class's forward and its decorators, whose own globals have `rotations` and `registries` in place of
     the stock ones.
 
-    Given `children`, statements that use them are rewritten too, into calls of `helpers`, which is a `Joins`.
+    Given `children`, statements that use them are rewritten too, into calls of `helpers`, which is a `Joins`. After
+    that `edit` may change the definition, and says whether it did.
     """
 
     def __init__(
@@ -31,18 +33,20 @@ class RebuiltForward:
         registries: Mapping[str, Any],
         children: Any = None,
         helpers: Any = None,
+        edit: Callable[[ast.FunctionDef, CodeType], bool] | None = None,
     ) -> None:
-        self.rotations, self.registries = rotations, registries
+        self.rotations, self.registries, self.edit = rotations, registries, edit
         self.sites: Counter[str] = Counter()
         self.shared_inputs: list[tuple[str, ...]] = []  # the children that each `qkv` site joins, in order
         body = inspect.unwrap(owner.forward)
         code = body.__code__
-        if children is not None:
+        if children is not None or edit is not None:
             # Rewriting only adds speed, so a forward whose source cannot be trusted just keeps its code.
             with suppress(UnrecognisedError), failures_as_unrecognised():
-                source = Source(body)
-                sites, shared = peephole.rewrite(source.definition, code, children, rotations, bool(registries))
-                if sites:
+                source, sites, shared = Source(body), self.sites, self.shared_inputs
+                if children is not None:
+                    sites, shared = peephole.rewrite(source.definition, code, children, rotations, bool(registries))
+                if (edit is not None and edit(source.definition, code)) or sites:
                     code, self.sites, self.shared_inputs = source.compile(), sites, shared
         self.forward = with_globals(owner.forward, {**rotations, **registries, peephole.HELPERS: helpers}, code)
 

@@ -1,5 +1,6 @@
 """A copy of a model's structure, without its weights, that can take a small batch on the CPU."""
 
+import functools
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from types import MethodType
@@ -15,8 +16,10 @@ from fusedops.hf.core import UnrecognisedError, patch_of, probe
 from fusedops.hf.core.model import stage_of
 from fusedops.hf.linear import four_bit
 from fusedops.hf.linear.lora import is_wrapper
+from fusedops.hf.mixer import padding
 from fusedops.hf.mixer.delta_rule import FusedDeltaRule
-from fusedops.hf.mixer.padding import with_padding
+from fusedops.hf.mixer.functions import replaced
+from fusedops.hf.mixer.fused_function import FusedFunction
 from fusedops.hf.mixer.patch import MixerPatch
 from fusedops.hf.moe import frozen
 from fusedops.hf.moe.experts import ExpertsPatch
@@ -89,13 +92,12 @@ def _forward(module: nn.Module, fused: FusedAttention) -> Callable[..., Any] | N
         registries = {name: _NoDropout(each.stock, fused) for name, each in patch.rebuilt.registries.items()}
         return with_globals(type(module).forward, registries)
     if isinstance(patch, MixerPatch):
-        rules = {
-            name: _recurrence for name, each in patch.rebuilt.registries.items() if isinstance(each, FusedDeltaRule)
-        }
-        if not rules:  # Another scan, in torch and at the model's widths, could take gigabytes.
+        if (
+            not patch.functions.has_delta_rule
+        ):  # Another scan, in torch and at the model's widths, could take gigabytes.
             raise UnrecognisedError(f"{type(module).__name__} mixes tokens outside attention")
-        mixer = with_globals(type(module).forward, rules)
-        return lambda *args, **kwargs: with_padding(mixer, *args, **kwargs)
+        mixer = with_globals(type(module).forward, replaced(patch.functions.found, _in_torch))
+        return lambda copy, *args, **kwargs: _mix(mixer, copy, args, kwargs)
     masks, stage = stage_of(module, MaskStage), stage_of(module, BackboneStage)
     forward = type(module).forward if masks is None else masks.forward
     if stage is None:
@@ -105,6 +107,16 @@ def _forward(module: nn.Module, fused: FusedAttention) -> Callable[..., Any] | N
 
 def _experts(x: Tensor, index: Tensor, scores: Tensor) -> Tensor:
     return x * (scores * index.cos()).sum(-1, keepdim=True)
+
+
+def _mix(forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (by_rows := padding.by_rows(args, kwargs)) is None:
+        return padding.padded(forward, module, args, kwargs)
+    return forward(module, *by_rows[0], **by_rows[1])
+
+
+def _in_torch(fused: FusedFunction) -> Callable[..., Any]:
+    return functools.partial(fused.in_place_of, _recurrence if isinstance(fused, FusedDeltaRule) else fused.function)
 
 
 def _recurrence(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any) -> tuple[Tensor, Tensor]:

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from fusedops.hf.attention import interface, kept_tokens
 from fusedops.hf.attention.interface import FusedAttention
 from fusedops.hf.attention.key_ranges import MASKING
-from fusedops.hf.core import UnrecognisedError, probe
-from fusedops.hf.mixer import padding
+from fusedops.hf.core import UnrecognisedError, patch_of, probe
+from fusedops.hf.mixer import fused_function, padding
+from fusedops.hf.mixer.patch import MixerPatch
 from fusedops.hf.report import AttentionCounter
 from fusedops.hf.unpad import backbone
 from fusedops.hf.unpad.backbone import Request
@@ -29,14 +30,19 @@ _OPERATIONS = {
     *(probe.ARITHMETIC | probe.CASTS | probe.POWERS),
     *("shape", "size", "ndim", "dim", "len", "device", "is_cuda", "requires_grad", "is_floating_point", "double"),
     *("getitem", "view", "view_as", "reshape", "flatten", "unflatten", "expand", "expand_as", "unsqueeze", "squeeze"),
-    *("transpose", "permute", "T", "t", "split", "chunk", "unbind", "cat", "stack", "repeat", "repeat_interleave"),
+    *("transpose", "permute", "T", "t", "split", "tensor_split", "chunk", "unbind", "cat", "stack"),
+    *("repeat", "repeat_interleave"),
     *("clone", "copy", "setitem", "empty_like", "zeros_like", "ones_like", "new_empty", "set_grad_enabled"),
     *("matmul", "mean", "sum", "norm", "layer_norm", "rms_norm", "normalize", "softmax", "itruediv", "idiv"),
     *("sin", "cos", "polar", "view_as_complex", "view_as_real", "exp", "log", "log1p", "expm1", "floor", "erf"),
     *("tanh", "sigmoid", "softplus", "silu", "gelu", "relu", "clamp", "topk", "gather", "scatter"),
     *("eq", "ne", "gt", "ge", "lt", "le", "and", "or", "invert", "where", "masked_fill"),
 }
-_TRUSTED = (MASKING, "transformers.cache_utils", interface.__name__, kept_tokens.__name__, padding.__name__)
+_TRUSTED = (
+    MASKING,
+    "transformers.cache_utils",
+    *(x.__name__ for x in (interface, kept_tokens, padding, fused_function)),
+)
 _WEIGHTS = ("_parameters", "_buffers")
 _POOLING = ("mean", "sum", "norm", "matmul")
 _MASK = [[1] * 5 + [0] * 5, [0] * 2 + [1] * 8, [1] * 10]
@@ -52,9 +58,10 @@ def refusal(model: nn.Module) -> str | None:
 def _compare(model: nn.Module) -> None:
     mask = torch.tensor(_MASK)
     ids = torch.arange(3, 3 + mask.numel()).view_as(mask)
-    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.where(torch.tensor(_LABELLED) == 1, -100)}
+    labels = ids.where(torch.tensor(_LABELLED) == 1, -100)
+    batch: dict[str, Any] = {"input_ids": ids, "attention_mask": mask, "labels": labels}
     if hasattr(model.config.get_text_config(), "output_router_logits"):  # type: ignore[union-attr, operator]
-        batch["output_router_logits"] = True  # type: ignore[assignment]
+        batch["output_router_logits"] = True
     ours = _run(model, batch, _WithoutDenseMask(mask == 1))
     if ours.logits[mask == 0].any():
         raise UnrecognisedError("its head would not give zeros for dropped tokens")
@@ -68,6 +75,12 @@ def _compare(model: nn.Module) -> None:
     a, b = ([*each.results, *each.others, *each.held] for each in (ours, filled))
     if len(a) != len(b) or not all(x is y or torch.equal(x, y) for x, y in zip(a, b, strict=True)):
         raise UnrecognisedError("its loss, or something that it returns or keeps, reads the dropped tokens")
+    if any(isinstance(patch_of(each), MixerPatch) for each in model.modules()):  # These get no padding back.
+        mask = mask.sort(1, descending=True).values
+        batch |= {"attention_mask": mask, "labels": ids.where(mask == 1, -100), "use_cache": False}
+        ours, stock = _run(model, batch, _WithoutDenseMask(mask == 1)), _run(model, batch, None)
+        if not probe.close(ours.results, stock.results, 3e-4):
+            raise UnrecognisedError("a recurrent layer does not keep its sequences apart")
 
 
 class _Run(NamedTuple):
