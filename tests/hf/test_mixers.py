@@ -191,6 +191,35 @@ def test_packed_documents_are_as_if_alone(model_type, missing, device):
     assert counts(report) == (1, 0), report
 
 
+def packed(lengths, device="cpu", only=("seq_idx", "cu_seq_lens_q")):
+    lengths = torch.tensor(lengths, device=device)
+    boundaries = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
+    packing = {"seq_idx": torch.repeat_interleave(lengths).int()[None], "cu_seq_lens_q": boundaries}
+    return {name: packing[name] for name in only}
+
+
+def mix(model, x, **packing):
+    """Its first layer's result, and the state that it leaves in an empty cache."""
+    from transformers import DynamicCache
+
+    cache = DynamicCache(config=model.config)
+    y = model.model.layers[0].linear_attn(x, cache, **packing)
+    return {"y": y, "state": cache.layers[0].recurrent_states[0]}
+
+
+def mix_alone(model, x, lengths):
+    results = [mix(model, each) for each in x.split(lengths, 1) if each.numel()]
+    return results[-1] | {"y": torch.cat([each["y"] for each in results], 1)}
+
+
+def test_a_cache_gets_the_state_of_each_rows_last_document(device):
+    stock, model, _ = twins(hybrid(device=device))
+    x = torch.randn(2, 7, 64, device=device)
+    ours = mix(model, x, **packed([2, 5, 0, 4, 3, 0], device, ["cu_seq_lens_q"]))
+    rows = mix_alone(stock, x[:1], [2, 5]), mix_alone(stock, x[1:], [4, 3])
+    assert_same(ours, {name: torch.cat([row[name] for row in rows]) for name in ours})
+
+
 @pytest.mark.parametrize("model_type", HYBRIDS | CONVOLUTIONS)
 def test_training_fills_an_empty_cache(model_type, device):
     def results(model):

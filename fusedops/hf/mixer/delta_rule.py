@@ -89,7 +89,15 @@ class FusedDeltaRule(FusedFunction):
             boundaries = nn.functional.pad(document_starts(documents), (0, 1), value=True).nonzero()[:, 0].to(q.device)
         normalize, keeps_state = bool(given[_NORMALIZE]), bool(given[_KEEP_STATE])
         results = gated_delta_rule.apply(q, k, v, g, beta, None, normalize, boundaries, keeps_state)
-        return results[0].to(q.dtype), results[1] if keeps_state else None
+        return results[0].to(q.dtype), _by_row(results[1], boundaries, *v.shape[:2]) if keeps_state else None
+
+
+def _by_row(states: Tensor, boundaries: Tensor | None, rows: int, positions: int) -> Tensor:
+    """A cache holds one state for each row: that of its last document."""
+    if boundaries is None:
+        return states
+    ends = positions * torch.arange(1, rows + 1, device=states.device)
+    return states[torch.searchsorted(boundaries[1:-1], ends)]
 
 
 def _once_each(inputs: list[Any]) -> list[Any]:
