@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fusedops
+from fusedops.hf.core import patch_of
 from fusedops.hf.mixer.convolution import FusedConvolution
 from fusedops.hf.mixer.delta_rule import FusedDeltaRule
 from fusedops.hf.mixer.patch import CACHED
@@ -218,6 +219,25 @@ def test_a_cache_gets_the_state_of_each_rows_last_document(device):
     ours = mix(model, x, **packed([2, 5, 0, 4, 3, 0], device, ["cu_seq_lens_q"]))
     rows = mix_alone(stock, x[:1], [2, 5]), mix_alone(stock, x[1:], [4, 3])
     assert_same(ours, {name: torch.cat([row[name] for row in rows]) for name in ours})
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "olmo_hybrid"])
+@pytest.mark.parametrize("argument", ["seq_idx", "cu_seq_lens_q"])
+def test_packing_in_a_row_that_a_cache_pads_to_the_taps(model_type, argument, device):
+    stock, model, report = twins(hybrid(model_type, device))
+    x = torch.randn(1, 3, 64, device=device)
+    assert_same(mix(model, x, **packed([1, 2], device, [argument])), mix_alone(stock, x, [1, 2]))
+    assert counts(report) == (1, 0), report
+
+
+def test_a_convolution_that_falls_back_is_told_of_the_documents(monkeypatch):
+    _, model, _ = twins(hybrid())
+    mixer, given = model.model.layers[0].linear_attn, {}
+    convolution = next(each for each in patch_of(mixer).functions.fused if isinstance(each, FusedConvolution))
+    monkeypatch.setattr(convolution, "stock", lambda x, *args, **kwargs: given.update(kwargs) or x)
+    monkeypatch.setattr(FusedConvolution, "obstacle", lambda *_: "a reason")
+    mixer(torch.randn(1, 5, 64), **packed([2, 3], only=["cu_seq_lens_q"]))
+    assert given["seq_idx"].tolist() == [[0, 0, 1, 1, 1]]
 
 
 @pytest.mark.parametrize("model_type", HYBRIDS | CONVOLUTIONS)

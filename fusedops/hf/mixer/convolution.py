@@ -66,7 +66,9 @@ class FusedConvolution(FusedFunction):
             return reason
         if len(x.shape) != 3 or weight.shape[:-1] != x.shape[1:2] or not 0 < weight.shape[-1] <= _C.CONV_MOST_TAPS:
             return "no kernel takes a convolution of this shape"
-        if documents is not None and documents.shape != x.shape[::2]:
+        if documents is not None and not (
+            documents.shape[:-1] == x.shape[:1] and 0 < documents.shape[1] <= x.shape[2]
+        ):
             return "`seq_idx` is not laid out as the tokens are"
         return None if given["activation"] in _ACTIVATIONS else "its convolution has another activation than SiLU"
 
@@ -74,8 +76,11 @@ class FusedConvolution(FusedFunction):
         (x, weight), bias, activation = inputs, given["bias"], given["activation"]
         # Other mixers' functions know documents by `seq_idx` alone.
         boundaries = self.given_boundaries(given, weight) if self.has_delta_rule else None
-        if boundaries is None and (documents := given.get("seq_idx")) is not None:
-            boundaries = _boundaries(documents.to(weight.device))
+        if (documents := given.get("seq_idx")) is not None:
+            if earlier := x.shape[2] - documents.shape[1]:  # A cache puts its tokens, or zeros, before the first.
+                documents = torch.cat([documents[:, :1].expand(-1, earlier), documents], 1)
+            if earlier or boundaries is None:
+                boundaries = _boundaries(documents.to(weight.device))
         if not isinstance(x, ChannelsFirst):
             return _convolve(x, weight, bias, activation, boundaries)
         parts = x.parts()

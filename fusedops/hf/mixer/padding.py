@@ -1,8 +1,9 @@
-"""Mixers in a call whose padding was dropped. unpad/probe.py checks that either way gives the stock model's results."""
+"""Mixers in a call that is packed, or whose padding was dropped. unpad/probe.py checks both ways of serving that."""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fusedops.hf.attention.kept_tokens import RecurrentMask
@@ -12,6 +13,15 @@ BOUNDARIES = "cu_seq_lens_q"  # A mixer hands this argument on to its functions.
 
 def has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return any([hasattr(each, "get_seq_length") for each in (*args, *kwargs.values())])
+
+
+def with_documents(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Adds `seq_idx` to boundaries. The model's convolution knows only that, and it shows where the tokens start."""
+    x, boundaries = args[0] if args else kwargs.get("hidden_states"), kwargs.get(BOUNDARIES)
+    if not (isinstance(x, Tensor) and isinstance(boundaries, Tensor)) or kwargs.get("seq_idx") is not None:
+        return kwargs
+    tokens = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])
+    return kwargs | {"seq_idx": torch.searchsorted(boundaries[1:].to(x.device), tokens, out_int32=True, right=True)}
 
 
 def _mask_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> RecurrentMask | None:
