@@ -240,6 +240,15 @@ def test_a_convolution_that_falls_back_is_told_of_the_documents(monkeypatch):
     assert given["seq_idx"].tolist() == [[0, 0, 1, 1, 1]]
 
 
+@pytest.mark.parametrize("argument", ["seq_idx", "cu_seq_lens_q"])
+@torch.no_grad()
+def test_evaluation_with_a_cache_keeps_documents_apart(argument, device):
+    stock, model, report = twins(hybrid(device=device))
+    x = torch.randn(1, 9, 64, device=device)
+    assert_same(mix(model, x, **packed([4, 5], device, [argument])), mix_alone(stock, x, [4, 5]))
+    assert counts(report) == (1, 0), report
+
+
 @pytest.mark.parametrize("model_type", HYBRIDS | CONVOLUTIONS)
 def test_training_fills_an_empty_cache(model_type, device):
     def results(model):

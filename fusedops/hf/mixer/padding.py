@@ -15,6 +15,10 @@ def has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return any([hasattr(each, "get_seq_length") for each in (*args, *kwargs.values())])
 
 
+def is_packed(kwargs: dict[str, Any]) -> bool:
+    return kwargs.get(BOUNDARIES) is not None or kwargs.get("seq_idx") is not None
+
+
 def with_documents(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Adds `seq_idx` to boundaries. The model's convolution knows only that, and it shows where the tokens start."""
     x, boundaries = args[0] if args else kwargs.get("hidden_states"), kwargs.get(BOUNDARIES)

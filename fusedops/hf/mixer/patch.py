@@ -43,7 +43,7 @@ class MixerPatch(RebuiltPatch):
         return any("cache" in name or name.startswith("past_") for name in names)
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled() and padding.has_cache(args, kwargs):
+        if not torch.is_grad_enabled() and padding.has_cache(args, kwargs) and not padding.is_packed(kwargs):
             if not is_dynamo_compiling():
                 cast(AttentionCounter, self.counter).declined[CACHED] += 1
             return padding.padded(type(module).forward, module, args, kwargs)
