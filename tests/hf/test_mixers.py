@@ -249,6 +249,23 @@ def test_evaluation_with_a_cache_keeps_documents_apart(argument, device):
     assert counts(report) == (1, 0), report
 
 
+def test_packing_beside_a_scan_that_is_not_fused_is_stocks():
+    def outcome(model):
+        try:
+            return model.backbone.layers[0].mixer(x, **packed([4, 5], only=["seq_idx"]))
+        except ValueError as error:  # Newer transformers refuse it.
+            return str(error)
+
+    stock, model, report = twins(hybrid("mamba2"))
+    x = torch.randn(1, 9, 64)
+    ours, expected = outcome(model), outcome(stock)
+    if isinstance(expected, str):
+        assert ours == expected
+    else:
+        assert_same({"y": ours}, {"y": expected})
+    assert list(report.calls["delta_rule"].reasons) == ["the call is packed, and its recurrence is not fused"]
+
+
 @pytest.mark.parametrize("model_type", HYBRIDS | CONVOLUTIONS)
 def test_training_fills_an_empty_cache(model_type, device):
     def results(model):

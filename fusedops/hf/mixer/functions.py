@@ -36,12 +36,14 @@ class Functions:
         self.fused: list[FusedFunction] = []
         self.refusals: list[str] = []
         self.helpers: list[Guard] = []  # for each one that is copied
+        self.has_scan = False  # whether transformers has a kernel for more of it than the convolution
         self.found = self._within(self.body, (self.body,))
         self.has_delta_rule = any(isinstance(each, FusedDeltaRule) for each in self.fused)
         if not self.fused:
             raise UnrecognisedError("; ".join(self.refusals) or "it calls no convolution or delta rule as a function")
         for each in self.fused:
             each.has_delta_rule = self.has_delta_rule
+            each.serves_packing = self.has_delta_rule or not self.has_scan
         if self.has_delta_rule:
             replacements, takers = _rewritten(self.found)
             self.rebuilt = RebuiltForward(owner, {}, replacements, edit=partial(rewrite.rewrite, takers=takers))
@@ -56,6 +58,7 @@ class Functions:
         function = torch_function(value)
         if function is None or function in callers or function.__globals__ is not self.body.__globals__:
             return None
+        self.has_scan |= function is not value and "conv" not in name
         for kind in (FusedConvolution, FusedDeltaRule):
             if kind.resembles(function):
                 try:

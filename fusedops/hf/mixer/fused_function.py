@@ -48,6 +48,7 @@ class FusedFunction:
     def __init__(self, stock: Callable[..., Any], function: FunctionType, counter: CallCounter) -> None:
         self.stock, self.function, self.counter = stock, function, counter
         self.has_delta_rule = False  # whether its mixer does
+        self.serves_packing = True  # Beside the model's own scan, the model's code decides what packing means.
         self.names = parameter_names(function)
         parameters = inspect.signature(function, follow_wrapped=False).parameters
         self.defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
@@ -104,6 +105,8 @@ class FusedFunction:
         return (boundaries.boundaries if isinstance(boundaries, KeptTokens) else boundaries).to(x.device)
 
     def _unserved(self, given: dict[str, Any]) -> str | None:
+        if not self.serves_packing and given.get("seq_idx") is not None:
+            return "the call is packed, and its recurrence is not fused"
         for name in self.names[self.inputs :]:
             value, default = given.get(name), self.defaults.get(name, ...)
             if name not in self.options and not (type(value) is type(default) and value == default):
