@@ -256,7 +256,7 @@ def test_packing_beside_a_scan_that_is_not_fused_is_stocks():
         except ValueError as error:  # Newer transformers refuse it.
             return str(error)
 
-    stock, model, report = twins(hybrid("mamba2"))
+    stock, model, report = twins(hybrid("mamba2").eval())
     x = torch.randn(1, 9, 64)
     ours, expected = outcome(model), outcome(stock)
     if isinstance(expected, str):

@@ -66,9 +66,7 @@ class FusedConvolution(FusedFunction):
             return reason
         if len(x.shape) != 3 or weight.shape[:-1] != x.shape[1:2] or not 0 < weight.shape[-1] <= _C.CONV_MOST_TAPS:
             return "no kernel takes a convolution of this shape"
-        if documents is not None and not (
-            documents.shape[:-1] == x.shape[:1] and 0 < documents.shape[1] <= x.shape[2]
-        ):
+        if documents is not None and not (documents.shape[:-1] == x.shape[:1] and 0 < documents.shape[1] <= x.shape[2]):
             return "`seq_idx` is not laid out as the tokens are"
         return None if given["activation"] in _ACTIVATIONS else "its convolution has another activation than SiLU"
 
