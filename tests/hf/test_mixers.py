@@ -249,21 +249,30 @@ def test_evaluation_with_a_cache_keeps_documents_apart(argument, device):
     assert counts(report) == (1, 0), report
 
 
-def test_packing_beside_a_scan_that_is_not_fused_is_stocks():
-    def outcome(model):
-        try:
-            return model.backbone.layers[0].mixer(x, **packed([4, 5], only=["seq_idx"]))
-        except ValueError as error:  # Newer transformers refuse it.
-            return str(error)
-
-    stock, model, report = twins(hybrid("mamba2").eval())
-    x = torch.randn(1, 9, 64)
-    ours, expected = outcome(model), outcome(stock)
-    if isinstance(expected, str):
-        assert ours == expected
+def assert_same_outcome(run, model, stock):
+    """Newer transformers refuse packing."""
+    try:
+        expected = run(stock)
+    except ValueError:
+        with pytest.raises(ValueError, match="can't keep packed sequences apart"):
+            run(model)
     else:
-        assert_same({"y": ours}, {"y": expected})
+        assert_same({"y": run(model)}, {"y": expected})
+
+
+def test_packing_beside_a_scan_that_is_not_fused_is_stocks():
+    stock, model, report = twins(hybrid("mamba2").eval())
+    x, packing = torch.randn(1, 9, 64), packed([4, 5], only=["seq_idx"])
+    assert_same_outcome(lambda each: each.backbone.layers[0].mixer(x, **packing), model, stock)
     assert list(report.calls["delta_rule"].reasons) == ["the call is packed, and its recurrence is not fused"]
+
+
+def test_boundaries_that_skip_padding_are_left_to_the_model():
+    stock, model, report = twins(hybrid())
+    x, mask = torch.randn(2, 4, 64), torch.tensor([[1, 1, 0, 0], [1] * 4])
+    packing = packed([2, 4], only=["cu_seq_lens_q"])
+    assert_same_outcome(lambda each: each.model.layers[0].linear_attn(x, None, mask, **packing), model, stock)
+    assert list(report.calls["delta_rule"].reasons) == ["`cu_seq_lens_q` is not laid out as the tokens are"]
 
 
 @pytest.mark.parametrize("model_type", HYBRIDS | CONVOLUTIONS)

@@ -19,9 +19,21 @@ def is_packed(kwargs: dict[str, Any]) -> bool:
     return kwargs.get(BOUNDARIES) is not None or kwargs.get("seq_idx") is not None
 
 
+def _input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else kwargs.get("hidden_states")
+
+
+def misplaces_rows(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether boundaries skip tokens of several rows, as flash attention's skip padding. One row waits for no GPU."""
+    x, boundaries = _input(args, kwargs), kwargs.get(BOUNDARIES)
+    if not (isinstance(x, Tensor) and isinstance(boundaries, Tensor)):
+        return False
+    return x.shape[0] > 1 and bool(boundaries[-1] != x.shape[0] * x.shape[1])
+
+
 def with_documents(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Adds `seq_idx` to boundaries. The model's convolution knows only that, and it shows where the tokens start."""
-    x, boundaries = args[0] if args else kwargs.get("hidden_states"), kwargs.get(BOUNDARIES)
+    x, boundaries = _input(args, kwargs), kwargs.get(BOUNDARIES)
     if not (isinstance(x, Tensor) and isinstance(boundaries, Tensor)) or kwargs.get("seq_idx") is not None:
         return kwargs
     tokens = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])

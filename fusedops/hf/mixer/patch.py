@@ -50,6 +50,8 @@ class MixerPatch(RebuiltPatch):
         for guard in self.functions.helpers:
             if reason := guard.changed():
                 return self.fall_back(reason, module, args, kwargs)
+        if self.functions.has_delta_rule and padding.misplaces_rows(args, kwargs):
+            return self.fall_back(f"`{padding.BOUNDARIES}` is not laid out as the tokens are", module, args, kwargs)
         if self.functions.has_delta_rule and self.functions.body.__code__.co_flags & inspect.CO_VARKEYWORDS:
             kwargs = padding.with_documents(args, kwargs)
         if (by_rows := padding.by_rows(args, kwargs)) is not None:
