@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fusedops
+from fusedops.hf.core import patch_of
 from fusedops.hf.mixer.convolution import FusedConvolution
 from fusedops.hf.mixer.delta_rule import FusedDeltaRule
 from fusedops.hf.mixer.patch import CACHED
@@ -189,6 +190,89 @@ def test_packed_documents_are_as_if_alone(model_type, missing, device):
         logits.logsumexp(-1).mean().backward()
     assert_same({"logits": ours, **gradients(model)}, {"logits": alone, **gradients(stock)})
     assert counts(report) == (1, 0), report
+
+
+def packed(lengths, device="cpu", only=("seq_idx", "cu_seq_lens_q")):
+    lengths = torch.tensor(lengths, device=device)
+    boundaries = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
+    packing = {"seq_idx": torch.repeat_interleave(lengths).int()[None], "cu_seq_lens_q": boundaries}
+    return {name: packing[name] for name in only}
+
+
+def mix(model, x, **packing):
+    """Its first layer's result, and the state that it leaves in an empty cache."""
+    from transformers import DynamicCache
+
+    cache = DynamicCache(config=model.config)
+    y = model.model.layers[0].linear_attn(x, cache, **packing)
+    return {"y": y, "state": cache.layers[0].recurrent_states[0]}
+
+
+def mix_alone(model, x, lengths):
+    results = [mix(model, each) for each in x.split(lengths, 1) if each.numel()]
+    return results[-1] | {"y": torch.cat([each["y"] for each in results], 1)}
+
+
+def test_a_cache_gets_the_state_of_each_rows_last_document(device):
+    stock, model, _ = twins(hybrid(device=device))
+    x = torch.randn(2, 7, 64, device=device)
+    ours = mix(model, x, **packed([2, 5, 0, 4, 3, 0], device, ["cu_seq_lens_q"]))
+    rows = mix_alone(stock, x[:1], [2, 5]), mix_alone(stock, x[1:], [4, 3])
+    assert_same(ours, {name: torch.cat([row[name] for row in rows]) for name in ours})
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "olmo_hybrid"])
+@pytest.mark.parametrize("argument", ["seq_idx", "cu_seq_lens_q"])
+def test_packing_in_a_row_that_a_cache_pads_to_the_taps(model_type, argument, device):
+    stock, model, report = twins(hybrid(model_type, device))
+    x = torch.randn(1, 3, 64, device=device)
+    assert_same(mix(model, x, **packed([1, 2], device, [argument])), mix_alone(stock, x, [1, 2]))
+    assert counts(report) == (1, 0), report
+
+
+def test_a_convolution_that_falls_back_is_told_of_the_documents(monkeypatch):
+    _, model, _ = twins(hybrid())
+    mixer, given = model.model.layers[0].linear_attn, {}
+    convolution = next(each for each in patch_of(mixer).functions.fused if isinstance(each, FusedConvolution))
+    monkeypatch.setattr(convolution, "stock", lambda x, *args, **kwargs: given.update(kwargs) or x)
+    monkeypatch.setattr(FusedConvolution, "obstacle", lambda *_: "a reason")
+    mixer(torch.randn(1, 5, 64), **packed([2, 3], only=["cu_seq_lens_q"]))
+    assert given["seq_idx"].tolist() == [[0, 0, 1, 1, 1]]
+
+
+@pytest.mark.parametrize("argument", ["seq_idx", "cu_seq_lens_q"])
+@torch.no_grad()
+def test_evaluation_with_a_cache_keeps_documents_apart(argument, device):
+    stock, model, report = twins(hybrid(device=device))
+    x = torch.randn(1, 9, 64, device=device)
+    assert_same(mix(model, x, **packed([4, 5], device, [argument])), mix_alone(stock, x, [4, 5]))
+    assert counts(report) == (1, 0), report
+
+
+def assert_same_outcome(run, model, stock):
+    """Newer transformers refuse packing."""
+    try:
+        expected = run(stock)
+    except ValueError:
+        with pytest.raises(ValueError, match="can't keep packed sequences apart"):
+            run(model)
+    else:
+        assert_same({"y": run(model)}, {"y": expected})
+
+
+def test_packing_beside_a_scan_that_is_not_fused_is_stocks():
+    stock, model, report = twins(hybrid("mamba2").eval())
+    x, packing = torch.randn(1, 9, 64), packed([4, 5], only=["seq_idx"])
+    assert_same_outcome(lambda each: each.backbone.layers[0].mixer(x, **packing), model, stock)
+    assert list(report.calls["delta_rule"].reasons) == ["the call is packed, and its recurrence is not fused"]
+
+
+def test_boundaries_that_skip_padding_are_left_to_the_model():
+    stock, model, report = twins(hybrid())
+    x, mask = torch.randn(2, 4, 64), torch.tensor([[1, 1, 0, 0], [1] * 4])
+    packing = packed([2, 4], only=["cu_seq_lens_q"])
+    assert_same_outcome(lambda each: each.model.layers[0].linear_attn(x, None, mask, **packing), model, stock)
+    assert list(report.calls["delta_rule"].reasons) == ["`cu_seq_lens_q` is not laid out as the tokens are"]
 
 
 @pytest.mark.parametrize("model_type", HYBRIDS | CONVOLUTIONS)

@@ -43,13 +43,17 @@ class MixerPatch(RebuiltPatch):
         return any("cache" in name or name.startswith("past_") for name in names)
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled() and padding.has_cache(args, kwargs):
+        if not torch.is_grad_enabled() and padding.has_cache(args, kwargs) and not padding.is_packed(kwargs):
             if not is_dynamo_compiling():
                 cast(AttentionCounter, self.counter).declined[CACHED] += 1
             return padding.padded(type(module).forward, module, args, kwargs)
         for guard in self.functions.helpers:
             if reason := guard.changed():
                 return self.fall_back(reason, module, args, kwargs)
+        if self.functions.has_delta_rule and padding.misplaces_rows(args, kwargs):
+            return self.fall_back(f"`{padding.BOUNDARIES}` is not laid out as the tokens are", module, args, kwargs)
+        if self.functions.has_delta_rule and self.functions.body.__code__.co_flags & inspect.CO_VARKEYWORDS:
+            kwargs = padding.with_documents(args, kwargs)
         if (by_rows := padding.by_rows(args, kwargs)) is not None:
             return super().run(module, *by_rows)
         return padding.padded(self._run_rebuilt, module, args, kwargs)
