@@ -163,7 +163,7 @@ def test_an_op_s_own_table_holds_under_a_tracer_too(table, backend):
         for at, dim in enumerate(dims.split()):
             if sum(dim in row[3].split() for row in _C.CHECKS[table]) > 1:
                 faults.append((good[name].narrow(at, 0, 2), ValueError))
-        if letter in "TUf":
+        if letter == "f" or (letter in "TU" and sum(row[2] == letter for row in _C.CHECKS[table]) > 1):
             faults.append((good[name].half(), TypeError))
         for value, error in faults:
             message = assert_refused(check, [backend, table, *(good | {name: value}).values()], name, error)

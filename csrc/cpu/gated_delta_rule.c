@@ -34,12 +34,10 @@ static bool check_scratch(delta_pass pass, const fo_tensor *scratch, fo_error *e
          fo_refuse(error, "scratch must be contiguous, and aligned to 16 bytes");
 }
 
+// The chunked kernels divide its gradient by the scale.
 static bool check_state(delta_pass pass, fo_error *error) {
-  if (!fo_given(&pass.state)) return true;
-  long long documents = pass.documents - fo_given(&pass.cu_seqlens), given = pass.state.shape[0];
-  if (given != documents) return fo_refuse(error, "the state has %lld documents but must have %lld", given, documents);
-  // The chunked kernels divide its gradient by the scale.
-  return (pass.tokens > 0 && pass.scale != 0) || fo_refuse(error, "a state needs tokens, and a scale other than 0");
+  return !fo_given(&pass.state) || (pass.tokens > 0 && pass.scale != 0 && !fo_given(&pass.cu_seqlens)) ||
+         fo_refuse(error, "a state needs tokens, a scale other than 0, and no cu_seqlens");
 }
 
 static bool check_boundaries(delta_pass pass, fo_error *error) {

@@ -7,7 +7,7 @@
 // run of the flattened tokens. Tokens after the last document get zeros. Nothing of one document enters the arithmetic
 // of another, so a NaN stays where it is. Backward needs nothing from forward.
 //
-// `state` is S after each document's last token, and `dstate` its gradient.
+// `state` is S after each sequence's last token, and `dstate` its gradient. Neither goes with `cu_seqlens`.
 #pragma once
 
 #include "ops/attention_mask.h"
@@ -29,14 +29,14 @@ enum { FO_DELTA_WIDEST = 256, FO_DELTA_CHUNK = 64, FO_DELTA_MOST_HEADS = 1024, F
 #define GATED_DELTA_RULE_FORWARD(ARG)                                  \
   DELTA_INPUTS(ARG)                                                    \
   ARG(OUT, y, "T", "sequences positions heads v_channels")             \
-  ARG(OPTIONAL_OUT, state, "f", "documents heads channels v_channels") \
+  ARG(OPTIONAL_OUT, state, "f", "sequences heads channels v_channels") \
   ARG(OUT, scratch, "f", "floats")
 FO_DECLARE(gated_delta_rule_forward, GATED_DELTA_RULE_FORWARD)
 
 #define GATED_DELTA_RULE_GRADIENTS(ARG)                                \
   DELTA_INPUTS(ARG)                                                    \
   ARG(IN, dy, "T", "sequences positions heads v_channels")             \
-  ARG(OPTIONAL_IN, dstate, "f", "documents heads channels v_channels") \
+  ARG(OPTIONAL_IN, dstate, "f", "sequences heads channels v_channels") \
   ARG(OPTIONAL_OUT, dq, "T", "sequences positions key_heads channels") \
   ARG(OPTIONAL_OUT, dk, "T", "sequences positions key_heads channels") \
   ARG(OPTIONAL_OUT, dv, "T", "sequences positions heads v_channels")   \
@@ -109,10 +109,6 @@ FO_INLINE int delta_start(const delta_pass *pass, int document) {
 
 FO_INLINE bool delta_is_left_over(const delta_pass *pass, int document) {
   return fo_given(&pass->cu_seqlens) && document == pass->documents - 1;
-}
-
-FO_INLINE bool delta_has_state(const delta_pass *pass, int document) {
-  return fo_given(&pass->state) && !delta_is_left_over(pass, document);
 }
 
 FO_INLINE float *delta_state(const delta_pass *pass, int document, int head, int channel, int v_channel) {

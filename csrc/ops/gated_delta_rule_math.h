@@ -73,7 +73,7 @@ FO_INLINE void delta_clear_state(const delta_pass *pass, const delta_walk *walk)
 
 // Forward writes the last state, and backward starts from its gradient.
 FO_INLINE void delta_exchange_state(const delta_pass *pass, const delta_walk *walk) {
-  if (!delta_has_state(pass, walk->document)) return;
+  if (!fo_given(&pass->state)) return;
   DELTA_MEET();
   DELTA_SHARE(i, pass->channels * pass->v_channels) {
     float *given = delta_state(pass, walk->document, walk->head, i % pass->channels, i / pass->channels);
@@ -202,7 +202,7 @@ FO_INLINE void delta_run_key_head(const delta_pass *pass, int key_head) {
   for (int document = 0; document < pass->documents; document++) {
     walk.document = document, walk.first = delta_start(pass, document), walk.end = delta_start(pass, document + 1);
     int length = walk.end - walk.first, rows = pass->backward ? length : 0;
-    if (length <= 0 && (pass->backward || !delta_has_state(pass, document))) continue;
+    if (length <= 0) continue;
     if (delta_is_left_over(pass, document)) {
       DELTA_SHARE(at, length) delta_write_zeros(pass, walk.first + at, key_head);
       continue;

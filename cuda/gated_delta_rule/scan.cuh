@@ -137,7 +137,7 @@ DEVICE void load_steps(const chunked_pass &pass, const scan_item &item, char *me
 // The scan in reverse starts from the last state's gradient, and forward's scan ends by writing that state.
 template <int BOXES>
 DEVICE void exchange_state(const chunked_pass &pass, const scan_item &item, float (*state)[SUMS]) {
-  if (!delta_has_state(&pass, item.number)) return;
+  if (!fo_given(&pass.state)) return;
   float unscaled = 1 / pass.scale;
   UNROLLED(box, BOXES) {
     UNROLLED(e, SUMS) {

@@ -64,7 +64,7 @@ def apply(
     cu_seqlens: Tensor | None,
     keeps_state: bool = False,
 ) -> tuple[Tensor, ...]:
-    """y, and on request each document's last state."""
+    """y, and on request each sequence's last state."""
     backend = backend_of(q, "gated_delta_rule: q")
     inputs = gated_delta_rule.checked(backend, (*cast_for_gemm(q, k, v), g, beta, cu_seqlens), scale, normalize_qk)
     return call(GatedDeltaRuleFunction, *inputs[:5], snapshot(cu_seqlens, *inputs[:5]), *inputs[6:], keeps_state)

@@ -47,12 +47,10 @@ def forward(
 
 
 def forward_checked(backend: Backend, inputs: Sequence[Any], keeps_state: bool = False) -> tuple[Array, Array | None]:
-    """y, and on request each document's last state."""
-    q, v, cu_seqlens = inputs[0], inputs[2], inputs[5]
-    y, state = backend.empty(v, v.shape), None
-    if keeps_state:
-        documents = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-        state = backend.empty(v, (documents, v.shape[2], q.shape[3], v.shape[3]), backend.float32)
+    """y, and on request each sequence's last state."""
+    q, v = inputs[0], inputs[2]
+    y = backend.empty(v, v.shape)
+    state = backend.empty(v, (v.shape[0], v.shape[2], q.shape[3], v.shape[3]), backend.float32) if keeps_state else None
     backend.kernels.gated_delta_rule_forward(*inputs, y, state, _scratch(backend, inputs, False))
     return y, state
 

@@ -5,9 +5,9 @@ import sys
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fusedops
-from fusedops.hf.core import patch_of
 from fusedops.hf.mixer.convolution import FusedConvolution
 from fusedops.hf.mixer.delta_rule import FusedDeltaRule
 from fusedops.hf.mixer.patch import CACHED
@@ -78,15 +78,24 @@ def test_loss_and_gradients_match_stock(model_type, device):
     stock, model, report = twins(hybrid(model_type, device))
     with recorded_launches() as launches:
         ours = step(model, device)
-    assert_same(ours, exact := step(stock, device))
+    assert_same(ours, step(stock, device))
     kernels = dict(launches)
     assert "causal_conv1d_backward" in kernels and ("gated_delta_rule_gradients" in kernels) == (model_type in HYBRIDS)
     assert report.counts["delta_rule"] == 1 and counts(report) == (1, 0), report
-    if "num_experts" not in HYBRIDS.get(model_type, ()):  # Rounding may choose other experts.
-        with torch.autocast(device, torch.bfloat16):
-            ours, expected = step(model, device), step(stock, device)
-        assert_as_accurate(ours, expected, exact, torch.bfloat16)
-        assert counts(report) == (2, 0), report
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "olmo_hybrid", *CONVOLUTIONS])
+def test_autocast_is_as_accurate_as_stock(model_type, device):
+    def steps(model):
+        """Several, since stock's error in a vector of four heads can be tiny by chance."""
+        runs = [train_step(model, device, input_ids=ids, labels=ids) for ids in tokens(device, (6, 2, 12))]
+        return {name: torch.stack([each[name] for each in runs]) for name in runs[0]}
+
+    stock, model, report = twins(hybrid(model_type, device))
+    exact = steps(stock)
+    with torch.autocast(device, torch.bfloat16):
+        assert_as_accurate(steps(model), steps(stock), exact, torch.bfloat16)
+    assert counts(report) == (6, 0), report
 
 
 @each_hybrid
@@ -174,79 +183,44 @@ def test_a_mixer_that_ignores_its_mask_keeps_the_padding(monkeypatch):
     assert [each.kind for each in fusedops.patch(model).left if "affect a token" in each.reason] == ["unpad"]
 
 
-@each_hybrid
-@pytest.mark.parametrize("missing", [None, "seq_idx", "cu_seq_lens_q"])
-def test_packed_documents_are_as_if_alone(model_type, missing, device):
-    stock, model, report = twins(hybrid(model_type, device))
-    lengths, ids = torch.tensor([5, 1, 70], device=device), tokens(device, (1, 76))
-    boundaries = torch.tensor([0, 5, 6, 76, 76], dtype=torch.int32, device=device)
-    packing = {"cu_seq_lens_q": boundaries, "cu_seq_lens_k": boundaries, "max_length_q": 70, "max_length_k": 70}
+def packed(lengths, device="cpu", without=None):
+    """What TRL sends."""
+    positions = torch.cat([torch.arange(each, device=device) for each in lengths])[None]
+    packing = dict.fromkeys(("max_length_q", "max_length_k"), max(lengths)) | {"position_ids": positions}
+    lengths = torch.tensor(lengths, device=device)
+    packing |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), F.pad(lengths.cumsum(0), (1, 0)).int())
     packing["seq_idx"] = torch.repeat_interleave(lengths).int()[None]
-    packing["position_ids"] = torch.cat([torch.arange(each, device=device) for each in lengths.tolist()])[None]
-    packing.pop(missing, None)
-    ours = model(ids, use_cache=False, **packing).logits
-    alone = torch.cat([stock(each, use_cache=False).logits for each in ids.split(lengths.tolist(), 1)], 1)
+    return {name: each for name, each in packing.items() if name != without}
+
+
+def assert_as_if_alone(model, stock, device, without=None):
+    ids = tokens(device, (1, 76))
+    ours = model(ids, use_cache=False, **packed([5, 1, 70, 0], device, without)).logits
+    alone = torch.cat([stock(each, use_cache=False).logits for each in ids.split([5, 1, 70], 1)], 1)
     for logits in (ours, alone):
         logits.logsumexp(-1).mean().backward()
     assert_same({"logits": ours, **gradients(model)}, {"logits": alone, **gradients(stock)})
-    assert counts(report) == (1, 0), report
 
 
-def packed(lengths, device="cpu", only=("seq_idx", "cu_seq_lens_q")):
-    lengths = torch.tensor(lengths, device=device)
-    boundaries = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
-    packing = {"seq_idx": torch.repeat_interleave(lengths).int()[None], "cu_seq_lens_q": boundaries}
-    return {name: packing[name] for name in only}
-
-
-def mix(model, x, **packing):
-    """Its first layer's result, and the state that it leaves in an empty cache."""
-    from transformers import DynamicCache
-
-    cache = DynamicCache(config=model.config)
-    y = model.model.layers[0].linear_attn(x, cache, **packing)
-    return {"y": y, "state": cache.layers[0].recurrent_states[0]}
-
-
-def mix_alone(model, x, lengths):
-    results = [mix(model, each) for each in x.split(lengths, 1) if each.numel()]
-    return results[-1] | {"y": torch.cat([each["y"] for each in results], 1)}
-
-
-def test_a_cache_gets_the_state_of_each_rows_last_document(device):
-    stock, model, _ = twins(hybrid(device=device))
-    x = torch.randn(2, 7, 64, device=device)
-    ours = mix(model, x, **packed([2, 5, 0, 4, 3, 0], device, ["cu_seq_lens_q"]))
-    rows = mix_alone(stock, x[:1], [2, 5]), mix_alone(stock, x[1:], [4, 3])
-    assert_same(ours, {name: torch.cat([row[name] for row in rows]) for name in ours})
-
-
-@pytest.mark.parametrize("model_type", ["qwen3_5_text", "olmo_hybrid"])
-@pytest.mark.parametrize("argument", ["seq_idx", "cu_seq_lens_q"])
-def test_packing_in_a_row_that_a_cache_pads_to_the_taps(model_type, argument, device):
+@pytest.mark.parametrize(
+    ("model_type", "without"), [*((x, None) for x in (*HYBRIDS, "lfm2")), ("olmo_hybrid", "seq_idx")]
+)
+def test_packed_documents_are_as_if_alone(model_type, without, device):
     stock, model, report = twins(hybrid(model_type, device))
-    x = torch.randn(1, 3, 64, device=device)
-    assert_same(mix(model, x, **packed([1, 2], device, [argument])), mix_alone(stock, x, [1, 2]))
+    assert_as_if_alone(model, stock, device, without)
     assert counts(report) == (1, 0), report
 
 
-def test_a_convolution_that_falls_back_is_told_of_the_documents(monkeypatch):
-    _, model, _ = twins(hybrid())
-    mixer, given = model.model.layers[0].linear_attn, {}
-    convolution = next(each for each in patch_of(mixer).functions.fused if isinstance(each, FusedConvolution))
-    monkeypatch.setattr(convolution, "stock", lambda x, *args, **kwargs: given.update(kwargs) or x)
-    monkeypatch.setattr(FusedConvolution, "obstacle", lambda *_: "a reason")
-    mixer(torch.randn(1, 5, 64), **packed([2, 3], only=["cu_seq_lens_q"]))
-    assert given["seq_idx"].tolist() == [[0, 0, 1, 1, 1]]
-
-
-@pytest.mark.parametrize("argument", ["seq_idx", "cu_seq_lens_q"])
-@torch.no_grad()
-def test_evaluation_with_a_cache_keeps_documents_apart(argument, device):
-    stock, model, report = twins(hybrid(device=device))
-    x = torch.randn(1, 9, 64, device=device)
-    assert_same(mix(model, x, **packed([4, 5], device, [argument])), mix_alone(stock, x, [4, 5]))
-    assert counts(report) == (1, 0), report
+@pytest.mark.parametrize("kind", [FusedConvolution, FusedDeltaRule])
+def test_a_function_that_falls_back_keeps_documents_apart(kind, monkeypatch):
+    stock, model, report = twins(hybrid("olmo_hybrid"))
+    monkeypatch.setattr(kind, "obstacle", lambda *_: "a reason")
+    assert_as_if_alone(model, stock, "cpu")
+    x, mixer = torch.randn(2, 7, 64), stock.model.layers[0].linear_attn
+    ours = model.model.layers[0].linear_attn(x, cu_seq_lens_q=torch.tensor([0, 2, 7, 14]))
+    alone = [mixer(each) for each in x.view(1, 14, 64).split([2, 5, 7], 1)]
+    assert_same({"y": ours}, {"y": torch.cat(alone, 1).view_as(x)})
+    assert report.calls["delta_rule"].reasons == {"a reason": 2}
 
 
 def assert_same_outcome(run, model, stock):
@@ -260,19 +234,45 @@ def assert_same_outcome(run, model, stock):
         assert_same({"y": run(model)}, {"y": expected})
 
 
-def test_packing_beside_a_scan_that_is_not_fused_is_stocks():
-    stock, model, report = twins(hybrid("mamba2").eval())
-    x, packing = torch.randn(1, 9, 64), packed([4, 5], only=["seq_idx"])
-    assert_same_outcome(lambda each: each.backbone.layers[0].mixer(x, **packing), model, stock)
-    assert list(report.calls["delta_rule"].reasons) == ["the call is packed, and its recurrence is not fused"]
+@pytest.mark.parametrize(
+    ("model_type", "options", "reason"),
+    [
+        ("lfm2", {"use_cache": True}, "pass use_cache=False"),
+        ("qwen3_5_text", {"use_cache": True}, "pass use_cache=False"),
+        ("qwen3_5_text", {"use_cache": False, "cu_seq_lens_q": None}, "does not give its tokens' documents"),
+    ],
+)
+def test_packing_that_would_leak_elsewhere_is_left_to_the_model(model_type, options, reason):
+    stock, model, report = twins(hybrid(model_type))
+    ids, packing = tokens(shape=(1, 9)), packed([4, 5]) | options
+    assert_same_outcome(lambda each: each(ids, **packing).logits, model, stock)
+    assert [reason in each for each in report.calls["delta_rule"].reasons] == [True]
+
+
+def test_packing_beside_another_kind_of_convolution_is_left_to_the_model(monkeypatch):
+    model = hybrid("lfm2")
+    file = sys.modules[type(model).__module__]
+    monkeypatch.setattr(file, "dynamic_conv1d", file.causal_conv1d_update, raising=False)
+    stock, model, report = twins(model)
+    assert_same_outcome(lambda each: each(tokens(shape=(1, 9)), use_cache=False, **packed([4, 5])).logits, model, stock)
+    assert counts(report) == (0, 1), report
 
 
 def test_boundaries_that_skip_padding_are_left_to_the_model():
     stock, model, report = twins(hybrid())
     x, mask = torch.randn(2, 4, 64), torch.tensor([[1, 1, 0, 0], [1] * 4])
-    packing = packed([2, 4], only=["cu_seq_lens_q"])
+    packing = {"cu_seq_lens_q": torch.tensor([0, 2, 6])}
     assert_same_outcome(lambda each: each.model.layers[0].linear_attn(x, None, mask, **packing), model, stock)
-    assert list(report.calls["delta_rule"].reasons) == ["`cu_seq_lens_q` is not laid out as the tokens are"]
+    assert counts(report) == (0, 1), report
+
+
+def test_a_scan_that_stays_stock_is_named_and_decides_on_packing():
+    stock, model, report = twins(hybrid("mamba2"))
+    x, documents = torch.randn(1, 9, 64), packed([4, 5])["seq_idx"]
+    assert_same_outcome(lambda each: each.backbone.layers[0].mixer(x, seq_idx=documents), model, stock)
+    assert counts(report) == (0, 1), report
+    (left,) = [each for each in report.left if each.kind == "delta_rule"]
+    assert left.name == "backbone.layers.0.mixer" and "its scan is not fused" in left.reason
 
 
 @pytest.mark.parametrize("model_type", HYBRIDS | CONVOLUTIONS)

@@ -100,14 +100,13 @@ def test_long_documents_with_a_weak_decay(dtype, width, v_width):
 
 @each_dtype
 @each(("width", "v_width"), [(16, 8), (72, 136)])
-@each("make", [sample, sample_packed])
-def test_the_last_state_and_its_gradient(device, dtype, width, v_width, make):
-    inputs = make(70 if device == "cuda" or width < 64 else 17, width, dtype, device, v_width=v_width)
+def test_the_last_state_and_its_gradient(device, dtype, width, v_width):
+    inputs = sample(70 if device == "cuda" or width < 64 else 17, width, dtype, device, v_width=v_width)
     check(GATED_DELTA_RULE, inputs, normalize_qk=True, keeps_state=True)
 
 
 def test_a_gradient_for_the_last_state_alone(device):
-    inputs = sample(9, 8, device=device) | {"cu_seqlens": torch.tensor([0, 4, 4, 15], device=device)}
+    inputs = sample(9, 8, device=device) | {"cu_seqlens": None}
     dy, dstate = random_grads(GATED_DELTA_RULE, inputs, keeps_state=True)
     expected = check(GATED_DELTA_RULE, inputs, [dy * 0, dstate], keeps_state=True).ours
     assert_same_bits(torch.autograd.grad(fused(**inputs, keeps_state=True)[1], inputs["k"], dstate)[0], expected["dk"])
@@ -209,6 +208,7 @@ def test_autocast_leaves_the_gates_alone(device):
         ({"k": torch.ones(2, 8, 2, 8)}, "k has 8 positions but q has 9"),
         ({"g": torch.ones(2, 9, 2)}, "g has 2 heads but v has 4"),
         ({"scale": math.inf}, "scale"),
+        ({"cu_seqlens": torch.tensor([0, 18]), "keeps_state": True}, "a state needs .* no cu_seqlens"),
         ({"cu_seqlens": torch.zeros(0, dtype=torch.int32)}, "cu_seqlens gives -1 documents"),
         ({"cu_seqlens": torch.tensor([1, 18])}, r"cu_seqlens\[0\] is 1, but they must start at 0"),
         ({"cu_seqlens": torch.tensor([0, 9, 8])}, r"cu_seqlens\[2\] is 8, .* never fall"),

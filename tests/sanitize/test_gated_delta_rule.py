@@ -13,11 +13,12 @@ pytestmark = MARKS
 def test_chunks(kernel_device, width, v_width):
     for make in (sample, sample_packed):
         inputs = make(275, width, torch.bfloat16, v_width=v_width, sequences=1, heads=3, key_heads=1)
-        check_on(kernel_device, GATED_DELTA_RULE, inputs, normalize_qk=True, keeps_state=make is sample_packed)
+        check_on(kernel_device, GATED_DELTA_RULE, inputs, normalize_qk=True, keeps_state=make is sample)
 
 
 def test_the_recurrence(kernel_device):
-    check_on(kernel_device, GATED_DELTA_RULE, sample_packed(11, 40, v_width=136), normalize_qk=True, keeps_state=True)
+    check_on(kernel_device, GATED_DELTA_RULE, sample_packed(11, 40, v_width=136), normalize_qk=True)
+    check_on(kernel_device, GATED_DELTA_RULE, sample(11, 40, v_width=136), keeps_state=True)
 
 
 def test_the_decay_gate(kernel_device):

@@ -198,6 +198,8 @@ CASES = [
     _function("attention-packed", attention.ATTENTION, attention.sample_packed, window=5, softcap=20.0),
     _function("causal_conv1d", convolution.CONVOLUTION, convolution.sample_packed, activation="silu"),
     _function("gated_delta_rule", gated_delta_rule.GATED_DELTA_RULE, gated_delta_rule.sample_packed, normalize_qk=True),
+    _function("gated_delta_rule-state", gated_delta_rule.GATED_DELTA_RULE, keeps_state=True),
+    _function("decay_gate", gated_delta_rule.DECAY_GATE),
     _function("cross_entropy", CROSS_ENTROPY),
     _function("cross_entropy-all", CROSS_ENTROPY, _batch_of_logits, reduction="none", **ALL_OPTIONS, **_LOGGED),
     _function("linear_cross_entropy", head.LOSS, _head),

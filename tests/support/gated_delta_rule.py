@@ -1,6 +1,5 @@
 """The gated delta rule token by token, with its state in the dtype of q."""
 
-import itertools
 import math
 
 import torch
@@ -16,7 +15,7 @@ def _normalized(x):
 
 
 def reference(q, k, v, g, beta, cu_seqlens=None, scale=None, normalize_qk=False, keeps_state=False):
-    shape, starts, end, states = v.shape, [], math.inf, []
+    shape, starts, end = v.shape, [], math.inf
     if normalize_qk:
         q, k = _normalized(q), _normalized(k)
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
@@ -31,12 +30,8 @@ def reference(q, k, v, g, beta, cu_seqlens=None, scale=None, normalize_qk=False,
         update = rate[..., None] * (value - (state * key[..., None]).sum(2))
         state = state + key[..., None] * update[:, :, None]
         rows.append((state * query[..., None]).sum(2) * (token < end))
-        states += [state] * keeps_state
     y = torch.stack(rows, 1).view(shape) if rows else v.clone()
-    if not keeps_state:
-        return y
-    last = [states[b - 1] if a < b else empty for a, b in itertools.pairwise(starts or [0, shape[1]])]
-    return y, torch.cat(last).to(torch.promote_types(v.dtype, torch.float32))
+    return (y, state.to(torch.promote_types(v.dtype, torch.float32))) if keeps_state else y
 
 
 def terms(grads, q, k, v, g, beta, cu_seqlens=None, **options):

@@ -6,14 +6,13 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedops import _C
 from fusedops.autograd.causal_conv1d import apply_to_parts
 from fusedops.functional.convolution import causal_conv1d
-from fusedops.hf.attention.kept_tokens import KeptTokens
 from fusedops.hf.core import UnrecognisedError, probe, unsupported
-from fusedops.hf.mixer.fused_function import FusedFunction, document_starts, parameter_names
+from fusedops.hf.mixer.fused_function import FusedFunction, parameter_names
 from fusedops.hf.mixer.padding import BOUNDARIES
 from fusedops.hf.mixer.passes import ChannelsFirst, made
 from fusedops.hf.report import CallCounter
@@ -23,7 +22,7 @@ _OPERATIONS = {*probe.CASTS, "shape", "unsqueeze", "getitem", "pad", "conv1d", "
 
 
 class FusedConvolution(FusedFunction):
-    inputs = 2
+    inputs, token_axis = 2, 2
     options = ("bias", "activation", "seq_idx")
     boundaries = BOUNDARIES
 
@@ -53,11 +52,11 @@ class FusedConvolution(FusedFunction):
         x, weight = inputs
         return [x if isinstance(x, ChannelsFirst) and x.is_pending() else made(x), made(weight)]
 
-    def pad(self, kept: KeptTokens, name: str, value: Any) -> Any:
-        return kept.pad(value.transpose(1, 2)).transpose(1, 2) if name == self.names[0] else value
+    def cut(self, name: str, value: Any, tokens: slice) -> Any:
+        return value.transpose(1, 2).flatten(0, 1)[None, tokens].transpose(1, 2) if name == self.names[0] else value
 
-    def unpad(self, kept: KeptTokens, result: Any) -> Any:
-        return kept.unpad(result.transpose(1, 2)).transpose(1, 2)
+    def join(self, results: list[Any], first_input: Tensor) -> Any:
+        return torch.cat(results, 2)[0].unflatten(1, first_input.shape[::2]).transpose(0, 1)
 
     def obstacle(self, inputs: list[Any], given: dict[str, Any]) -> str | None:
         (x, weight), bias, documents = inputs, given["bias"], given.get("seq_idx")
@@ -66,19 +65,15 @@ class FusedConvolution(FusedFunction):
             return reason
         if len(x.shape) != 3 or weight.shape[:-1] != x.shape[1:2] or not 0 < weight.shape[-1] <= _C.CONV_MOST_TAPS:
             return "no kernel takes a convolution of this shape"
-        if documents is not None and not (documents.shape[:-1] == x.shape[:1] and 0 < documents.shape[1] <= x.shape[2]):
+        if documents is not None and documents.shape != x.shape[::2]:
             return "`seq_idx` is not laid out as the tokens are"
         return None if given["activation"] in _ACTIVATIONS else "its convolution has another activation than SiLU"
 
     def run(self, inputs: list[Any], given: dict[str, Any]) -> Any:
         (x, weight), bias, activation = inputs, given["bias"], given["activation"]
-        # Other mixers' functions know documents by `seq_idx` alone.
-        boundaries = self.given_boundaries(given, weight) if self.has_delta_rule else None
-        if (documents := given.get("seq_idx")) is not None:
-            if earlier := x.shape[2] - documents.shape[1]:  # A cache puts its tokens, or zeros, before the first.
-                documents = torch.cat([documents[:, :1].expand(-1, earlier), documents], 1)
-            if earlier or boundaries is None:
-                boundaries = _boundaries(documents.to(weight.device))
+        if (boundaries := self.given_boundaries(given)) is None and given.get("seq_idx") is not None:
+            boundaries = _boundaries(given["seq_idx"])
+        boundaries = None if boundaries is None else boundaries.to(weight.device)
         if not isinstance(x, ChannelsFirst):
             return _convolve(x, weight, bias, activation, boundaries)
         parts = x.parts()
@@ -95,5 +90,5 @@ def _convolve(
 
 def _boundaries(documents: Tensor) -> Tensor:
     """From each token's document. Counting them would wait for the GPU, so empty ones fill up to one for each token."""
-    starts = document_starts(documents)
+    starts = nn.functional.pad(documents[:, 1:] != documents[:, :-1], (1, 0), value=True).flatten()
     return torch.searchsorted(starts.cumsum(0), torch.arange(1, len(starts) + 2, device=starts.device))

@@ -6,13 +6,12 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fusedops import _C
 from fusedops.autograd import gated_delta_rule
-from fusedops.hf.attention.kept_tokens import KeptTokens
 from fusedops.hf.core import UnrecognisedError, probe, unsupported
-from fusedops.hf.mixer.fused_function import FusedFunction, document_starts, parameter_names
+from fusedops.hf.mixer.fused_function import FusedFunction, parameter_names
 from fusedops.hf.mixer.passes import Repeated, made
 from fusedops.hf.report import CallCounter
 
@@ -26,7 +25,7 @@ _OPERATIONS = {
 
 
 class FusedDeltaRule(FusedFunction):
-    inputs = 5
+    inputs, token_axis = 5, 1
     boundaries = "cu_seqlens"
     options = (_NORMALIZE, _KEEP_STATE, boundaries)
 
@@ -61,18 +60,16 @@ class FusedDeltaRule(FusedFunction):
             return [q, k, *[made(each) for each in rest]]
         return [made(each) for each in inputs]
 
-    def pad(self, kept: KeptTokens, name: str, value: Any) -> Any:
-        return kept.pad(value) if name in self.names[: self.inputs] else value
+    def cut(self, name: str, value: Any, tokens: slice) -> Any:
+        return value.flatten(0, 1)[None, tokens] if name in self.names[: self.inputs] else value
 
-    def unpad(self, kept: KeptTokens, result: Any) -> Any:
-        return kept.unpad(result[0]), *result[1:]
+    def join(self, results: list[Any], first_input: Tensor) -> Any:
+        return torch.cat([y for y, _ in results], 1)[0].unflatten(0, first_input.shape[:2]), results[-1][1]
 
     def obstacle(self, inputs: list[Any], given: dict[str, Any]) -> str | None:
         if reason := unsupported(*_once_each(inputs)):
             return reason
         q, k, v, g, beta = inputs
-        if (documents := given.get("seq_idx")) is not None and documents.shape != v.shape[:2]:
-            return "`seq_idx` is not laid out as the tokens are"
         if not (
             len(q.shape) == v.ndim == 4 and v.numel() and q.shape == k.shape and g.shape == beta.shape == v.shape[:3]
         ):
@@ -83,21 +80,11 @@ class FusedDeltaRule(FusedFunction):
 
     def run(self, inputs: list[Any], given: dict[str, Any]) -> Any:
         q, k, v, g, beta = _once_each(inputs)
-        boundaries = self.given_boundaries(given, q)
-        if boundaries is None and (documents := given.get("seq_idx")) is not None:
-            # This waits for the GPU, but empty documents would take memory.
-            boundaries = nn.functional.pad(document_starts(documents), (0, 1), value=True).nonzero()[:, 0].to(q.device)
+        boundaries = self.given_boundaries(given)
+        boundaries = None if boundaries is None else boundaries.to(q.device)
         normalize, keeps_state = bool(given[_NORMALIZE]), bool(given[_KEEP_STATE])
         results = gated_delta_rule.apply(q, k, v, g, beta, None, normalize, boundaries, keeps_state)
-        return results[0].to(q.dtype), _by_row(results[1], boundaries, *v.shape[:2]) if keeps_state else None
-
-
-def _by_row(states: Tensor, boundaries: Tensor | None, rows: int, positions: int) -> Tensor:
-    """A cache holds one state for each row: that of its last document."""
-    if boundaries is None:
-        return states
-    ends = positions * torch.arange(1, rows + 1, device=states.device)
-    return states[torch.searchsorted(boundaries[1:-1], ends)]
+        return results[0].to(q.dtype), results[1] if keeps_state else None
 
 
 def _once_each(inputs: list[Any]) -> list[Any]:

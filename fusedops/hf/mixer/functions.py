@@ -36,14 +36,19 @@ class Functions:
         self.fused: list[FusedFunction] = []
         self.refusals: list[str] = []
         self.helpers: list[Guard] = []  # for each one that is copied
-        self.has_scan = False  # whether transformers has a kernel for more of it than the convolution
+        self.reached: set[str] = set()  # the names of the functions that it calls, at any depth
         self.found = self._within(self.body, (self.body,))
         self.has_delta_rule = any(isinstance(each, FusedDeltaRule) for each in self.fused)
         if not self.fused:
             raise UnrecognisedError("; ".join(self.refusals) or "it calls no convolution or delta rule as a function")
         for each in self.fused:
             each.has_delta_rule = self.has_delta_rule
-            each.serves_packing = self.has_delta_rule or not self.has_scan
+        # transformers lets a kernel replace whatever mixes tokens. These names decide only what is left to the model.
+        replaceable = {name for name, x in self.body.__globals__.items() if torch_function(x) not in (None, x)}
+        self.has_scan = not self.has_delta_rule and any("conv" not in name for name in replaceable & self.reached)
+        self.has_other_convolution = any("conv" in name for name in replaceable - self.reached)
+        if self.has_scan and not self.refusals:
+            self.refusals.append("its scan is not fused, as it is not the gated delta rule")
         if self.has_delta_rule:
             replacements, takers = _rewritten(self.found)
             self.rebuilt = RebuiltForward(owner, {}, replacements, edit=partial(rewrite.rewrite, takers=takers))
@@ -58,7 +63,7 @@ class Functions:
         function = torch_function(value)
         if function is None or function in callers or function.__globals__ is not self.body.__globals__:
             return None
-        self.has_scan |= function is not value and "conv" not in name
+        self.reached.add(name)
         for kind in (FusedConvolution, FusedDeltaRule):
             if kind.resembles(function):
                 try:

@@ -1,14 +1,15 @@
 """What the fused stand-ins for a mixer's global functions share."""
 
 import dis
+import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from fusedops.hf.attention.kept_tokens import KeptTokens
 from fusedops.hf.core import UnrecognisedError
 from fusedops.hf.mixer.passes import made
 from fusedops.hf.report import CallCounter
@@ -33,22 +34,17 @@ def parameter_names(function: FunctionType) -> tuple[str, ...]:
     return function.__code__.co_varnames[: function.__code__.co_argcount + function.__code__.co_kwonlyargcount]
 
 
-def document_starts(seq_idx: Tensor) -> Tensor:
-    """From each token's document: whether each of the flattened tokens is the first of one."""
-    return nn.functional.pad(seq_idx[:, 1:] != seq_idx[:, :-1], (1, 0), value=True).flatten()
-
-
 class FusedFunction:
     """Takes the place of the global `stock`. `function` is its code in torch, which the constructor probes."""
 
     options: ClassVar[tuple[str, ...]]  # The named parameters that `run` serves. The others must keep their defaults.
     inputs: ClassVar[int]  # how many leading parameters it takes by position
+    token_axis: ClassVar[int]  # of the first of those
     boundaries: ClassVar[str]  # the argument through which it gets `cu_seq_lens_q`
 
     def __init__(self, stock: Callable[..., Any], function: FunctionType, counter: CallCounter) -> None:
         self.stock, self.function, self.counter = stock, function, counter
         self.has_delta_rule = False  # whether its mixer does
-        self.serves_packing = True  # Beside the model's own scan, the model's code decides what packing means.
         self.names = parameter_names(function)
         parameters = inspect.signature(function, follow_wrapped=False).parameters
         self.defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
@@ -64,11 +60,11 @@ class FusedFunction:
     def run(self, inputs: list[Any], given: dict[str, Any]) -> Any:
         raise NotImplementedError
 
-    def pad(self, kept: KeptTokens, name: str, value: Any) -> Any:
-        """An argument, in the padded batch's layout."""
+    def cut(self, name: str, value: Any, tokens: slice) -> Any:
+        """An argument, for some of the flattened tokens."""
         raise NotImplementedError
 
-    def unpad(self, kept: KeptTokens, result: Any) -> Any:
+    def join(self, results: list[Any], first_input: Tensor) -> Any:
         raise NotImplementedError
 
     def counts_calls(self) -> bool:
@@ -90,23 +86,23 @@ class FusedFunction:
         return self.run(inputs, given)
 
     def in_place_of(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Calls the model's function, which knows nothing of deferred copies or of dropped padding."""
+        """Calls the model's function, which knows nothing of deferred copies, and may know nothing of documents."""
         args = tuple([made(each) for each in args])
-        if not isinstance(kept := kwargs.get(self.boundaries), KeptTokens):
+        if (boundaries := self.given_boundaries(kwargs)) is None:
             return stock(*args, **kwargs)
-        padded = [self.pad(kept, name, each) for name, each in zip(self.names, args, strict=False)]
-        options = {name: None if each is kept else self.pad(kept, name, each) for name, each in kwargs.items()}
-        return self.unpad(kept, stock(*padded, **options))
+        options, results = {name: each for name, each in kwargs.items() if name not in (self.boundaries, "seq_idx")}, []
+        for first, end in itertools.pairwise(
+            sorted({*boundaries.tolist(), args[0].shape[0] * args[0].shape[self.token_axis]})
+        ):
+            cut = functools.partial(self.cut, tokens=slice(first, end))
+            results.append(stock(*map(cut, self.names, args), **{name: cut(name, x) for name, x in options.items()}))
+        return self.join(results, args[0])
 
-    def given_boundaries(self, given: dict[str, Any], x: Tensor) -> Tensor | None:
-        boundaries = given.get(self.boundaries)
-        if boundaries is None:
-            return None
-        return (boundaries.boundaries if isinstance(boundaries, KeptTokens) else boundaries).to(x.device)
+    def given_boundaries(self, given: dict[str, Any]) -> Tensor | None:
+        """Other mixers' functions know documents by `seq_idx` alone."""
+        return given.get(self.boundaries) if self.has_delta_rule else None
 
     def _unserved(self, given: dict[str, Any]) -> str | None:
-        if not self.serves_packing and given.get("seq_idx") is not None:
-            return "the call is packed, and its recurrence is not fused"
         for name in self.names[self.inputs :]:
             value, default = given.get(name), self.defaults.get(name, ...)
             if name not in self.options and not (type(value) is type(default) and value == default):

@@ -1,9 +1,8 @@
-"""Mixers in a call that is packed, or whose padding was dropped. unpad/probe.py checks both ways of serving that."""
+"""Mixers in a call whose padding was dropped. unpad/probe.py checks that either way gives the stock model's results."""
 
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fusedops.hf.attention.kept_tokens import RecurrentMask
@@ -13,31 +12,6 @@ BOUNDARIES = "cu_seq_lens_q"  # A mixer hands this argument on to its functions.
 
 def has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return any([hasattr(each, "get_seq_length") for each in (*args, *kwargs.values())])
-
-
-def is_packed(kwargs: dict[str, Any]) -> bool:
-    return kwargs.get(BOUNDARIES) is not None or kwargs.get("seq_idx") is not None
-
-
-def _input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return args[0] if args else kwargs.get("hidden_states")
-
-
-def misplaces_rows(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether boundaries skip tokens of several rows, as flash attention's skip padding. One row waits for no GPU."""
-    x, boundaries = _input(args, kwargs), kwargs.get(BOUNDARIES)
-    if not (isinstance(x, Tensor) and isinstance(boundaries, Tensor)):
-        return False
-    return x.shape[0] > 1 and bool(boundaries[-1] != x.shape[0] * x.shape[1])
-
-
-def with_documents(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Adds `seq_idx` to boundaries. The model's convolution knows only that, and it shows where the tokens start."""
-    x, boundaries = _input(args, kwargs), kwargs.get(BOUNDARIES)
-    if not (isinstance(x, Tensor) and isinstance(boundaries, Tensor)) or kwargs.get("seq_idx") is not None:
-        return kwargs
-    tokens = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])
-    return kwargs | {"seq_idx": torch.searchsorted(boundaries[1:].to(x.device), tokens, out_int32=True, right=True)}
 
 
 def _mask_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> RecurrentMask | None:
@@ -54,7 +28,7 @@ def by_rows(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, .
         return None
     unpadded = None if mask.padded is None else mask.kept.unpad(mask.padded)
     options = {name: unpadded if each is mask else each for name, each in kwargs.items()}
-    return tuple(unpadded if each is mask else each for each in args), options | {BOUNDARIES: mask.kept}
+    return tuple(unpadded if each is mask else each for each in args), options | {BOUNDARIES: mask.kept.boundaries}
 
 
 def padded(forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

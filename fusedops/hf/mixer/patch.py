@@ -1,13 +1,14 @@
 """Runs a mixer's forward with our functions in place of the model's."""
 
 import inspect
+import re
 from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from fusedops.hf.core import Guard, Patch, ProbeCache, probe
+from fusedops.hf.core import Guard, Patch, ProbeCache, UnrecognisedError, probe
 from fusedops.hf.core.guard import names_in
 from fusedops.hf.mixer import padding
 from fusedops.hf.mixer.functions import Functions
@@ -15,6 +16,8 @@ from fusedops.hf.report import AttentionCounter, CallCounter
 from fusedops.hf.rewrite.rebuild import RebuiltPatch
 
 CACHED = "the call has a cache and takes no gradient, as in generation"
+PACKED_AND_CACHED = "the call is packed and has a cache, with which attention ignores packing; pass use_cache=False"
+_NAMED_AS_MIXER = re.compile(r"(Convolution|Mixer|LSTMLayer)$")
 
 
 class MixerPatch(RebuiltPatch):
@@ -31,6 +34,8 @@ class MixerPatch(RebuiltPatch):
     @classmethod
     def recognise(cls, module: nn.Module, cache: ProbeCache) -> Patch | None:
         if not any(map(_is_depthwise, module.children())):
+            if _NAMED_AS_MIXER.search(type(module).__name__) and not any(map(_is_depthwise, module.modules())):
+                raise UnrecognisedError("it has no depthwise convolution")
             return None
         functions = cache.once(type(module), lambda: Functions(type(module), cache.counter))
         with probe.failures_as_unrecognised():
@@ -40,23 +45,36 @@ class MixerPatch(RebuiltPatch):
     def resembles(cls, module: nn.Module) -> bool:
         """Audio encoders have such convolutions too, but keep no state."""
         names = inspect.signature(type(module).forward).parameters
-        return any("cache" in name or name.startswith("past_") for name in names)
+        return any("cache" in name or name.startswith("past_") or name == "state" for name in names)
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled() and padding.has_cache(args, kwargs) and not padding.is_packed(kwargs):
+        is_cached = padding.has_cache(args, kwargs)
+        is_packed = kwargs.get(padding.BOUNDARIES) is not None or kwargs.get("seq_idx") is not None
+        if is_packed and (reason := PACKED_AND_CACHED if is_cached else self._unserved_packing(args, kwargs)):
+            return self.fall_back(reason, module, args, kwargs)
+        if is_cached and not torch.is_grad_enabled():
             if not is_dynamo_compiling():
                 cast(AttentionCounter, self.counter).declined[CACHED] += 1
             return padding.padded(type(module).forward, module, args, kwargs)
         for guard in self.functions.helpers:
             if reason := guard.changed():
                 return self.fall_back(reason, module, args, kwargs)
-        if self.functions.has_delta_rule and padding.misplaces_rows(args, kwargs):
-            return self.fall_back(f"`{padding.BOUNDARIES}` is not laid out as the tokens are", module, args, kwargs)
-        if self.functions.has_delta_rule and self.functions.body.__code__.co_flags & inspect.CO_VARKEYWORDS:
-            kwargs = padding.with_documents(args, kwargs)
         if (by_rows := padding.by_rows(args, kwargs)) is not None:
             return super().run(module, *by_rows)
         return padding.padded(self._run_rebuilt, module, args, kwargs)
+
+    def _unserved_packing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """The model's functions may refuse packing. That must stand wherever documents would meet in other code."""
+        if self.functions.has_scan or self.functions.has_other_convolution:
+            return "the call is packed, and the model also mixes tokens in code of its own"
+        if not self.functions.has_delta_rule:
+            return None
+        x = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.ndim == 3)
+        boundaries = kwargs.get(padding.BOUNDARIES)
+        # Flash attention's boundaries skip padding. A single row has none, and so need not wait for the GPU.
+        if boundaries is None or (x.shape[0] > 1 and boundaries[-1] != x.shape[0] * x.shape[1]):
+            return f"the call is packed, and `{padding.BOUNDARIES}` does not give its tokens' documents"
+        return None
 
     def _run_rebuilt(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return super().run(module, args, kwargs)
