@@ -30,7 +30,7 @@ and one in bf16, where they matched to within rounding. The marks come from the 
 A tiny model has its type's default options, changed where that gives it one layer of each kind. For a checkpoint with
 other options, read its own report, or run `fusedops compare`. Joins are described in
 [Patching](patching.md#joins-within-a-layer). `python -m tests.hf.attention_sweep` repeats the step with padded and
-packed batches. Of a mixer, the convolution and the gated delta rule are fused; a Mamba scan stays the model's own.
+packed batches.
 """
 
 

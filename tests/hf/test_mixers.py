@@ -98,7 +98,7 @@ def test_autocast_is_as_accurate_as_stock(model_type, device):
     assert counts(report) == (6, 0), report
 
 
-@each_hybrid
+@pytest.mark.parametrize("model_type", [*HYBRIDS, "lfm2"])
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_padding_is_dropped(model_type, checkpointed, device):
     stock, model, report = twins(hybrid(model_type, device))

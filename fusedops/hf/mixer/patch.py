@@ -59,7 +59,7 @@ class MixerPatch(RebuiltPatch):
         for guard in self.functions.helpers:
             if reason := guard.changed():
                 return self.fall_back(reason, module, args, kwargs)
-        if (by_rows := padding.by_rows(args, kwargs)) is not None:
+        if self.functions.has_delta_rule and (by_rows := padding.by_rows(args, kwargs)) is not None:
             return super().run(module, *by_rows)
         return padding.padded(self._run_rebuilt, module, args, kwargs)
 

@@ -92,12 +92,11 @@ def _forward(module: nn.Module, fused: FusedAttention) -> Callable[..., Any] | N
         registries = {name: _NoDropout(each.stock, fused) for name, each in patch.rebuilt.registries.items()}
         return with_globals(type(module).forward, registries)
     if isinstance(patch, MixerPatch):
-        if (
-            not patch.functions.has_delta_rule
-        ):  # Another scan, in torch and at the model's widths, could take gigabytes.
+        if patch.functions.has_scan:  # In torch and at the model's widths, it could take gigabytes.
             raise UnrecognisedError(f"{type(module).__name__} mixes tokens outside attention")
         mixer = with_globals(type(module).forward, replaced(patch.functions.found, _in_torch))
-        return lambda copy, *args, **kwargs: _mix(mixer, copy, args, kwargs)
+        mix = _mix if patch.functions.has_delta_rule else padding.padded
+        return lambda copy, *args, **kwargs: mix(mixer, copy, args, kwargs)
     masks, stage = stage_of(module, MaskStage), stage_of(module, BackboneStage)
     forward = type(module).forward if masks is None else masks.forward
     if stage is None:

@@ -75,7 +75,7 @@ def _compare(model: nn.Module) -> None:
     a, b = ([*each.results, *each.others, *each.held] for each in (ours, filled))
     if len(a) != len(b) or not all(x is y or torch.equal(x, y) for x, y in zip(a, b, strict=True)):
         raise UnrecognisedError("its loss, or something that it returns or keeps, reads the dropped tokens")
-    if any(isinstance(patch_of(each), MixerPatch) for each in model.modules()):  # These get no padding back.
+    if any(isinstance(patch_of(each), MixerPatch) for each in model.modules()):  # They may get no padding back.
         mask = mask.sort(1, descending=True).values
         batch |= {"attention_mask": mask, "labels": ids.where(mask == 1, -100), "use_cache": False}
         ours, stock = _run(model, batch, _WithoutDenseMask(mask == 1)), _run(model, batch, None)
