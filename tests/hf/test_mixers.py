@@ -239,7 +239,7 @@ def assert_same_outcome(run, model, stock):
     [
         ("lfm2", {"use_cache": True}, "pass use_cache=False"),
         ("qwen3_5_text", {"use_cache": True}, "pass use_cache=False"),
-        ("qwen3_5_text", {"use_cache": False, "cu_seq_lens_q": None}, "does not give its tokens' documents"),
+        ("qwen3_5_text", {"use_cache": False, "cu_seq_lens_q": None}, "has no `cu_seq_lens_q`"),
     ],
 )
 def test_packing_that_would_leak_elsewhere_is_left_to_the_model(model_type, options, reason):

@@ -70,11 +70,9 @@ class FusedDeltaRule(FusedFunction):
         if reason := unsupported(*_once_each(inputs)):
             return reason
         q, k, v, g, beta = inputs
-        if not (
-            len(q.shape) == v.ndim == 4 and v.numel() and q.shape == k.shape and g.shape == beta.shape == v.shape[:3]
-        ):
-            return "no kernel takes a delta rule of this shape"
-        if max(q.shape[3], v.shape[3]) > _C.DELTA_WIDEST or not (self.groups_heads or q.shape[2] == v.shape[2]):
+        fits = len(q.shape) == v.ndim == 4 and q.shape == k.shape and g.shape == beta.shape == v.shape[:3]
+        fits = fits and max(q.shape[3], v.shape[3]) <= _C.DELTA_WIDEST and v.numel() > 0
+        if not (fits and (self.groups_heads or q.shape[2] == v.shape[2])):
             return "no kernel takes a delta rule of this shape"
         return None if len({each.dtype for each in _once_each(inputs[:3])}) == 1 else "q, k and v differ in dtype"
 

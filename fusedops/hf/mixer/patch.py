@@ -16,7 +16,6 @@ from fusedops.hf.report import AttentionCounter, CallCounter
 from fusedops.hf.rewrite.rebuild import RebuiltPatch
 
 CACHED = "the call has a cache and takes no gradient, as in generation"
-PACKED_AND_CACHED = "the call is packed and has a cache, with which attention ignores packing; pass use_cache=False"
 _NAMED_AS_MIXER = re.compile(r"(Convolution|Mixer|LSTMLayer)$")
 
 
@@ -48,11 +47,10 @@ class MixerPatch(RebuiltPatch):
         return any("cache" in name or name.startswith("past_") or name == "state" for name in names)
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_cached = padding.has_cache(args, kwargs)
         is_packed = kwargs.get(padding.BOUNDARIES) is not None or kwargs.get("seq_idx") is not None
-        if is_packed and (reason := PACKED_AND_CACHED if is_cached else self._unserved_packing(args, kwargs)):
+        if is_packed and (reason := self._unserved_packing(args, kwargs)):
             return self.fall_back(reason, module, args, kwargs)
-        if is_cached and not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() and padding.has_cache(args, kwargs):
             if not is_dynamo_compiling():
                 cast(AttentionCounter, self.counter).declined[CACHED] += 1
             return padding.padded(type(module).forward, module, args, kwargs)
@@ -65,15 +63,13 @@ class MixerPatch(RebuiltPatch):
 
     def _unserved_packing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         """The model's functions may refuse packing. That must stand wherever documents would meet in other code."""
+        has_mask = any([isinstance(x, Tensor) and x.ndim == 2 for x in (*args, kwargs.get("attention_mask"))])
+        if has_mask or padding.has_cache(args, kwargs):
+            return "the call is packed, which attention ignores with a mask or a cache; pass use_cache=False"
         if self.functions.has_scan or self.functions.has_other_convolution:
             return "the call is packed, and the model also mixes tokens in code of its own"
-        if not self.functions.has_delta_rule:
-            return None
-        x = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.ndim == 3)
-        boundaries = kwargs.get(padding.BOUNDARIES)
-        # Flash attention's boundaries skip padding. A single row has none, and so need not wait for the GPU.
-        if boundaries is None or (x.shape[0] > 1 and boundaries[-1] != x.shape[0] * x.shape[1]):
-            return f"the call is packed, and `{padding.BOUNDARIES}` does not give its tokens' documents"
+        if self.functions.has_delta_rule and kwargs.get(padding.BOUNDARIES) is None:
+            return f"the call is packed, but has no `{padding.BOUNDARIES}`"
         return None
 
     def _run_rebuilt(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
