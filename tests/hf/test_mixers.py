@@ -177,6 +177,13 @@ def test_a_compiled_mixer_is_one_fused_graph(device):
     assert {"fusedops::causal_conv1d_backward", "fusedops::gated_delta_rule_gradients"} <= names
 
 
+def test_a_scan_of_the_models_own_keeps_the_padding():
+    model = tiny("jamba", attn_layer_period=2, attn_layer_offset=1, num_experts=1, use_mamba_kernels=False)
+    stock, model, report = twins(model)
+    assert_same(*(train_step(each, **right_padded("cpu")) for each in (model, stock)))
+    assert list(report.calls["unpad"].reasons) == ["JambaMambaMixer mixes tokens outside attention"]
+
+
 def test_a_mixer_that_ignores_its_mask_keeps_the_padding(monkeypatch):
     model = hybrid()
     monkeypatch.setattr(sys.modules[type(model).__module__], "apply_mask_to_padding_states", lambda x, mask: x)

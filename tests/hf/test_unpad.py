@@ -315,9 +315,9 @@ def test_the_probe_runs_no_modules_finaliser(device):
     assert_fell_back(report, "`__del__`", 1, "unpad")
 
 
-def test_a_hybrid_keeps_its_padding_and_patch_says_so(device):
+def test_a_mixer_that_is_not_patched_keeps_its_padding_and_patch_says_so(device):
     model = tiny("lfm2", device, model_on(device).dtype, layer_types=["conv", "full_attention"])
-    stock, model, report = twins(model, strict=True)
+    stock, model, report = twins(model, strict=True, delta_rule=False)
     assert "unpad" in [block.kind for block in report.left]
     assert_like_stock(model, stock, batch_of("left", device))
     assert counts(report, "unpad") == (0, 1) and report.calls["attention"].fused

@@ -89,6 +89,11 @@ def state_of(built):
     return state | {name: each.main_grad for name, each in built.named_parameters() if hasattr(each, "main_grad")}
 
 
+def _one_group(sample):
+    """The CPU's delta rule is slow."""
+    return partial(sample, heads=2, key_heads=1, v_width=16)
+
+
 def _function(name, op, sample=None, epilogue=False, **options):
     return Case(name, lambda width: partial(op.fused, **options), sample or op.sample, epilogue=epilogue)
 
@@ -197,8 +202,18 @@ CASES = [
     _function("attention", attention.ATTENTION, causal=True, window=30),
     _function("attention-packed", attention.ATTENTION, attention.sample_packed, window=5, softcap=20.0),
     _function("causal_conv1d", convolution.CONVOLUTION, convolution.sample_packed, activation="silu"),
-    _function("gated_delta_rule", gated_delta_rule.GATED_DELTA_RULE, gated_delta_rule.sample_packed, normalize_qk=True),
-    _function("gated_delta_rule-state", gated_delta_rule.GATED_DELTA_RULE, keeps_state=True),
+    _function(
+        "gated_delta_rule",
+        gated_delta_rule.GATED_DELTA_RULE,
+        _one_group(gated_delta_rule.sample_packed),
+        normalize_qk=True,
+    ),
+    _function(
+        "gated_delta_rule-state",
+        gated_delta_rule.GATED_DELTA_RULE,
+        _one_group(gated_delta_rule.sample),
+        keeps_state=True,
+    ),
     _function("decay_gate", gated_delta_rule.DECAY_GATE),
     _function("cross_entropy", CROSS_ENTROPY),
     _function("cross_entropy-all", CROSS_ENTROPY, _batch_of_logits, reduction="none", **ALL_OPTIONS, **_LOGGED),
