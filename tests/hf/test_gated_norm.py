@@ -78,6 +78,23 @@ def test_values_gradients_and_dtypes_match_stock(name, device):
     assert_all_fused(report, passes=3 + 16)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("needed", list(itertools.product([True, False], repeat=3))[:-1])
+def test_norming_again_in_backward_gives_the_two_ops_bits(dtype, needed, device):
+    _, module, report = twins(make("norm, then gate", device).to(dtype))
+    x, gate = (each.to(dtype) for each in inputs(device))
+    leaves = [each.requires_grad_() for each, flag in zip((x, gate, module.weight), needed, strict=True) if flag]
+    module.weight.requires_grad_(needed[2])
+    y, dy = module(x, gate), torch.randn_like(x)
+    expected = fusedops.gated_activation(gate, fusedops.rms_norm(x, module.weight, weight_in_fp32=True), "silu")
+    ours = torch.autograd.grad(y, leaves, dy, create_graph=True)
+    torch.testing.assert_close((y, *ours), (expected, *torch.autograd.grad(expected, leaves, dy)), rtol=0, atol=0)
+    for gradient in ours:
+        with pytest.raises(RuntimeError, match="second derivative"):
+            gradient.sum().backward()
+    assert_all_fused(report)
+
+
 def test_a_gated_input_past_fp16s_range(device):
     stock, module, report = twins(make("gate, then norm", device).half())
     x = torch.full((2, WIDTH), 1000.0, device=device, dtype=torch.float16)

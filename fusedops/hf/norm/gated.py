@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from fusedops.autograd.function import snapshot
+from fusedops.autograd.function import call, snapshot
+from fusedops.autograd.gated_rms_norm import GatedRMSNormFunction
 from fusedops.functional.elementwise import gated_activation, rms_norm
 from fusedops.hf.core import DTYPES, Guard, Patch, ProbeCache, UnrecognisedError, activation, probe, unsupported
 from fusedops.hf.norm import probe as norm_probe
@@ -37,6 +38,8 @@ def apply(formula: Formula, dtype: torch.dtype, x: Tensor, gate: Tensor, weight:
     ]
     if formula.gate_first:
         x = gated_activation(gate, x, formula.activation)
+    elif formula.groups == 1:
+        return call(GatedRMSNormFunction, x, weight, gate, formula.eps, formula.activation).to(dtype).contiguous()
     if formula.groups == 1:
         y = rms_norm(x, weight, formula.eps, weight_in_fp32=True)
     else:
