@@ -215,6 +215,11 @@ def version_of(tensor: Any) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def base_of(tensor: Any) -> Any:
+    """The tensor of which it is a view, or None."""
+    return tensor._base
+
+
 def arguments_of(op: Any) -> Any:
     return op._schema.arguments
 

@@ -1,10 +1,12 @@
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedops.arrays.torch import backend_of
+from fusedops.autograd import remake
 from fusedops.autograd.function import Function, call, cast_for_gemm, first_order
 from fusedops.ops import causal_conv1d
 
@@ -36,10 +38,7 @@ class JoinedConv1dFunction(Function):
     def forward(
         ctx: Any, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, activation: str | None, *parts: Tensor
     ) -> Tensor:
-        backend, y = backend_of(weight), parts[0].new_empty(*parts[0].shape[:2], len(weight))
-        for x, own_weight, own_bias, own_y in _by_part(parts, weight, bias, y):
-            inputs = causal_conv1d.checked(backend, x, own_weight, own_bias, cu_seqlens, activation)
-            backend.kernels.causal_conv1d_forward(*inputs, own_y)
+        y = _convolve_parts(activation, weight, bias, cu_seqlens, *parts)
         ctx.save_for_backward(weight, bias, cu_seqlens, *parts)
         ctx.activation = activation
         return y
@@ -57,6 +56,16 @@ class JoinedConv1dFunction(Function):
         return first_order(ctx, (dweight, dbias, None, None, *dparts), (dy, weight, bias, *parts))
 
 
+def _convolve_parts(
+    activation: str | None, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, *parts: Tensor
+) -> Tensor:
+    backend, y = backend_of(weight), parts[0].new_empty(*parts[0].shape[:2], len(weight))
+    for x, own_weight, own_bias, own_y in _by_part(parts, weight, bias, y):
+        inputs = causal_conv1d.checked(backend, x, own_weight, own_bias, cu_seqlens, activation)
+        backend.kernels.causal_conv1d_forward(*inputs, own_y)
+    return y
+
+
 def _by_part(parts: Sequence[Tensor], weight: Tensor, bias: Tensor | None, y: Tensor) -> Iterator[tuple[Any, ...]]:
     """Each part, with its channels of the others."""
     widths = [each.shape[2] for each in parts]
@@ -65,13 +74,29 @@ def _by_part(parts: Sequence[Tensor], weight: Tensor, bias: Tensor | None, y: Te
 
 
 def apply_to_parts(
-    parts: Sequence[Tensor], weight: Tensor, bias: Tensor | None, activation: str | None, cu_seqlens: Tensor | None
+    parts: Sequence[Tensor],
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    cu_seqlens: Tensor | None,
+    offers: bool,
 ) -> Tensor:
     weight, bias, *parts = cast_for_gemm(weight, bias, *parts)
-    return call(JoinedConv1dFunction, weight, bias, cu_seqlens, activation, *parts)
+    y = call(JoinedConv1dFunction, weight, bias, cu_seqlens, activation, *parts)
+    return remake.offer(y, partial(_convolve_parts, activation), weight, bias, cu_seqlens, *parts) if offers else y
 
 
-def apply(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, cu_seqlens: Tensor | None) -> Tensor:
+def apply(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    cu_seqlens: Tensor | None,
+    offers: bool = False,
+) -> Tensor:
+    """With `offers`, a delta rule that reads the result may make it again in backward instead of saving it."""
     if x.ndim == 3 and x.stride(2) > 1:  # One copy is faster than reading across the channels in both passes.
         x = x.contiguous()
-    return call(CausalConv1dFunction, *cast_for_gemm(x, weight, bias), activation, cu_seqlens)
+    x, weight, bias = cast_for_gemm(x, weight, bias)
+    y = call(CausalConv1dFunction, x, weight, bias, activation, cu_seqlens)
+    return remake.offer(y, partial(_convolve_parts, activation), weight, bias, cu_seqlens, x) if offers else y

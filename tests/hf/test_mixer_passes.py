@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.support.memory import recorded_launches
+
 from .models import TRANSFORMERS_4, assert_same, block_step, twins
 from .test_mixers import counts, each_hybrid, hybrid
 
@@ -122,3 +124,70 @@ def test_a_write_to_what_a_spared_copy_is_made_from_raises():
     _, mixer, _ = twins(Mixer())
     with pytest.raises(RuntimeError, match=r"whose copy was put off.*delta_rule=False"):
         mixer(torch.randn(2, 7, 6), at="part", look=_overwrite)
+
+
+class Edited(Mixer):
+    """`edit` gets the convolution's input and its result, and may return another result."""
+
+    def forward(self, x, cache=None, edit=None):
+        x, gates = torch.cat([self.keys(x), self.values(x)], 2).mT, self.gates(x)
+        y = causal_conv1d_fn(x, self.conv1d.weight.squeeze(1), self.conv1d.bias, "silu")
+        q, k, v = edit(x, y).mT.unflatten(2, (4, 4))[:, :, 1:].split(1, 2)
+        return delta_rule(q, k, v, -gates[..., :1].exp(), gates[..., 1:].sigmoid(), use_qk_l2norm_in_kernel=True)[0]
+
+
+class EditedThroughData(Mixer):
+    def forward(self, x, cache=None):
+        x, gates = torch.cat([self.keys(x), self.values(x)], 2).mT, self.gates(x)
+        y = causal_conv1d_fn(x, self.conv1d.weight.squeeze(1), self.conv1d.bias, "silu")
+        y.data.mul_(2)
+        q, k, v = y.mT.unflatten(2, (4, 4))[:, :, 1:].split(1, 2)
+        return delta_rule(q, k, v, -gates[..., :1].exp(), gates[..., 1:].sigmoid(), use_qk_l2norm_in_kernel=True)[0]
+
+
+def _scale_detached(x, y):
+    y.detach()[:, 8:].mul_(2)
+    return y
+
+
+def _scale_the_input(x, y):
+    x.detach().mul_(2)
+    return y
+
+
+def _assign_data(x, y):
+    y.data = 2 * y.data
+    return y
+
+
+EDITS = {
+    "none": lambda x, y: y,
+    "in place": lambda x, y: y.mul_(2),
+    "detached": _scale_detached,
+    "the input": _scale_the_input,
+    "assigned": _assign_data,
+    "copied": lambda x, y: y.clone(),
+}
+
+
+@pytest.mark.parametrize("edit", [*EDITS, "through data"])
+def test_a_result_that_was_edited_is_saved(edit, device):
+    stock, mixer, report = twins(Edited() if edit in EDITS else EditedThroughData())
+    x, options = torch.randn(2, 7, 6), {"edit": EDITS[edit]} if edit in EDITS else {}
+    # With hooks that copy, autograd allows a write to what it has saved.
+    with recorded_launches() as launches, torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda each: each):
+        expected, ours = block_step(stock, x, **options), block_step(mixer.to(device), x.to(device), **options)
+    assert_same({name: each.cpu() for name, each in ours.items()}, expected)
+    assert [name for name, _ in launches].count("causal_conv1d_forward") == 1 + (edit == "none")
+    assert counts(report) == (1, 0), report
+
+
+def test_backward_checks_the_convolutions_inputs_and_refuses_a_second_derivative(device):
+    _, mixer, _ = twins(Edited().to(device))
+    y = mixer(torch.randn(2, 7, 6, device=device), edit=EDITS["none"])
+    (gradient,) = torch.autograd.grad(y.sum(), mixer.gates.weight, create_graph=True)
+    with pytest.raises(RuntimeError, match="second derivative"):
+        torch.autograd.grad(gradient.sum(), mixer.conv1d.weight, retain_graph=True)
+    mixer.conv1d.weight.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch.autograd.grad(y.sum(), mixer.gates.weight)

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedops import _C
-from fusedops.autograd.causal_conv1d import apply_to_parts
-from fusedops.functional.convolution import causal_conv1d
+from fusedops.autograd import causal_conv1d
 from fusedops.hf.core import UnrecognisedError, probe, unsupported
 from fusedops.hf.mixer.fused_function import FusedFunction, parameter_names
 from fusedops.hf.mixer.padding import BOUNDARIES
@@ -75,16 +74,22 @@ class FusedConvolution(FusedFunction):
             boundaries = _boundaries(given["seq_idx"])
         boundaries = None if boundaries is None else boundaries.to(weight.device)
         if not isinstance(x, ChannelsFirst):
-            return _convolve(x, weight, bias, activation, boundaries)
+            return _convolve(x, weight, bias, activation, boundaries, self.may_remake)
         parts = x.parts()
-        return apply_to_parts(parts, weight, bias, _ACTIVATIONS[activation], boundaries).to(parts[0].dtype).mT
+        y = causal_conv1d.apply_to_parts(parts, weight, bias, _ACTIVATIONS[activation], boundaries, self.may_remake)
+        return y.to(parts[0].dtype).mT
 
 
 def _convolve(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, boundaries: Any = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    boundaries: Any = None,
+    offers: bool = False,
 ) -> Tensor:
     """Models transpose before and after it, so these two transpositions leave nothing to copy."""
-    y = causal_conv1d(x.transpose(1, 2), weight, bias, activation=_ACTIVATIONS[activation], cu_seqlens=boundaries)
+    y = causal_conv1d.apply(x.transpose(1, 2), weight, bias, _ACTIVATIONS[activation], boundaries, offers)
     return y.to(x.dtype).transpose(1, 2)
 
 

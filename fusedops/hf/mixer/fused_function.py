@@ -45,6 +45,7 @@ class FusedFunction:
     def __init__(self, stock: Callable[..., Any], function: FunctionType, counter: CallCounter) -> None:
         self.stock, self.function, self.counter = stock, function, counter
         self.has_delta_rule = False  # whether its mixer does
+        self.may_remake = False  # whether that delta rule may convolve again in backward
         self.names = parameter_names(function)
         parameters = inspect.signature(function, follow_wrapped=False).parameters
         self.defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
