@@ -20,6 +20,12 @@ static __device__ __forceinline__ void load_matrices(const void *row, uint32_t *
   }
 }
 
+// Of an 8 x 8 matrix that the warp holds as `load_matrices` gives it.
+static __device__ __forceinline__ uint32_t transpose_matrix(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 // The tensor cores would truncate, which biases a sum.
 static __device__ __forceinline__ uint32_t round_to_tf32(float value) {
   uint32_t bits;

@@ -2,14 +2,13 @@
 // sum of g within it. from = exp(G), to = exp(G[63] - G) and beta scale rows. D[i, j] is exp(G[i] - G[j]) on and below
 // the diagonal.
 //
-//   prepare   T = (I + beta (D o K K^T, below the diagonal))^-1
-//   scan      U = T beta (V - from K S)          S' = from[63] S + K^T to U
-//   output    Y = from Q S + (D o Q K^T) U
+//   prepare   T = (I + beta (D o K K^T, below the diagonal))^-1          P = D o Q K^T
+//   scan      U = T beta (V - from K S)          S' = from[63] S + K^T to U          Y = from Q S + P U
 //
-// Backward prepares and scans again. Beside that scan, and from the last chunk to the first, runs another:
+// Backward prepares and scans again, and keeps U and S instead of Y. Beside that scan, and from the last chunk to the
+// first, runs another:
 //
-//   seed      X = (D o Q K^T)^T dY
-//   scan      Z = T^T (X + to K dS')             dS = from[63] dS' + Q^T from dY - K^T from beta Z
+//   scan      Z = T^T (P^T dY + to K dS')        dS = from[63] dS' + Q^T from dY - K^T from beta Z
 //   pairs     dV = beta Z      F = D o dY U^T      M = -beta (D o Z U^T, below the diagonal)
 //   keys      dQ = from dY S^T + F K             dK = to U dS'^T - from beta Z S^T + F^T Q + (M + M^T) K
 //   finish    the norms' gradients, and the sums that give dg and dbeta
@@ -18,7 +17,7 @@
 #pragma once
 
 #include "common/approximate.cuh"
-#include "gated_delta_rule/tiles.cuh"
+#include "gated_delta_rule/products.cuh"
 #include "ops/gated_delta_rule.h"
 
 static_assert(TILE == FO_DELTA_CHUNK);
@@ -26,8 +25,9 @@ static_assert(TILE == FO_DELTA_CHUNK);
 struct chunked_pass : delta_pass {
   struct {
     bool q, k, v, y, dq, dk, dv;
-  } packed;    // whether its rows are whole, aligned packets
-  int stages;  // of the scan's loads
+  } packed;        // whether its rows are whole, aligned packets
+  int stages;      // of the scan's loads
+  bool is_paired;  // whether two scans, of neighbouring boxes of v, are a cluster and share their loads
 };
 
 typedef struct {
@@ -80,7 +80,9 @@ enum {
   BETA,
   FROM,
   TO,
-  PAIRS_EARLY,
+  ERASED,  // -from beta
+  GATES,
+  PAIRS_EARLY = GATES,
   PAIRS_DBETA,
   BAND_EARLY,                     // one for each band
   BOX_NOTES = BAND_EARLY + BANDS  // the four below, for each box
@@ -90,11 +92,15 @@ static_assert((BOX_NOTES + NOTES_TO_A_BOX * (FO_DELTA_WIDEST / TILE)) * TILE * s
 
 typedef float note[TILE];
 
-// All are kept transposed, which is how the scans hold them. U and Z have a tile for each box of v, and the states a
-// row of tiles. Z replaces X.
+// The first GATES notes, with room for the rest of a round.
+typedef note gate_notes[ROUND_BYTES / sizeof(note)];
+static_assert(GATES * sizeof(note) <= sizeof(gate_notes));
+
+// All are kept transposed, which is how the scans hold them. Only backward has U and Z, with a tile for each box of v,
+// and the states, with a row of tiles.
 typedef struct {
   note *notes;
-  char *t, *u, *state, *z, *dstate;
+  char *t, *p, *u, *state, *z, *dstate;
 } head_tiles;
 
 DEVICE char *scratch_tile(const delta_pass &pass, int slot, int tile) {
@@ -110,8 +116,8 @@ DEVICE key_head_tiles tiles_of_key_head(const delta_pass &pass, int slot, int ke
 // U, Z and the states are those of `v_box`.
 DEVICE head_tiles tiles_of_head(const delta_pass &pass, int slot, int head, int v_box = 0) {
   char *notes = scratch_tile(pass, slot, pass.key_heads * delta_key_head_tiles(&pass) + head * delta_head_tiles(&pass));
-  char *u = notes + (2 + v_box * (pass.boxes + 1)) * TILE_BYTES, *z = u + pass.v_boxes * (pass.boxes + 1) * TILE_BYTES;
-  return {(note *)notes, notes + TILE_BYTES, u, u + TILE_BYTES, z, z + TILE_BYTES};
+  char *u = notes + (3 + v_box * (pass.boxes + 1)) * TILE_BYTES, *z = u + pass.v_boxes * (pass.boxes + 1) * TILE_BYTES;
+  return {(note *)notes, notes + TILE_BYTES, notes + 2 * TILE_BYTES, u, u + TILE_BYTES, z, z + TILE_BYTES};
 }
 
 DEVICE float note_of_column(const float *values, int element) {
@@ -137,21 +143,11 @@ DEVICE int lag_of(int element) {
   return row_of_half(half_of(element)) - column_of(element);
 }
 
-// D o products.
-template <fo_dtype T>
-DEVICE void decay_products(const note *notes, const float *products, uint32_t *operand) {
-  float decayed[SUMS];
-  UNROLLED(e, SUMS) {
-    float value = products[e] * approximate_exp2(log_decay(notes, e));
-    decayed[e] = lag_of(e) >= 0 ? value : 0;
-  }
-  round_sums<T>(decayed, operand);
-}
-
 // What the norm multiplies each half's row by.
 template <fo_dtype T>
 DEVICE void find_norm_factors(const char *rows, int boxes, float *factors) {
   float squares[2] = {};
-  for (int box = 0; box < boxes; box++) add_row_dots<T>(rows + box * TILE_BYTES, rows + box * TILE_BYTES, squares);
+  for (int box = 0; box < boxes; box++)
+    add_row_dots<T, IN_ROWS>(rows + box * TILE_BYTES, rows + box * TILE_BYTES, squares);
   UNROLLED(half, 2) factors[half] = rsqrtf(row_total(squares[half]) + (float)DELTA_NORM_EPS);
 }

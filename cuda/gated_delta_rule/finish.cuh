@@ -21,19 +21,19 @@ DEVICE void write_key_gradient(const delta_pass &pass, const chunk &at, int key_
   float factors[2] = {1, 1}, along[2] = {};
   if (pass.normalize_qk) {
     find_norm_factors<T>(rows[0], pass.boxes, factors);
-    for (int box = 0; box < pass.boxes; box++) add_row_dots<T>(gradient[box], rows[box], along);
+    for (int box = 0; box < pass.boxes; box++) add_row_dots<T, IN_BLOCKS, IN_ROWS>(gradient[box], rows[box], along);
     UNROLLED(half, 2) along[half] = row_total(along[half]) * factors[half] * factors[half];
   }
   for (int box = 0; box < pass.boxes; box++) {
     uint32_t given[WORDS], row[WORDS] = {};
-    load_operand<false>(gradient[box], given);
-    if (pass.normalize_qk) load_operand<false>(rows[box], row);
+    load_operand<IN_BLOCKS>(gradient[box], given);
+    if (pass.normalize_qk) load_operand<IN_ROWS>(rows[box], row);
     float values[SUMS];
     UNROLLED(e, SUMS) {
       float across = element_of<T>(given, e) - along[half_of(e)] * element_of<T>(row, e);
       values[e] = across * (factors[half_of(e)] * pass.scale);
     }
-    write_rows<T>(values, gradient[box], dx, dx_packed, at, key_head, box);
+    write_sums<T>(values, gradient[box], dx, dx_packed, at, key_head, box);
   }
 }
 

@@ -26,7 +26,7 @@ DEVICE void load_keys_step(const chunked_pass &pass, const chunk &at, int key_he
 template <fo_dtype T>
 DEVICE void add_term(const float *sums, const float *factors, const char *tile, float *gradient, float *dots) {
   uint32_t operand[WORDS];
-  load_operand<false>(tile, operand);
+  load_operand<IN_BLOCKS>(tile, operand);
   dots[0] = dots[1] = 0;
   UNROLLED(e, SUMS) {
     gradient[e] += factors[half_of(e)] * sums[e];
@@ -34,13 +34,9 @@ DEVICE void add_term(const float *sums, const float *factors, const char *tile, 
   }
 }
 
-template <fo_dtype T>
-static __global__ void __launch_bounds__(TILE_THREADS, 2) write_keys(const __grid_constant__ chunked_pass pass) {
+template <fo_dtype T, bool WGMMA>
+DEVICE void write_chunk_keys(const chunked_pass &pass, const chunk &at, int key_head, int box) {
   char *memory = block_memory();
-  await_previous_kernel();
-  int box = (int)blockIdx.x % pass.boxes, key_head = (int)blockIdx.x / pass.boxes % pass.key_heads;
-  chunk at = chunk_in_slot(pass, (int)blockIdx.x / pass.boxes / pass.key_heads);
-  if (at.count <= 0) return;
   key_head_tiles keys = tiles_of_key_head(pass, at.slot, key_head);
   char *q = memory, *k = memory + TILE_BYTES;
   tile_bytes *stages = (tile_bytes *)memory + 2;
@@ -55,17 +51,18 @@ static __global__ void __launch_bounds__(TILE_THREADS, 2) write_keys(const __gri
     float from[2], to[2], erased[2], decay = notes[FROM][TILE - 1];
     UNROLLED(half, 2) {
       int row = row_of_half(half);
-      from[half] = notes[FROM][row], to[half] = notes[TO][row], erased[half] = -from[half] * notes[BETA][row];
+      from[half] = notes[FROM][row], to[half] = notes[TO][row], erased[half] = notes[ERASED][row];
     }
     float dy_s[SUMS] = {}, z_s[SUMS] = {}, u_ds[SUMS] = {}, s_ds[2] = {};
     for (int v_box = 0; v_box < pass.v_boxes; v_box++, step++) {
       await_tiles();
       load_keys_step(pass, at, key_head, box, step + 1, stages);
       tile_bytes *stage = stages + step % 2 * KEYS_TILES;
-      multiply_tiles<T, false, false>(stage[KEYS_DY], stage[KEYS_STATE], dy_s);
-      multiply_tiles<T, true, false>(stage[KEYS_Z], stage[KEYS_STATE], z_s);
-      multiply_tiles<T, true, false>(stage[KEYS_U], stage[KEYS_DSTATE], u_ds);
-      add_row_dots<T>(stage[KEYS_STATE], stage[KEYS_DSTATE], s_ds);
+      start_product<T, WGMMA, IN_ROWS>(stage[KEYS_DY], stage[KEYS_STATE], dy_s);
+      start_product<T, WGMMA, TRANSPOSED>(stage[KEYS_Z], stage[KEYS_STATE], z_s);
+      start_product<T, WGMMA, TRANSPOSED>(stage[KEYS_U], stage[KEYS_DSTATE], u_ds);
+      add_row_dots<T, IN_BLOCKS>(stage[KEYS_STATE], stage[KEYS_DSTATE], s_ds);
+      finish_products<WGMMA>(dy_s, z_s, u_ds);
     }
     float of_output[2], of_read[2], of_write[2];
     add_term<T>(dy_s, from, q, dq, of_output);
@@ -81,10 +78,21 @@ static __global__ void __launch_bounds__(TILE_THREADS, 2) write_keys(const __gri
 
   await_tiles();
   const char *f = stages[step % 2 * KEYS_TILES], *m = f + TILE_BYTES;
-  multiply_tiles<T, false, false>(f, k, dq);
-  multiply_tiles<T, true, false>(f, q, dk);
-  multiply_tiles<T, false, false>(m, k, dk);
-  multiply_tiles<T, true, false>(m, k, dk);
+  start_product<T, WGMMA, IN_BLOCKS>(f, k, dq);
+  start_product<T, WGMMA, TRANSPOSED>(f, q, dk);
+  start_product<T, WGMMA, IN_BLOCKS>(m, k, dk);
+  start_product<T, WGMMA, TRANSPOSED>(m, k, dk);
+  finish_products<WGMMA>(dq, dk);
   store_sums<T>(keys.q + box * TILE_BYTES, dq);
   store_sums<T>(keys.k + box * TILE_BYTES, dk);
+}
+
+template <fo_dtype T, bool WGMMA>
+static __global__ void __launch_bounds__(TILE_THREADS, 2) write_keys(const __grid_constant__ chunked_pass pass) {
+  await_previous_kernel();
+  int box = (int)blockIdx.x % pass.boxes, key_head = (int)blockIdx.x / pass.boxes % pass.key_heads;
+  chunk at = chunk_in_slot(pass, (int)blockIdx.x / pass.boxes / pass.key_heads);
+  if constexpr (can_compile(WGMMA)) {
+    if (at.count > 0) write_chunk_keys<T, WGMMA>(pass, at, key_head, box);
+  }
 }

@@ -5,19 +5,26 @@
 #include "common/launch.cuh"
 #include "gated_delta_rule/rows.cuh"
 
-enum { PAIRS_DY, PAIRS_V, PAIRS_U, PAIRS_Z, PAIRS_TILES };
-constexpr int PAIRS_BYTES = 2 * PAIRS_TILES * TILE_BYTES;
-static_assert(PAIRS_TILES >= FO_DELTA_WIDEST / TILE, "q and k come first, in the place of the two stages");
+typedef struct {
+  gate_notes gates;
+  tile_bytes dy, v, u, z;
+} pairs_stage;
 
-DEVICE void load_pairs_step(const chunked_pass &pass, const chunk &at, int key_head, int step, tile_bytes *stages) {
+// q and k come first, in the place of the second stage.
+static inline size_t pairs_bytes(const delta_pass &pass) {
+  return sizeof(pairs_stage) + fo_max(sizeof(pairs_stage), 2 * pass.boxes * TILE_BYTES);
+}
+
+DEVICE void load_pairs_step(const chunked_pass &pass, const chunk &at, int key_head, int step, pairs_stage *stages) {
   if (step >= pass.group * pass.v_boxes) return;
   int head = key_head * pass.group + step / pass.v_boxes, v_box = step % pass.v_boxes;
   head_tiles kept = tiles_of_head(pass, at.slot, head, v_box);
-  tile_bytes *stage = stages + step % 2 * PAIRS_TILES;
-  load_tiles(stage[PAIRS_U], kept.u);
-  load_tiles(stage[PAIRS_Z], kept.z);
-  load_rows(stage[PAIRS_DY], pass.y, pass.packed.y, at, head, v_box);
-  load_rows(stage[PAIRS_V], pass.v, pass.packed.v, at, head, v_box);
+  pairs_stage &stage = stages[step % 2];
+  if (v_box == pass.v_boxes - 1) load_round(stage.gates, kept.notes);
+  load_tiles(stage.u, kept.u);
+  load_tiles(stage.z, kept.z);
+  load_rows(stage.dy, pass.y, pass.packed.y, at, head, v_box);
+  load_rows(stage.v, pass.v, pass.packed.v, at, head, v_box);
 }
 
 // Notes the sums of the band's columns, given each lane's sums of its two rows.
@@ -28,25 +35,20 @@ DEVICE void note_columns(float *values, float *parts) {
   }
 }
 
-template <fo_dtype T>
-static __global__ void __launch_bounds__(TILE_THREADS, 2) write_pairs(const __grid_constant__ chunked_pass pass) {
-  char *memory = block_memory();
-  await_previous_kernel();
-  int key_head = (int)blockIdx.x % pass.key_heads;
-  chunk at = chunk_in_slot(pass, (int)blockIdx.x / pass.key_heads);
-  if (at.count <= 0) return;
+template <fo_dtype T, bool WGMMA>
+DEVICE void write_chunk_pairs(const chunked_pass &pass, const chunk &at, int key_head) {
   key_head_tiles keys = tiles_of_key_head(pass, at.slot, key_head);
-  tile_bytes *stages = (tile_bytes *)memory;
-  load_tiles(memory, keys.q, 2 * pass.boxes);
+  pairs_stage *stages = (pairs_stage *)block_memory();
+  char *q = (char *)(stages + 1), *k = q + pass.boxes * TILE_BYTES;
+  load_tiles(q, keys.q, 2 * pass.boxes);
+  load_pairs_step(pass, at, key_head, 0, stages);
   await_tiles();
   uint32_t qk[WORDS], kk[WORDS];
   UNROLLED(of_k, 2) {
-    float products[SUMS] = {};
-    multiply_rows<T>(stages[of_k * pass.boxes], stages[pass.boxes], pass.boxes, products);
+    float products[SUMS];
+    multiply_rows<T, WGMMA>(of_k ? k : q, k, pass.boxes, products);
     round_sums<T>(products, of_k ? kk : qk);
   }
-  __syncthreads();
-  load_pairs_step(pass, at, key_head, 0, stages);
 
   float f[SUMS] = {}, m[SUMS] = {};
   for (int head = key_head * pass.group, step = 0; head < (key_head + 1) * pass.group; head++) {
@@ -56,24 +58,25 @@ static __global__ void __launch_bounds__(TILE_THREADS, 2) write_pairs(const __gr
     for (int v_box = 0; v_box < pass.v_boxes; v_box++, step++) {
       await_tiles();
       load_pairs_step(pass, at, key_head, step + 1, stages);
-      tile_bytes *stage = stages + step % 2 * PAIRS_TILES;
-      multiply_tiles<T, false, false>(stage[PAIRS_DY], stage[PAIRS_U], dy_u);
+      pairs_stage &stage = stages[step % 2];
+      start_product<T, WGMMA, IN_ROWS>(stage.dy, stage.u, dy_u);
+      start_product<T, WGMMA, TRANSPOSED>(stage.z, stage.u, z_u);
       uint32_t z[WORDS], v[WORDS];
-      load_operand<true>(stage[PAIRS_Z], z);
-      multiply<T, false>(z, stage[PAIRS_U], z_u);
-      load_operand<false>(stage[PAIRS_V], v);
+      load_operand<TRANSPOSED>(stage.z, z);
+      load_operand<IN_ROWS>(stage.v, v);
       float dv[SUMS];
       UNROLLED(e, SUMS) {
         dbeta[half_of(e)] += element_of<T>(z, e) * element_of<T>(v, e);
         dv[e] = element_of<T>(z, e) * (beta[half_of(e)] * pass.scale);
       }
-      if (fo_given(&pass.dv)) write_rows<T>(dv, stage[PAIRS_V], pass.dv, pass.packed.dv, at, head, v_box);
+      finish_products<WGMMA>(dy_u, z_u);
+      if (fo_given(&pass.dv)) write_sums<T>(dv, stage.v, pass.dv, pass.packed.dv, at, head, v_box);
     }
 
     // A pair's gradient for G[i] - G[j] goes to its row, and with the other sign to its column.
     float rows[2] = {}, columns[WORDS] = {};
     UNROLLED(e, SUMS) {
-      float decay = approximate_exp2(log_decay(notes, e));
+      float decay = approximate_exp2(log_decay(stages[(step - 1) % 2].gates, e));
       float of_query = lag_of(e) >= 0 ? dy_u[e] * decay : 0, of_key = lag_of(e) > 0 ? -z_u[e] * decay : 0;
       f[e] += of_query, m[e] += beta[half_of(e)] * of_key;
       float of_beta = of_key * element_of<T>(kk, e);
@@ -88,4 +91,13 @@ static __global__ void __launch_bounds__(TILE_THREADS, 2) write_pairs(const __gr
   }
   store_sums<T>(keys.f, f);
   store_sums<T>(keys.m, m);
+}
+
+template <fo_dtype T, bool WGMMA>
+static __global__ void __launch_bounds__(TILE_THREADS, 2) write_pairs(const __grid_constant__ chunked_pass pass) {
+  await_previous_kernel();
+  chunk at = chunk_in_slot(pass, (int)blockIdx.x / pass.key_heads);
+  if constexpr (can_compile(WGMMA)) {
+    if (at.count > 0) write_chunk_pairs<T, WGMMA>(pass, at, (int)blockIdx.x % pass.key_heads);
+  }
 }

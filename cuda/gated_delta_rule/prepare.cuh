@@ -1,26 +1,23 @@
-// What the scans need of a chunk: q and k after their norms, the gates, and T. A block takes a key head.
+// What the scans need of a chunk: q and k after their norms, the gates, T and P. A block takes a key head.
 #pragma once
 
 #include "common/launch.cuh"
+#include "gated_delta_rule/inverse.cuh"
 #include "gated_delta_rule/rows.cuh"
-
-// Heads that are solved at once, with a thread for each column of T.
-constexpr int SYSTEMS = TILE_THREADS / TILE;
 
 // Its exponential is zero in fp32 already. Without a floor, a g of -inf would make G's differences NaN.
 constexpr float LEAST_G = -128;
 
-typedef struct {
-  note notes[TO + 1];
-  float columns[TILE][TILE + 8];  // of the matrix to invert, padded against bank conflicts
-} triangular_system;
+// Each warp works out a head's.
+typedef note gates_of_heads[BANDS][GATES];
+static_assert(sizeof(gates_of_heads) % 1024 == 0, "tiles follow");
 
-// k, and then q, whose place the systems take.
+// The gates; then k and q, whose place the system takes.
 static inline size_t prepare_bytes(const delta_pass &pass) {
-  return pass.boxes * TILE_BYTES + fo_max(pass.boxes * TILE_BYTES, SYSTEMS * sizeof(triangular_system));
+  return sizeof(gates_of_heads) + fo_max(2 * pass.boxes * TILE_BYTES, sizeof(triangular_system));
 }
 
-// In place, with a copy to scratch.
+// In place, from rows into blocks, with a copy to scratch.
 template <fo_dtype T>
 DEVICE void normalize(const delta_pass &pass, char *rows, char *kept) {
   float factors[2] = {1, 1};
@@ -28,7 +25,7 @@ DEVICE void normalize(const delta_pass &pass, char *rows, char *kept) {
   for (int box = 0; box < pass.boxes; box++) {
     uint32_t operand[WORDS];
     float values[SUMS];
-    load_operand<false>(rows + box * TILE_BYTES, operand);
+    load_operand<IN_ROWS>(rows + box * TILE_BYTES, operand);
     UNROLLED(e, SUMS) values[e] = element_of<T>(operand, e) * factors[half_of(e)];
     round_sums<T>(values, operand);
     __syncwarp();
@@ -37,14 +34,29 @@ DEVICE void normalize(const delta_pass &pass, char *rows, char *kept) {
   }
 }
 
+// Converting an element waits for it, so a thread first asks for the bits of all that it needs.
+DEVICE uint32_t load_gate_bits(const fo_tensor &x, const chunk &at, int row, int head) {
+  int64_t offset = delta_offset(&x, at.first + min(row, at.count - 1), head);
+  return x.dtype == FO_F32 ? ((const uint32_t *)x.data)[offset] : ((const uint16_t *)x.data)[offset];
+}
+
+DEVICE float gate_of_bits(fo_dtype dtype, uint32_t bits) {
+  return dtype == FO_F32 ? fo_from_bits(bits) : dtype == FO_BF16 ? low_half<FO_BF16>(bits) : low_half<FO_F16>(bits);
+}
+
 // One warp, with two tokens to a lane. Rows past the chunk's end neither decay the state nor write to it.
 DEVICE void write_gates(const delta_pass &pass, const chunk &at, int head, note *notes) {
   double steps[2];
   float betas[2];
+  uint32_t g_bits[2], beta_bits[2];
   UNROLLED(i, 2) {
-    int row = 2 * lane_id() + i;
-    float g = row < at.live ? fo_load(&pass.g, delta_offset(&pass.g, at.first + row, head)) : 0;
-    betas[i] = row < at.live ? fo_load(&pass.beta, delta_offset(&pass.beta, at.first + row, head)) : 0;
+    g_bits[i] = load_gate_bits(pass.g, at, 2 * lane_id() + i, head);
+    beta_bits[i] = load_gate_bits(pass.beta, at, 2 * lane_id() + i, head);
+  }
+  UNROLLED(i, 2) {
+    bool is_live = 2 * lane_id() + i < at.live;
+    float g = is_live ? gate_of_bits(pass.g.dtype, g_bits[i]) : 0;
+    betas[i] = is_live ? gate_of_bits(pass.beta.dtype, beta_bits[i]) : 0;
     steps[i] = (g < LEAST_G ? LEAST_G : g) * M_LOG2E;
   }
   double through = sum_through_lane(steps[0] + steps[1], lane_id());
@@ -52,72 +64,66 @@ DEVICE void write_gates(const delta_pass &pass, const chunk &at, int head, note 
   note *kept = tiles_of_head(pass, at.slot, head).notes;
   UNROLLED(i, 2) {
     double sum = i ? through : through - steps[1];
-    float values[TO + 1];
+    float values[GATES];
     values[HIGH] = (float)sum, values[LOW] = (float)(sum - values[HIGH]), values[BETA] = betas[i];
     values[FROM] = approximate_exp2((float)sum), values[TO] = approximate_exp2((float)(total - sum));
-    UNROLLED(kind, TO + 1) notes[kind][2 * lane_id() + i] = kept[kind][2 * lane_id() + i] = values[kind];
+    values[ERASED] = -values[FROM] * betas[i];
+    UNROLLED(kind, GATES) notes[kind][2 * lane_id() + i] = kept[kind][2 * lane_id() + i] = values[kind];
   }
 }
 
-// K K^T is symmetric, so its part above the diagonal gives the columns as rows.
-DEVICE void write_system(const float *products, triangular_system *system) {
-  float values[SUMS];
-  UNROLLED(e, SUMS) {
-    float value = products[e] * note_of_column(system->notes[BETA], e) * approximate_exp2(-log_decay(system->notes, e));
-    values[e] = lag_of(e) < 0 ? value : 0;
-  }
-  UNROLLED(i, WORDS) {
-    *(float2 *)&system->columns[row_of_half(i % 2)][column_of(2 * i)] = make_float2(values[2 * i], values[2 * i + 1]);
-  }
-}
-
-// Forward substitution in fp32. The faster product of powers loses all accuracy when keys repeat.
+// Both transposed, from K K^T and K Q^T.
 template <fo_dtype T>
-DEVICE void solve_column(const triangular_system *system, int column, char *transposed) {
-  float x[TILE];
-  UNROLLED(row, TILE) x[row] = row == column ? 1 : 0;
-  UNROLLED(known, TILE - 1) {
-    UNROLLED(run, TILE / 4) {
-      if (4 * run + 3 <= known) continue;
-      float4 four = *(const float4 *)&system->columns[known][4 * run];
-      float factors[] = {four.x, four.y, four.z, four.w};
-      UNROLLED(i, 4) {
-        if (4 * run + i > known) x[4 * run + i] = fmaf(-factors[i], x[known], x[4 * run + i]);
+DEVICE void keep_t_and_p(const note *notes, const float *kk, const float *kq, triangular_system *system,
+                         const head_tiles &kept) {
+  UNROLLED(pair, BANDS) {
+    float a[8], p[8] = {};
+    if (pair >= band_id()) {
+      UNROLLED(i, 8) {
+        int e = 8 * pair + i;
+        float decay = approximate_exp2(-log_decay(notes, e));
+        a[i] = kk[e] * note_of_column(notes[BETA], e) * decay;  // Only the part above the diagonal is read.
+        p[i] = lag_of(e) <= 0 ? kq[e] * decay : 0;
       }
+      set_block<T>(system, pair, a);
     }
+    UNROLLED(i, 4) word_in(kept.p, 4 * pair + i) = pack_pair<T>(p[2 * i], p[2 * i + 1]);
   }
-  UNROLLED(at, TILE / PACKET) store_packet(transposed + packet_offset(column, at), 0, pack<T>(x + at * PACKET));
+  keep_inverse<T>(system, kept.t);
 }
 
-template <fo_dtype T>
-static __global__ void __launch_bounds__(TILE_THREADS, 4) prepare_chunks(const __grid_constant__ chunked_pass pass) {
-  char *memory = block_memory();
-  await_previous_kernel();
-  int key_head = (int)blockIdx.x % pass.key_heads;
-  chunk at = chunk_in_slot(pass, (int)blockIdx.x / pass.key_heads);
-  if (at.count <= 0) return;
-  char *k = memory, *q = memory + pass.boxes * TILE_BYTES;
+template <fo_dtype T, bool WGMMA>
+DEVICE void prepare_chunk(const chunked_pass &pass, const chunk &at, int key_head) {
+  gates_of_heads &gates = *(gates_of_heads *)block_memory();
+  char *k = block_memory() + sizeof(gates), *q = k + pass.boxes * TILE_BYTES;
   for (int box = 0; box < pass.boxes; box++) {
     load_rows(q + box * TILE_BYTES, pass.q, pass.packed.q, at, key_head, box);
     load_rows(k + box * TILE_BYTES, pass.k, pass.packed.k, at, key_head, box);
   }
+  int first = key_head * pass.group, warp = band_id();
+  if (warp < pass.group) write_gates(pass, at, first + warp, gates[warp]);
   await_tiles();
   key_head_tiles kept = tiles_of_key_head(pass, at.slot, key_head);
   normalize<T>(pass, q, kept.q);
   normalize<T>(pass, k, kept.k);
-  __syncthreads();
+  await_tiles();
+  float kk[SUMS], kq[SUMS];
+  multiply_rows<T, WGMMA>(k, k, pass.boxes, kk);
+  multiply_rows<T, WGMMA>(k, q, pass.boxes, kq);
 
-  triangular_system *systems = (triangular_system *)q;
-  int warp = band_id(), own = (int)threadIdx.x / TILE;
-  for (int head = key_head * pass.group, end = head + pass.group; head < end; head += SYSTEMS) {
-    int count = min(SYSTEMS, end - head);
-    if (warp < count) write_gates(pass, at, head + warp, systems[warp].notes);
-    float products[SUMS] = {};  // Cheaper to make again than to keep through the solve.
-    multiply_rows<T>(k, k, pass.boxes, products);
+  for (int turn = 0; turn < pass.group; turn++) {
+    if (turn > 0 && turn % BANDS == 0 && turn + warp < pass.group)
+      write_gates(pass, at, first + turn + warp, gates[warp]);
     __syncthreads();
-    for (int i = 0; i < count; i++) write_system(products, systems + i);
-    __syncthreads();
-    if (own >= count) continue;
-    solve_column<T>(systems + own, (int)threadIdx.x % TILE, tiles_of_head(pass, at.slot, head + own).t);
+    keep_t_and_p<T>(gates[turn % BANDS], kk, kq, (triangular_system *)k, tiles_of_head(pass, at.slot, first + turn));
+  }
+}
+
+template <fo_dtype T, bool WGMMA>
+static __global__ void __launch_bounds__(TILE_THREADS, 4) prepare_chunks(const __grid_constant__ chunked_pass pass) {
+  await_previous_kernel();
+  chunk at = chunk_in_slot(pass, (int)blockIdx.x / pass.key_heads);
+  if constexpr (can_compile(WGMMA)) {
+    if (at.count > 0) prepare_chunk<T, WGMMA>(pass, at, (int)blockIdx.x % pass.key_heads);
   }
 }

@@ -1,4 +1,4 @@
-// Moves a chunk's rows between the caller's arrays and tiles. Each warp takes its own band of one box.
+// Moves a chunk's rows between the caller's arrays and tiles that are IN_ROWS. Each warp takes its own band of one box.
 #pragma once
 
 #include "gated_delta_rule/chunks.cuh"
@@ -32,13 +32,13 @@ DEVICE void load_rows(char *tile, const fo_tensor &x, bool packed, const chunk &
     UNROLLED(i, BAND / ROWS_AT_ONCE) {
       int row = own.row + i * ROWS_AT_ONCE;
       const void *from = row < end ? own.start + own.offset + i * ROWS_AT_ONCE * x.strides[1] : x.data;
-      copy_async(shared_address(tile + packet_offset(row, own.packet)), from, row < end ? 16 : 0);
+      copy_async(shared_address(tile + packet_offset<IN_ROWS>(row, own.packet)), from, row < end ? 16 : 0);
     }
     return;
   }
 #pragma unroll 1
   for (int row = own.row; row < own.row + BAND; row += ROWS_AT_ONCE) {
-    uint16_t *to = (uint16_t *)(tile + packet_offset(row, own.packet));
+    uint16_t *to = (uint16_t *)(tile + packet_offset<IN_ROWS>(row, own.packet));
     const uint16_t *from = own.start + delta_offset(&x, at.first + row, head);
     UNROLLED(i, PACKET) {
       to[i] = row < end && i < own.channels ? from[i * x.strides[3]] : 0;
@@ -46,28 +46,32 @@ DEVICE void load_rows(char *tile, const fo_tensor &x, bool packed, const chunk &
   }
 }
 
-// By way of the warp's band of `tile`, which no other warp may be using.
-template <fo_dtype T>
-DEVICE void write_rows(const float *sums, char *tile, const fo_tensor &x, bool packed, const chunk &at, int head,
-                       int box) {
-  __syncwarp();
-  store_sums<T>(tile, sums);
-  __syncwarp();
+DEVICE void write_rows(const char *tile, const fo_tensor &x, bool packed, const chunk &at, int head, int box) {
   lane_rows own = rows_of_lane(x, packed, at, head, box);
   int end = own.channels > 0 ? at.count : 0;
   if (own.is_plain) {
     UNROLLED(i, BAND / ROWS_AT_ONCE) {
       int row = own.row + i * ROWS_AT_ONCE;
-      packet<T> values = load_packet<T>(tile + packet_offset(row, own.packet), 0);
+      packet<FO_BF16> values = load_packet<FO_BF16>(tile + packet_offset<IN_ROWS>(row, own.packet), 0);
       if (row < end) store_packet(own.start, own.offset + i * ROWS_AT_ONCE * x.strides[1], values);
     }
     return;
   }
 #pragma unroll 1
   for (int row = own.row; row < min(end, own.row + BAND); row += ROWS_AT_ONCE) {
-    const uint16_t *from = (const uint16_t *)(tile + packet_offset(row, own.packet));
+    const uint16_t *from = (const uint16_t *)(tile + packet_offset<IN_ROWS>(row, own.packet));
     uint16_t *to = own.start + delta_offset(&x, at.first + row, head);
 #pragma unroll 1
     for (int i = 0; i < min(PACKET, own.channels); i++) to[i * x.strides[3]] = from[i];
   }
+}
+
+// By way of the warp's band of `tile`, which no other warp may be using.
+template <fo_dtype T>
+DEVICE void write_sums(const float *sums, char *tile, const fo_tensor &x, bool packed, const chunk &at, int head,
+                       int box) {
+  __syncwarp();
+  store_sums<T, IN_ROWS>(tile, sums);
+  __syncwarp();
+  write_rows(tile, x, packed, at, head, box);
 }

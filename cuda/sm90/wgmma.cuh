@@ -16,6 +16,12 @@ DEVICE uint64_t wgmma_descriptor(uint32_t address, uint32_t box_bytes = 8192) {
   return (UINT64_C(1) << 62) | (UINT64_C(1024 / 16) << 32) | ((box_bytes / 16) << 16) | (address & 0x3ffff) / 16;
 }
 
+// An operand in 8 x 8 blocks of 128 bytes, without a swizzle. The next block in K starts `deeper` bytes on, and the
+// next in M or N `further`.
+DEVICE uint64_t wgmma_descriptor_of_blocks(uint32_t address, uint32_t deeper, uint32_t further) {
+  return (uint64_t)(further / 16) << 32 | ((deeper / 16) << 16) | (address & 0x3ffff) / 16;
+}
+
 // These emit nothing, but keep the compiler from moving any use of the registers across this point.
 template <int N>
 DEVICE void fence_accumulators(float *acc) {

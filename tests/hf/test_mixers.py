@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusedops
 from fusedops.hf.mixer.convolution import FusedConvolution
@@ -131,6 +132,7 @@ def right_padded(device):
 
 @each_hybrid
 @pytest.mark.parametrize("checkpointed", [False, True])
+@sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])  # With cuDNN, a counted pad stops unpadding.
 def test_mixers_do_no_work_on_padding_at_the_end(model_type, checkpointed, device):
     stock, model, report = twins(hybrid(model_type, device))
     if checkpointed:

@@ -9,7 +9,7 @@ from tests.support.gated_delta_rule import DECAY_GATE, GATED_DELTA_RULE, sample,
 pytestmark = MARKS
 
 
-@pytest.mark.parametrize(("width", "v_width"), [(9, 11), (120, 136), (184, 56), (248, 248)])
+@pytest.mark.parametrize(("width", "v_width"), [(9, 11), (56, 120), (120, 136), (184, 56), (248, 248)])
 def test_chunks(kernel_device, width, v_width):
     for make in (sample, sample_packed):
         inputs = make(275, width, torch.bfloat16, v_width=v_width, sequences=1, heads=3, key_heads=1)

@@ -46,16 +46,6 @@ static __global__ void __launch_bounds__(WARPGROUP + Tile::warps * WARP, 1)
 #endif
 }
 
-// The driver refuses negative strides, among others.
-static bool map_rows(CUtensorMap *map, const fo_tensor &x, int rows) {
-  const cuuint64_t sizes[] = {(cuuint64_t)x.shape[3], (cuuint64_t)x.shape[1], (cuuint64_t)x.shape[2],
-                              (cuuint64_t)x.shape[0]};
-  const cuuint64_t pitches[] = {2 * (cuuint64_t)x.strides[1], 2 * (cuuint64_t)x.strides[2],
-                                2 * (cuuint64_t)x.strides[0]};
-  const cuuint32_t box[] = {BOX_COLUMNS, (cuuint32_t)rows, 1, 1};
-  return encode_tensor_map(map, x.data, 4, sizes, pitches, box);
-}
-
 template <fo_dtype T, class Tile>
 static bool launch_on_hopper(const attention_pass &pass, const fo_gpu *gpu) {
   row_maps maps;
