@@ -136,7 +136,7 @@ FO_INLINE int delta_key_head_tiles(const delta_pass *pass) {
 }
 
 FO_INLINE int delta_head_tiles(const delta_pass *pass) {
-  return 3 + (pass->backward ? 2 * (pass->boxes + 1) * pass->v_boxes : 0);
+  return 4 + (pass->backward ? 2 * (pass->boxes + 1) * pass->v_boxes : 0);
 }
 
 FO_INLINE int delta_slot_tiles(const delta_pass *pass) {

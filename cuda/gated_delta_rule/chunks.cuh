@@ -80,7 +80,8 @@ enum {
   BETA,
   FROM,
   TO,
-  ERASED,  // -from beta
+  ERASED,   // -from beta
+  HAS_LOW,  // for each band of T, whether `low_t` has it. See inverse.cuh.
   GATES,
   PAIRS_EARLY = GATES,
   PAIRS_DBETA,
@@ -100,7 +101,7 @@ static_assert(GATES * sizeof(note) <= sizeof(gate_notes));
 // and the states, with a row of tiles.
 typedef struct {
   note *notes;
-  char *t, *p, *u, *state, *z, *dstate;
+  char *t, *p, *low_t, *u, *state, *z, *dstate;
 } head_tiles;
 
 DEVICE char *scratch_tile(const delta_pass &pass, int slot, int tile) {
@@ -116,8 +117,9 @@ DEVICE key_head_tiles tiles_of_key_head(const delta_pass &pass, int slot, int ke
 // U, Z and the states are those of `v_box`.
 DEVICE head_tiles tiles_of_head(const delta_pass &pass, int slot, int head, int v_box = 0) {
   char *notes = scratch_tile(pass, slot, pass.key_heads * delta_key_head_tiles(&pass) + head * delta_head_tiles(&pass));
-  char *u = notes + (3 + v_box * (pass.boxes + 1)) * TILE_BYTES, *z = u + pass.v_boxes * (pass.boxes + 1) * TILE_BYTES;
-  return {(note *)notes, notes + TILE_BYTES, notes + 2 * TILE_BYTES, u, u + TILE_BYTES, z, z + TILE_BYTES};
+  char *u = notes + (4 + v_box * (pass.boxes + 1)) * TILE_BYTES, *z = u + pass.v_boxes * (pass.boxes + 1) * TILE_BYTES;
+  return {(note *)notes, notes + TILE_BYTES, notes + 2 * TILE_BYTES, notes + 3 * TILE_BYTES, u, u + TILE_BYTES, z,
+          z + TILE_BYTES};
 }
 
 DEVICE float note_of_column(const float *values, int element) {

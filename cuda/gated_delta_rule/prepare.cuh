@@ -9,7 +9,7 @@
 constexpr float LEAST_G = -128;
 
 // Each warp works out a head's.
-typedef note gates_of_heads[BANDS][GATES];
+typedef note gates_of_heads[BANDS][HAS_LOW];
 static_assert(sizeof(gates_of_heads) % 1024 == 0, "tiles follow");
 
 // The gates; then k and q, whose place the system takes.
@@ -64,11 +64,11 @@ DEVICE void write_gates(const delta_pass &pass, const chunk &at, int head, note 
   note *kept = tiles_of_head(pass, at.slot, head).notes;
   UNROLLED(i, 2) {
     double sum = i ? through : through - steps[1];
-    float values[GATES];
+    float values[HAS_LOW];
     values[HIGH] = (float)sum, values[LOW] = (float)(sum - values[HIGH]), values[BETA] = betas[i];
     values[FROM] = approximate_exp2((float)sum), values[TO] = approximate_exp2((float)(total - sum));
     values[ERASED] = -values[FROM] * betas[i];
-    UNROLLED(kind, GATES) notes[kind][2 * lane_id() + i] = kept[kind][2 * lane_id() + i] = values[kind];
+    UNROLLED(kind, HAS_LOW) notes[kind][2 * lane_id() + i] = kept[kind][2 * lane_id() + i] = values[kind];
   }
 }
 
@@ -89,7 +89,7 @@ DEVICE void keep_t_and_p(const note *notes, const float *kk, const float *kq, tr
     }
     UNROLLED(i, 4) word_in(kept.p, 4 * pair + i) = pack_pair<T>(p[2 * i], p[2 * i + 1]);
   }
-  keep_inverse<T>(system, kept.t);
+  keep_inverse<T>(system, kept);
 }
 
 template <fo_dtype T, bool WGMMA>
@@ -120,7 +120,7 @@ DEVICE void prepare_chunk(const chunked_pass &pass, const chunk &at, int key_hea
 }
 
 template <fo_dtype T, bool WGMMA>
-static __global__ void __launch_bounds__(TILE_THREADS, 4) prepare_chunks(const __grid_constant__ chunked_pass pass) {
+static __global__ void __launch_bounds__(TILE_THREADS, 3) prepare_chunks(const __grid_constant__ chunked_pass pass) {
   await_previous_kernel();
   chunk at = chunk_in_slot(pass, (int)blockIdx.x / pass.key_heads);
   if constexpr (can_compile(WGMMA)) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/launch.cuh"
+#include "gated_delta_rule/inverse.cuh"
 #include "gated_delta_rule/scan_copies.cuh"
 
 // Starts read = state K^T, and with Y wanted y = state Q^T. Otherwise it stores the state. It also decays the state.
@@ -30,7 +31,8 @@ DEVICE void add_to_state(float (*state)[SUMS], const float *weights, const tile_
 }
 
 template <fo_dtype T, bool WGMMA, int BOXES, bool WRITES_Y>
-DEVICE void step_forward(float (*state)[SUMS], const scan_stage<BOXES> &stage, char *results, float scale) {
+DEVICE void step_forward(float (*state)[SUMS], const scan_stage<BOXES> &stage, const char *low_t, char *results,
+                         float scale) {
   float x[SUMS], u[SUMS], y[SUMS];
   uint32_t v[WORDS], residual[WORDS], written[WORDS];
   read_state<T, WGMMA>(state, stage, x, WRITES_Y ? y : nullptr, results + TILE_BYTES);
@@ -46,6 +48,7 @@ DEVICE void step_forward(float (*state)[SUMS], const scan_stage<BOXES> &stage, c
     UNROLLED(e, SUMS) y[e] *= note_of_column(stage.notes[FROM], e);
   }
   finish_products<WGMMA>(u);
+  add_low_product<T, IN_BLOCKS>(residual, stage.notes, low_t, u);
   round_sums<T>(u, written);
   if (WRITES_Y) start_product<T, WGMMA, UPPER>(written, stage.p, y);
   UNROLLED(e, SUMS) u[e] *= note_of_column(stage.notes[TO], e);
@@ -57,7 +60,7 @@ DEVICE void step_forward(float (*state)[SUMS], const scan_stage<BOXES> &stage, c
 }
 
 template <fo_dtype T, bool WGMMA, int BOXES>
-DEVICE void step_back(float (*dstate)[SUMS], const scan_stage<BOXES> &stage, char *results) {
+DEVICE void step_back(float (*dstate)[SUMS], const scan_stage<BOXES> &stage, const char *low_t, char *results) {
   float seed[SUMS], x[SUMS], z[SUMS];
   uint32_t dy[WORDS], decayed[WORDS], operand[WORDS];
   load_operand<IN_ROWS | TRANSPOSED>(stage.given, dy);
@@ -71,6 +74,7 @@ DEVICE void step_back(float (*dstate)[SUMS], const scan_stage<BOXES> &stage, cha
   start_product<T, WGMMA, RIGHT_TRANSPOSED | UPPER>(operand, stage.t, z, true);
   UNROLLED(box, BOXES) start_product<T, WGMMA, IN_BLOCKS>(decayed, stage.q[box], dstate[box]);
   finish_products<WGMMA, BOXES>(z);
+  add_low_product<T, RIGHT_TRANSPOSED>(operand, stage.notes, low_t, z);
   UNROLLED(e, SUMS) x[e] = z[e] * note_of_column(stage.notes[ERASED], e);
   add_to_state<T, WGMMA, BOXES>(dstate, x, stage.k);
   store_sums<T>(results, z);
@@ -102,14 +106,15 @@ DEVICE void take_steps(const chunked_pass &pass, const scan_item &item, scan_mem
   int stages = WGMMA ? MOST_STAGES : pass.stages;
   for (int step = 0, stage = 0; step < item.steps; step++, stage = stage + 1 == stages ? 0 : stage + 1) {
     char *results = results_of_step<WGMMA, KIND>(pass, item, memory, step, stage);
+    const char *low_t = tiles_of_head(pass, chunk_at_step<KIND>(item, step).slot, item.head).low_t;
     if (stages == 1) meet_roles();
     meet_roles();
     if constexpr (WGMMA) mbarrier_wait(shared_address(memory->loaded + stage), step / MOST_STAGES % 2);
     finish_products<WGMMA>();  // None is running, but ptxas thinks so, and would make them run one at a time.
     if (KIND == REVERSE) {
-      step_back<T, WGMMA>(state, memory->stages[stage], results);
+      step_back<T, WGMMA>(state, memory->stages[stage], low_t, results);
     } else {
-      step_forward<T, WGMMA, BOXES, KIND == OUTPUTS>(state, memory->stages[stage], results, pass.scale);
+      step_forward<T, WGMMA, BOXES, KIND == OUTPUTS>(state, memory->stages[stage], low_t, results, pass.scale);
     }
     if constexpr (WGMMA) fence_proxy_async();
     UNROLLED(box, BOXES) finish_products<WGMMA>(state[box]);

@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
-from fusedops import ops
+from fusedops import ops, portable_kernels
 from tests.support.accuracy import assert_same_bits, assert_same_results, run
 from tests.support.draws import Draw
-from tests.support.gated_delta_rule import DECAY_GATE, GATED_DELTA_RULE, fused, sample, sample_packed
+from tests.support.gated_delta_rule import DECAY_GATE, GATED_DELTA_RULE, fused, reference, sample, sample_packed
 from tests.support.memory import guarded_allocations
 from tests.support.ops import assert_repeatable, check, each_dtype, each_half_dtype, random_grads, with_trainable
 
@@ -89,6 +89,13 @@ def test_drawn_cases(device, seed):
 
 
 @pytest.mark.cuda
+@each("seed", range(0, 9 * len(WIDTHS), 2))
+def test_drawn_cases_with_the_portable_kernels(seed):
+    with portable_kernels():
+        check_drawn(seed, "cuda", 300)
+
+
+@pytest.mark.cuda
 @each_half_dtype
 @each(("width", "v_width"), [(128, 128), (256, 256)])
 def test_long_documents_with_a_weak_decay(dtype, width, v_width):
@@ -96,6 +103,46 @@ def test_long_documents_with_a_weak_decay(dtype, width, v_width):
     inputs["g"] = (inputs["g"].detach().float() / 50).requires_grad_()
     check(GATED_DELTA_RULE, inputs, normalize_qk=True)
     assert_repeatable(GATED_DELTA_RULE, inputs, normalize_qk=True)
+
+
+def alike(key, spread, beta, dtype, device):
+    """Keys around one, with little decay, which makes a chunk's sums cancel."""
+    inputs = sample(130, len(key), dtype, device, sequences=1, heads=2, key_heads=1)
+    inputs["k"].detach().copy_(key + spread * torch.randn(inputs["k"].shape))
+    inputs["g"].detach().div_(100)
+    inputs["beta"].detach().fill_(beta)
+    return inputs
+
+
+@each_half_dtype
+@each(("spread", "beta"), [(0, 0.5), (0, 0.97), (0, 1.94), (0.1, 0.97), (0.33, 1.94)])
+def test_keys_that_are_alike(kernel_device, dtype, spread, beta):
+    check(GATED_DELTA_RULE, alike(torch.randn(64), spread, beta, dtype, kernel_device), normalize_qk=True)
+
+
+@each_half_dtype
+@each("beta", [0.97, 1.94])
+def test_the_manual_s_limit_for_one_exact_key(kernel_device, dtype, beta):
+    """Eager's recurrence has almost nothing to round here, so the chunks' sums can have more than twice its error."""
+    inputs = alike(torch.tensor([0.5] * 4 + [0] * 12), 0, beta, dtype, kernel_device)
+    dy = torch.randn_like(inputs["v"])
+    wide = {name: x.detach().double().requires_grad_() for name, x in inputs.items()}
+    ours, exact = run(fused, inputs, [dy]), run(reference, wide, [dy.double()])
+    for name in ("out0", "dq", "dk", "dv"):
+        assert (ours[name] - exact[name]).norm() <= 5 * torch.finfo(dtype).eps * exact[name].norm(), name
+
+
+def test_many_heads_to_a_key_head(kernel_device):
+    check(GATED_DELTA_RULE, sample_packed(70, 8, torch.bfloat16, kernel_device, sequences=1, heads=18))
+
+
+@pytest.mark.cuda
+@each("axis", range(3))
+def test_values_and_gradients_that_are_broadcast(axis):
+    inputs = sample(200, 128, torch.bfloat16, "cuda")
+    v, dy = (each.detach().narrow(axis, 0, 1).expand_as(each) for each in (inputs["v"], torch.randn_like(inputs["v"])))
+    ours = run(fused, inputs | {"v": v.requires_grad_()}, [dy])
+    assert_same_results(ours, run(fused, inputs | {"v": v.detach().contiguous().requires_grad_()}, [dy.contiguous()]))
 
 
 @each_dtype

@@ -16,6 +16,13 @@ def test_chunks(kernel_device, width, v_width):
         check_on(kernel_device, GATED_DELTA_RULE, inputs, normalize_qk=True, keeps_state=make is sample)
 
 
+def test_low_parts_of_the_inverse(kernel_device):
+    inputs = sample(100, 8, torch.bfloat16, sequences=1)
+    inputs["g"].detach().zero_()
+    inputs["beta"].detach().fill_(1.9)
+    check_on(kernel_device, GATED_DELTA_RULE, inputs, normalize_qk=True)
+
+
 def test_the_recurrence(kernel_device):
     check_on(kernel_device, GATED_DELTA_RULE, sample_packed(11, 40, v_width=136), normalize_qk=True)
     check_on(kernel_device, GATED_DELTA_RULE, sample(11, 40, v_width=136), keeps_state=True)
