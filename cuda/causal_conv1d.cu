@@ -4,17 +4,17 @@
 #include "common/warp.cuh"
 #include "ops/causal_conv1d_walk.h"
 
-enum { THREADS = 128, BLOCK_CHANNELS = THREADS * CONV_LANES, ANY_TAPS = 0, SUM_WARPS = 8 };
+enum { THREADS = 128, WIDE_THREADS = 512, ANY_TAPS = 0, SUM_WARPS = 8 };
 
 // With DENSE as FO_ABSENT it takes any dtype and strides. Otherwise a thread keeps 64 bytes in flight.
 template <fo_dtype DENSE, int TAPS, bool BACKWARD>
-static __global__ void __launch_bounds__(THREADS, TAPS == ANY_TAPS ? 2
-                                                  : BACKWARD       ? 4
-                                                                   : 5)
+static __global__ void __launch_bounds__(BACKWARD &&TAPS != ANY_TAPS ? WIDE_THREADS : THREADS, TAPS == ANY_TAPS ? 2
+                                                                                               : BACKWARD       ? 1
+                                                                                                                : 5)
     convolve(const __grid_constant__ conv_problem problem, unsigned blocks_per_run) {
   constexpr int AHEAD = DENSE == FO_ABSENT ? 1 : CONV_MOST_AHEAD / (DENSE == FO_F32 ? 2 : 1) / (BACKWARD ? 2 : 1);
   await_previous_kernel();
-  int64_t channel = (int64_t)(blockIdx.x % blocks_per_run) * BLOCK_CHANNELS + threadIdx.x * CONV_LANES;
+  int64_t channel = ((int64_t)(blockIdx.x % blocks_per_run) * blockDim.x + threadIdx.x) * CONV_LANES;
   if (channel >= problem.x.shape[2]) return;
   conv_form form = {DENSE, TAPS == ANY_TAPS ? (int)problem.weight.shape[1] : TAPS, AHEAD};
   conv_walk(form, BACKWARD, &problem, (int)(blockIdx.x / blocks_per_run), channel);
@@ -63,16 +63,19 @@ static void launch_walks(const conv_problem &problem, const fo_gpu *gpu) {
     launch_early(assert_boundaries, {looping_blocks(boundaries, THREADS), THREADS}, gpu, problem.cu_seqlens,
                  problem.tokens);
   }
-  unsigned blocks_per_run = (unsigned)fo_ceil_div(problem.x.shape[2], BLOCK_CHANNELS);
-  if (blocks_per_run == 0 || problem.runs == 0) return;
+  int64_t channels = problem.x.shape[2], taps = problem.weight.shape[1];
+  if (channels == 0 || problem.runs == 0) return;
   auto kernel = convolve<FO_ABSENT, ANY_TAPS, BACKWARD>;
+  unsigned threads = THREADS;
   if (!gpu->portable && is_dense(problem.x) && is_dense(problem.dy) && is_dense(problem.out)) {
-    int64_t taps = problem.weight.shape[1];
     kernel = taps == 4   ? FOR_DTYPE(convolve, problem.x.dtype, 4, BACKWARD)
              : taps == 3 ? FOR_DTYPE(convolve, problem.x.dtype, 3, BACKWARD)
                          : FOR_DTYPE(convolve, problem.x.dtype, ANY_TAPS, BACKWARD);
+    // Backward's long runs drift apart, and memory is faster when a wide block reads much of a row at once.
+    if (BACKWARD && (taps == 3 || taps == 4) && channels % (WIDE_THREADS * CONV_LANES) == 0) threads = WIDE_THREADS;
   }
-  launch_early(kernel, {blocks_per_run * problem.runs, THREADS}, gpu, problem, blocks_per_run);
+  unsigned blocks_per_run = (unsigned)fo_ceil_div(channels, threads * CONV_LANES);
+  launch_early(kernel, {blocks_per_run * problem.runs, threads}, gpu, problem, blocks_per_run);
 }
 
 void causal_conv1d_forward_cuda(const causal_conv1d_forward_args *args, const fo_gpu *gpu) {

@@ -20,6 +20,18 @@ DEVICE uint32_t thread_read_again() {
   return thread;
 }
 
+// Tells the compiler that all lanes hold the same value, so that it can use uniform registers and branches. A wgmma
+// behind a branch that it thinks divergent is serialised.
+DEVICE int uniform(int value) {
+  return __shfl_sync(ALL_LANES, value, 0);
+}
+
+// A barrier among THREADS of the block. Number 0 belongs to __syncthreads.
+template <int THREADS>
+DEVICE void sync_named_barrier(int number) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
+}
+
 // The sum of `value` over this lane and those before it. A whole warp calls this.
 template <class Value, class Lane>
 static __device__ __forceinline__ Value sum_through_lane(Value value, Lane lane) {

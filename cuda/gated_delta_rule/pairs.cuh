@@ -7,20 +7,21 @@
 
 typedef struct {
   gate_notes gates;
-  tile_bytes dy, v, u, z;
+  tile_bytes p, dy, v, u, z;
 } pairs_stage;
 
-// q and k come first, in the place of the second stage.
-static inline size_t pairs_bytes(const delta_pass &pass) {
-  return sizeof(pairs_stage) + fo_max(sizeof(pairs_stage), 2 * pass.boxes * TILE_BYTES);
-}
+constexpr int PAIRS_BYTES = 2 * sizeof(pairs_stage);
+static_assert(sizeof(pairs_stage) >= FO_DELTA_WIDEST / TILE * TILE_BYTES, "k comes first, in the second stage");
 
 DEVICE void load_pairs_step(const chunked_pass &pass, const chunk &at, int key_head, int step, pairs_stage *stages) {
   if (step >= pass.group * pass.v_boxes) return;
   int head = key_head * pass.group + step / pass.v_boxes, v_box = step % pass.v_boxes;
   head_tiles kept = tiles_of_head(pass, at.slot, head, v_box);
   pairs_stage &stage = stages[step % 2];
-  if (v_box == pass.v_boxes - 1) load_round(stage.gates, kept.notes);
+  if (v_box == pass.v_boxes - 1) {
+    load_round(stage.gates, kept.notes);
+    load_tiles(stage.p, kept.p);
+  }
   load_tiles(stage.u, kept.u);
   load_tiles(stage.z, kept.z);
   load_rows(stage.dy, pass.y, pass.packed.y, at, head, v_box);
@@ -39,16 +40,14 @@ template <fo_dtype T, bool WGMMA>
 DEVICE void write_chunk_pairs(const chunked_pass &pass, const chunk &at, int key_head) {
   key_head_tiles keys = tiles_of_key_head(pass, at.slot, key_head);
   pairs_stage *stages = (pairs_stage *)block_memory();
-  char *q = (char *)(stages + 1), *k = q + pass.boxes * TILE_BYTES;
-  load_tiles(q, keys.q, 2 * pass.boxes);
+  char *k = (char *)(stages + 1);
+  load_tiles(k, keys.k, pass.boxes);
   load_pairs_step(pass, at, key_head, 0, stages);
   await_tiles();
-  uint32_t qk[WORDS], kk[WORDS];
-  UNROLLED(of_k, 2) {
-    float products[SUMS];
-    multiply_rows<T, WGMMA>(of_k ? k : q, k, pass.boxes, products);
-    round_sums<T>(products, of_k ? kk : qk);
-  }
+  float products[SUMS];
+  uint32_t kk[WORDS];
+  multiply_rows<T, WGMMA>(k, k, pass.boxes, products);
+  round_sums<T>(products, kk);
 
   float f[SUMS] = {}, m[SUMS] = {};
   for (int head = key_head * pass.group, step = 0; head < (key_head + 1) * pass.group; head++) {
@@ -75,12 +74,15 @@ DEVICE void write_chunk_pairs(const chunked_pass &pass, const chunk &at, int key
 
     // A pair's gradient for G[i] - G[j] goes to its row, and with the other sign to its column.
     float rows[2] = {}, columns[WORDS] = {};
+    const pairs_stage &last = stages[(step - 1) % 2];
+    uint32_t p[WORDS];
+    load_operand<TRANSPOSED>(last.p, p);
     UNROLLED(e, SUMS) {
-      float decay = approximate_exp2(log_decay(stages[(step - 1) % 2].gates, e));
+      float decay = approximate_exp2(log_decay(last.gates, e));
       float of_query = lag_of(e) >= 0 ? dy_u[e] * decay : 0, of_key = lag_of(e) > 0 ? -z_u[e] * decay : 0;
       f[e] += of_query, m[e] += beta[half_of(e)] * of_key;
       float of_beta = of_key * element_of<T>(kk, e);
-      float of_gates = lag_of(e) > 0 ? of_query * element_of<T>(qk, e) + beta[half_of(e)] * of_beta : 0;
+      float of_gates = lag_of(e) > 0 ? dy_u[e] * element_of<T>(p, e) + beta[half_of(e)] * of_beta : 0;
       dbeta[half_of(e)] += of_beta, rows[half_of(e)] += of_gates, columns[e / 4 * 2 + e % 2] -= of_gates;
     }
     note_columns(notes[BAND_EARLY + band_id()], columns);

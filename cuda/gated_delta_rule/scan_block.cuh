@@ -52,5 +52,5 @@ DEVICE char *results_of_step(const delta_pass &pass, const scan_item &item, scan
 // At each meeting one step's cp.asyncs have come, and the step before is done. A lone stage takes two meetings a step.
 // The roles reach this from different code, which __syncthreads does not allow.
 DEVICE void meet_roles() {
-  asm volatile("bar.sync 1, %0;" ::"n"(SCAN_THREADS) : "memory");
+  sync_named_barrier<SCAN_THREADS>(1);
 }

@@ -15,25 +15,13 @@ DEVICE bool elect_one() {
   return chosen;
 }
 
-// Tells the compiler that all lanes hold the same value, so that it can use uniform registers and branches. A wgmma
-// behind a branch that it thinks divergent is serialised.
-DEVICE int uniform(int value) {
-  return __shfl_sync(ALL_LANES, value, 0);
-}
-
 // Returns its argument, through a shuffle that moves nothing. The compiler must then keep the address in registers,
 // where it would otherwise add up its terms again at every use. All lanes of the warp must call this.
 DEVICE char *precomputed(const char *address) {
   return (char *)__cvta_global_to_generic(__shfl_sync(ALL_LANES, (uint64_t)address, threadIdx.x));
 }
 
-// A barrier among THREADS of the block. Number 0 belongs to __syncthreads.
-template <int THREADS>
-DEVICE void sync_named_barrier(int number) {
-  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
-}
-
-// Counts among them, but does not wait.
+// Counts among the threads of `sync_named_barrier`, but does not wait.
 template <int THREADS>
 DEVICE void arrive_at_named_barrier(int number) {
   asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(THREADS) : "memory");

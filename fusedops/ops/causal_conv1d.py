@@ -7,8 +7,8 @@ from fusedops.arrays import Array, Backend, for_any_array
 from fusedops.ops.checks import check
 from fusedops.ops.norm_gradients import gradient_for
 
-# Backward cuts the tokens into runs. So many runs x channels fill an H100 twice over, and more only add partial sums.
-_MOST_COLUMNS = 1 << 19
+# Backward cuts the tokens into runs. So many runs x channels fill an H100, and more only add partial sums.
+_MOST_COLUMNS = 1 << 18
 _SHORTEST_RUN = 32
 
 
