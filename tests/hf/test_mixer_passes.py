@@ -126,65 +126,83 @@ def test_a_write_to_what_a_spared_copy_is_made_from_raises():
         mixer(torch.randn(2, 7, 6), at="part", look=_overwrite)
 
 
-class Edited(Mixer):
-    """`edit` gets the convolution's input and its result, and may return another result."""
-
-    def forward(self, x, cache=None, edit=None):
-        x, gates = torch.cat([self.keys(x), self.values(x)], 2).mT, self.gates(x)
-        y = causal_conv1d_fn(x, self.conv1d.weight.squeeze(1), self.conv1d.bias, "silu")
-        q, k, v = edit(x, y).mT.unflatten(2, (4, 4))[:, :, 1:].split(1, 2)
-        return delta_rule(q, k, v, -gates[..., :1].exp(), gates[..., 1:].sigmoid(), use_qk_l2norm_in_kernel=True)[0]
+def _convolve(mixer, x):
+    return causal_conv1d_fn(x, mixer.conv1d.weight.squeeze(1), mixer.conv1d.bias, "silu")
 
 
-class EditedThroughData(Mixer):
-    def forward(self, x, cache=None):
-        x, gates = torch.cat([self.keys(x), self.values(x)], 2).mT, self.gates(x)
-        y = causal_conv1d_fn(x, self.conv1d.weight.squeeze(1), self.conv1d.bias, "silu")
-        y.data.mul_(2)
-        q, k, v = y.mT.unflatten(2, (4, 4))[:, :, 1:].split(1, 2)
-        return delta_rule(q, k, v, -gates[..., :1].exp(), gates[..., 1:].sigmoid(), use_qk_l2norm_in_kernel=True)[0]
-
-
-def _scale_detached(x, y):
-    y.detach()[:, 8:].mul_(2)
+def _convolve_and_edit(mixer, x, edit):
+    y = _convolve(mixer, x)
+    edit(y)
     return y
 
 
-def _scale_the_input(x, y):
-    x.detach().mul_(2)
-    return y
+def _edit_and_mix(y, edit, options):
+    edit(y)
+    q, k, v = y.mT.unflatten(2, (4, 4))[:, :, 1:].split(1, 2)
+    return delta_rule(q, k, v, options["g"], options["beta"], use_qk_l2norm_in_kernel=True)[0]
 
 
-def _assign_data(x, y):
-    y.data = 2 * y.data
-    return y
+_FORWARD = """
+def forward(self, x, cache=None, edit=None):
+    x, gates = torch.cat([self.keys(x), self.values(x)], 2).mT, self.gates(x)
+    options = dict(g=-gates[..., :1].exp(), beta=gates[..., 1:].sigmoid(), use_qk_l2norm_in_kernel=True)
+    y = _convolve(self, x)
+    {}
+    q, k, v = y.mT.unflatten(2, (4, 4))[:, :, 1:].split(1, 2)
+    return delta_rule(q, k, v, **options)[0]
+"""
 
 
-EDITS = {
-    "none": lambda x, y: y,
-    "in place": lambda x, y: y.mul_(2),
-    "detached": _scale_detached,
-    "the input": _scale_the_input,
-    "assigned": _assign_data,
-    "copied": lambda x, y: y.clone(),
-}
+def edited(lines, folder):
+    """A mixer that runs `lines` between its convolution, from x to y, and its delta rule."""
+    file, scope = folder / "forward.py", {}
+    file.write_text(_FORWARD.format(lines.replace("\n", "\n    ")))
+    exec(compile(file.read_text(), file, "exec"), globals(), scope)
+    return type("Edited", (Mixer,), scope)()
 
 
-@pytest.mark.parametrize("edit", [*EDITS, "through data"])
-def test_a_result_that_was_edited_is_saved(edit, device):
-    stock, mixer, report = twins(Edited() if edit in EDITS else EditedThroughData())
-    x, options = torch.randn(2, 7, 6), {"edit": EDITS[edit]} if edit in EDITS else {}
+def _scale_without_a_trace(x):
+    x.data.mul_(2)
+
+
+_HARMLESS = ["pass", "y = y[:, :, -y.shape[2] :]", "edit(gates.new_ones(1))"]
+_EDITS = [
+    "y.mul_(2)",
+    "y *= 2",
+    "x.detach().mul_(2)",
+    "y.data = 2 * y.data",
+    "y = y.clone()",
+    "edit(y)",
+    "edit(x=y[:, 8:].mT)",
+    "_, part = torch.split(y, 8, 1)\nedit(part)",
+    "if cache is None:\n    part = y\nedit(part)",
+    "if cache is not None:\n    pass\nelif edit(y):\n    pass",
+    "for each in [y]:\n    edit(each)",
+    "options['y'] = y\nedit(options.pop('y'))",
+    "later = lambda: edit(z)\nz = y\nlater()",
+    "edit(locals()['y'])",
+    "with torch.enable_grad():\n    z = _convolve(self, x)\nedit(z)\ny = z",
+    "y = _convolve_and_edit(self, x, edit)",
+    "return _edit_and_mix(y, edit, options)",
+]
+
+
+@pytest.mark.parametrize("lines", _HARMLESS + _EDITS)
+def test_a_result_that_may_have_been_edited_is_saved(lines, device, tmp_path):
+    stock, mixer, report = twins(edited(lines, tmp_path))
+    x, edit = torch.randn(2, 7, 6), _scale_without_a_trace
     # With hooks that copy, autograd allows a write to what it has saved.
     with recorded_launches() as launches, torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda each: each):
-        expected, ours = block_step(stock, x, **options), block_step(mixer.to(device), x.to(device), **options)
+        expected, ours = block_step(stock, x, edit=edit), block_step(mixer.to(device), x.to(device), edit=edit)
     assert_same({name: each.cpu() for name, each in ours.items()}, expected)
-    assert [name for name, _ in launches].count("causal_conv1d_forward") == 1 + (edit == "none")
+    names = [name for name, _ in launches]
+    assert ("causal_conv1d_forward" in names[names.index("gated_delta_rule_forward") :]) == (lines in _HARMLESS)
     assert counts(report) == (1, 0), report
 
 
-def test_backward_checks_the_convolutions_inputs_and_refuses_a_second_derivative(device):
-    _, mixer, _ = twins(Edited().to(device))
-    y = mixer(torch.randn(2, 7, 6, device=device), edit=EDITS["none"])
+def test_backward_checks_the_convolutions_inputs_and_refuses_a_second_derivative(device, tmp_path):
+    _, mixer, _ = twins(edited("pass", tmp_path).to(device))
+    y = mixer(torch.randn(2, 7, 6, device=device))
     (gradient,) = torch.autograd.grad(y.sum(), mixer.gates.weight, create_graph=True)
     with pytest.raises(RuntimeError, match="second derivative"):
         torch.autograd.grad(gradient.sum(), mixer.conv1d.weight, retain_graph=True)

@@ -9,16 +9,14 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from fusedops.hf.core import Guard, UnrecognisedError, probe
-from fusedops.hf.core.guard import globals_used, names_in
-from fusedops.hf.mixer import passes, rewrite
+from fusedops.hf.core.guard import globals_used
+from fusedops.hf.mixer import flow, passes, rewrite
 from fusedops.hf.mixer.convolution import FusedConvolution
 from fusedops.hf.mixer.delta_rule import FusedDeltaRule
 from fusedops.hf.mixer.fused_function import FusedFunction, parameter_names, torch_function
 from fusedops.hf.report import CallCounter
 from fusedops.hf.rewrite.rebuild import RebuiltForward, with_globals
 from fusedops.hf.rewrite.syntax import Source
-
-_UNVERSIONED = ("data", "data_ptr", "numpy")  # A write through these leaves no trace in the tensor's version.
 
 
 @dataclass
@@ -39,14 +37,13 @@ class Functions:
         self.refusals: list[str] = []
         self.helpers: list[Guard] = []  # for each one that is copied
         self.reached: set[str] = set()  # the names of the functions that it calls, at any depth
-        self.names: set[str] = set()  # of the globals and attributes in all that code
         self.found = self._within(self.body, (self.body,))
         self.has_delta_rule = any(isinstance(each, FusedDeltaRule) for each in self.fused)
         if not self.fused:
             raise UnrecognisedError("; ".join(self.refusals) or "it calls no convolution or delta rule as a function")
+        may_remake = self.has_delta_rule and flow.is_private(self.body, self.found)
         for each in self.fused:
-            each.has_delta_rule = self.has_delta_rule
-            each.may_remake = self.has_delta_rule and self.names.isdisjoint(_UNVERSIONED)
+            each.has_delta_rule, each.may_remake = self.has_delta_rule, may_remake
         # transformers lets a kernel replace whatever mixes tokens. These names decide only what is left to the model.
         replaceable = {name for name, x in self.body.__globals__.items() if torch_function(x) not in (None, x)}
         self.has_scan = not self.has_delta_rule and any("conv" not in name for name in replaceable & self.reached)
@@ -60,7 +57,6 @@ class Functions:
             self.rebuilt = RebuiltForward(owner, {}, replaced(self.found, lambda each: each))
 
     def _within(self, body: FunctionType, callers: tuple[Any, ...]) -> _Found:
-        self.names |= names_in(body.__code__)[0]
         found = {name: self._find(name, body.__globals__.get(name), callers) for name in globals_used(body.__code__)}
         return {name: each for name, each in found.items() if each is not None}
 

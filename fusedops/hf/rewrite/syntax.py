@@ -73,7 +73,7 @@ def blocks(block: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
             yield from blocks(statement.orelse)
 
 
-def exposures(definition: ast.FunctionDef) -> list[ast.Name]:
+def exposures(definition: ast.AST) -> list[ast.Name]:
     """The uses of variables that may write to them or hand them on: all but as an operand of arithmetic."""
     harmless: set[ast.AST] = set()
     written: list[ast.Name] = []
