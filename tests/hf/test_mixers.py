@@ -122,6 +122,17 @@ def test_padding_with_adapters_and_the_default_cache(device):
     assert report.calls["unpad"].fused == 2 and counts(report) == (2, 0), report
 
 
+@pytest.mark.parametrize("how", ["modules_to_save", "target_modules"])
+@pytest.mark.filterwarnings("ignore:LoRA adapter added to ConvNd")
+def test_a_convolution_that_peft_wraps(how, device):
+    options = {"target_modules": ["in_proj_qkv"]}
+    options[how] = [*options.get(how, ()), "conv1d"]
+    config = peft.LoraConfig("CAUSAL_LM", r=96, init_lora_weights=False, **options)  # a multiple of the channels
+    stock, model, report = twins(peft.get_peft_model(hybrid(device=device), config))
+    assert_same(*(train_step(each, device, **right_padded(device)) for each in (model, stock)))
+    assert counts(report) == (1, 0), report
+
+
 def right_padded(device):
     """The second row's loss counts its first pad, which is therefore kept."""
     mask = torch.tensor([[1] * 7 + [0] * 5, [1] * 9 + [0] * 3], device=device)

@@ -81,4 +81,6 @@ class MixerPatch(RebuiltPatch):
 
 
 def _is_depthwise(module: nn.Module) -> bool:
+    for name in ("original_module", "base_layer"):  # PEFT's wrappers answer for the weights that a mixer reads.
+        module = module._modules.get(name) or module
     return isinstance(module, nn.Conv1d) and module.groups == module.in_channels
