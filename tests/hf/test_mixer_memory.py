@@ -13,6 +13,7 @@ from fusedops.arrays.torch import DIRECT
 from fusedops.autograd import remake
 
 from .models import TRANSFORMERS_4, assert_same, gradients, train_step, twins
+from .test_autograd_parity import assert_writes_work_as_on_stock
 from .test_mixers import assert_as_if_alone, counts, each_hybrid, hybrid, right_padded
 
 pytestmark = pytest.mark.skipif(TRANSFORMERS_4, reason="its mixers call no global functions")
@@ -162,3 +163,23 @@ def test_a_convolution_that_saves_nothing_is_not_run_again(device):
             y.sum().backward()
     assert_same(gradients(mixer), gradients(stock))
     assert not launches.convolved_again() and counts(report) == (1, 0), report
+
+
+def test_parameters_that_stock_does_not_save_may_be_written_to(device):
+    model = hybrid(device=device)
+    conv1d = model.model.layers[0].linear_attn.conv1d
+    conv1d.bias = torch.nn.Parameter(torch.randn_like(conv1d.weight[:, 0, 0]))
+    stock, mixer, report = twins(model.model.layers[0].linear_attn)
+    compared = assert_writes_work_as_on_stock(mixer, stock, [torch.randn(1, 5, 64, device=device)], False)
+    assert compared >= 9 and counts(report) == (compared, 0), report
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "olmo_hybrid"])
+def test_the_next_batchs_boundaries_may_overwrite_these(model_type, device):
+    stock, mixer, report = mixers(model_type, device)
+    x, boundaries = torch.randn(1, 12, 64, device=device), torch.tensor([0, 5, 12], dtype=torch.int32, device=device)
+    y = mixer(x, cu_seq_lens_q=boundaries)
+    boundaries[1] = 9
+    (y.sum() + sum(stock(each).sum() for each in x.split([5, 7], 1))).backward()
+    assert_same(gradients(mixer), gradients(stock))
+    assert counts(report) == (1, 0), report

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fusedops import _C
 from fusedops.autograd import causal_conv1d
+from fusedops.autograd.function import snapshot
 from fusedops.hf.core import UnrecognisedError, probe, unsupported
 from fusedops.hf.mixer.fused_function import FusedFunction, parameter_names
 from fusedops.hf.mixer.padding import BOUNDARIES
@@ -73,9 +74,11 @@ class FusedConvolution(FusedFunction):
         if (boundaries := self.given_boundaries(given)) is None and given.get("seq_idx") is not None:
             boundaries = _boundaries(given["seq_idx"])
         boundaries = None if boundaries is None else boundaries.to(weight.device)
+        parts = x.parts() if isinstance(x, ChannelsFirst) else [x]
+        # Stock code saves neither, so the caller may write to them before backward.
+        bias, boundaries = [snapshot(each, weight, bias, *parts) for each in (bias, boundaries)]
         if not isinstance(x, ChannelsFirst):
             return _convolve(x, weight, bias, activation, boundaries, self.may_remake)
-        parts = x.parts()
         y = causal_conv1d.apply_to_parts(parts, weight, bias, _ACTIVATIONS[activation], boundaries, self.may_remake)
         return y.to(parts[0].dtype).mT
 

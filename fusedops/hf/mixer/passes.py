@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from fusedops import _C, _torch
 from fusedops.arrays.torch import DIRECT, backend_of
 from fusedops.autograd.decay_gate import DecayGateFunction
-from fusedops.autograd.function import Function, call
+from fusedops.autograd.function import Function, call, snapshot
 from fusedops.hf.core import unsupported
 
 _CAT, _SPLIT, _TENSOR_SPLIT, _SOFTPLUS = torch.cat, torch.split, torch.tensor_split, nn.functional.softplus
@@ -140,5 +140,6 @@ def last_tokens(x: Any, count: Any) -> Any:
 def decay(softplus: Any, log_rate: Any, x: Any, bias: Any) -> Any:
     is_served = softplus is _SOFTPLUS and _are_plain(x, log_rate, bias) and x.shape[-1:] == log_rate.shape == bias.shape
     if is_served and x.ndim == 3 and 0 < len(bias) <= _C.DELTA_MOST_HEADS:
-        return call(DecayGateFunction, x, log_rate, bias)
+        inputs = x, log_rate, bias  # The statement saves none of them.
+        return call(DecayGateFunction, *[snapshot(each, *inputs) for each in inputs])
     return -log_rate.float().exp() * softplus(x.float() + bias)
