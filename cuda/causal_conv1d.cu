@@ -4,7 +4,7 @@
 #include "common/warp.cuh"
 #include "ops/causal_conv1d_walk.h"
 
-enum { THREADS = 128, WIDE_THREADS = 512, ANY_TAPS = 0, SUM_WARPS = 8 };
+constexpr int THREADS = 128, WIDE_THREADS = 512, ANY_TAPS = 0, SUM_WARPS = 8;
 
 // With DENSE as FO_ABSENT it takes any dtype and strides. Otherwise a thread keeps 64 bytes in flight.
 template <fo_dtype DENSE, int TAPS, bool BACKWARD>
