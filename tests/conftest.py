@@ -56,7 +56,7 @@ def any_size_is_enough(monkeypatch):
 
 @pytest.fixture
 def whole_gpu(tmp_path_factory):
-    """For tests that take up to 26 GiB each, so that pytest-xdist's workers run them one at a time."""
+    """For tests that take up to 33 GiB each, so that pytest-xdist's workers run them one at a time."""
     with (tmp_path_factory.getbasetemp().parent / "whole-gpu.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield

@@ -13,8 +13,8 @@ template <fo_dtype T, int TILE>
 DEVICE void add_bias(const gemm_problem &problem, const gemm_tile &tile, bool biased, float *acc) {
   int column = tile.first_column + 2 * (threadIdx.x % 4), room = problem.width - column;
   constexpr int item = packet<T>::item_size;
-  const char *bias = problem.bias.data + item * column;
-  if (biased) bias += number_of(problem.bias_numbers, tile.group) * problem.bias.pitch;
+  const char *bias = problem.bias + item * column;
+  if (biased) bias += item * problem.bias_starts[tile.group];
 #pragma unroll
   for (int j = 0; j < TILE / 8; j++) {
     if (j == TILE / 16 && problem.paired) bias += item * (problem.width - TILE / 2), room += TILE / 2;

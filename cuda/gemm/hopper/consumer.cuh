@@ -94,7 +94,7 @@ DEVICE void hand_to_epilogue(gemm_shared<TILE> &shared, uint32_t *parity, Write 
 template <fo_dtype T, int TILE, class Epilogue>
 DEVICE void write_tile(const gemm_problem &problem, const Epilogue &epilogue, gemm_shared<TILE> &shared,
                        const gemm_tile &tile, bool in_fp32, uint32_t *parity, float *acc) {
-  bool biased = is_over_rows<Epilogue> && problem.bias.data && tile.depth > 0;
+  bool biased = is_over_rows<Epilogue> && problem.bias && tile.depth > 0;
   if (biased || tile.bad_offsets) add_bias<T, TILE>(problem, tile, biased, acc);
   if (T == FO_F32 || in_fp32) {
     write_in_fp32<TILE>(problem, epilogue, tile, acc);

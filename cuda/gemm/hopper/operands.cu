@@ -61,13 +61,10 @@ static bool unlist(fo_tensor *tensor, group_numbers *numbers) {
   return most < INT32_MAX;
 }
 
-bool view_bias(const fo_tensor &given, gemm_problem *problem) {
-  fo_tensor bias = given;
+bool view_bias(const fo_tensor &bias, gemm_problem *problem) {
   if (!fo_given(&bias)) return true;
-  if (!unlist(&bias, &problem->bias_numbers)) return false;
-  uint64_t pitch = bias.strides[0] * fo_item_size(bias.dtype);
-  problem->bias = {(char *)bias.data, (uint32_t)pitch};
-  return in_packets(bias, 2) && pitch <= UINT32_MAX;
+  problem->bias = (const char *)bias.data, problem->bias_starts = starts_of(bias);
+  return in_packets(bias, 2) && groups_are_aligned(bias, 16);
 }
 
 bool view_dweight(const fo_tensor &given, gemm_problem *problem, weight_gradient_epilogue *epilogue) {

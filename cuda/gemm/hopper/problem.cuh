@@ -10,6 +10,7 @@
 
 #include <cuda.h>
 
+#include "common/listed.cuh"
 #include "common/packet.cuh"
 #include "ops/grouped_linear.h"
 
@@ -65,13 +66,14 @@ typedef struct {
   const int32_t *gather;  // row indices; with them, `gathered` is read in place of `left`
   const char *gathered;
   uint32_t gathered_rows, gathered_pitch;  // in packets
-  matrix_rows bias;                        // a row for each group
+  const char *bias;                        // a row for each group
 
   matrix_rows out;     // y, dweight, pre or dpre
   fo_dtype out_dtype;  // may be left unset where it is the operands'
   uint32_t out_rows;
 
-  group_numbers weight_numbers, bias_numbers;  // the first are dweight's in a weight gradient
+  group_numbers weight_numbers;  // dweight's in a weight gradient
+  group_starts bias_starts;      // whole, since small arrays can be too many steps apart for an int
 } gemm_problem;
 
 // The FP8 kernel's third parameter: each group's inverse scale, of the left operand and of the right.
