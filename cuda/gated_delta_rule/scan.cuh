@@ -56,6 +56,7 @@ DEVICE void step_forward(float (*state)[SUMS], const scan_stage<BOXES> &stage, c
   if (!WRITES_Y) return store_operand(results, written);
   finish_products<WGMMA, BOXES>(y);
   UNROLLED(e, SUMS) y[e] *= scale;
+  __syncwarp();  // Y may replace V.
   store_sums<T, IN_ROWS | TRANSPOSED>(results, y);
 }
 
@@ -116,7 +117,6 @@ DEVICE void take_steps(const chunked_pass &pass, const scan_item &item, scan_mem
     } else {
       step_forward<T, WGMMA, BOXES, KIND == OUTPUTS>(state, memory->stages[stage], low_t, results, pass.scale);
     }
-    if constexpr (WGMMA) fence_proxy_async();
     UNROLLED(box, BOXES) finish_products<WGMMA>(state[box]);
   }
   meet_roles();

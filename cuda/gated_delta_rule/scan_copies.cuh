@@ -47,15 +47,14 @@ DEVICE void load_step(const chunked_pass &pass, const scan_maps &maps, const sca
       tma_load_4d(shared_address(stage.given), KIND == REVERSE ? &maps.y : &maps.v, item.v_box * TILE,
                   place.position + at.first - item.document.first, item.head, place.sequence, barrier);
     }
+    tma_load_bytes<false>(shared_address(stage.notes), kept.notes, GATE_BYTES, barrier);
     if (!pass.is_paired) {
-      tma_load_bytes<false>(shared_address(stage.notes), kept.notes, GATE_BYTES, barrier);
       tma_load_bytes<false>(shared_address(stage.t), kept.t, HEAD_TILES * TILE_BYTES, barrier);
       return tma_load_bytes<false>(shared_address(to), from, KEY_TILES * TILE_BYTES, barrier);
     }
     mbarrier_arrive_in_block(shared_address(memory->freed + index), item.v_box + 1, true);
     mbarrier_wait(shared_address(memory->freed + index), step / MOST_STAGES % 2);
     if (item.v_box % 2) return tma_load_bytes<true>(shared_address(to), from, KEY_TILES * TILE_BYTES, barrier);
-    tma_load_bytes<true>(shared_address(stage.notes), kept.notes, GATE_BYTES, barrier);
     tma_load_bytes<true>(shared_address(stage.t), kept.t, HEAD_TILES * TILE_BYTES, barrier);
   } else {
     load_round(stage.notes, kept.notes);
@@ -74,6 +73,7 @@ DEVICE void store_step(const chunked_pass &pass, const scan_maps &maps, const sc
   }
   if constexpr (WGMMA) {
     if (threadIdx.x != TMA_STORER) return;
+    fence_proxy_async();  // Not in the writers: there it would slow the scan, and beside a wgmma it crashes ptxas 12.8.
     if (KIND == OUTPUTS) {
       tma_store_4d(&maps.y, item.v_box * TILE, place.position + at.first - item.document.first, item.head,
                    place.sequence, shared_address(results));

@@ -20,12 +20,12 @@ def _scratch(backend: Backend, inputs: Sequence[Any], is_backward: bool) -> Arra
     """See `delta_scratch_floats` in csrc/ops/gated_delta_rule.h."""
     q, v, cu_seqlens = inputs[0], inputs[2], inputs[5]
     (sequences, positions, key_heads, width), (heads, v_width) = q.shape, v.shape[2:]
-    tokens = sequences * positions
-    floats = 2 * key_heads * (width * v_width + (is_backward * tokens + 2) * 2 * (width + v_width))
+    tokens, extra = sequences * positions, int(is_backward)  # A traced size cannot multiply a bool.
+    floats = 2 * key_heads * (width * v_width + (extra * tokens + 2) * 2 * (width + v_width))
     if q.dtype != backend.float32:
         boxes, v_boxes = (width + DELTA_CHUNK - 1) // DELTA_CHUNK, (v_width + DELTA_CHUNK - 1) // DELTA_CHUNK
         slots = tokens // DELTA_CHUNK + (sequences if cu_seqlens is None else cu_seqlens.shape[0])
-        tiles = key_heads * 2 * (boxes + is_backward) + heads * (4 + is_backward * 2 * (boxes + 1) * v_boxes)
+        tiles = key_heads * 2 * (boxes + extra) + heads * (4 + extra * 2 * (boxes + 1) * v_boxes)
         floats = max(floats, slots * tiles * (DELTA_CHUNK * DELTA_CHUNK // 2))
     return backend.empty(q, (floats if tokens > 0 else 0,), backend.float32)
 
