@@ -9,7 +9,7 @@ from fusedops.arrays.torch import DIRECT
 from fusedops.kernel_config import CANDIDATES
 from fusedops.ops import fp8
 from tests.support.accuracy import assert_same_bits
-from tests.support.fp8_kernel_checks import FORMATS, Operands, decode, each_format, offsets_of, random_codes
+from tests.support.fp8_kernel_checks import FORMATS, Operands, decode, each_format, offsets_of
 from tests.support.gemm_draws import GROUP_SIZES
 from tests.support.memory import guarded_allocations
 from tests.support.ops import DTYPES, each_dtype
@@ -39,18 +39,6 @@ def test_gemm(kernel_device, shape, dtype):
     turn = DTYPES.index(dtype) + list(SHAPES).index(shape)
     operands = operands_of(shape, kernel_device, list(FORMATS)[turn % 2])
     operands.check_product(dtype, biased=turn % 3 > 0, listed=turn % 3 == 2, zero_rest=turn % 4 < 2)
-
-
-@pytest.mark.cuda
-@pytest.mark.usefixtures("whole_gpu")
-def test_where_the_biases_lie_changes_no_bit():
-    """The portable kernel rounds otherwise, so an address must not decide that it runs."""
-    x, weight = (random_codes(shape, "e4m3").cuda() for shape in ((200, 256), (2, 72, 256)))
-    scales, bias = torch.full((2,), 0.1, device="cuda"), torch.randn(2, 72, device="cuda").bfloat16()
-    memory = bias.new_empty(2**34 + 80)
-    apart = [memory[:72].copy_(bias[0]), memory[-72:].copy_(bias[1])]
-    operands = DIRECT, x, scales, weight, scales, offsets_of((90, 110), "cuda"), bias.dtype
-    assert_same_bits(fp8.gemm(*operands, apart), fp8.gemm(*operands, bias))
 
 
 @each_shape

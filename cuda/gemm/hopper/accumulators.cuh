@@ -14,7 +14,7 @@ DEVICE void add_bias(const gemm_problem &problem, const gemm_tile &tile, bool bi
   int column = tile.first_column + 2 * (threadIdx.x % 4), room = problem.width - column;
   constexpr int item = packet<T>::item_size;
   const char *bias = problem.bias + item * column;
-  if (biased) bias += item * problem.bias_starts[tile.group];
+  if (biased) bias += item * problem.starts[tile.group];
 #pragma unroll
   for (int j = 0; j < TILE / 8; j++) {
     if (j == TILE / 16 && problem.paired) bias += item * (problem.width - TILE / 2), room += TILE / 2;
@@ -79,7 +79,7 @@ DEVICE void write_in_fp32(const gemm_problem &problem, const Epilogue &epilogue,
   if constexpr (Epilogue::kind == STORE_SPLITS) {
     if (problem.splits > 1) to += tile.first_k / problem.depth * epilogue.split_pitch;
   } else if constexpr (Epilogue::kind == STORE_WEIGHT_GRADIENT) {
-    to += number_of(problem.weight_numbers, tile.group) * epilogue.group_pitch;
+    to += 4 * problem.starts[tile.group];
   }
 #pragma unroll
   for (int j = 0; j < TILE / 8; j++, to += 8 * across) {

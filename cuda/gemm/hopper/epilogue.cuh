@@ -41,7 +41,7 @@ DEVICE void store_tile(const gemm_problem &problem, const Epilogue &epilogue, co
   int first_row = transposed ? tile.first_column : tile.first_row, rows = transposed ? width : tile.rows;
   epilogue_place at = place_among(columns, warps);
   matrix_rows out = from_column(problem.out, at.column + (transposed ? tile.first_row : tile.first_column));
-  if constexpr (!over_rows) out.data += number_of(problem.weight_numbers, tile.group) * epilogue.group_pitch;
+  if constexpr (!over_rows) out.data += packet<T>::item_size * problem.starts[tile.group];
   uint32_t stored_rows = at.column < (transposed ? tile.rows : width) ? problem.out_rows : 0;
 #pragma unroll 1
   for (; at.row < rows; at.row += batch * at.step) {

@@ -21,7 +21,6 @@ struct rows_epilogue {
 
 struct weight_gradient_epilogue {
   static constexpr epilogue_kind kind = STORE_WEIGHT_GRADIENT;
-  int64_t group_pitch;  // bytes
   bool transposed, accumulate;
   bool rounded_later;  // the fp32 result is on its way to 16 bits, so it does without `carry_high_bits`
 };

@@ -63,18 +63,20 @@ static bool unlist(fo_tensor *tensor, group_numbers *numbers) {
 
 bool view_bias(const fo_tensor &bias, gemm_problem *problem) {
   if (!fo_given(&bias)) return true;
-  problem->bias = (const char *)bias.data, problem->bias_starts = starts_of(bias);
+  problem->bias = (const char *)bias.data, problem->starts = starts_of(bias);
   return in_packets(bias, 2) && groups_are_aligned(bias, 16);
 }
 
-bool view_dweight(const fo_tensor &given, gemm_problem *problem, weight_gradient_epilogue *epilogue) {
-  fo_tensor dweight = given;
+bool view_dweight(const fo_tensor &dweight, gemm_problem *problem, weight_gradient_epilogue *epilogue) {
+  fo_tensor first = dweight;
+  first.shape[0] = 1;
   dense_view view;
-  if (!unlist(&dweight, &problem->weight_numbers) || !view_matrices(dweight, &view)) return false;
-  problem->groups = (int)given.shape[0];
+  if (!is_usable(dweight.shape[0], 16) || !groups_are_aligned(dweight, 16) || !view_matrices(first, &view))
+    return false;
+  problem->groups = (int)dweight.shape[0], problem->starts = starts_of(dweight);
   problem->out = {view.data, (uint32_t)view.pitch};
   problem->out_rows = (uint32_t)view.rows, problem->out_dtype = view.dtype;
-  epilogue->group_pitch = view.group_pitch, epilogue->transposed = view.transposed;
+  epilogue->transposed = view.transposed;
   return true;
 }
 

@@ -6,7 +6,7 @@
 // Each returns false where the kernel cannot take the tensor. An absent one passes, and leaves its result zeroed.
 bool view_rows(const fo_tensor &matrix, matrix_rows *rows);
 bool view_bias(const fo_tensor &bias, gemm_problem *problem);
-bool view_dweight(const fo_tensor &given, gemm_problem *problem, weight_gradient_epilogue *epilogue);
+bool view_dweight(const fo_tensor &dweight, gemm_problem *problem, weight_gradient_epilogue *epilogue);
 bool view_indices(const fo_tensor &vector, const int32_t **indices);
 
 // A matrix of FP8 codes, or a stack of them if `last` is 2, as 16-bit pairs. It is left unusable where that fails.

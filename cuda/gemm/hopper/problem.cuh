@@ -72,8 +72,8 @@ typedef struct {
   fo_dtype out_dtype;  // may be left unset where it is the operands'
   uint32_t out_rows;
 
-  group_numbers weight_numbers;  // dweight's in a weight gradient
-  group_starts bias_starts;      // whole, since small arrays can be too many steps apart for an int
+  group_numbers weight_numbers;
+  group_starts starts;  // of `bias`, or in a weight gradient of `out`. Numbers would not reach every address.
 } gemm_problem;
 
 // The FP8 kernel's third parameter: each group's inverse scale, of the left operand and of the right.
