@@ -14,7 +14,7 @@ static __global__ void __launch_bounds__(MASK_THREADS) write_spans(const __grid_
   bool is_token = index < args.spans.shape[0] * positions;
   long long sequence = is_token ? index / positions : 0, position = index - sequence * positions;
   if (is_token) attention_write_spans(&args, sequence, (int)position);
-  if (index < args.cu_seqlens.shape[0] && !attention_boundary_is_valid(&args, index)) {
+  if (index < args.cu_seqlens.shape[0] && !fo_boundary_is_valid(&args.cu_seqlens, index, args.spans.shape[1])) {
     FAIL_ASSERTION("attention", "0 == cu_seqlens[0] <= cu_seqlens[i - 1] <= cu_seqlens[i] <= tokens", FO_BAD_BOUNDARY,
                    (long long)index, (long long)fo_load_index(&args.cu_seqlens, index), (long long)positions);
   } else if (is_token && fo_given(&args.key_ranges) &&

@@ -41,7 +41,7 @@ static __global__ void __launch_bounds__(THREADS)
   await_previous_kernel();
   int64_t bad = -1, step = (int64_t)gridDim.x * THREADS;
   for (int64_t index = (int64_t)blockIdx.x * THREADS + threadIdx.x; index < cu_seqlens.shape[0]; index += step) {
-    if (!conv_boundary_is_valid(&cu_seqlens, index, tokens)) bad = index;
+    if (!fo_boundary_is_valid(&cu_seqlens, index, tokens)) bad = index;
   }
   if (bad < 0) return;
   FAIL_ASSERTION("causal_conv1d", "0 == cu_seqlens[0] <= cu_seqlens[i - 1] <= cu_seqlens[i] <= tokens", FO_BAD_BOUNDARY,

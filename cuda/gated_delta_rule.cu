@@ -9,7 +9,7 @@ static __global__ void __launch_bounds__(CHECK_THREADS)
     assert_boundaries(const __grid_constant__ fo_tensor cu_seqlens, long long tokens) {
   await_previous_kernel();
   long long index = blockIdx.x * CHECK_THREADS + threadIdx.x;
-  if (index >= cu_seqlens.shape[0] || delta_boundary_is_valid(&cu_seqlens, index, tokens)) return;
+  if (index >= cu_seqlens.shape[0] || fo_boundary_is_valid(&cu_seqlens, index, tokens)) return;
   FAIL_ASSERTION("gated_delta_rule", "0 == cu_seqlens[0] <= cu_seqlens[i - 1] <= cu_seqlens[i] <= tokens",
                  FO_BAD_BOUNDARY, index, (long long)fo_load_index(&cu_seqlens, index), tokens);
 }

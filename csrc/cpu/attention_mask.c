@@ -12,10 +12,7 @@ static bool attention_mask_check(const attention_mask_args *args, fo_error *erro
 
 static bool attention_mask_check_values(const attention_mask_args *args, fo_error *error) {
   long long positions = args->spans.shape[1];
-  for (long long index = 0; index < args->cu_seqlens.shape[0]; index++) {
-    if (attention_boundary_is_valid(args, index)) continue;
-    return fo_refuse(error, FO_BAD_BOUNDARY, index, (long long)fo_load_index(&args->cu_seqlens, index), positions);
-  }
+  if (!fo_check_boundaries(&args->cu_seqlens, positions, error)) return false;
   for (long long token = 0; token < args->key_ranges.shape[0] * positions; token++) {
     if (attention_range_is_valid(&args->key_ranges, token / positions, token % positions)) continue;
     return fo_refuse(error, FO_BAD_KEY_RANGE, token / positions, token % positions, positions);

@@ -10,15 +10,6 @@ static bool check_sizes(const fo_tensor *x, const fo_tensor *weight, fo_error *e
   return fo_refuse(error, "x has %lld x %lld tokens but may have at most 2^30", sequences, positions);
 }
 
-static bool check_boundaries(const fo_tensor *x, const fo_tensor *cu_seqlens, fo_error *error) {
-  long long tokens = x->shape[0] * x->shape[1];
-  for (long long index = 0; index < cu_seqlens->shape[0]; index++) {
-    if (conv_boundary_is_valid(cu_seqlens, index, tokens)) continue;
-    return fo_refuse(error, FO_BAD_BOUNDARY, index, (long long)fo_load_index(cu_seqlens, index), tokens);
-  }
-  return true;
-}
-
 static bool causal_conv1d_forward_check(const causal_conv1d_forward_args *args, fo_error *error) {
   return check_sizes(&args->x, &args->weight, error);
 }
@@ -35,11 +26,11 @@ static bool causal_conv1d_backward_check(const causal_conv1d_backward_args *args
 }
 
 static bool causal_conv1d_forward_check_values(const causal_conv1d_forward_args *args, fo_error *error) {
-  return check_boundaries(&args->x, &args->cu_seqlens, error);
+  return fo_check_boundaries(&args->cu_seqlens, args->x.shape[0] * args->x.shape[1], error);
 }
 
 static bool causal_conv1d_backward_check_values(const causal_conv1d_backward_args *args, fo_error *error) {
-  return check_boundaries(&args->x, &args->cu_seqlens, error);
+  return fo_check_boundaries(&args->cu_seqlens, args->x.shape[0] * args->x.shape[1], error);
 }
 
 FO_INLINE void walk_all(const conv_problem *problem, bool backward) {

@@ -40,15 +40,6 @@ static bool check_state(delta_pass pass, fo_error *error) {
          fo_refuse(error, "a state needs tokens, a scale other than 0, and no cu_seqlens");
 }
 
-static bool check_boundaries(delta_pass pass, fo_error *error) {
-  for (long long index = 0; index < pass.cu_seqlens.shape[0]; index++) {
-    if (delta_boundary_is_valid(&pass.cu_seqlens, index, pass.tokens)) continue;
-    return fo_refuse(error, FO_BAD_BOUNDARY, index, (long long)fo_load_index(&pass.cu_seqlens, index),
-                     (long long)pass.tokens);
-  }
-  return true;
-}
-
 static void run_pass(delta_pass pass) {
   for (int key_head = 0; pass.tokens > 0 && key_head < pass.key_heads; key_head++) delta_run_key_head(&pass, key_head);
 }
@@ -59,7 +50,7 @@ static bool gated_delta_rule_forward_check(const gated_delta_rule_forward_args *
 }
 
 static bool gated_delta_rule_forward_check_values(const gated_delta_rule_forward_args *args, fo_error *error) {
-  return check_boundaries(delta_forward_pass(args), error);
+  return fo_check_boundaries(&args->cu_seqlens, delta_forward_pass(args).tokens, error);
 }
 
 static void gated_delta_rule_forward_cpu(const gated_delta_rule_forward_args *args) {
@@ -72,7 +63,7 @@ static bool gated_delta_rule_gradients_check(const gated_delta_rule_gradients_ar
 }
 
 static bool gated_delta_rule_gradients_check_values(const gated_delta_rule_gradients_args *args, fo_error *error) {
-  return check_boundaries(delta_backward_pass(args), error);
+  return fo_check_boundaries(&args->cu_seqlens, delta_backward_pass(args).tokens, error);
 }
 
 static void gated_delta_rule_gradients_cpu(const gated_delta_rule_gradients_args *args) {

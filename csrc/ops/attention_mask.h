@@ -43,10 +43,18 @@ FO_INLINE attention_span attention_span_at(const fo_tensor *spans, int64_t seque
   return span;
 }
 
-FO_INLINE bool attention_boundary_is_valid(const attention_mask_args *args, int64_t index) {
-  int64_t boundary = fo_load_index(&args->cu_seqlens, index);
-  if (index == 0) return boundary == 0;
-  return boundary >= fo_load_index(&args->cu_seqlens, index - 1) && boundary <= args->spans.shape[1];
+// These two serve every op that takes `cu_seqlens`.
+FO_INLINE bool fo_boundary_is_valid(const fo_tensor *cu_seqlens, int64_t index, int64_t tokens) {
+  int64_t boundary = fo_load_index(cu_seqlens, index);
+  return index == 0 ? boundary == 0 : boundary >= fo_load_index(cu_seqlens, index - 1) && boundary <= tokens;
+}
+
+static inline bool fo_check_boundaries(const fo_tensor *cu_seqlens, long long tokens, fo_error *error) {
+  for (long long index = 0; index < cu_seqlens->shape[0]; index++) {
+    if (fo_boundary_is_valid(cu_seqlens, index, tokens)) continue;
+    return fo_refuse(error, FO_BAD_BOUNDARY, index, (long long)fo_load_index(cu_seqlens, index), tokens);
+  }
+  return true;
 }
 
 // Entry `index` of `bounds`.

@@ -72,11 +72,6 @@ static inline conv_problem conv_backward_problem(const causal_conv1d_backward_ar
   return problem;
 }
 
-FO_INLINE bool conv_boundary_is_valid(const fo_tensor *cu_seqlens, int64_t index, int64_t tokens) {
-  int64_t boundary = fo_load_index(cu_seqlens, index);
-  return index == 0 ? boundary == 0 : boundary >= fo_load_index(cu_seqlens, index - 1) && boundary <= tokens;
-}
-
 typedef struct {
   int first, end;
   bool is_left_over;  // These are the tokens after the last document.

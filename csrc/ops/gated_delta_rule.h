@@ -95,11 +95,6 @@ FO_INLINE int64_t delta_offset(const fo_tensor *x, int token, int head) {
   return sequence * x->strides[0] + ((uint32_t)token - sequence * positions) * x->strides[1] + head * x->strides[2];
 }
 
-FO_INLINE bool delta_boundary_is_valid(const fo_tensor *cu_seqlens, int64_t index, int64_t tokens) {
-  int64_t boundary = fo_load_index(cu_seqlens, index);
-  return index == 0 ? boundary == 0 : boundary >= fo_load_index(cu_seqlens, index - 1) && boundary <= tokens;
-}
-
 // A document's first token. It is clamped, so that no boundary can lead a kernel out of bounds.
 FO_INLINE int delta_start(const delta_pass *pass, int document) {
   if (document >= pass->documents) return pass->tokens;
