@@ -38,16 +38,17 @@ def apply(formula: Formula, dtype: torch.dtype, x: Tensor, gate: Tensor, weight:
     ]
     if formula.gate_first:
         x = gated_activation(gate, x, formula.activation)
-    elif formula.groups == 1:
-        return call(GatedRMSNormFunction, x, weight, gate, formula.eps, formula.activation).to(dtype).contiguous()
-    if formula.groups == 1:
-        y = rms_norm(x, weight, formula.eps, weight_in_fp32=True)
-    else:
+    if formula.groups > 1:
         grouped = x.unflatten(-1, (formula.groups, x.shape[-1] // formula.groups))
         y = rms_norm(grouped, None, formula.eps).flatten(-2)
-        y = weight * (y.to(dtype) if formula.gate_first else y)
-    if not formula.gate_first:
-        y = gated_activation(gate, y.to(gate.dtype), formula.activation)
+        if formula.gate_first:
+            y = weight * y.to(dtype)
+        else:
+            y = gated_activation(gate, (weight * y).to(gate.dtype), formula.activation)
+    elif formula.gate_first:
+        y = rms_norm(x, weight, formula.eps, weight_in_fp32=True)
+    else:
+        y = call(GatedRMSNormFunction, x, weight, gate, formula.eps, formula.activation)
     return y.to(dtype).contiguous()
 
 
