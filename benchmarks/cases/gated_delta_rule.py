@@ -11,8 +11,10 @@ from benchmarks.targets import Time
 _CHUNK = 64
 
 
-def _inputs(device, tokens, key_heads, heads, width):
+def _inputs(device, tokens, key_heads, heads, width, alike=False):
     q, k, v = (leaf(device, 1, tokens, count, width) for count in (key_heads, key_heads, heads))
+    if alike:
+        k.detach().add_(3 * k.detach()[:, :1])
     g, beta = -0.1 * torch.rand(1, tokens, heads, device=device), torch.rand(1, tokens, heads, device=device)
     return [q, k, v, g.requires_grad_(), beta.to(v.dtype).requires_grad_()]
 
@@ -49,6 +51,7 @@ _OP = Op(
 _SIZES = {"key_heads": 16, "heads": 32, "width": 128}
 
 CASES = [
-    Case(f"gated_delta_rule {tokens}", _OP, tokens, _SIZES, (Time(ms),), without=("compile",))
-    for tokens, ms in ((8192, 1.05), (32768, 3.4))
+    Case("gated_delta_rule 8192", _OP, 8192, _SIZES, (Time(1.05),), without=("compile",)),
+    Case("gated_delta_rule 32768", _OP, 32768, _SIZES, (Time(3.4),), without=("compile",)),
+    Case("gated_delta_rule alike keys", _OP, 8192, _SIZES | {"alike": True}, without=("compile",)),
 ]

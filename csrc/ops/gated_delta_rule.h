@@ -127,11 +127,11 @@ FO_INLINE int64_t delta_slots(const delta_pass *pass) {
 }
 
 FO_INLINE int delta_key_head_tiles(const delta_pass *pass) {
-  return 2 * pass->boxes + (pass->backward ? 2 : 0);
+  return 2 * pass->boxes;
 }
 
 FO_INLINE int delta_head_tiles(const delta_pass *pass) {
-  return 4 + (pass->backward ? 2 * (pass->boxes + 1) * pass->v_boxes : 0);
+  return 5 + (pass->backward ? 2 * (pass->boxes + 2) * pass->v_boxes : 0);
 }
 
 FO_INLINE int delta_slot_tiles(const delta_pass *pass) {

@@ -32,7 +32,7 @@ static void launch_kernels(const chunked_pass &pass, const fo_gpu *gpu) {
   launch_early(prepare_chunks<T, WGMMA>, {blocks, TILE_THREADS, prepare_bytes(pass)}, gpu, pass);
   scans[pass.boxes - 1](pass, gpu);
   if (!pass.backward) return;
-  launch_early(write_pairs<T, WGMMA>, {blocks, TILE_THREADS, PAIRS_BYTES}, gpu, pass);
+  launch_early(write_pairs<T, WGMMA>, {blocks, TILE_THREADS, sizeof(pairs_memory)}, gpu, pass);
   launch_early(write_keys<T, WGMMA>, {blocks * pass.boxes, TILE_THREADS, KEYS_BYTES}, gpu, pass);
   launch_early(finish_gradients<T>, {blocks, TILE_THREADS, finish_bytes(pass)}, gpu, pass);
 }

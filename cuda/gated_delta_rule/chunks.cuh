@@ -14,6 +14,10 @@
 //   finish    the norms' gradients, and the sums that give dg and dbeta
 //
 // Only the scans are sequential. Every result is linear in `scale`, which is applied as it is written.
+//
+// Where a chunk's keys are alike its sums cancel, and rounding their terms to 16 bits would lose much of the result.
+// Such a chunk is split: each rounded operand, but for q, k and the states, also has a low part, which holds what the
+// rounding lost, and whose products are added.
 #pragma once
 
 #include "common/approximate.cuh"
@@ -66,11 +70,25 @@ DEVICE chunk chunk_in_slot(const delta_pass &pass, int slot) {
   return chunk_of(document, slot - document.slot);
 }
 
+DEVICE chunk zeroed_if(bool condition, const chunk &at) {
+  return {at.slot, at.first, at.count, condition ? 0 : at.live};
+}
+
+// Backward's parallel kernels take the boxes of v of a group's heads in turn, and a split chunk's in several terms.
+typedef struct {
+  int head, v_box, term;
+} v_step;
+
+DEVICE v_step step_after(const delta_pass &pass, const v_step &step, int terms) {
+  if (step.term + 1 < terms) return {step.head, step.v_box, step.term + 1};
+  return step.v_box + 1 < pass.v_boxes ? v_step{step.head, step.v_box + 1} : v_step{step.head + 1};
+}
+
 // Scratch. A box is a run of 64 channels.
 
 typedef struct {
   char *q, *k;  // after their norms, a tile for each box. `keys` replaces them by their gradients.
-  char *f, *m;  // summed over the group
+  char *pairs;  // F and M, summed over the group, and then their low parts. They replace the first head's T and P.
 } key_head_tiles;
 
 // A head's floats for each token. dg[t] is the sum of EARLY from t on, of LATE before t, and of all STATE.
@@ -80,8 +98,8 @@ enum {
   BETA,
   FROM,
   TO,
-  ERASED,   // -from beta
-  HAS_LOW,  // for each band of T, whether `low_t` has it. See inverse.cuh.
+  ERASED,    // -from beta
+  IS_SPLIT,  // only its first float
   GATES,
   PAIRS_EARLY = GATES,
   PAIRS_DBETA,
@@ -98,28 +116,33 @@ typedef note gate_notes[ROUND_BYTES / sizeof(note)];
 static_assert(GATES * sizeof(note) <= sizeof(gate_notes));
 
 // All are kept transposed, which is how the scans hold them. Only backward has U and Z, with a tile for each box of v,
-// and the states, with a row of tiles.
+// and the states, with a row of tiles. Only split chunks write the low parts.
 typedef struct {
   note *notes;
-  char *t, *p, *low_t, *u, *state, *z, *dstate;
+  char *t, *p, *low_t, *low_p, *u, *state, *low_u, *z, *dstate, *low_z;
 } head_tiles;
 
 DEVICE char *scratch_tile(const delta_pass &pass, int slot, int tile) {
   return (char *)pass.scratch + ((int64_t)slot * delta_slot_tiles(&pass) + tile) * TILE_BYTES;
 }
 
-DEVICE key_head_tiles tiles_of_key_head(const delta_pass &pass, int slot, int key_head) {
-  char *q = scratch_tile(pass, slot, key_head * delta_key_head_tiles(&pass));
-  char *k = q + pass.boxes * TILE_BYTES, *f = k + pass.boxes * TILE_BYTES;
-  return {q, k, f, f + TILE_BYTES};
-}
-
 // U, Z and the states are those of `v_box`.
 DEVICE head_tiles tiles_of_head(const delta_pass &pass, int slot, int head, int v_box = 0) {
-  char *notes = scratch_tile(pass, slot, pass.key_heads * delta_key_head_tiles(&pass) + head * delta_head_tiles(&pass));
-  char *u = notes + (4 + v_box * (pass.boxes + 1)) * TILE_BYTES, *z = u + pass.v_boxes * (pass.boxes + 1) * TILE_BYTES;
-  return {(note *)notes, notes + TILE_BYTES, notes + 2 * TILE_BYTES, notes + 3 * TILE_BYTES, u, u + TILE_BYTES, z,
-          z + TILE_BYTES};
+  int first = pass.key_heads * delta_key_head_tiles(&pass) + head * delta_head_tiles(&pass);
+  tile_bytes *own = (tile_bytes *)scratch_tile(pass, slot, first);
+  tile_bytes *u = own + 5 + v_box * (pass.boxes + 2), *z = u + pass.v_boxes * (pass.boxes + 2);
+  int low = pass.boxes + 1;
+  return {(note *)own[0], own[1], own[2], own[3], own[4], u[0], u[1], u[low], z[0], z[1], z[low]};
+}
+
+DEVICE key_head_tiles tiles_of_key_head(const delta_pass &pass, int slot, int key_head) {
+  char *q = scratch_tile(pass, slot, key_head * delta_key_head_tiles(&pass));
+  return {q, q + pass.boxes * TILE_BYTES, tiles_of_head(pass, slot, key_head * pass.group).t};
+}
+
+// The heads of a group agree.
+DEVICE bool is_split(const note *notes) {
+  return uniform(notes[IS_SPLIT][0] != 0);
 }
 
 DEVICE float note_of_column(const float *values, int element) {

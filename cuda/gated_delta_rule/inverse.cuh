@@ -19,8 +19,8 @@ template <fo_dtype T>
 DEVICE split_numbers split(const float *values) {
   split_numbers x;
   UNROLLED(i, 4) {
-    uint32_t high = x.parts[0][i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
-    x.parts[1][i] = pack_pair<T>(values[2 * i] - low_half<T>(high), values[2 * i + 1] - high_half<T>(high));
+    x.parts[0][i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+    x.parts[1][i] = pack_low_parts<T>(values[2 * i], values[2 * i + 1]);
   }
   return x;
 }
@@ -75,47 +75,9 @@ DEVICE void multiply_split(const split_numbers &left, const triangular_system *s
   multiply_block<T>(left.parts[0], right.parts[0], sums);
 }
 
-// A row's sum of squares is how much it amplifies the rounding of its entries. With unit keys that is at most
-// 2 / (2 - beta). Past this the low parts are kept too, and the scans add their product.
-constexpr float MOST_GAIN = 4;
-
-template <fo_dtype T>
-DEVICE void keep_low_parts(const split_numbers *row, const head_tiles &kept) {
-  float gains[2] = {};
-  UNROLLED(e, SUMS) {
-    float entry = element_of<T>(row[e / 8].parts[0], e % 8);
-    gains[half_of(e)] += entry * entry;
-  }
-  bool is_needed = __any_sync(ALL_LANES, fmaxf(row_total(gains[0]), row_total(gains[1])) > MOST_GAIN);
-  if (lane_id() == 0) kept.notes[HAS_LOW][band_id()] = is_needed;
-  if (is_needed) UNROLLED(i, WORDS) word_in(kept.low_t, i) = row[i / 4].parts[1][i % 4];
-}
-
-// sums += operand low_t, or with RIGHT_TRANSPOSED its transpose. It is rare, so it reads scratch directly.
-template <fo_dtype T, int FORM>
-DEVICE void add_low_product(const uint32_t *operand, const note *notes, const char *low_t, float *sums) {
-  float4 flags = *(const float4 *)notes[HAS_LOW];
-  if (flags.x + flags.y + flags.z + flags.w == 0) return;
-  UNROLLED(band, BANDS) {
-    if (notes[HAS_LOW][band] == 0) continue;
-    UNROLLED(across, BANDS) {
-      if (across < band) continue;
-      uint32_t words[4];
-      UNROLLED(i, 4) {
-        int row = BAND * band + 8 * (FORM & RIGHT_TRANSPOSED ? i / 2 : i % 2),
-            packet = 2 * across + (FORM & RIGHT_TRANSPOSED ? i % 2 : i / 2);
-        words[i] = ((const uint32_t *)(low_t + packet_offset<IN_BLOCKS>(row, packet)))[lane_id()];
-        if (!(FORM & RIGHT_TRANSPOSED)) words[i] = transpose_matrix(words[i]);
-      }
-      int step = FORM & RIGHT_TRANSPOSED ? across : band, pair = FORM & RIGHT_TRANSPOSED ? band : across;
-      multiply_block<T>(operand + 4 * step, words, sums + 8 * pair);
-    }
-  }
-}
-
 // The whole block calls this, once each warp has set its blocks.
 template <fo_dtype T>
-DEVICE void keep_inverse(triangular_system *system, const head_tiles &kept) {
+DEVICE void keep_inverse(triangular_system *system, const head_tiles &kept, bool splits) {
   __syncwarp();
   invert_diagonal_block<T>(system);
   __syncthreads();
@@ -136,5 +98,5 @@ DEVICE void keep_inverse(triangular_system *system, const head_tiles &kept) {
     }
     UNROLLED(i, 4) word_in(kept.t, 4 * pair + i) = row[pair].parts[0][i];
   }
-  keep_low_parts<T>(row, kept);
+  if (splits) UNROLLED(i, WORDS) word_in(kept.low_t, i) = row[i / 4].parts[1][i % 4];
 }

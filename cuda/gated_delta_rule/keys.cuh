@@ -8,18 +8,14 @@
 enum { KEYS_DY, KEYS_U, KEYS_Z, KEYS_STATE, KEYS_DSTATE, KEYS_TILES };
 constexpr int KEYS_BYTES = (2 + 2 * KEYS_TILES) * TILE_BYTES;
 
-// The step after the last brings F and M.
-DEVICE void load_keys_step(const chunked_pass &pass, const chunk &at, int key_head, int box, int step,
-                           tile_bytes *stages) {
-  tile_bytes *stage = stages + step % 2 * KEYS_TILES;
-  if (step == pass.group * pass.v_boxes) return load_tiles(stage[0], tiles_of_key_head(pass, at.slot, key_head).f, 2);
-  int head = key_head * pass.group + step / pass.v_boxes, v_box = step % pass.v_boxes;
-  head_tiles kept = tiles_of_head(pass, at.slot, head, v_box);
-  load_tiles(stage[KEYS_U], kept.u);
-  load_tiles(stage[KEYS_Z], kept.z);
+// A split chunk's second term has the low parts of U and Z, and zeros for dY.
+DEVICE void load_keys_step(const chunked_pass &pass, const chunk &at, const v_step &step, int box, tile_bytes *stage) {
+  head_tiles kept = tiles_of_head(pass, at.slot, step.head, step.v_box);
+  load_tiles(stage[KEYS_U], step.term ? kept.low_u : kept.u);
+  load_tiles(stage[KEYS_Z], step.term ? kept.low_z : kept.z);
   load_tiles(stage[KEYS_STATE], kept.state + box * TILE_BYTES);
   load_tiles(stage[KEYS_DSTATE], kept.dstate + box * TILE_BYTES);
-  load_rows(stage[KEYS_DY], pass.y, pass.packed.y, at, head, v_box);
+  load_rows(stage[KEYS_DY], pass.y, pass.packed.y, zeroed_if(step.term, at), step.head, step.v_box);
 }
 
 // gradient += factors sums. Gives the lane's part of each half's dot product of `sums` with `tile`.
@@ -42,11 +38,13 @@ DEVICE void write_chunk_keys(const chunked_pass &pass, const chunk &at, int key_
   tile_bytes *stages = (tile_bytes *)memory + 2;
   load_tiles(q, keys.q + box * TILE_BYTES);
   load_tiles(k, keys.k + box * TILE_BYTES);
-  load_keys_step(pass, at, key_head, box, 0, stages);
+  v_step step = {key_head * pass.group};
+  load_keys_step(pass, at, step, box, stages);
+  int terms = is_split(tiles_of_head(pass, at.slot, step.head).notes) ? 2 : 1;
 
   float dq[SUMS] = {}, dk[SUMS] = {};
-  int step = 0;
-  for (int head = key_head * pass.group; head < (key_head + 1) * pass.group; head++) {
+  int turn = 0;
+  for (int head = step.head, end = head + pass.group; head < end; head++) {
     note *notes = tiles_of_head(pass, at.slot, head).notes, *results = notes + BOX_NOTES + box * NOTES_TO_A_BOX;
     float from[2], to[2], erased[2], decay = notes[FROM][TILE - 1];
     UNROLLED(half, 2) {
@@ -54,16 +52,22 @@ DEVICE void write_chunk_keys(const chunked_pass &pass, const chunk &at, int key_
       from[half] = notes[FROM][row], to[half] = notes[TO][row], erased[half] = notes[ERASED][row];
     }
     float dy_s[SUMS] = {}, z_s[SUMS] = {}, u_ds[SUMS] = {}, s_ds[2] = {};
-    for (int v_box = 0; v_box < pass.v_boxes; v_box++, step++) {
+    do {
+      bool is_low = step.term;
+      tile_bytes *stage = stages + turn++ % 2 * KEYS_TILES, *next = stages + turn % 2 * KEYS_TILES;
+      step = step_after(pass, step, terms);
       await_tiles();
-      load_keys_step(pass, at, key_head, box, step + 1, stages);
-      tile_bytes *stage = stages + step % 2 * KEYS_TILES;
+      if (step.head < end) {
+        load_keys_step(pass, at, step, box, next);
+      } else {
+        load_tiles(next[0], keys.pairs, 2 * terms);
+      }
       start_product<T, WGMMA, IN_ROWS>(stage[KEYS_DY], stage[KEYS_STATE], dy_s);
       start_product<T, WGMMA, TRANSPOSED>(stage[KEYS_Z], stage[KEYS_STATE], z_s);
       start_product<T, WGMMA, TRANSPOSED>(stage[KEYS_U], stage[KEYS_DSTATE], u_ds);
-      add_row_dots<T, IN_BLOCKS>(stage[KEYS_STATE], stage[KEYS_DSTATE], s_ds);
+      if (!is_low) add_row_dots<T, IN_BLOCKS>(stage[KEYS_STATE], stage[KEYS_DSTATE], s_ds);
       finish_products<WGMMA>(dy_s, z_s, u_ds);
-    }
+    } while (step.head == head);
     float of_output[2], of_read[2], of_write[2];
     add_term<T>(dy_s, from, q, dq, of_output);
     add_term<T>(z_s, erased, k, dk, of_read);
@@ -77,12 +81,15 @@ DEVICE void write_chunk_keys(const chunked_pass &pass, const chunk &at, int key_
   }
 
   await_tiles();
-  const char *f = stages[step % 2 * KEYS_TILES], *m = f + TILE_BYTES;
-  start_product<T, WGMMA, IN_BLOCKS>(f, k, dq);
-  start_product<T, WGMMA, TRANSPOSED>(f, q, dk);
-  start_product<T, WGMMA, IN_BLOCKS>(m, k, dk);
-  start_product<T, WGMMA, TRANSPOSED>(m, k, dk);
-  finish_products<WGMMA>(dq, dk);
+#pragma unroll 1
+  for (int term = 0; term < terms; term++) {
+    const char *f = stages[turn % 2 * KEYS_TILES + 2 * term], *m = f + TILE_BYTES;
+    start_product<T, WGMMA, IN_BLOCKS>(f, k, dq);
+    start_product<T, WGMMA, TRANSPOSED>(f, q, dk);
+    start_product<T, WGMMA, IN_BLOCKS>(m, k, dk);
+    start_product<T, WGMMA, TRANSPOSED>(m, k, dk);
+    finish_products<WGMMA>(dq, dk);
+  }
   store_sums<T>(keys.q + box * TILE_BYTES, dq);
   store_sums<T>(keys.k + box * TILE_BYTES, dk);
 }

@@ -9,7 +9,7 @@
 constexpr float LEAST_G = -128;
 
 // Each warp works out a head's.
-typedef note gates_of_heads[BANDS][HAS_LOW];
+typedef note gates_of_heads[BANDS][IS_SPLIT];
 static_assert(sizeof(gates_of_heads) % 1024 == 0, "tiles follow");
 
 // The gates; then k and q, whose place the system takes.
@@ -64,18 +64,34 @@ DEVICE void write_gates(const delta_pass &pass, const chunk &at, int head, note 
   note *kept = tiles_of_head(pass, at.slot, head).notes;
   UNROLLED(i, 2) {
     double sum = i ? through : through - steps[1];
-    float values[HAS_LOW];
+    float values[IS_SPLIT];
     values[HIGH] = (float)sum, values[LOW] = (float)(sum - values[HIGH]), values[BETA] = betas[i];
     values[FROM] = approximate_exp2((float)sum), values[TO] = approximate_exp2((float)(total - sum));
     values[ERASED] = -values[FROM] * betas[i];
-    UNROLLED(kind, HAS_LOW) notes[kind][2 * lane_id() + i] = kept[kind][2 * lane_id() + i] = values[kind];
+    UNROLLED(kind, IS_SPLIT) notes[kind][2 * lane_id() + i] = kept[kind][2 * lane_id() + i] = values[kind];
   }
+}
+
+// Whether either of the lane's keys is like others of the chunk. A row sums the eighth powers of each key's projection
+// on its own, over its own length: 1 for itself or a copy, and next to nothing at a cosine of 0.4.
+DEVICE bool are_keys_alike(const float *kk) {
+  constexpr float MOST_COPIES = 2.5;
+  float own[2] = {}, all[2] = {};
+  UNROLLED(e, SUMS) {
+    float square = kk[e] * kk[e], fourth = square * square;
+    all[half_of(e)] += fourth * fourth;
+    if (lag_of(e) == 0) own[half_of(e)] = fourth;
+  }
+  bool are_alike = false;
+  UNROLLED(half, 2) are_alike |= row_total(all[half]) > MOST_COPIES * own[half] * own[half] && own[half] > 0;
+  return are_alike;
 }
 
 // Both transposed, from K K^T and K Q^T.
 template <fo_dtype T>
 DEVICE void keep_t_and_p(const note *notes, const float *kk, const float *kq, triangular_system *system,
-                         const head_tiles &kept) {
+                         const head_tiles &kept, bool splits) {
+  if (threadIdx.x == 0) kept.notes[IS_SPLIT][0] = splits;
   UNROLLED(pair, BANDS) {
     float a[8], p[8] = {};
     if (pair >= band_id()) {
@@ -88,8 +104,9 @@ DEVICE void keep_t_and_p(const note *notes, const float *kk, const float *kq, tr
       set_block<T>(system, pair, a);
     }
     UNROLLED(i, 4) word_in(kept.p, 4 * pair + i) = pack_pair<T>(p[2 * i], p[2 * i + 1]);
+    if (splits) UNROLLED(i, 4) word_in(kept.low_p, 4 * pair + i) = pack_low_parts<T>(p[2 * i], p[2 * i + 1]);
   }
-  keep_inverse<T>(system, kept);
+  keep_inverse<T>(system, kept, splits);
 }
 
 template <fo_dtype T, bool WGMMA>
@@ -110,12 +127,14 @@ DEVICE void prepare_chunk(const chunked_pass &pass, const chunk &at, int key_hea
   float kk[SUMS], kq[SUMS];
   multiply_rows<T, WGMMA>(k, k, pass.boxes, kk);
   multiply_rows<T, WGMMA>(k, q, pass.boxes, kq);
+  bool are_alike = are_keys_alike(kk);
 
   for (int turn = 0; turn < pass.group; turn++) {
     if (turn > 0 && turn % BANDS == 0 && turn + warp < pass.group)
       write_gates(pass, at, first + turn + warp, gates[warp]);
-    __syncthreads();
-    keep_t_and_p<T>(gates[turn % BANDS], kk, kq, (triangular_system *)k, tiles_of_head(pass, at.slot, first + turn));
+    bool splits = __syncthreads_or(are_alike);
+    keep_t_and_p<T>(gates[turn % BANDS], kk, kq, (triangular_system *)k, tiles_of_head(pass, at.slot, first + turn),
+                    splits);
   }
 }
 

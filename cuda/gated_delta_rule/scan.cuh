@@ -3,7 +3,6 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "gated_delta_rule/inverse.cuh"
 #include "gated_delta_rule/scan_copies.cuh"
 
 // Starts read = state K^T, and with Y wanted y = state Q^T. Otherwise it stores the state. It also decays the state.
@@ -30,13 +29,39 @@ DEVICE void add_to_state(float (*state)[SUMS], const float *weights, const tile_
   UNROLLED(box, BOXES) start_product<T, WGMMA, IN_BLOCKS>(operand, rows[box], state[box]);
 }
 
+// For split chunks: sums += what left right lost when both were rounded. No product may be running, and none is after.
+template <fo_dtype T, bool WGMMA, int FORM>
+DEVICE void add_low_products(const float *left, const char *right, const char *low_right, float *sums) {
+  upper_blocks blocks;
+  uint32_t operand[WORDS];
+  load_upper_blocks<FORM>(low_right, blocks);
+  round_low_parts<T>(left, operand);
+  start_product<T, WGMMA, FORM | UPPER>(operand, right, sums);
+  finish_products<WGMMA>(sums);
+  round_sums<T>(left, operand);
+  multiply_upper_blocks<T, FORM>(operand, blocks, sums);
+}
+
+// Likewise, for weights that are `values` times a note.
+template <fo_dtype T, bool WGMMA, int BOXES>
+DEVICE void add_low_parts_to_state(float (*state)[SUMS], const float *values, const note factors,
+                                   const tile_bytes *rows) {
+  float weights[SUMS];
+  uint32_t operand[WORDS];
+  UNROLLED(e, SUMS) weights[e] = values[e] * note_of_column(factors, e);
+  round_low_parts<T>(weights, operand);
+  UNROLLED(box, BOXES) start_product<T, WGMMA, IN_BLOCKS>(operand, rows[box], state[box]);
+  UNROLLED(box, BOXES) finish_products<WGMMA>(state[box]);
+}
+
 template <fo_dtype T, bool WGMMA, int BOXES, bool WRITES_Y>
-DEVICE void step_forward(float (*state)[SUMS], const scan_stage<BOXES> &stage, const char *low_t, char *results,
+DEVICE void step_forward(float (*state)[SUMS], const scan_stage<BOXES> &stage, const head_tiles &kept, char *results,
                          float scale) {
   float x[SUMS], u[SUMS], y[SUMS];
   uint32_t v[WORDS], residual[WORDS], written[WORDS];
   read_state<T, WGMMA>(state, stage, x, WRITES_Y ? y : nullptr, results + TILE_BYTES);
   load_operand<IN_ROWS | TRANSPOSED>(stage.given, v);
+  bool splits = is_split(stage.notes);
   finish_products<WGMMA, WRITES_Y>(x);
   UNROLLED(e, SUMS) {
     x[e] = note_of_column(stage.notes[BETA], e) * (element_of<T>(v, e) - note_of_column(stage.notes[FROM], e) * x[e]);
@@ -48,7 +73,15 @@ DEVICE void step_forward(float (*state)[SUMS], const scan_stage<BOXES> &stage, c
     UNROLLED(e, SUMS) y[e] *= note_of_column(stage.notes[FROM], e);
   }
   finish_products<WGMMA>(u);
-  add_low_product<T, IN_BLOCKS>(residual, stage.notes, low_t, u);
+  if (splits) {
+    add_low_products<T, WGMMA, IN_BLOCKS>(x, stage.t, kept.low_t, u);
+    if (WRITES_Y) {
+      add_low_products<T, WGMMA, IN_BLOCKS>(u, stage.p, kept.low_p, y);
+    } else {
+      store_low_parts<T>(kept.low_u, u);
+    }
+    add_low_parts_to_state<T, WGMMA, BOXES>(state, u, stage.notes[TO], stage.k);
+  }
   round_sums<T>(u, written);
   if (WRITES_Y) start_product<T, WGMMA, UPPER>(written, stage.p, y);
   UNROLLED(e, SUMS) u[e] *= note_of_column(stage.notes[TO], e);
@@ -60,8 +93,32 @@ DEVICE void step_forward(float (*state)[SUMS], const scan_stage<BOXES> &stage, c
   store_sums<T, IN_ROWS | TRANSPOSED>(results, y);
 }
 
+// Z came from X rounded, which came from P rounded.
 template <fo_dtype T, bool WGMMA, int BOXES>
-DEVICE void step_back(float (*dstate)[SUMS], const scan_stage<BOXES> &stage, const char *low_t, char *results) {
+DEVICE void add_low_parts_back(float (*dstate)[SUMS], const scan_stage<BOXES> &stage, const head_tiles &kept,
+                               const float *x, float *z) {
+  upper_blocks blocks;
+  uint32_t operand[WORDS], dy[WORDS];
+  float values[SUMS];
+  load_upper_blocks<RIGHT_TRANSPOSED>(kept.low_p, blocks);
+  load_operand<IN_ROWS | TRANSPOSED>(stage.given, dy);
+  UNROLLED(box, BOXES) finish_products<WGMMA>(dstate[box]);
+  UNROLLED(e, SUMS) values[e] = element_of<T>(dy, e);
+  add_low_parts_to_state<T, WGMMA, BOXES>(dstate, values, stage.notes[FROM], stage.q);
+  round_sums<T>(x, operand);
+  UNROLLED(e, SUMS) values[e] = x[e] - element_of<T>(operand, e);
+  multiply_upper_blocks<T, RIGHT_TRANSPOSED>(dy, blocks, values);
+  load_upper_blocks<RIGHT_TRANSPOSED>(kept.low_t, blocks);
+  round_sums<T>(values, dy);
+  start_product<T, WGMMA, RIGHT_TRANSPOSED | UPPER>(dy, stage.t, z);
+  finish_products<WGMMA>(z);
+  multiply_upper_blocks<T, RIGHT_TRANSPOSED>(operand, blocks, z);
+  store_low_parts<T>(kept.low_z, z);
+  add_low_parts_to_state<T, WGMMA, BOXES>(dstate, z, stage.notes[ERASED], stage.k);
+}
+
+template <fo_dtype T, bool WGMMA, int BOXES>
+DEVICE void step_back(float (*dstate)[SUMS], const scan_stage<BOXES> &stage, const head_tiles &kept, char *results) {
   float seed[SUMS], x[SUMS], z[SUMS];
   uint32_t dy[WORDS], decayed[WORDS], operand[WORDS];
   load_operand<IN_ROWS | TRANSPOSED>(stage.given, dy);
@@ -69,13 +126,14 @@ DEVICE void step_back(float (*dstate)[SUMS], const scan_stage<BOXES> &stage, con
   read_state<T, WGMMA>(dstate, stage, x, nullptr, results + TILE_BYTES);
   UNROLLED(e, SUMS) z[e] = element_of<T>(dy, e) * note_of_column(stage.notes[FROM], e);
   round_sums<T>(z, decayed);
+  bool splits = is_split(stage.notes);
   finish_products<WGMMA>(seed, x);
   UNROLLED(e, SUMS) x[e] = seed[e] + note_of_column(stage.notes[TO], e) * x[e];
   round_sums<T>(x, operand);
   start_product<T, WGMMA, RIGHT_TRANSPOSED | UPPER>(operand, stage.t, z, true);
   UNROLLED(box, BOXES) start_product<T, WGMMA, IN_BLOCKS>(decayed, stage.q[box], dstate[box]);
   finish_products<WGMMA, BOXES>(z);
-  add_low_product<T, RIGHT_TRANSPOSED>(operand, stage.notes, low_t, z);
+  if (splits) add_low_parts_back<T, WGMMA>(dstate, stage, kept, x, z);
   UNROLLED(e, SUMS) x[e] = z[e] * note_of_column(stage.notes[ERASED], e);
   add_to_state<T, WGMMA, BOXES>(dstate, x, stage.k);
   store_sums<T>(results, z);
@@ -107,15 +165,15 @@ DEVICE void take_steps(const chunked_pass &pass, const scan_item &item, scan_mem
   int stages = WGMMA ? MOST_STAGES : pass.stages;
   for (int step = 0, stage = 0; step < item.steps; step++, stage = stage + 1 == stages ? 0 : stage + 1) {
     char *results = results_of_step<WGMMA, KIND>(pass, item, memory, step, stage);
-    const char *low_t = tiles_of_head(pass, chunk_at_step<KIND>(item, step).slot, item.head).low_t;
+    head_tiles kept = tiles_of_head(pass, chunk_at_step<KIND>(item, step).slot, item.head, item.v_box);
     if (stages == 1) meet_roles();
     meet_roles();
     if constexpr (WGMMA) mbarrier_wait(shared_address(memory->loaded + stage), step / MOST_STAGES % 2);
     finish_products<WGMMA>();  // None is running, but ptxas thinks so, and would make them run one at a time.
     if (KIND == REVERSE) {
-      step_back<T, WGMMA>(state, memory->stages[stage], low_t, results);
+      step_back<T, WGMMA>(state, memory->stages[stage], kept, results);
     } else {
-      step_forward<T, WGMMA, BOXES, KIND == OUTPUTS>(state, memory->stages[stage], low_t, results, pass.scale);
+      step_forward<T, WGMMA, BOXES, KIND == OUTPUTS>(state, memory->stages[stage], kept, results, pass.scale);
     }
     UNROLLED(box, BOXES) finish_products<WGMMA>(state[box]);
   }

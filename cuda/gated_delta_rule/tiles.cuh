@@ -92,6 +92,23 @@ DEVICE void round_sums(const float *sums, uint32_t *operand) {
   UNROLLED(i, WORDS) operand[i] = pack_pair<T>(sums[2 * i], sums[2 * i + 1]);
 }
 
+// What rounding two numbers loses.
+template <fo_dtype T>
+DEVICE uint32_t pack_low_parts(float first, float second) {
+  uint32_t rounded = pack_pair<T>(first, second);
+  return pack_pair<T>(first - low_half<T>(rounded), second - high_half<T>(rounded));
+}
+
+template <fo_dtype T>
+DEVICE void round_low_parts(const float *sums, uint32_t *operand) {
+  UNROLLED(i, WORDS) operand[i] = pack_low_parts<T>(sums[2 * i], sums[2 * i + 1]);
+}
+
+template <fo_dtype T>
+DEVICE void store_low_parts(char *tile, const float *sums) {
+  UNROLLED(i, WORDS) word_in(tile, i) = pack_low_parts<T>(sums[2 * i], sums[2 * i + 1]);
+}
+
 template <fo_dtype T, int FORM = IN_BLOCKS>
 DEVICE void store_sums(char *tile, const float *sums) {
   uint32_t operand[WORDS];

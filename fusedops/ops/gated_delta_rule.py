@@ -25,7 +25,7 @@ def _scratch(backend: Backend, inputs: Sequence[Any], is_backward: bool) -> Arra
     if q.dtype != backend.float32:
         boxes, v_boxes = (width + DELTA_CHUNK - 1) // DELTA_CHUNK, (v_width + DELTA_CHUNK - 1) // DELTA_CHUNK
         slots = tokens // DELTA_CHUNK + (sequences if cu_seqlens is None else cu_seqlens.shape[0])
-        tiles = key_heads * 2 * (boxes + extra) + heads * (4 + extra * 2 * (boxes + 1) * v_boxes)
+        tiles = key_heads * 2 * boxes + heads * (5 + extra * 2 * (boxes + 2) * v_boxes)
         floats = max(floats, slots * tiles * (DELTA_CHUNK * DELTA_CHUNK // 2))
     return backend.empty(q, (floats if tokens > 0 else 0,), backend.float32)
 

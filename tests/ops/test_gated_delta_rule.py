@@ -8,7 +8,7 @@ import torch
 from fusedops import ops, portable_kernels
 from tests.support.accuracy import assert_same_bits, assert_same_results, run
 from tests.support.draws import Draw
-from tests.support.gated_delta_rule import DECAY_GATE, GATED_DELTA_RULE, fused, reference, sample, sample_packed
+from tests.support.gated_delta_rule import DECAY_GATE, GATED_DELTA_RULE, fused, repeating, sample, sample_packed
 from tests.support.memory import guarded_allocations
 from tests.support.ops import assert_repeatable, check, each_dtype, each_half_dtype, random_grads, with_trainable
 
@@ -121,15 +121,25 @@ def test_keys_that_are_alike(kernel_device, dtype, spread, beta):
 
 
 @each_half_dtype
-@each("beta", [0.97, 1.94])
-def test_the_manual_s_limit_for_one_exact_key(kernel_device, dtype, beta):
-    """Eager's recurrence has almost nothing to round here, so the chunks' sums can have more than twice its error."""
-    inputs = alike(torch.tensor([0.5] * 4 + [0] * 12), 0, beta, dtype, kernel_device)
-    dy = torch.randn_like(inputs["v"])
-    wide = {name: x.detach().double().requires_grad_() for name, x in inputs.items()}
-    ours, exact = run(fused, inputs, [dy]), run(reference, wide, [dy.double()])
-    for name in ("out0", "dq", "dk", "dv"):
-        assert (ours[name] - exact[name]).norm() <= 5 * torch.finfo(dtype).eps * exact[name].norm(), name
+@each("key", [[1.0], [0.5] * 4 + [0] * 12])
+@each("beta", [0.5, 0.97, 1.5, 1.94])
+def test_one_exact_key(kernel_device, dtype, key, beta):
+    """Eager's recurrence has almost nothing to round here, so its error is at its least."""
+    check(GATED_DELTA_RULE, alike(torch.tensor(key), 0, beta, dtype, kernel_device))
+
+
+@each_half_dtype
+@each(("width", "v_width"), WIDTHS)
+def test_a_token_that_repeats_among_others(kernel_device, dtype, width, v_width):
+    inputs = repeating(330 if kernel_device == "cuda" else 70, width, dtype, kernel_device, v_width=v_width)
+    check(GATED_DELTA_RULE, inputs, normalize_qk=True)
+    assert_repeatable(GATED_DELTA_RULE, inputs, normalize_qk=True)
+
+
+@each_half_dtype
+def test_queries_that_are_their_keys(kernel_device, dtype):
+    inputs = alike(torch.randn(64), 0.1, 0.97, dtype, kernel_device)
+    check(GATED_DELTA_RULE, inputs | {"q": inputs["k"].detach().clone().requires_grad_()}, normalize_qk=True)
 
 
 def test_many_heads_to_a_key_head(kernel_device):

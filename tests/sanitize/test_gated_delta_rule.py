@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.sanitize.checks import MARKS, check_on
-from tests.support.gated_delta_rule import DECAY_GATE, GATED_DELTA_RULE, sample, sample_packed
+from tests.support.gated_delta_rule import DECAY_GATE, GATED_DELTA_RULE, repeating, sample, sample_packed
 
 pytestmark = MARKS
 
@@ -16,10 +16,9 @@ def test_chunks(kernel_device, width, v_width):
         check_on(kernel_device, GATED_DELTA_RULE, inputs, normalize_qk=True, keeps_state=make is sample)
 
 
-def test_low_parts_of_the_inverse(kernel_device):
-    inputs = sample(100, 8, torch.bfloat16, sequences=1)
-    inputs["g"].detach().zero_()
-    inputs["beta"].detach().fill_(1.9)
+@pytest.mark.parametrize(("width", "v_width", "heads"), [(8, 8, 1), (120, 120, 2), (248, 136, 1)])
+def test_split_chunks(kernel_device, width, v_width, heads):
+    inputs = repeating(330, width, torch.bfloat16, v_width=v_width, heads=heads, key_heads=1)
     check_on(kernel_device, GATED_DELTA_RULE, inputs, normalize_qk=True)
 
 

@@ -64,6 +64,15 @@ def sample_packed(positions, width, dtype=torch.float32, device="cpu", **sizes):
     return inputs | {"cu_seqlens": torch.tensor([0, cut, cut, tokens], dtype=torch.int32, device=device)}
 
 
+def repeating(positions, width, dtype, device="cpu", **sizes):
+    """With little decay, and one token for the middle three fifths, so that some chunks are split and some are not."""
+    inputs = sample(positions, width, dtype, device, sequences=1, **sizes)
+    inputs["g"].detach().div_(100)
+    for name in ("q", "k", "v", "beta"):
+        inputs[name].detach()[:, positions // 5 : -positions // 5] = inputs[name].detach()[:, :1]
+    return inputs
+
+
 GATED_DELTA_RULE = Op("gated_delta_rule", fused, reference, terms, sample)
 
 
