@@ -54,6 +54,7 @@ _OPS = {
         "causal_conv1d 32768x8192": "`causal_conv1d` 32768 x 8192",
         "gated_delta_rule 8192": "`gated_delta_rule` 8192 tokens, 16 + 32 heads",
         "gated_delta_rule 32768": "32768 tokens",
+        "gated_delta_rule alike keys": "8192 tokens whose keys are alike",
         "adamw fp32": "`AdamW`, Llama-3.2-1B in fp32",
         "adamw bf16": "In bf16",
         "adamw bf16 8-bit": "`state_bits=8`",

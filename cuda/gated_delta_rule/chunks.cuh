@@ -81,7 +81,8 @@ typedef struct {
 
 DEVICE v_step step_after(const delta_pass &pass, const v_step &step, int terms) {
   if (step.term + 1 < terms) return {step.head, step.v_box, step.term + 1};
-  return step.v_box + 1 < pass.v_boxes ? v_step{step.head, step.v_box + 1} : v_step{step.head + 1};
+  if (step.v_box + 1 < pass.v_boxes) return {step.head, step.v_box + 1, 0};
+  return {step.head + 1, 0, 0};
 }
 
 // Scratch. A box is a run of 64 channels.
