@@ -24,6 +24,10 @@ static __device__ __forceinline__ void copy_word_async(uint32_t to, const void *
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(zeros ? 0 : 4) : "memory");
 }
 
+static __device__ __forceinline__ void prefetch_to_l1(const void *line) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(line));
+}
+
 static __device__ __forceinline__ void load_shared(uint32_t from, uint32_t *word) {
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])

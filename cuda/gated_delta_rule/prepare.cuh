@@ -17,11 +17,12 @@ static inline size_t prepare_bytes(const delta_pass &pass) {
   return sizeof(gates_of_heads) + fo_max(2 * pass.boxes * TILE_BYTES, sizeof(triangular_system));
 }
 
-// In place, from rows into blocks, with a copy to scratch.
+// In place, from rows into blocks, with a copy to scratch. `inverses` gets one over each half's length afterwards.
 template <fo_dtype T>
-DEVICE void normalize(const delta_pass &pass, char *rows, char *kept) {
+DEVICE void normalize(const delta_pass &pass, char *rows, char *kept, float *inverses) {
   float factors[2] = {1, 1};
-  if (pass.normalize_qk) find_norm_factors<T>(rows, pass.boxes, factors);
+  find_norm_factors<T>(rows, pass.boxes, inverses);
+  if (pass.normalize_qk) UNROLLED(half, 2) factors[half] = inverses[half], inverses[half] = 1;
   for (int box = 0; box < pass.boxes; box++) {
     uint32_t operand[WORDS];
     float values[SUMS];
@@ -72,19 +73,26 @@ DEVICE void write_gates(const delta_pass &pass, const chunk &at, int head, note 
   }
 }
 
-// Whether either of the lane's keys is like others of the chunk. A row sums the eighth powers of each key's projection
-// on its own, over its own length: 1 for itself or a copy, and next to nothing at a cosine of 0.4.
-DEVICE bool are_keys_alike(const float *kk) {
-  constexpr float MOST_COPIES = 2.5;
-  float own[2] = {}, all[2] = {};
+// Whether the lane sees a reason to split the chunk. A key's copies are counted by the eighth powers of the keys'
+// projections on it: 1 for itself, and next to nothing at a cosine of 0.4. A query that lies along its key makes dg
+// cancel, and narrow keys cannot all differ.
+DEVICE bool needs_split(const delta_pass &pass, const float *kk, const float *kq, const float *k_inverses,
+                        const float *q_inverses) {
+  constexpr float MOST_COPIES = 2.5, MOST_COSINE = 0.85;
+  constexpr int LEAST_CHANNELS = 16;
+  float copies[2] = {}, own[2] = {};
   UNROLLED(e, SUMS) {
-    float square = kk[e] * kk[e], fourth = square * square;
-    all[half_of(e)] += fourth * fourth;
-    if (lag_of(e) == 0) own[half_of(e)] = fourth;
+    float power = kk[e] * (k_inverses[half_of(e)] * k_inverses[half_of(e)]);
+    UNROLLED(i, 2) power *= power;
+    copies[half_of(e)] += power * power;
+    if (lag_of(e) == 0) own[half_of(e)] = kq[e];
   }
-  bool are_alike = false;
-  UNROLLED(half, 2) are_alike |= row_total(all[half]) > MOST_COPIES * own[half] * own[half] && own[half] > 0;
-  return are_alike;
+  bool is_needed = pass.channels < LEAST_CHANNELS;
+  UNROLLED(half, 2) {
+    is_needed |= row_total(copies[half]) > MOST_COPIES;
+    is_needed |= fabsf(own[half]) * k_inverses[half] * q_inverses[half] > MOST_COSINE;
+  }
+  return is_needed;
 }
 
 // Both transposed, from K K^T and K Q^T.
@@ -121,18 +129,19 @@ DEVICE void prepare_chunk(const chunked_pass &pass, const chunk &at, int key_hea
   if (warp < pass.group) write_gates(pass, at, first + warp, gates[warp]);
   await_tiles();
   key_head_tiles kept = tiles_of_key_head(pass, at.slot, key_head);
-  normalize<T>(pass, q, kept.q);
-  normalize<T>(pass, k, kept.k);
+  float q_inverses[2], k_inverses[2];
+  normalize<T>(pass, q, kept.q, q_inverses);
+  normalize<T>(pass, k, kept.k, k_inverses);
   await_tiles();
   float kk[SUMS], kq[SUMS];
   multiply_rows<T, WGMMA>(k, k, pass.boxes, kk);
   multiply_rows<T, WGMMA>(k, q, pass.boxes, kq);
-  bool are_alike = are_keys_alike(kk);
+  bool sees_need = needs_split(pass, kk, kq, k_inverses, q_inverses);
 
   for (int turn = 0; turn < pass.group; turn++) {
     if (turn > 0 && turn % BANDS == 0 && turn + warp < pass.group)
       write_gates(pass, at, first + turn + warp, gates[warp]);
-    bool splits = __syncthreads_or(are_alike);
+    bool splits = __syncthreads_or(sees_need);
     keep_t_and_p<T>(gates[turn % BANDS], kk, kq, (triangular_system *)k, tiles_of_head(pass, at.slot, first + turn),
                     splits);
   }

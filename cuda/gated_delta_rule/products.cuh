@@ -79,30 +79,6 @@ DEVICE void start_product(const char *left, const char *right, float *sums) {
   }
 }
 
-// An UPPER tile in scratch, in the form of `multiply_block`: the low parts, for which a scan has no shared memory.
-typedef uint32_t upper_blocks[BANDS][BANDS][4];
-
-template <int FORM>
-DEVICE void load_upper_blocks(const char *tile, upper_blocks blocks) {
-  UNROLLED(band, BANDS) UNROLLED(across, BANDS) UNROLLED(i, 4) {
-    int down = FORM & RIGHT_TRANSPOSED ? i / 2 : i % 2, further = FORM & RIGHT_TRANSPOSED ? i % 2 : i / 2;
-    const char *matrix = tile + packet_offset<IN_BLOCKS>(BAND * band + 8 * down, 2 * across + further);
-    if (across >= band) blocks[band][across][i] = ((const uint32_t *)matrix)[lane_id()];
-  }
-}
-
-// sums += operand blocks. It is done when it returns.
-template <fo_dtype T, int FORM>
-DEVICE void multiply_upper_blocks(const uint32_t *operand, upper_blocks blocks, float *sums) {
-  UNROLLED(band, BANDS) UNROLLED(across, BANDS) {
-    if (across < band) continue;
-    uint32_t *words = blocks[band][across];
-    if (!(FORM & RIGHT_TRANSPOSED)) UNROLLED(i, 4) words[i] = transpose_matrix(words[i]);
-    int step = FORM & RIGHT_TRANSPOSED ? across : band, pair = FORM & RIGHT_TRANSPOSED ? band : across;
-    multiply_block<T>(operand + 4 * step, words, sums + 8 * pair);
-  }
-}
-
 // Waits for all but the LATER products that were started last. Name the sums that are to be used.
 template <bool WGMMA, int LATER = 0, class... Sums>
 DEVICE void finish_products(Sums *...sums) {

@@ -4,6 +4,7 @@
 
 #include "common/launch.cuh"
 #include "gated_delta_rule/scan_copies.cuh"
+#include "gated_delta_rule/scan_low_parts.cuh"
 
 // Starts read = state K^T, and with Y wanted y = state Q^T. Otherwise it stores the state. It also decays the state.
 template <fo_dtype T, bool WGMMA, int BOXES>
@@ -29,33 +30,8 @@ DEVICE void add_to_state(float (*state)[SUMS], const float *weights, const tile_
   UNROLLED(box, BOXES) start_product<T, WGMMA, IN_BLOCKS>(operand, rows[box], state[box]);
 }
 
-// For split chunks: sums += what left right lost when both were rounded. No product may be running, and none is after.
-template <fo_dtype T, bool WGMMA, int FORM>
-DEVICE void add_low_products(const float *left, const char *right, const char *low_right, float *sums) {
-  upper_blocks blocks;
-  uint32_t operand[WORDS];
-  load_upper_blocks<FORM>(low_right, blocks);
-  round_low_parts<T>(left, operand);
-  start_product<T, WGMMA, FORM | UPPER>(operand, right, sums);
-  finish_products<WGMMA>(sums);
-  round_sums<T>(left, operand);
-  multiply_upper_blocks<T, FORM>(operand, blocks, sums);
-}
-
-// Likewise, for weights that are `values` times a note.
-template <fo_dtype T, bool WGMMA, int BOXES>
-DEVICE void add_low_parts_to_state(float (*state)[SUMS], const float *values, const note factors,
-                                   const tile_bytes *rows) {
-  float weights[SUMS];
-  uint32_t operand[WORDS];
-  UNROLLED(e, SUMS) weights[e] = values[e] * note_of_column(factors, e);
-  round_low_parts<T>(weights, operand);
-  UNROLLED(box, BOXES) start_product<T, WGMMA, IN_BLOCKS>(operand, rows[box], state[box]);
-  UNROLLED(box, BOXES) finish_products<WGMMA>(state[box]);
-}
-
 template <fo_dtype T, bool WGMMA, int BOXES, bool WRITES_Y>
-DEVICE void step_forward(float (*state)[SUMS], const scan_stage<BOXES> &stage, const head_tiles &kept, char *results,
+DEVICE void step_forward(float (*state)[SUMS], const scan_stage<BOXES> &stage, const low_parts &low, char *results,
                          float scale) {
   float x[SUMS], u[SUMS], y[SUMS];
   uint32_t v[WORDS], residual[WORDS], written[WORDS];
@@ -73,15 +49,7 @@ DEVICE void step_forward(float (*state)[SUMS], const scan_stage<BOXES> &stage, c
     UNROLLED(e, SUMS) y[e] *= note_of_column(stage.notes[FROM], e);
   }
   finish_products<WGMMA>(u);
-  if (splits) {
-    add_low_products<T, WGMMA, IN_BLOCKS>(x, stage.t, kept.low_t, u);
-    if (WRITES_Y) {
-      add_low_products<T, WGMMA, IN_BLOCKS>(u, stage.p, kept.low_p, y);
-    } else {
-      store_low_parts<T>(kept.low_u, u);
-    }
-    add_low_parts_to_state<T, WGMMA, BOXES>(state, u, stage.notes[TO], stage.k);
-  }
+  if (splits) add_low_parts_forward<T, WGMMA>(state, stage, low, x, u, WRITES_Y ? y : nullptr);
   round_sums<T>(u, written);
   if (WRITES_Y) start_product<T, WGMMA, UPPER>(written, stage.p, y);
   UNROLLED(e, SUMS) u[e] *= note_of_column(stage.notes[TO], e);
@@ -93,32 +61,8 @@ DEVICE void step_forward(float (*state)[SUMS], const scan_stage<BOXES> &stage, c
   store_sums<T, IN_ROWS | TRANSPOSED>(results, y);
 }
 
-// Z came from X rounded, which came from P rounded.
 template <fo_dtype T, bool WGMMA, int BOXES>
-DEVICE void add_low_parts_back(float (*dstate)[SUMS], const scan_stage<BOXES> &stage, const head_tiles &kept,
-                               const float *x, float *z) {
-  upper_blocks blocks;
-  uint32_t operand[WORDS], dy[WORDS];
-  float values[SUMS];
-  load_upper_blocks<RIGHT_TRANSPOSED>(kept.low_p, blocks);
-  load_operand<IN_ROWS | TRANSPOSED>(stage.given, dy);
-  UNROLLED(box, BOXES) finish_products<WGMMA>(dstate[box]);
-  UNROLLED(e, SUMS) values[e] = element_of<T>(dy, e);
-  add_low_parts_to_state<T, WGMMA, BOXES>(dstate, values, stage.notes[FROM], stage.q);
-  round_sums<T>(x, operand);
-  UNROLLED(e, SUMS) values[e] = x[e] - element_of<T>(operand, e);
-  multiply_upper_blocks<T, RIGHT_TRANSPOSED>(dy, blocks, values);
-  load_upper_blocks<RIGHT_TRANSPOSED>(kept.low_t, blocks);
-  round_sums<T>(values, dy);
-  start_product<T, WGMMA, RIGHT_TRANSPOSED | UPPER>(dy, stage.t, z);
-  finish_products<WGMMA>(z);
-  multiply_upper_blocks<T, RIGHT_TRANSPOSED>(operand, blocks, z);
-  store_low_parts<T>(kept.low_z, z);
-  add_low_parts_to_state<T, WGMMA, BOXES>(dstate, z, stage.notes[ERASED], stage.k);
-}
-
-template <fo_dtype T, bool WGMMA, int BOXES>
-DEVICE void step_back(float (*dstate)[SUMS], const scan_stage<BOXES> &stage, const head_tiles &kept, char *results) {
+DEVICE void step_back(float (*dstate)[SUMS], const scan_stage<BOXES> &stage, const low_parts &low, char *results) {
   float seed[SUMS], x[SUMS], z[SUMS];
   uint32_t dy[WORDS], decayed[WORDS], operand[WORDS];
   load_operand<IN_ROWS | TRANSPOSED>(stage.given, dy);
@@ -133,7 +77,7 @@ DEVICE void step_back(float (*dstate)[SUMS], const scan_stage<BOXES> &stage, con
   start_product<T, WGMMA, RIGHT_TRANSPOSED | UPPER>(operand, stage.t, z, true);
   UNROLLED(box, BOXES) start_product<T, WGMMA, IN_BLOCKS>(decayed, stage.q[box], dstate[box]);
   finish_products<WGMMA, BOXES>(z);
-  if (splits) add_low_parts_back<T, WGMMA>(dstate, stage, kept, x, z);
+  if (splits) add_low_parts_back<T, WGMMA>(dstate, stage, low, x, z);
   UNROLLED(e, SUMS) x[e] = z[e] * note_of_column(stage.notes[ERASED], e);
   add_to_state<T, WGMMA, BOXES>(dstate, x, stage.k);
   store_sums<T>(results, z);
@@ -165,15 +109,17 @@ DEVICE void take_steps(const chunked_pass &pass, const scan_item &item, scan_mem
   int stages = WGMMA ? MOST_STAGES : pass.stages;
   for (int step = 0, stage = 0; step < item.steps; step++, stage = stage + 1 == stages ? 0 : stage + 1) {
     char *results = results_of_step<WGMMA, KIND>(pass, item, memory, step, stage);
-    head_tiles kept = tiles_of_head(pass, chunk_at_step<KIND>(item, step).slot, item.head, item.v_box);
+    int slot = chunk_at_step<KIND>(item, step).slot,
+        next = chunk_at_step<KIND>(item, min(step + 1, item.steps - 1)).slot;
+    low_parts low = {tiles_of_head(pass, slot, item.head, item.v_box), tiles_of_head(pass, next, item.head).low_t};
     if (stages == 1) meet_roles();
     meet_roles();
     if constexpr (WGMMA) mbarrier_wait(shared_address(memory->loaded + stage), step / MOST_STAGES % 2);
     finish_products<WGMMA>();  // None is running, but ptxas thinks so, and would make them run one at a time.
     if (KIND == REVERSE) {
-      step_back<T, WGMMA>(state, memory->stages[stage], kept, results);
+      step_back<T, WGMMA>(state, memory->stages[stage], low, results);
     } else {
-      step_forward<T, WGMMA, BOXES, KIND == OUTPUTS>(state, memory->stages[stage], kept, results, pass.scale);
+      step_forward<T, WGMMA, BOXES, KIND == OUTPUTS>(state, memory->stages[stage], low, results, pass.scale);
     }
     UNROLLED(box, BOXES) finish_products<WGMMA>(state[box]);
   }

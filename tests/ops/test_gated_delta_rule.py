@@ -137,8 +137,9 @@ def test_a_token_that_repeats_among_others(kernel_device, dtype, width, v_width)
 
 
 @each_half_dtype
-def test_queries_that_are_their_keys(kernel_device, dtype):
-    inputs = alike(torch.randn(64), 0.1, 0.97, dtype, kernel_device)
+@each("spread", [0.1, 1.2, 9])
+def test_queries_that_are_their_keys(kernel_device, dtype, spread):
+    inputs = alike(torch.randn(64), spread, 1, dtype, kernel_device)
     check(GATED_DELTA_RULE, inputs | {"q": inputs["k"].detach().clone().requires_grad_()}, normalize_qk=True)
 
 
