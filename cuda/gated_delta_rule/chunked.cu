@@ -41,6 +41,8 @@ void run_delta_rule_in_chunks(const delta_pass &pass, const fo_gpu *gpu) {
   chunked_pass chunked = {pass,
                           {in_packets(pass.q, 4), in_packets(pass.k, 4), in_packets(pass.v, 4), in_packets(pass.y, 4),
                            in_packets(pass.dq, 4), in_packets(pass.dk, 4), in_packets(pass.dv, 4)}};
+  chunked.q_scale = ldexpf(1, (int)fo_min(fo_max(ilogbf(pass.scale), -6), 0));  // Less would underflow fp16's Q.
+  chunked.scale /= chunked.q_scale;
   bool is_bf16 = pass.q.dtype == FO_BF16;
   if (tries_hopper(gpu)) return (is_bf16 ? launch_kernels<FO_BF16, true> : launch_kernels<FO_F16, true>)(chunked, gpu);
   (is_bf16 ? launch_kernels<FO_BF16, false> : launch_kernels<FO_F16, false>)(chunked, gpu);

@@ -13,11 +13,12 @@
 //   keys      dQ = from dY S^T + F K             dK = to U dS'^T - from beta Z S^T + F^T Q + (M + M^T) K
 //   finish    the norms' gradients, and the sums that give dg and dbeta
 //
-// Only the scans are sequential. Every result is linear in `scale`, which is applied as it is written.
+// Only the scans are sequential. Every result is linear in the caller's scale. Its power of two goes into Q and F,
+// which keeps fp16's operands as far from overflow as eager's, and the rest is applied as a result is written.
 //
-// Where a chunk's keys are alike its sums cancel, and rounding their terms to 16 bits would lose much of the result.
-// Such a chunk is split: each rounded operand, but for q, k and the states, also has a low part, which holds what the
-// rounding lost, and whose products are added.
+// Where a chunk's keys are alike (see `needs_split`) its sums cancel, and rounding their terms to 16 bits would lose
+// much of the result. Such a chunk is split: each rounded operand, but for q, k and the states, also has a low part,
+// which holds what the rounding lost, and whose products are added.
 #pragma once
 
 #include "common/approximate.cuh"
@@ -30,6 +31,7 @@ struct chunked_pass : delta_pass {
   struct {
     bool q, k, v, y, dq, dk, dv;
   } packed;        // whether its rows are whole, aligned packets
+  float q_scale;   // the power of two, which `scale` here lacks
   int stages;      // of the scan's loads
   bool is_paired;  // whether two scans, of neighbouring boxes of v, are a cluster and share their loads
 };

@@ -80,16 +80,20 @@ DEVICE void write_chunk_keys(const chunked_pass &pass, const chunk &at, int key_
     }
   }
 
+  float f_q[SUMS] = {};
+  UNROLLED(e, SUMS) dq[e] *= pass.q_scale;
   await_tiles();
 #pragma unroll 1
   for (int term = 0; term < terms; term++) {
     const char *f = stages[turn % 2 * KEYS_TILES + 2 * term], *m = f + TILE_BYTES;
     start_product<T, WGMMA, IN_BLOCKS>(f, k, dq);
-    start_product<T, WGMMA, TRANSPOSED>(f, q, dk);
+    start_product<T, WGMMA, TRANSPOSED>(f, q, f_q);
     start_product<T, WGMMA, IN_BLOCKS>(m, k, dk);
     start_product<T, WGMMA, TRANSPOSED>(m, k, dk);
-    finish_products<WGMMA>(dq, dk);
+    finish_products<WGMMA>(dq, dk, f_q);
   }
+  float unscaled = __fdividef(1, pass.q_scale);  // Both F and Q have it.
+  UNROLLED(e, SUMS) dk[e] += f_q[e] * unscaled;
   store_sums<T>(keys.q + box * TILE_BYTES, dq);
   store_sums<T>(keys.k + box * TILE_BYTES, dk);
 }

@@ -115,6 +115,7 @@ DEVICE void write_chunk_pairs(const chunked_pass &pass, const chunk &at, int key
     }
   }
   tile_bytes *pairs = (tile_bytes *)keys.pairs;
+  UNROLLED(e, SUMS) f[e] *= pass.q_scale;
   store_sums<T>(pairs[0], f);
   store_sums<T>(pairs[1], m);
   if (!splits) return;

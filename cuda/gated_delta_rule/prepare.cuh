@@ -17,12 +17,15 @@ static inline size_t prepare_bytes(const delta_pass &pass) {
   return sizeof(gates_of_heads) + fo_max(2 * pass.boxes * TILE_BYTES, sizeof(triangular_system));
 }
 
-// In place, from rows into blocks, with a copy to scratch. `inverses` gets one over each half's length afterwards.
+// In place, from rows into blocks, with a copy to scratch. `inverses` gets one over each half's new length.
 template <fo_dtype T>
-DEVICE void normalize(const delta_pass &pass, char *rows, char *kept, float *inverses) {
-  float factors[2] = {1, 1};
+DEVICE void normalize(const delta_pass &pass, char *rows, char *kept, float scale, float *inverses) {
+  float factors[2];
   find_norm_factors<T>(rows, pass.boxes, inverses);
-  if (pass.normalize_qk) UNROLLED(half, 2) factors[half] = inverses[half], inverses[half] = 1;
+  UNROLLED(half, 2) {
+    factors[half] = pass.normalize_qk ? inverses[half] * scale : scale;
+    inverses[half] = __fdividef(inverses[half], factors[half]);
+  }
   for (int box = 0; box < pass.boxes; box++) {
     uint32_t operand[WORDS];
     float values[SUMS];
@@ -73,12 +76,25 @@ DEVICE void write_gates(const delta_pass &pass, const chunk &at, int head, note 
   }
 }
 
+// How many copies each half's key may have in a chunk that is not split. A beta above 1 overshoots, which amplifies
+// errors. The lanes of a row share out the group's heads.
+DEVICE void find_most_copies(const delta_pass &pass, const chunk &at, int key_head, float *most_copies) {
+  UNROLLED(half, 2) most_copies[half] = 2.5f;
+  for (int turn = lane_id() % 4; turn < pass.group; turn += 4) {
+    uint32_t bits[2];
+    UNROLLED(half, 2) bits[half] = load_gate_bits(pass.beta, at, row_of_half(half), key_head * pass.group + turn);
+    UNROLLED(half, 2) {
+      if (gate_of_bits(pass.beta.dtype, bits[half]) > 1) most_copies[half] = 1.05f;
+    }
+  }
+}
+
 // Whether the lane sees a reason to split the chunk. A key's copies are counted by the eighth powers of the keys'
-// projections on it: 1 for itself, and next to nothing at a cosine of 0.4. A query that lies along its key makes dg
+// projections on it: 1 for itself, and next to nothing at a cosine of 0.3. A query that lies along its key makes dg
 // cancel, and narrow keys cannot all differ.
 DEVICE bool needs_split(const delta_pass &pass, const float *kk, const float *kq, const float *k_inverses,
-                        const float *q_inverses) {
-  constexpr float MOST_COPIES = 2.5, MOST_COSINE = 0.85;
+                        const float *q_inverses, const float *most_copies) {
+  constexpr float MOST_COSINE = 0.85f;
   constexpr int LEAST_CHANNELS = 16;
   float copies[2] = {}, own[2] = {};
   UNROLLED(e, SUMS) {
@@ -89,7 +105,7 @@ DEVICE bool needs_split(const delta_pass &pass, const float *kk, const float *kq
   }
   bool is_needed = pass.channels < LEAST_CHANNELS;
   UNROLLED(half, 2) {
-    is_needed |= row_total(copies[half]) > MOST_COPIES;
+    is_needed |= row_total(copies[half]) > most_copies[half];
     is_needed |= fabsf(own[half]) * k_inverses[half] * q_inverses[half] > MOST_COSINE;
   }
   return is_needed;
@@ -127,16 +143,18 @@ DEVICE void prepare_chunk(const chunked_pass &pass, const chunk &at, int key_hea
   }
   int first = key_head * pass.group, warp = band_id();
   if (warp < pass.group) write_gates(pass, at, first + warp, gates[warp]);
+  float most_copies[2];
+  find_most_copies(pass, at, key_head, most_copies);
   await_tiles();
   key_head_tiles kept = tiles_of_key_head(pass, at.slot, key_head);
   float q_inverses[2], k_inverses[2];
-  normalize<T>(pass, q, kept.q, q_inverses);
-  normalize<T>(pass, k, kept.k, k_inverses);
+  normalize<T>(pass, q, kept.q, pass.q_scale, q_inverses);
+  normalize<T>(pass, k, kept.k, 1, k_inverses);
   await_tiles();
   float kk[SUMS], kq[SUMS];
   multiply_rows<T, WGMMA>(k, k, pass.boxes, kk);
   multiply_rows<T, WGMMA>(k, q, pass.boxes, kq);
-  bool sees_need = needs_split(pass, kk, kq, k_inverses, q_inverses);
+  bool sees_need = needs_split(pass, kk, kq, k_inverses, q_inverses, most_copies);
 
   for (int turn = 0; turn < pass.group; turn++) {
     if (turn > 0 && turn % BANDS == 0 && turn + warp < pass.group)

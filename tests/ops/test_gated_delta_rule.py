@@ -143,6 +143,27 @@ def test_queries_that_are_their_keys(kernel_device, dtype, spread):
     check(GATED_DELTA_RULE, inputs | {"q": inputs["k"].detach().clone().requires_grad_()}, normalize_qk=True)
 
 
+@each("rank", [8, 10, 16])
+def test_keys_of_a_low_rank_with_a_beta_that_overshoots(kernel_device, rank):
+    inputs = alike(torch.zeros(128), 1, 1.94, torch.bfloat16, kernel_device)
+    q, k = inputs["q"].detach(), inputs["k"].detach()
+    k[..., rank:] = 0
+    q.copy_(0.6 * q / q.norm(dim=-1, keepdim=True) + 0.8 * k / k.norm(dim=-1, keepdim=True))
+    check(GATED_DELTA_RULE, inputs, normalize_qk=True)
+
+
+@each(("normalize_qk", "loss_scale"), [(False, 512), (True, 2048)])
+def test_fp16_takes_the_loss_scale_that_eager_takes(kernel_device, normalize_qk, loss_scale):
+    inputs = sample(130, 128, torch.float16, kernel_device, sequences=1, heads=2, key_heads=1)
+    checked = check(GATED_DELTA_RULE, inputs, [loss_scale * torch.randn_like(inputs["v"])], normalize_qk=normalize_qk)
+    assert all(result.isfinite().all() for result in checked.ours.values())
+
+
+@each("scale", [0, -0.3, 1e-12, 1000])
+def test_any_scale(kernel_device, scale):
+    check(GATED_DELTA_RULE, sample(70, 64, torch.bfloat16, kernel_device, sequences=1), scale=scale)
+
+
 def test_many_heads_to_a_key_head(kernel_device):
     check(GATED_DELTA_RULE, sample_packed(70, 8, torch.bfloat16, kernel_device, sequences=1, heads=18))
 
